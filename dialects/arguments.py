@@ -1,0 +1,63 @@
+"""Checking what a caller passes against what a program or an executable takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.shape import Shape
+
+
+def bind_arguments(shapes: Mapping[str, Shape], given: Mapping[str, Any]) -> dict[str, Array]:
+    """An array for each parameter, in the parameters' order."""
+    check_names(shapes, given)
+    return {name: as_argument(name, shape, given[name]) for name, shape in shapes.items()}
+
+
+def check_names(shapes: Mapping[str, object], given: Mapping[str, object]) -> None:
+    if shapes.keys() == given.keys():
+        return
+    missing = [name for name in shapes if name not in given]
+    unknown = [name for name in given if name not in shapes]
+    problems = [f"Parameter not found: {missing[0]}"] if missing else []
+    problems += [f"There is no parameter named {unknown[0]}"] if unknown else []
+    expected = ", ".join(f"{name} {shape}" for name, shape in shapes.items()) or "nothing"
+    raise InputError(f"{'. '.join(problems)}. The program takes {expected}")
+
+
+def as_argument(name: str, shape: Shape, value: Any) -> Array:
+    """The value with the parameter's type. Its strides and byte order do not matter.
+
+    Another type of the same kind is converted if the values fit, and so are Python integers given
+    for floats.
+    """
+    try:
+        array = np.asarray(value)
+        given = DType.of(array.dtype)
+    except ValueError as error:
+        raise InputError(f"parameter {name} needs an array of {shape}: {error}") from error
+    convertible = (given.is_float, given.is_integer) == (
+        shape.dtype.is_float,
+        shape.dtype.is_integer,
+    ) or (not hasattr(value, "dtype") and given.is_integer and shape.dtype.is_float)
+    if array.shape != shape.lens or not convertible:
+        raise InputError(
+            f"Incorrect shape {{{Shape.of(array).long_form()}}} for parameter: {name} "
+            f"should be: {shape.long_form()}"
+        )
+    with np.errstate(all="ignore"):
+        converted = array.astype(shape.dtype.numpy, copy=False)
+    if given is not shape.dtype and not _fits(array, converted, shape.dtype):
+        raise InputError(f"parameter {name} is {shape.dtype}, which cannot hold the values given")
+    return converted
+
+
+def _fits(original: Array, converted: Array, dtype: DType) -> bool:
+    if dtype.is_float:
+        return bool(np.array_equal(np.isfinite(original), np.isfinite(converted)))
+    lowest, highest = dtype.limits
+    return not original.size or (lowest <= int(original.min()) and int(original.max()) <= highest)

@@ -1,0 +1,103 @@
+"""A concise way to add instructions at one place in a module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dotfuse.dialects.builtins import Literal, Parameter, Return
+from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module
+from dotfuse.dialects.operator import Operator, make_op
+
+
+class Builder:
+    """Inserts before one instruction, or at the end, giving all that it adds one origin.
+
+    `build("add", x, y)`, `build("softmax", x, axis=-1)` and `build(op, x)` each add one
+    instruction. The named helpers add nothing when their input already is what they would make.
+    """
+
+    def __init__(
+        self, module: Module, before: Instruction | None = None, origin: Iterable[str] = ()
+    ) -> None:
+        self.module = module
+        self.before = module.end if before is None else before
+        self.origin = tuple(origin)
+
+    def __call__(
+        self,
+        op: Operator | str,
+        /,
+        *inputs: Instruction,
+        modules: Sequence[Module] = (),
+        **attributes: Any,
+    ) -> Instruction:
+        operator = make_op(op, **attributes) if isinstance(op, str) else op
+        return self.module.insert_instruction(
+            self.before, operator, *inputs, modules=modules, origin=self.origin
+        )
+
+    def literal(self, value: Array) -> Instruction:
+        """Adopts the array without copying it, so the caller must not change it afterwards."""
+        return self(Literal(value))
+
+    def splat(self, value: float, like: Instruction) -> Instruction:
+        """One number, with the type and lengths of another value."""
+        scalar = np.asarray(value).astype(like.shape.dtype.numpy)
+        return self.broadcast(self.literal(scalar), like.shape.lens)
+
+    def broadcast(self, x: Instruction, lens: Sequence[int]) -> Instruction:
+        """Broadcasts as numpy does, aligning the last axes."""
+        return x if x.shape.lens == tuple(lens) else self("multibroadcast", x, out_lens=lens)
+
+    def broadcast_at(self, x: Instruction, axis: int, lens: Sequence[int]) -> Instruction:
+        """Broadcasts with the first axis of `x` aligned at `axis`."""
+        trailing = (1,) * (len(lens) - axis - x.shape.rank)
+        return self.broadcast(self.reshape(x, x.shape.lens + trailing), lens)
+
+    def reshape(self, x: Instruction, lens: Sequence[int]) -> Instruction:
+        """A length of 0 means 0 here, and one length may be -1."""
+        if x.shape.lens == tuple(lens):
+            return x
+        return self("reshape", x, dims=lens, allow_zero=0 in lens)
+
+    def transpose(self, x: Instruction, permutation: Sequence[int]) -> Instruction:
+        if list(permutation) == list(range(x.shape.rank)):
+            return x
+        return self("transpose", x, permutation=permutation)
+
+    def convert(self, x: Instruction, dtype: DType) -> Instruction:
+        return x if x.shape.dtype is dtype else self("convert", x, target_type=dtype)
+
+    def widen(self, x: Instruction) -> Instruction:
+        """Converts a narrow float to f32."""
+        return self.convert(x, DType.F32) if x.shape.dtype.is_narrow_float else x
+
+    def elementwise(self, op: Operator | str, *inputs: Instruction | float) -> Instruction:
+        """Broadcasts the inputs together first. Numbers take the last instruction's type."""
+        values = [value for value in inputs if isinstance(value, Instruction)]
+        lens = np.broadcast_shapes(*(value.shape.lens for value in values))
+        dtype = values[-1].shape.dtype.numpy
+        operands = (
+            value if isinstance(value, Instruction) else self.literal(np.array(value).astype(dtype))
+            for value in inputs
+        )
+        return self(op, *[self.broadcast(operand, lens) for operand in operands])
+
+    def unpack(self, x: Instruction) -> list[Instruction]:
+        """The elements of a tuple."""
+        return [self("get_tuple_elem", x, index=index) for index in range(len(x.shape.parts))]
+
+    def inline(self, module: Module, inputs: Sequence[Instruction]) -> list[Instruction]:
+        """Copies a module's instructions here, applied to the inputs, and gives its results."""
+        values = dict(zip(module.bound_parameters, inputs, strict=True))
+        for old in module:
+            if not isinstance(old.op, Parameter | Return):
+                operands = (values[value] for value in old.inputs)
+                values[old] = self(old.op, *operands, modules=old.modules)
+                values[old].origin = old.origin or self.origin
+        return [values[result] for result in module.results]

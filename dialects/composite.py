@@ -1,0 +1,36 @@
+"""Operators that are defined by other operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.evaluate import call
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module, parameter_name
+from dotfuse.dialects.operator import Operator, require, signature_of
+from dotfuse.dialects.shape import Shape
+
+
+class Composite(Operator):
+    """An operator whose shape rule, numpy meaning and lowering all follow from `expand`."""
+
+    def expand(self, *build_and_inputs: Any, **extras: Any) -> Instruction:
+        """`expand(build, *inputs)` adds the same computation in simpler operators."""
+        raise NotImplementedError(f"operator '{self.name}' has no expansion")
+
+    def infer(self, *inputs: Any, **extras: Any) -> Shape:
+        fewest, most, _ = signature_of(type(self).expand)
+        require(fewest <= len(inputs) + 1 <= most, f"takes {fewest - 1} input(s)")
+        return self._expansion(inputs).get_output_shapes()[0]
+
+    def compute(self, *inputs: Any, **extras: Any) -> Array:
+        return call(self._expansion([Shape.of(x) for x in inputs]), inputs)[0]
+
+    def _expansion(self, shapes: Sequence[Shape]) -> Module:
+        module = Module(self.name)
+        inputs = [module.add_parameter(parameter_name("x", i), s) for i, s in enumerate(shapes)]
+        module.add_return([self.expand(Builder(module), *inputs)])
+        return module

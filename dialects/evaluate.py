@@ -1,0 +1,71 @@
+"""The reference evaluator: it defines what every target must compute."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dotfuse.dialects.builtins import Parameter
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module
+from dotfuse.dialects.operator import signature_of
+from dotfuse.dialects.shape import Shape
+
+Observer: TypeAlias = Callable[[Instruction, Any], None]
+
+
+def evaluate(
+    module: Module,
+    arguments: Mapping[str, Array],
+    context: object = None,
+    observe: Observer | None = None,
+) -> list[Array]:
+    """Runs a module on arguments that fit its parameters. Values are freed after their last use.
+
+    `observe` sees each instruction of this module with its value.
+    """
+    values: dict[Instruction, Any] = {}
+    waiting: dict[Instruction, int] = {}
+    value: Any = ()
+    for instruction in module:
+        if isinstance(instruction.op, Parameter):
+            value = arguments[instruction.op.parameter]
+        else:
+            value = compute(instruction, [values[x] for x in instruction.inputs], context)
+        if observe is not None:
+            observe(instruction, value)
+        if instruction.user_count:
+            values[instruction], waiting[instruction] = value, instruction.user_count
+        for used in set(instruction.inputs):
+            waiting[used] -= 1
+            if not waiting[used]:
+                del values[used]
+    return list(value) if isinstance(value, tuple) else [value]
+
+
+def call(module: Module, inputs: Sequence[Array], context: object = None) -> list[Array]:
+    """Runs a submodule on the inputs of the instruction that holds it."""
+    names = sorted(module.get_parameter_shapes())
+    return evaluate(module, dict(zip(names, inputs, strict=True)), context)
+
+
+def compute(instruction: Instruction, inputs: Sequence[Any], context: object = None) -> Any:
+    """One instruction's value, rounded to its declared type."""
+    op = instruction.op
+    offered = {"modules": instruction.modules, "context": context}
+    extras = {keyword: offered[keyword] for keyword in signature_of(type(op).compute)[2]}
+    with np.errstate(all="ignore"):
+        try:
+            return _rounded(op.compute(*inputs, **extras), instruction.shape)
+        except IndexError as error:
+            raise InputError(f"{instruction.describe()}: {error}") from error
+
+
+def _rounded(value: Any, shape: Shape) -> Any:
+    if shape.is_tuple:
+        return tuple(map(_rounded, value, shape.parts))
+    return np.asarray(value).astype(shape.dtype.numpy, copy=False)

@@ -1,0 +1,122 @@
+"""One operator applied to its inputs: a node of the graph, and a link in its module's list."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from dotfuse.dialects.builtins import Literal
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.operator import Operator, infer_shape
+from dotfuse.dialects.shape import Shape
+
+if TYPE_CHECKING:
+    from dotfuse.dialects.module import Module
+
+
+class Instruction:
+    """A value, compared by identity. Modules create instructions; only `replace` changes one.
+
+    `origin` names the ONNX nodes or lines of text that the value came from.
+    """
+
+    __match_args__ = ("op", "inputs")
+    __slots__ = (
+        "_next",
+        "_order",
+        "_previous",
+        "_users",
+        "inputs",
+        "module",
+        "modules",
+        "op",
+        "origin",
+        "shape",
+    )
+
+    def __init__(
+        self,
+        op: Operator,
+        inputs: Sequence[Instruction] = (),
+        modules: Sequence[Module] = (),
+        origin: Iterable[str] = (),
+    ) -> None:
+        self.shape: Shape = infer_shape(op, [value.shape for value in inputs], modules)
+        self.op = op
+        self.modules = tuple(modules)
+        self.origin = tuple(dict.fromkeys(origin))
+        self.module: Module | None = None
+        self.inputs: tuple[Instruction, ...] = ()
+        self._users: dict[Instruction, None] = {}
+        self._previous = self._next = self
+        self._order = 0
+        self._set_inputs(inputs)
+
+    @property
+    def name(self) -> str:
+        """The operator's name."""
+        return self.op.name
+
+    @property
+    def users(self) -> tuple[Instruction, ...]:
+        """The instructions that take this one as an input, each once."""
+        return tuple(self._users)
+
+    @property
+    def user_count(self) -> int:
+        return len(self._users)
+
+    @property
+    def literal(self) -> Array | None:
+        """The value, if this is a literal."""
+        return self.op.value if isinstance(self.op, Literal) else None
+
+    def precedes(self, other: Instruction) -> bool:
+        """Whether this comes before another instruction of its module. Takes constant time."""
+        return self._order < other._order
+
+    def replace(
+        self, op: Operator, *inputs: Instruction, modules: Sequence[Module] | None = None
+    ) -> None:
+        """Changes the operator and, if any are given, the inputs or the submodules.
+
+        Shapes are inferred again, here and downstream. If that fails, nothing changes.
+        """
+        inputs = inputs or self.inputs
+        modules = self.modules if modules is None else tuple(modules)
+        shape = infer_shape(op, [value.shape for value in inputs], modules)
+        for instruction, changed in self._shapes_if(shape).items():
+            instruction.shape = changed
+        self.op, self.modules = op, modules
+        self._set_inputs(inputs)
+
+    def _shapes_if(self, shape: Shape) -> dict[Instruction, Shape]:
+        """Every shape that would change if this value had the given one."""
+        if shape == self.shape:
+            return {}
+        changed = {self: shape}
+        later = self._next
+        while self.module is not None and later is not self.module.end:
+            if any(value in changed for value in later.inputs):
+                shapes = [changed.get(value, value.shape) for value in later.inputs]
+                changed[later] = infer_shape(later.op, shapes, later.modules)
+            later = later._next
+        return changed
+
+    def _set_inputs(self, inputs: Iterable[Instruction]) -> None:
+        for value in self.inputs:
+            value._users.pop(self, None)
+        self.inputs = tuple(inputs)
+        for value in self.inputs:
+            value._users[self] = None
+
+    def describe(self) -> str:
+        """A short name for messages: the operator, the shape and where it came from."""
+        source = f" (from {', '.join(self.origin)})" if self.origin else ""
+        return f"{self.name} -> {self.shape}{source}"
+
+    def __repr__(self) -> str:
+        return f"<{self.describe()}>"
+
+    def __str__(self) -> str:
+        return repr(self) if self.module is None else self.module.debug_print(self)

@@ -1,0 +1,307 @@
+"""An ordered list of instructions, and the edits that it allows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dotfuse.dialects import structure
+from dotfuse.dialects.builtins import Literal, Parameter, Return
+from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.operator import Operator, make_op
+from dotfuse.dialects.shape import Shape
+
+# Instructions carry increasing numbers, spaced so widely that inserting seldom has to renumber.
+_ORDER_GAP = 1 << 1024
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A rewrite that a pass made, or refused, and why."""
+
+    pass_name: str
+    applied: bool
+    message: str
+    origin: tuple[str, ...] = ()
+
+
+def parameter_name(prefix: str, position: int) -> str:
+    """Names that sort in the order of their positions: x0 to x9, then x:00010."""
+    return f"{prefix}{position}" if position < 10 else f"{prefix}:{position:05}"
+
+
+class Module:
+    """Instructions in the order they run. Each uses only earlier ones of the same module.
+
+    An instruction's inputs bind to its submodule's parameters in sorted name order. Passes skip a
+    module that is marked `bypass`.
+
+    It is safe to edit a module while iterating over it: the iterator walks the instructions that
+    were there when it began, less those removed since.
+    """
+
+    def __init__(self, name: str, *, bypass: bool = False) -> None:
+        self.name = name
+        self.bypass = bypass
+        self.remarks: list[Remark] = []
+        self.end = Instruction(Return())
+        """The position after the last instruction."""
+        self._parameters: dict[str, Instruction] = {}
+        self._length = 0
+
+    def __iter__(self) -> Iterator[Instruction]:
+        return (found for found in self._snapshot() if found.module is self)
+
+    def __reversed__(self) -> Iterator[Instruction]:
+        return (found for found in reversed(self._snapshot()) if found.module is self)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __contains__(self, instruction: Instruction) -> bool:
+        return instruction.module is self
+
+    def after(self, instruction: Instruction) -> Instruction:
+        """The position that follows an instruction."""
+        return instruction._next
+
+    @property
+    def last(self) -> Instruction:
+        return self.end._previous
+
+    @property
+    def results(self) -> tuple[Instruction, ...]:
+        """The operands of `@return`, else the last instruction."""
+        return self.last.inputs if isinstance(self.last.op, Return) else (self.last,)
+
+    @property
+    def result_names(self) -> tuple[str, ...]:
+        named = self.last.op.names if isinstance(self.last.op, Return) else ()
+        return named or tuple(f"output_{i}" for i in range(len(self.get_output_shapes())))
+
+    @property
+    def bound_parameters(self) -> list[Instruction]:
+        """The parameters in the order that an instruction's inputs bind to them."""
+        return [self._parameters[name] for name in sorted(self._parameters)]
+
+    def get_parameter(self, name: str) -> Instruction | None:
+        return self._parameters.get(name)
+
+    def get_parameter_shapes(self) -> dict[str, Shape]:
+        """By name, in the order that the parameters stand in the module."""
+        ordered = sorted(self._parameters.items(), key=lambda item: item[1]._order)
+        return {name: parameter.shape for name, parameter in ordered}
+
+    def get_output_shapes(self) -> list[Shape]:
+        shapes = [result.shape for result in self.results]
+        return [part.standard() for s in shapes for part in (s.parts if s.is_tuple else [s])]
+
+    def add_parameter(self, name: str, shape: Shape) -> Instruction:
+        """Adds a parameter after the others, or at the front if it is the first."""
+        latest = next(reversed(self._parameters.values()), self.end)
+        return self.insert_instruction(latest._next, Parameter(name, shape))
+
+    def add_literal(self, value: Any) -> Instruction:
+        """Adds a constant at the front. An array that could still change is copied."""
+        frozen = isinstance(value, np.ndarray) and not value.flags.writeable
+        array = np.array(value, copy=None if frozen else True)
+        native = array.astype(array.dtype.newbyteorder("="), copy=False)
+        return self.insert_instruction(self.end._next, Literal(native))
+
+    def add_instruction(
+        self,
+        op: Operator,
+        *inputs: Instruction,
+        modules: Sequence[Module] = (),
+        origin: Iterable[str] = (),
+    ) -> Instruction:
+        return self.insert_instruction(self.end, op, *inputs, modules=modules, origin=origin)
+
+    def add_return(self, results: Sequence[Instruction], names: Sequence[str] = ()) -> Instruction:
+        """Sets the results, in place of any that were set before."""
+        if names and len(names) != len(results):
+            raise InputError(f"{len(names)} names were given for {len(results)} results")
+        earlier = self.last
+        added = self.add_instruction(Return(tuple(names)), *results)
+        if earlier is not self.end and isinstance(earlier.op, Return):
+            self.remove_instruction(earlier)
+        return added
+
+    def insert_instruction(
+        self,
+        before: Instruction,
+        op: Operator,
+        *inputs: Instruction,
+        modules: Sequence[Module] = (),
+        origin: Iterable[str] = (),
+    ) -> Instruction:
+        if before is not self.end:
+            self._check_own(before)
+        if isinstance(op, Parameter) and op.parameter in self._parameters:
+            raise InputError(f"module '{self.name}' already has a parameter '{op.parameter}'")
+        instruction = Instruction(op, inputs, modules, origin)
+        if isinstance(op, Parameter):
+            self._parameters[op.parameter] = instruction
+        self._link(instruction, before)
+        return instruction
+
+    def replace_instruction(
+        self,
+        instruction: Instruction,
+        replacement: Operator | Instruction,
+        *inputs: Instruction,
+        modules: Sequence[Module] = (),
+    ) -> Instruction:
+        """Rewrites an instruction in place or, given another one, moves its users to that one.
+
+        Users that the replacement itself depends on keep their inputs, so no cycle forms.
+        """
+        self._check_own(instruction)
+        if isinstance(replacement, Operator):
+            instruction.replace(replacement, *inputs, modules=modules)
+            return instruction
+        self._check_own(replacement)
+        if replacement is not instruction:
+            self._move_users(instruction, replacement)
+        return replacement
+
+    def remove_instruction(self, instruction: Instruction) -> None:
+        self._check_own(instruction)
+        if instruction.user_count:
+            user = instruction.users[0].describe()
+            raise InputError(f"cannot remove {instruction.describe()}: {user} uses it")
+        if isinstance(instruction.op, Parameter):
+            del self._parameters[instruction.op.parameter]
+        instruction._set_inputs(())
+        self._unlink(instruction)
+
+    def move_instruction(self, instruction: Instruction, before: Instruction) -> None:
+        self._check_own(instruction)
+        if before is not instruction:
+            self._unlink(instruction)
+            self._link(instruction, before)
+
+    def restore_order(self) -> None:
+        """Moves inputs ahead of their users, and otherwise keeps the order."""
+        last = self.last
+        others = (instruction for instruction in self if instruction is not last)
+        self._reorder(structure.dependency_order([*others, last]))
+
+    def sort(self) -> Module:
+        """Gives the canonical order, so that two ways to build one graph compare equal."""
+        self._reorder(structure.canonical_order(self))
+        return self
+
+    def validate(self) -> Instruction | None:
+        """The first instruction that uses a later value or one of another module, if any does."""
+        for instruction in self:
+            for value in instruction.inputs:
+                if value.module is not self or not value.precedes(instruction):
+                    return instruction
+        return None
+
+    def copy(self, name: str | None = None) -> Module:
+        """An independent copy, submodules included. Literals share their read-only arrays."""
+        copied = Module(self.name if name is None else name, bypass=self.bypass)
+        copied.remarks = list(self.remarks)
+        values: dict[Instruction, Instruction] = {}
+        submodules: dict[int, Module] = {}
+        for old in self:
+            submodules.update({id(m): m.copy() for m in old.modules if id(m) not in submodules})
+            values[old] = copied.add_instruction(
+                old.op,
+                *(values[value] for value in old.inputs),
+                modules=[submodules[id(submodule)] for submodule in old.modules],
+                origin=old.origin,
+            )
+        return copied
+
+    def walk(self) -> list[Module]:
+        """This module, then every one that it refers to, each once."""
+        found = {id(self): self}
+        for instruction in self:
+            for submodule in instruction.modules:
+                if id(submodule) not in found:
+                    found.update({id(module): module for module in submodule.walk()})
+        return list(found.values())
+
+    def debug_print(self, instructions: Instruction | Iterable[Instruction]) -> str:
+        """The lines that these instructions have in the printed module."""
+        from dotfuse.dialects.text.printer import format_instructions
+
+        chosen = [instructions] if isinstance(instructions, Instruction) else list(instructions)
+        return format_instructions(self, chosen)
+
+    def __str__(self) -> str:
+        from dotfuse.dialects.text.printer import format_module
+
+        return format_module(self)
+
+    def __repr__(self) -> str:
+        return f"<module {self.name}: {len(self)} instructions>"
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Module)
+            and (self.name, self.bypass) == (other.name, other.bypass)
+            and structure.structure_key(self) == structure.structure_key(other)
+        )
+
+    def _move_users(self, instruction: Instruction, replacement: Instruction) -> None:
+        users = [user for user in instruction.users if user is not replacement]
+        in_order = all(replacement.precedes(user) for user in users)
+        if not in_order:
+            needed = set(structure.dependency_order([replacement]))
+            users = [user for user in users if user not in needed]
+        instruction._shapes_if(replacement.shape)  # Raises before anything has changed.
+        if instruction is self.last:
+            self.add_instruction(make_op("identity"), replacement)
+        for user in users:
+            user._set_inputs(replacement if v is instruction else v for v in user.inputs)
+        if not in_order:
+            self.restore_order()
+        if replacement.shape != instruction.shape:
+            for later in self:
+                later.replace(later.op)
+
+    def _check_own(self, instruction: Instruction) -> None:
+        if instruction.module is not self:
+            raise InputError(f"{instruction.describe()} is not part of module '{self.name}'")
+
+    def _snapshot(self) -> list[Instruction]:
+        instructions = []
+        current = self.end._next
+        while current is not self.end:
+            instructions.append(current)
+            current = current._next
+        return instructions
+
+    def _reorder(self, instructions: Iterable[Instruction]) -> None:
+        for instruction in instructions:
+            self.move_instruction(instruction, self.end)
+
+    def _link(self, instruction: Instruction, before: Instruction) -> None:
+        previous = before._previous
+        instruction._previous, instruction._next = previous, before
+        previous._next = before._previous = instruction
+        instruction.module = self
+        self._length += 1
+        if before is self.end:
+            instruction._order = previous._order + _ORDER_GAP
+        elif previous is self.end:
+            instruction._order = before._order - _ORDER_GAP
+        elif step := (before._order - previous._order) >> 6:
+            instruction._order = previous._order + step
+        else:
+            for position, linked in enumerate(self._snapshot()):
+                linked._order = position * _ORDER_GAP
+
+    def _unlink(self, instruction: Instruction) -> None:
+        instruction._previous._next = instruction._next
+        instruction._next._previous = instruction._previous
+        instruction.module = None
+        self._length -= 1

@@ -1,0 +1,128 @@
+"""The base class of operators, and the registry that finds one by name."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.errors import InputError, ShapeError
+from dotfuse.dialects.shape import Shape
+
+if TYPE_CHECKING:
+    from dotfuse.dialects.module import Module
+
+OPERATORS: dict[str, Callable[..., Operator]] = {}
+
+
+class Operator:
+    """What an instruction does: a shape rule and a numpy meaning.
+
+    Subclass it as a frozen dataclass, whose fields are the attributes, and give the name as a
+    class keyword: `class Swish(Operator, name="swish")`.
+
+    `infer` and `compute` take one positional argument for each input. Either may declare a
+    keyword-only `modules` to receive the instruction's submodules, and `compute` a keyword-only
+    `context` to receive the program's context.
+    """
+
+    name: str
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name is None:
+            return
+        taken = OPERATORS.get(name)
+        if taken is not None and taken.__module__ != cls.__module__:
+            raise InputError(f"an operator named '{name}' already exists; choose another name")
+        cls.name = name
+        OPERATORS[name] = cls
+
+    def __post_init__(self) -> None:
+        """Stores lists as tuples and type names as DTypes, so that equal operators hash alike."""
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
+            if value is not None and "DType" in str(field.type):
+                value = DType.of(value)
+            object.__setattr__(self, field.name, _frozen(value))
+
+    def infer(self, *inputs: Any, **extras: Any) -> Shape:
+        """The result's shape. Raises ShapeError if the inputs' shapes do not suit."""
+        raise NotImplementedError(f"operator '{self.name}' has no shape rule")
+
+    def compute(self, *inputs: Any, **extras: Any) -> Any:
+        """The result: an array, or a tuple of them. The evaluator rounds it to its type."""
+        raise NotImplementedError(f"operator '{self.name}' has no numpy meaning")
+
+    def output_alias(self) -> int | None:
+        """The input whose memory the result shares, if this operator is only a view of one."""
+        return None
+
+    def finalize(self, context: Any) -> None:
+        """Called once for each instruction when its program is compiled."""
+
+    def attributes(self) -> dict[str, Any]:
+        names = getattr(self, "__dataclass_fields__", ())
+        return {name: getattr(self, name) for name in names if name != "name"}
+
+
+def make_op(name: str, /, **attributes: Any) -> Operator:
+    """The operator of that name, such as `make_op("transpose", permutation=[1, 0])`."""
+    if name not in OPERATORS:
+        close = difflib.get_close_matches(name, OPERATORS, n=1)
+        hint = f"did you mean '{close[0]}'?" if close else "`dotfuse ops` lists them"
+        raise InputError(f"unknown operator '{name}'; {hint}")
+    try:
+        return OPERATORS[name](**attributes)
+    except TypeError as error:
+        known = ", ".join(inspect.signature(OPERATORS[name]).parameters) or "none"
+        given = ", ".join(attributes) or "none"
+        raise InputError(f"the attributes of '{name}' are: {known}; given: {given}") from error
+
+
+def infer_shape(op: Operator, inputs: Sequence[Shape], modules: Sequence[Module] = ()) -> Shape:
+    """Applies the shape rule, after checking the number of inputs against its signature."""
+    fewest, most, keywords = signature_of(type(op).infer)
+    try:
+        if not fewest <= len(inputs) <= most:
+            raise ShapeError(f"takes {fewest if len(inputs) < fewest else most} input(s)")
+        if modules and "modules" not in keywords:
+            raise ShapeError("takes no submodules")
+        if op.name != "get_tuple_elem" and any(shape.is_tuple for shape in inputs):
+            raise ShapeError("takes no tuple; read one element with get_tuple_elem")
+        extras = {"modules": modules} if "modules" in keywords else {}
+        return op.infer(*(shape.standard() for shape in inputs), **extras)
+    except ShapeError as error:
+        raise ShapeError(f"{op.name}({', '.join(map(str, inputs))}): {error}") from None
+
+
+@cache
+def signature_of(method: Callable[..., Any]) -> tuple[int, float, frozenset[str]]:
+    """The fewest and most inputs that a method takes, and its keyword-only parameters."""
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    return (
+        sum(p.default is p.empty for p in positional),
+        float("inf") if variadic else len(positional),
+        frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY),
+    )
+
+
+def require(condition: object, complaint: str) -> None:
+    """For shape rules: raises ShapeError unless the condition holds."""
+    if not condition:
+        raise ShapeError(complaint)
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple | range):
+        return tuple(map(_frozen, value))
+    return value

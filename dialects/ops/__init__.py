@@ -1,0 +1,23 @@
+"""The built-in operators, by family. Nothing broadcasts or promotes implicitly."""
+
+from dotfuse.dialects.ops import (
+    elementwise,
+    linear,
+    movement,
+    nested,
+    networks,
+    reductions,
+    views,
+    windows,
+)
+
+__all__ = [
+    "elementwise",
+    "linear",
+    "movement",
+    "nested",
+    "networks",
+    "reductions",
+    "views",
+    "windows",
+]

@@ -1,0 +1,229 @@
+"""Operators that compute each element from the elements at the same place in their inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Flag, auto
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.operator import OPERATORS, Operator, require
+from dotfuse.dialects.ops import numerics
+from dotfuse.dialects.ops.numerics import for_arithmetic
+from dotfuse.dialects.shape import Shape
+
+
+class Elementwise(Operator):
+    """All inputs have the same lengths, and so has the result."""
+
+
+def common_shape(*inputs: Shape) -> Shape:
+    require(len({shape.lens for shape in inputs}) == 1, "lengths differ; broadcast first")
+    require(len({shape.dtype for shape in inputs}) == 1, "types differ; convert first")
+    return inputs[0]
+
+
+class Kind(Flag):
+    BOOL = auto()
+    INTEGER = auto()
+    FLOAT = auto()
+    NUMBER = INTEGER | FLOAT
+    BITS = BOOL | INTEGER
+    ANY = BOOL | INTEGER | FLOAT
+
+    @staticmethod
+    def of(dtype: DType) -> Kind:
+        return Kind.FLOAT if dtype.is_float else Kind.INTEGER if dtype.is_integer else Kind.BOOL
+
+
+@dataclass(frozen=True)
+class Row:
+    arity: int
+    meaning: Callable[..., Any]
+    accepts: Kind = Kind.NUMBER
+    gives_bool: bool = False
+    transcendental: bool = False
+    """On integers it computes in f32, and converts back."""
+
+
+def _transcendental(meaning: Callable[..., Any]) -> Row:
+    return Row(1, meaning, transcendental=True)
+
+
+def _rounding(meaning: Callable[..., Any]) -> Row:
+    return Row(1, lambda x: meaning(x) if x.dtype.kind == "f" else x)
+
+
+TABLE: dict[str, Row] = {
+    "add": Row(2, np.add),
+    "sub": Row(2, np.subtract),
+    "mul": Row(2, np.multiply),
+    "div": Row(2, numerics.divide),
+    "pow": Row(2, numerics.power),
+    "mod": Row(2, np.mod),  # The sign of the divisor.
+    "fmod": Row(2, np.fmod),  # The sign of the dividend.
+    "min": Row(2, np.minimum, Kind.ANY),  # NaN wins, here and in max, relu and clip.
+    "max": Row(2, np.maximum, Kind.ANY),
+    "sqdiff": Row(2, lambda a, b: np.square(a - b)),
+    "prelu": Row(2, lambda x, slope: np.where(x < 0, x * slope, x)),
+    "clip": Row(3, lambda x, low, high: np.minimum(np.maximum(x, low), high)),
+    "abs": Row(1, np.abs),
+    "neg": Row(1, np.negative),
+    "sign": Row(1, np.sign),
+    "relu": Row(1, lambda x: np.maximum(x, 0)),
+    "ceil": _rounding(np.ceil),
+    "floor": _rounding(np.floor),
+    "nearbyint": _rounding(np.rint),  # Halves go to even.
+    "equal": Row(2, np.equal, Kind.ANY, gives_bool=True),
+    "greater": Row(2, np.greater, Kind.ANY, gives_bool=True),
+    "less": Row(2, np.less, Kind.ANY, gives_bool=True),
+    "isnan": Row(1, np.isnan, Kind.FLOAT, gives_bool=True),
+    "isinf": Row(1, np.isinf, Kind.FLOAT, gives_bool=True),
+    "not": Row(1, np.logical_not, Kind.BOOL),
+    "logical_and": Row(2, np.logical_and, Kind.BOOL),
+    "logical_or": Row(2, np.logical_or, Kind.BOOL),
+    "logical_xor": Row(2, np.logical_xor, Kind.BOOL),
+    "bitwise_not": Row(1, np.invert, Kind.BITS),
+    "bitwise_and": Row(2, np.bitwise_and, Kind.BITS),
+    "bitwise_or": Row(2, np.bitwise_or, Kind.BITS),
+    "bitwise_xor": Row(2, np.bitwise_xor, Kind.BITS),
+    "shift_left": Row(2, np.left_shift, Kind.INTEGER),  # By the width or more, all bits leave.
+    "shift_right": Row(2, np.right_shift, Kind.INTEGER),
+    "exp": _transcendental(np.exp),
+    "log": _transcendental(np.log),
+    "log2": _transcendental(np.log2),
+    "sqrt": _transcendental(np.sqrt),
+    "rsqrt": _transcendental(lambda x: 1 / np.sqrt(x)),
+    "recip": _transcendental(np.reciprocal),
+    "erf": _transcendental(numerics.erf),
+    "sigmoid": _transcendental(lambda x: 1 / (1 + np.exp(-x))),
+    "sin": _transcendental(np.sin),
+    "cos": _transcendental(np.cos),
+    "tan": _transcendental(np.tan),
+    "sinh": _transcendental(np.sinh),
+    "cosh": _transcendental(np.cosh),
+    "tanh": _transcendental(np.tanh),
+    "asin": _transcendental(np.arcsin),
+    "acos": _transcendental(np.arccos),
+    "atan": _transcendental(np.arctan),
+    "asinh": _transcendental(np.arcsinh),
+    "acosh": _transcendental(np.arccosh),
+    "atanh": _transcendental(np.arctanh),
+}
+
+
+@dataclass(frozen=True)
+class TableOp(Elementwise):
+    """The operator of one row of the table. Its inputs share one type."""
+
+    name: str
+
+    @property
+    def row(self) -> Row:
+        return TABLE[self.name]
+
+    def infer(self, *inputs: Shape) -> Shape:
+        require(len(inputs) == self.row.arity, f"takes {self.row.arity} input(s)")
+        shape = common_shape(*inputs)
+        require(Kind.of(shape.dtype) in self.row.accepts, f"is not defined on {shape.dtype}")
+        return shape.with_dtype(DType.BOOL) if self.row.gives_bool else shape
+
+    def compute(self, *inputs: Array) -> Any:
+        dtype = DType.of(inputs[0].dtype)
+        if self.row.transcendental and dtype.is_integer:
+            return numerics.convert(self.row.meaning(inputs[0].astype(np.float32)), dtype)
+        return self.row.meaning(*map(for_arithmetic, inputs))
+
+
+OPERATORS.update({name: partial(TableOp, name) for name in TABLE})
+
+
+@dataclass(frozen=True)
+class LeakyRelu(Elementwise, name="leaky_relu"):
+    alpha: float = 0.01
+
+    def infer(self, x: Shape) -> Shape:
+        require(Kind.of(x.dtype) in Kind.NUMBER, f"is not defined on {x.dtype}")
+        return x
+
+    def compute(self, x: Array) -> Array:
+        dtype, x = DType.of(x.dtype), for_arithmetic(x)
+        scaled = (x if dtype.is_float else x.astype(np.float32)) * self.alpha
+        return np.where(x < 0, scaled if dtype.is_float else numerics.convert(scaled, dtype), x)
+
+
+@dataclass(frozen=True)
+class Where(Elementwise, name="where"):
+    def infer(self, condition: Shape, if_true: Shape, if_false: Shape) -> Shape:
+        require(condition.dtype is DType.BOOL, "the condition must be bool")
+        return common_shape(if_true, if_false, condition.with_dtype(if_true.dtype))
+
+    def compute(self, condition: Array, if_true: Array, if_false: Array) -> Array:
+        return np.where(condition, if_true, if_false)
+
+
+@dataclass(frozen=True)
+class Convert(Elementwise, name="convert"):
+    target_type: DType = DType.F16
+
+    def infer(self, x: Shape) -> Shape:
+        return x.with_dtype(self.target_type)
+
+    def compute(self, x: Array) -> Array:
+        return numerics.convert(x, self.target_type)
+
+
+@dataclass(frozen=True)
+class BitCast(Elementwise, name="bit_cast"):
+    target_type: DType
+
+    def infer(self, x: Shape) -> Shape:
+        partial_bytes = {x.dtype, self.target_type} & {DType.BOOL, DType.I4, DType.U4}
+        require(x.dtype.size == self.target_type.size and not partial_bytes, "widths differ")
+        return x.with_dtype(self.target_type)
+
+    def compute(self, x: Array) -> Array:
+        return x.view(self.target_type.numpy)
+
+
+@dataclass(frozen=True)
+class QuantizeLinear(Elementwise, name="quantizelinear"):
+    """saturate(round(x / scale) + zero_point), halves going to even; fp8 skips the rounding.
+
+    The result has the zero point's type, else `out_type`, else u8.
+    """
+
+    out_type: DType | None = None
+
+    def infer(self, x: Shape, scale: Shape, zero_point: Shape | None = None) -> Shape:
+        require(common_shape(x, scale).dtype.is_float, "the input and the scale must be floats")
+        if zero_point is None:
+            return x.with_dtype(self.out_type or DType.U8)
+        return common_shape(zero_point, x.with_dtype(zero_point.dtype))
+
+    def compute(self, x: Array, scale: Array, zero_point: Array | None = None) -> Array:
+        dtype = self.out_type or DType.U8 if zero_point is None else DType.of(zero_point.dtype)
+        scaled = for_arithmetic(x) / for_arithmetic(scale)
+        scaled = np.rint(scaled) if dtype.is_integer else scaled
+        if zero_point is not None:
+            scaled = scaled + zero_point.astype(scaled.dtype)
+        saturated = scaled if dtype.is_integer else np.clip(scaled, *dtype.limits)
+        return numerics.convert(saturated, dtype)
+
+
+@dataclass(frozen=True)
+class DequantizeLinear(Elementwise, name="dequantizelinear"):
+    """(x - zero_point) * scale, with the scale's type."""
+
+    def infer(self, x: Shape, scale: Shape, zero_point: Shape | None = None) -> Shape:
+        require(scale.dtype.is_float, "the scale must be a float")
+        common_shape(x, zero_point or x, scale.with_dtype(x.dtype))
+        return scale
+
+    def compute(self, x: Array, scale: Array, zero_point: Array | None = None) -> Array:
+        offset = 0.0 if zero_point is None else zero_point.astype(np.float64)
+        return np.asarray((x.astype(np.float64) - offset) * scale.astype(np.float64))

@@ -1,0 +1,98 @@
+"""Operators that copy elements to new places without computing on them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.operator import Operator, require
+from dotfuse.dialects.ops.numerics import for_arithmetic
+from dotfuse.dialects.shape import Shape
+
+
+@dataclass(frozen=True)
+class Concat(Operator, name="concat"):
+    axis: int = 0
+
+    def infer(self, first: Shape, *rest: Shape) -> Shape:
+        axis = first.axis(self.axis)
+        outlines = {(x.dtype, x.rank, x.lens[:axis], x.lens[axis + 1 :]) for x in (first, *rest)}
+        require(len(outlines) == 1, f"inputs may differ only along axis {axis}")
+        total = sum(x.lens[axis] for x in (first, *rest))
+        return first.with_lens((*first.lens[:axis], total, *first.lens[axis + 1 :]))
+
+    def compute(self, *inputs: Array) -> Array:
+        return np.concatenate(inputs, self.axis)
+
+
+@dataclass(frozen=True)
+class Pad(Operator, name="pad"):
+    """Surrounds the input with `value`. `pads` lists every axis's start, then every axis's end."""
+
+    pads: tuple[int, ...]
+    value: float = 0
+
+    def widths(self) -> list[tuple[int, int]]:
+        rank = len(self.pads) // 2
+        return list(zip(self.pads[:rank], self.pads[rank:], strict=True))
+
+    def infer(self, x: Shape) -> Shape:
+        require(len(self.pads) == 2 * x.rank, f"needs {2 * x.rank} pads")
+        require(min(self.pads, default=0) >= 0, "pads cannot be negative; slice instead")
+        return x.with_lens(n + sum(width) for n, width in zip(x.lens, self.widths(), strict=True))
+
+    def compute(self, x: Array) -> Array:
+        padded = np.full(self.infer(Shape.of(x)).lens, np.asarray(self.value).astype(x.dtype))
+        starts = self.pads[: x.ndim]
+        padded[tuple(slice(s, s + n) for s, n in zip(starts, x.shape, strict=True))] = x
+        return padded
+
+
+@dataclass(frozen=True)
+class Gather(Operator, name="gather"):
+    """`numpy.take` along one axis. A negative index counts from the end.
+
+    An index out of range is an error in the reference; compiled code clamps it.
+    """
+
+    axis: int = 0
+
+    def infer(self, data: Shape, indices: Shape) -> Shape:
+        require(indices.dtype.is_integer, "indices must be integers")
+        axis = data.axis(self.axis)
+        require(data.lens[axis] or not indices.elements, "there is nothing to gather from")
+        return data.with_lens(data.lens[:axis] + indices.lens + data.lens[axis + 1 :])
+
+    def compute(self, data: Array, indices: Array) -> Array:
+        return np.asarray(np.take(data, indices.astype(np.int64), self.axis))
+
+
+_SCATTER_COMBINERS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+@dataclass(frozen=True)
+class Scatter(Operator, name="scatter"):
+    """`data[indices[i]] = updates[i]` for each i in turn, or combined by `reduction`.
+
+    Indices follow the rules of `gather`.
+    """
+
+    reduction: str = "none"
+
+    def infer(self, data: Shape, indices: Shape, updates: Shape) -> Shape:
+        known = ("none", *_SCATTER_COMBINERS)
+        require(self.reduction in known, f"the reduction must be one of {', '.join(known)}")
+        require(indices.dtype.is_integer and indices.rank == 1, "indices must be an integer vector")
+        expected = data.with_lens(indices.lens + data.lens[1:])
+        require(data.rank and updates == expected, f"updates must be {expected}")
+        return data
+
+    def compute(self, data: Array, indices: Array, updates: Array) -> Array:
+        result, rows = for_arithmetic(data).copy(), indices.astype(np.int64)
+        if self.reduction == "none":
+            result[rows] = for_arithmetic(updates)
+        else:
+            _SCATTER_COMBINERS[self.reduction].at(result, rows, for_arithmetic(updates))
+        return result

@@ -1,0 +1,154 @@
+"""Layers of neural networks, defined by the primitives. Narrow floats compute in f32."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.composite import Composite
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.operator import require
+
+
+def _as_float(build: Builder, x: Instruction) -> Instruction:
+    require(x.shape.dtype.is_float, f"is not defined on {x.shape.dtype}")
+    return build.widen(x)
+
+
+def _minus_max(build: Builder, x: Instruction, axis: int) -> Instruction:
+    return build.elementwise("sub", x, build("reduce_max", x, axes=[axis]))
+
+
+@dataclass(frozen=True)
+class Softmax(Composite, name="softmax"):
+    axis: int = 1
+
+    def expand(self, build: Builder, x: Instruction) -> Instruction:
+        axis = x.shape.axis(self.axis)
+        powers = build("exp", _minus_max(build, _as_float(build, x), axis))
+        total = build("reduce_sum", powers, axes=[axis])
+        return build.convert(build.elementwise("div", powers, total), x.shape.dtype)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Composite, name="logsoftmax"):
+    axis: int = 1
+
+    def expand(self, build: Builder, x: Instruction) -> Instruction:
+        axis = x.shape.axis(self.axis)
+        shifted = _minus_max(build, _as_float(build, x), axis)
+        total = build("reduce_sum", build("exp", shifted), axes=[axis])
+        return build.convert(build.elementwise("sub", shifted, build("log", total)), x.shape.dtype)
+
+
+@dataclass(frozen=True)
+class LayerNorm(Composite, name="layernorm"):
+    """(x - mean) / sqrt(variance + epsilon) over the axes, with no scale or bias."""
+
+    axes: tuple[int, ...] = (-1,)
+    epsilon: float = 1e-5
+
+    def expand(self, build: Builder, x: Instruction) -> Instruction:
+        axes, wide = x.shape.axes(self.axes), _as_float(build, x)
+        centred = build.elementwise("sub", wide, build("reduce_mean", wide, axes=axes))
+        variance = build("reduce_mean", build("mul", centred, centred), axes=axes)
+        factor = build("rsqrt", build.elementwise("add", variance, self.epsilon))
+        return build.convert(build.elementwise("mul", centred, factor), x.shape.dtype)
+
+
+@dataclass(frozen=True)
+class BatchNormInference(Composite, name="batch_norm_inference"):
+    """(x - mean) / sqrt(variance + epsilon) * scale + bias, each statistic a vector for axis 1."""
+
+    epsilon: float = 1e-5
+
+    def expand(
+        self,
+        build: Builder,
+        x: Instruction,
+        mean: Instruction,
+        variance: Instruction,
+        scale: Instruction,
+        bias: Instruction,
+    ) -> Instruction:
+        wide = _as_float(build, x)
+        mean, variance, scale, bias = (
+            build.convert(statistic, wide.shape.dtype)
+            for statistic in (mean, variance, scale, bias)
+        )
+        factor = build(
+            "div", scale, build("sqrt", build.elementwise("add", variance, self.epsilon))
+        )
+        mean, factor, bias = (
+            build.broadcast_at(vector, x.shape.axis(1), x.shape.lens)
+            for vector in (mean, factor, bias)
+        )
+        scaled = build("mul", build("sub", wide, mean), factor)
+        return build.convert(build("add", scaled, bias), x.shape.dtype)
+
+
+@dataclass(frozen=True)
+class Elu(Composite, name="elu"):
+    alpha: float = 1.0
+
+    def expand(self, build: Builder, x: Instruction) -> Instruction:
+        wide = _as_float(build, x)
+        below = build.elementwise(
+            "mul", build.elementwise("sub", build("exp", wide), 1), self.alpha
+        )
+        chosen = build("where", build.elementwise("less", wide, 0), below, wide)
+        return build.convert(chosen, x.shape.dtype)
+
+
+@dataclass(frozen=True)
+class Gelu(Composite, name="gelu"):
+    """x times the normal distribution function, exactly or by the tanh formula."""
+
+    approximate: bool = False
+
+    def expand(self, build: Builder, x: Instruction) -> Instruction:
+        wide, apply = _as_float(build, x), build.elementwise
+        if self.approximate:
+            cubic = apply(
+                "mul", apply("add", apply("mul", apply("mul", wide, wide), 0.044715), 1), wide
+            )
+            curve = apply("tanh", apply("mul", cubic, math.sqrt(2 / math.pi)))
+        else:
+            curve = apply("erf", apply("mul", wide, math.sqrt(0.5)))
+        result = apply("mul", apply("mul", wide, 0.5), apply("add", curve, 1))
+        return build.convert(result, x.shape.dtype)
+
+
+@dataclass(frozen=True)
+class Attention(Composite, name="attention"):
+    """softmax(scale * q k^T + bias) v, of q [..., M, D], k [..., N, D] and v [..., N, E].
+
+    The bias, if any, is [..., M, N] of any float type. A row whose scores are all -inf gives NaN,
+    or zeros with `zero_masked_rows`.
+    """
+
+    scale: float = 1.0
+    zero_masked_rows: bool = False
+
+    def expand(
+        self,
+        build: Builder,
+        q: Instruction,
+        k: Instruction,
+        v: Instruction,
+        bias: Instruction | None = None,
+    ) -> Instruction:
+        rank, dtype = q.shape.rank, q.shape.dtype
+        require(rank >= 2 and k.shape.dtype is v.shape.dtype is dtype, "needs matrices of one type")
+        keys = build.transpose(k, [*range(rank - 2), rank - 1, rank - 2])
+        scores = build.elementwise("mul", _as_float(build, build("dot", q, keys)), self.scale)
+        if bias is not None:
+            scores = build("add", scores, build.convert(bias, scores.shape.dtype))
+        weights = Softmax(-1).expand(build, scores)
+        if self.zero_masked_rows:
+            masked = build.elementwise(
+                "equal", build("reduce_max", scores, axes=[rank - 1]), -math.inf
+            )
+            weights = build.elementwise("where", masked, 0, weights)
+        return build("dot", build.convert(weights, dtype), v)

@@ -1,0 +1,130 @@
+"""A whole model: the module `main` and the modules that it refers to."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dotfuse.dialects.arguments import bind_arguments
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.errors import CompilerError, InputError
+from dotfuse.dialects.evaluate import evaluate
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module
+from dotfuse.dialects.protocols import Pass, Target
+from dotfuse.dialects.shape import Shape
+
+PassObserver: TypeAlias = Callable[[Pass, "Program"], None]
+
+
+class Program:
+    def __init__(self, main: Module | None = None) -> None:
+        self._main = Module("main") if main is None else main
+        self._compiled = False
+        self.context: Any = None
+
+    def get_main_module(self) -> Module:
+        return self._main
+
+    def create_module(self, name: str) -> Module:
+        """A new module, which is part of the program while an instruction refers to it."""
+        return Module(name)
+
+    @property
+    def modules(self) -> list[Module]:
+        """Every module, `main` first."""
+        return self._main.walk()
+
+    def get_parameter(self, name: str) -> Instruction | None:
+        return self._main.get_parameter(name)
+
+    def get_parameter_shapes(self) -> dict[str, Shape]:
+        return self._main.get_parameter_shapes()
+
+    def get_output_shapes(self) -> list[Shape]:
+        return self._main.get_output_shapes()
+
+    def get_output_names(self) -> list[str]:
+        return list(self._main.result_names)
+
+    def eval(self, parameters: Mapping[str, Any] | None = None) -> list[Array]:
+        """The results, by the numpy reference unless the program was compiled for a device."""
+        self.check_valid()
+        arguments = bind_arguments(self.get_parameter_shapes(), parameters or {})
+        results = evaluate(self._main, arguments, self.context)
+        return [np.array(result, order="C") for result in results]
+
+    def apply(self, passes: Iterable[Pass], observe: PassObserver | None = None) -> None:
+        """Runs passes in order, validating after each. `observe` is called after each too."""
+        self.check_valid()
+        for current in passes:
+            _apply(current, self._main, set())
+            if (invalid := self.validate()) is not None:
+                raise CompilerError(f"after pass '{current.name}', {_misuse(invalid)}")
+            if observe is not None:
+                observe(current, self)
+
+    def compile(self, target: Target, observe: PassObserver | None = None) -> None:
+        """Runs the target's passes in place, takes its context and finalizes each operator."""
+        if self._compiled:
+            raise InputError("the program is already compiled; compile a copy made before that")
+        self.apply(target.passes, observe)
+        self.context = copy.deepcopy(target.context)
+        for module in self.modules:
+            for instruction in module:
+                instruction.op.finalize(self.context)
+        self._compiled = True
+
+    def is_compiled(self) -> bool:
+        return self._compiled
+
+    def validate(self) -> Instruction | None:
+        """The first instruction that uses a later or foreign value, if any does."""
+        faults = (module.validate() for module in self.modules)
+        return next((fault for fault in faults if fault is not None), None)
+
+    def check_valid(self) -> None:
+        if (invalid := self.validate()) is not None:
+            raise InputError(f"the program is not valid: {_misuse(invalid)}")
+
+    def sort(self) -> Program:
+        for module in self.modules:
+            module.sort()
+        return self
+
+    def copy(self) -> Program:
+        self.check_valid()
+        copied = Program(self._main.copy())
+        copied._compiled, copied.context = self._compiled, copy.deepcopy(self.context)
+        return copied
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: object) -> Program:
+        return self.copy()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._main == other._main
+
+    def __str__(self) -> str:
+        from dotfuse.dialects.text.printer import format_program
+
+        return format_program(self)
+
+
+def _apply(current: Pass, module: Module, done: set[int]) -> None:
+    """Submodules first, so that the last pass of a target sees a finished `main`."""
+    if module.bypass or id(module) in done:
+        return
+    done.add(id(module))
+    for instruction in module:
+        for submodule in instruction.modules:
+            _apply(current, submodule, done)
+    current.apply(module)
+
+
+def _misuse(instruction: Instruction) -> str:
+    return f"{instruction.describe()} uses a value that comes later or is in another module"

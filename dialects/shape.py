@@ -1,0 +1,112 @@
+"""The type and static dimensions of a value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from operator import index
+
+from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.errors import ShapeError
+
+MAX_RANK = 32
+
+
+def standard_strides(lens: Sequence[int]) -> tuple[int, ...]:
+    """Row-major strides, in elements."""
+    return tuple(math.prod(lens[axis + 1 :]) for axis in range(len(lens)))
+
+
+@dataclass(frozen=True, init=False, repr=False, slots=True)
+class Shape:
+    """A tensor's element type and lengths, or a tuple of such shapes. A scalar has rank 0.
+
+    Strides say how a parameter is expected to lie in memory. No result depends on them, and every
+    operator gives a shape with standard strides.
+    """
+
+    dtype: DType
+    lens: tuple[int, ...]
+    strides: tuple[int, ...]
+    parts: tuple[Shape, ...]
+
+    def __init__(
+        self, dtype: object, lens: Iterable[int] = (), strides: Iterable[int] | None = None
+    ) -> None:
+        lens = tuple(map(index, lens))
+        if len(lens) > MAX_RANK:
+            raise ShapeError(f"rank {len(lens)} is above the limit of {MAX_RANK}")
+        if any(length < 0 for length in lens):
+            raise ShapeError(f"lengths cannot be negative: {list(lens)}")
+        strides = standard_strides(lens) if strides is None else tuple(map(index, strides))
+        if len(strides) != len(lens) or any(stride < 0 for stride in strides):
+            raise ShapeError(f"strides {list(strides)} do not fit lengths {list(lens)}")
+        object.__setattr__(self, "dtype", DType.of(dtype))
+        object.__setattr__(self, "lens", lens)
+        object.__setattr__(self, "strides", strides)
+        object.__setattr__(self, "parts", ())
+
+    @staticmethod
+    def of(array: Array) -> Shape:
+        return Shape(array.dtype, array.shape)
+
+    @staticmethod
+    def tuple_of(parts: Iterable[Shape]) -> Shape:
+        shape = Shape(DType.TUPLE)
+        object.__setattr__(shape, "parts", tuple(parts))
+        return shape
+
+    @property
+    def is_tuple(self) -> bool:
+        return self.dtype is DType.TUPLE
+
+    @property
+    def rank(self) -> int:
+        return len(self.lens)
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.lens)
+
+    @property
+    def bytes(self) -> int:
+        if self.is_tuple:
+            return sum(part.bytes for part in self.parts)
+        return self.elements * self.dtype.size
+
+    def standard(self) -> Shape:
+        """This shape with row-major strides."""
+        return self if self.strides == standard_strides(self.lens) else self.with_lens(self.lens)
+
+    def with_lens(self, lens: Iterable[int]) -> Shape:
+        return Shape(self.dtype, lens)
+
+    def with_dtype(self, dtype: DType) -> Shape:
+        return Shape(dtype, self.lens)
+
+    def axis(self, axis: int) -> int:
+        """Resolves an axis that may count from the end."""
+        if not -self.rank <= axis < self.rank:
+            raise ShapeError(f"{self} has no axis {axis}")
+        return axis % self.rank
+
+    def axes(self, axes: Iterable[int]) -> tuple[int, ...]:
+        resolved = tuple(map(self.axis, axes))
+        if len(set(resolved)) != len(resolved):
+            raise ShapeError(f"axes {list(resolved)} name one axis of {self} twice")
+        return resolved
+
+    def long_form(self) -> str:
+        """As MIGraphX prints it: `float_type, {2, 3}, {3, 1}`, a scalar having `{1}, {0}`."""
+        lens, strides = (self.lens, self.strides) if self.rank else ((1,), (0,))
+        lists = ("{" + ", ".join(map(str, numbers)) + "}" for numbers in (lens, strides))
+        return ", ".join((f"{self.dtype.long_name}_type", *lists))
+
+    def __repr__(self) -> str:
+        if self.is_tuple:
+            return f"({', '.join(map(str, self.parts))})"
+        text = f"{self.dtype}[{','.join(map(str, self.lens))}]"
+        if self.strides != standard_strides(self.lens):
+            text += "{" + ",".join(map(str, self.strides)) + "}"
+        return text

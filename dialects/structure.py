@@ -1,0 +1,69 @@
+"""Orders and comparison keys that depend only on a module's graph."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING
+
+from dotfuse.dialects.builtins import Literal
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.operator import Operator
+
+if TYPE_CHECKING:
+    from dotfuse.dialects.module import Module
+
+
+def dependency_order(roots: Iterable[Instruction]) -> list[Instruction]:
+    """The roots and all that they depend on, depth first, each after its inputs."""
+    ordered: list[Instruction] = []
+    seen: set[Instruction] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        instruction, inputs_done = stack.pop()
+        if inputs_done:
+            ordered.append(instruction)
+        elif instruction not in seen:
+            seen.add(instruction)
+            stack.append((instruction, True))
+            stack.extend((value, False) for value in reversed(instruction.inputs))
+    return ordered
+
+
+def canonical_order(module: Module) -> list[Instruction]:
+    """Parameters by name, unused values by content, then the results depth first."""
+    if not len(module):
+        return []
+    unused = [found for found in module if not found.user_count and found is not module.last]
+    if unused:
+        contents: dict[Instruction, bytes] = {}
+        for found in module:
+            parts = [_spelling(found.op), *(contents[value] for value in found.inputs)]
+            contents[found] = hashlib.sha256(b"".join(parts)).digest()
+        unused.sort(key=contents.__getitem__)
+    parameters = [found for found in module.bound_parameters if found is not module.last]
+    return dependency_order([*parameters, *unused, module.last])
+
+
+def structure_key(module: Module) -> Hashable:
+    """Equal for modules that hold the same instructions in the same order, whatever their names."""
+    positions = {instruction: position for position, instruction in enumerate(module)}
+    return tuple(
+        (
+            operator_key(instruction.op),
+            tuple(positions.get(value) for value in instruction.inputs),
+            tuple((m.name, m.bypass, structure_key(m)) for m in instruction.modules),
+        )
+        for instruction in positions
+    )
+
+
+def operator_key(op: Operator) -> Hashable:
+    """Equal for operators that compute the same. Unlike `==`, it tells 0.0 from -0.0."""
+    return op if isinstance(op, Literal) else _spelling(op)
+
+
+def _spelling(op: Operator) -> bytes:
+    if isinstance(op, Literal):
+        return str(op.shape).encode() + op.digest
+    return f"{op.name}{op.attributes()}".encode()

@@ -1,0 +1,1 @@
+"""Passes, quantization, targets and the call to IREE."""

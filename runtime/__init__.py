@@ -1,0 +1,1 @@
+"""Probing devices, and loading and calling a `.vmfb`. Nothing here imports the compiler."""

@@ -1,0 +1,1 @@
+"""The command line, verification and reports."""
