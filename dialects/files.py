@@ -1,0 +1,45 @@
+"""Writing a file so that a reader, a kill or a full disk never meets half of it."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from dotfuse.dialects.errors import InputError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def write_atomically(path: PathLike, data: bytes | memoryview | str) -> None:
+    """Replaces the file with this content, or leaves it as it was. Text is written as UTF-8."""
+    with open_atomically(path) as file:
+        file.write(data.encode() if isinstance(data, str) else data)
+
+
+@contextmanager
+def open_atomically(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that takes the path's place when the block ends without an exception.
+
+    A symbolic link keeps pointing where it did, and a device or a pipe is written directly.
+    """
+    try:
+        if Path(path).exists() and not Path(path).is_file():
+            with Path(path).open("wb") as stream:
+                yield stream
+            return
+        final = Path(os.path.realpath(path))
+        draft = final.with_name(f".dotfuse-{secrets.token_hex(8)}.tmp")
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(final)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from error
