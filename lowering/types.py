@@ -1,0 +1,56 @@
+"""The MLIR types of an element: in memory, in a register, and as a matrix instruction reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.shape import Shape
+
+_FLOATS = {
+    DType.F16: ir.F16Type,
+    DType.BF16: ir.BF16Type,
+    DType.F32: ir.F32Type,
+    DType.F64: ir.F64Type,
+    DType.F8E4M3FN: ir.Float8E4M3FNType,
+    DType.F8E4M3FNUZ: ir.Float8E4M3FNUZType,
+    DType.F8E5M2: ir.Float8E5M2Type,
+    DType.F8E5M2FNUZ: ir.Float8E5M2FNUZType,
+}
+
+
+def storage_dtype(dtype: DType) -> DType:
+    """The type that a device must be able to store in order to hold this one.
+
+    Only f16, f32 and f64 are stored as floats. Back ends differ on bf16 and fp8, so those are
+    stored as their bits, and bool and the 4-bit types take a byte each, as they do in numpy.
+    """
+    return dtype if dtype in (DType.F16, DType.F32, DType.F64) else DType.of(f"i{8 * dtype.size}")
+
+
+def storage_type(dtype: DType) -> ir.Type:
+    """The element type of tensors and buffers. Integers are signless."""
+    return native_type(storage_dtype(dtype))
+
+
+def register_type(dtype: DType) -> ir.Type:
+    """The type that arithmetic is done in: f32 for narrow floats, i1 for bool."""
+    if dtype is DType.BOOL:
+        return ir.IntegerType.get_signless(1)
+    return ir.F32Type.get() if dtype.is_narrow_float else storage_type(dtype)
+
+
+def native_type(dtype: DType) -> ir.Type:
+    """Like `storage_type`, but with MLIR's own bf16 and fp8, which matrix instructions take."""
+    return _FLOATS[dtype].get() if dtype.is_float else ir.IntegerType.get_signless(8 * dtype.size)
+
+
+def tensor_of(lens: Sequence[int], element: ir.Type) -> ir.Type:
+    return ir.RankedTensorType.get(list(lens), element)
+
+
+def tensor_type(shape: Shape) -> ir.Type:
+    """The tensor that holds a value of this shape."""
+    return tensor_of(shape.lens, storage_type(shape.dtype))
