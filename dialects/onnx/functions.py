@@ -1,0 +1,69 @@
+"""The bodies that ONNX itself gives for some of its operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from dotfuse.dialects.errors import InputError, UnsupportedError
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.onnx.model import type_code
+from dotfuse.dialects.onnx.node import Bounded, Value
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
+
+
+def call_attributes(callee: onnx.FunctionProto | onnx.defs.OpSchema) -> list[onnx.AttributeProto]:
+    """The attributes that a call has unless it gives its own."""
+    if isinstance(callee, onnx.FunctionProto):
+        return list(callee.attribute_proto)
+    return [a.default_value for a in callee.attributes.values() if a.default_value.type]
+
+
+def standard_body(
+    schema: Any,
+    call: onnx.NodeProto,
+    attributes: Mapping[str, onnx.AttributeProto],
+    inputs: Sequence[Value],
+    opset: int,
+) -> onnx.FunctionProto:
+    """The function that defines an operator, for these attributes and types."""
+    for name in attributes:
+        if name not in schema.attributes:
+            raise UnsupportedError(f"the attribute '{name}' is not supported")
+    if schema.has_function:
+        version = _nearest(schema.function_opset_versions, opset)
+        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    # Inside a function, an input may have a name and yet be absent.
+    names = [name if x is not None else "" for name, x in zip(call.input, inputs, strict=False)]
+    resolved = onnx.NodeProto(op_type=call.op_type, input=names, output=call.output)
+    for name, attribute in attributes.items():
+        resolved.attribute.append(attribute)
+        resolved.attribute[-1].name = name
+    body = schema.get_context_dependent_function_with_opset_version(
+        _nearest(schema.context_dependent_function_opset_versions, opset),
+        resolved.SerializeToString(),
+        [_type_of(x).SerializeToString() for x in inputs],
+    )
+    if not body:
+        raise InputError("ONNX does not define it for these attributes and types")
+    return onnx.FunctionProto.FromString(body)
+
+
+def _nearest(versions: Sequence[int], opset: int) -> int:
+    return max((version for version in versions if version <= opset), default=min(versions))
+
+
+def _type_of(x: Value) -> onnx.TypeProto:
+    match x:
+        case Instruction():
+            return onnx.helper.make_tensor_type_proto(type_code(x.shape.dtype), x.shape.lens)
+        case Bounded():
+            return onnx.helper.make_tensor_type_proto(type_code(x.padded.shape.dtype), None)
+        case [first, *_]:
+            return onnx.helper.make_sequence_type_proto(_type_of(first))
+    return onnx.TypeProto()

@@ -1,0 +1,256 @@
+"""Walks graphs, subgraphs and functions, converting each node or recording why it cannot be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx
+
+from dotfuse.dialects.errors import InputError, UnsupportedError
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module
+from dotfuse.dialects.onnx import registry
+from dotfuse.dialects.onnx.bounded import apply_to_bounded
+from dotfuse.dialects.onnx.constants import Constants
+from dotfuse.dialects.onnx.functions import call_attributes, opsets_of, standard_body
+from dotfuse.dialects.onnx.model import Model
+from dotfuse.dialects.onnx.node import Bounded, Node, Value, supported
+from dotfuse.dialects.onnx.order import label_of, running_order, subgraphs
+
+MAX_NODES = 1_000_000
+MAX_NESTING = 24
+_FOLDED_ELEMENTS = 256
+
+# What converting a malformed node raises, such as one whose attribute has the wrong type or length.
+_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, MemoryError)
+
+
+class LimitError(InputError):
+    """The model is past a limit, so the import stops at once."""
+
+
+class AlreadyRefusedError(Exception):
+    """A value is missing because the node that makes it was refused."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    node: str
+    operator: str
+    opset: int
+    error: Exception
+
+    def __str__(self) -> str:
+        return f"node '{self.node}' ({self.operator}, opset {self.opset}): {self.error}"
+
+
+@dataclass
+class Import:
+    """What all the scopes of one import share."""
+
+    model: Model
+    constants: Constants = field(default_factory=Constants)
+    refusals: dict[tuple[str, str], Refusal] = field(default_factory=dict)
+    nodes_left: int = MAX_NODES
+
+    def __post_init__(self) -> None:
+        self.functions = {(f.domain, f.name, f.overload): f for f in self.model.proto.functions}
+
+    def spend(self, nodes: int) -> None:
+        self.nodes_left -= nodes
+        if self.nodes_left < 0:
+            raise LimitError(f"it has more than {MAX_NODES:,} nodes, with functions expanded")
+
+
+@dataclass
+class Scope:
+    """The names of one graph or one call of a function.
+
+    `caller` labels the call. `opaque` says that the body is ONNX's, so only the call is the user's.
+    """
+
+    shared: Import
+    module: Module
+    opsets: Mapping[str, int]
+    outer: Scope | None = None
+    attributes: Mapping[str, tuple[onnx.AttributeProto, Scope]] = field(default_factory=dict)
+    caller: str = ""
+    opaque: bool = False
+    depth: int = 0
+    values: dict[str, Value] = field(default_factory=dict)
+    weights: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = field(default_factory=dict)
+    refused: set[str] = field(default_factory=set)
+
+    def run_graph(self, graph: onnx.GraphProto) -> list[Value]:
+        self.weights |= {tensor.name: tensor for tensor in graph.initializer}
+        self.weights |= {sparse.values.name: sparse for sparse in graph.sparse_initializer}
+        return self._run(graph.node, [info.name for info in graph.output])
+
+    def nested(self, **changes: Any) -> Scope:
+        if self.depth >= MAX_NESTING:
+            raise LimitError(f"its functions and subgraphs nest more than {MAX_NESTING} deep")
+        return replace(self, depth=self.depth + 1, weights={}, refused=set(), **changes)
+
+    def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
+        self.shared.spend(len(nodes) + 1)
+        for proto in running_order(nodes, outputs):
+            self._visit(proto, convert=True)
+        return [self._lookup(name) for name in outputs]
+
+    def _lookup(self, name: str) -> Value:
+        if not name:
+            return None
+        if name in self.refused:
+            raise AlreadyRefusedError
+        if name not in self.values and name in self.weights:
+            build = Node(self.module, self.shared.constants, [name])
+            self.values[name] = build.literal(self.shared.model.array(self.weights[name]))
+        if name in self.values:
+            return self.values[name]
+        if self.outer is None:
+            raise InputError(f"nothing produces the value '{name}'")
+        return self.outer._lookup(name)
+
+    def _visit(self, proto: onnx.NodeProto, convert: bool) -> None:
+        """Converts a node or, when its inputs cannot be had, checks what can be without them."""
+        domain = "" if proto.domain == "ai.onnx" else proto.domain
+        opset = self.opsets.get(domain, 1)
+        label = (
+            self.caller if self.opaque else "/".join(filter(None, [self.caller, label_of(proto)]))
+        )
+        try:
+            method = self._method(proto, domain, opset)
+            if convert:
+                wanted = [bool(name) for name in proto.output]
+                node = Node(self.module, self.shared.constants, [label], opset, wanted)
+                self._bind(proto.output, self._convert(proto, method, node))
+                return
+        except LimitError:
+            raise
+        except AlreadyRefusedError:
+            for graph in subgraphs(proto):
+                for inner in graph.node:
+                    self.nested(values={})._visit(inner, convert=False)
+        except _MALFORMED as error:
+            operator = f"{domain}.{proto.op_type}".lstrip(".")
+            refusal = Refusal(label, operator, opset, error)
+            self.shared.refusals.setdefault((label, operator), refusal)
+        self.refused.update(proto.output)
+
+    def _method(
+        self, proto: onnx.NodeProto, domain: str, opset: int
+    ) -> registry.Converter | onnx.FunctionProto | onnx.defs.OpSchema:
+        if local := self.shared.functions.get((proto.domain, proto.op_type, proto.overload)):
+            return local
+        if not domain:
+            supported(proto.op_type not in registry.RANDOM, "random numbers are not supported")
+            newest = registry.NEWEST_OPSET
+            supported(opset <= newest, f"the newest opset that is supported is {newest}")
+        if found := registry.find_converter(domain, proto.op_type, opset):
+            found.check([bool(name) for name in proto.input], list(self._attributes(proto)))
+            return found
+        schema = registry.find_schema(domain, proto.op_type, opset)
+        if schema is None or not registry.has_body(schema):
+            raise UnsupportedError("the operator is not supported")
+        return schema
+
+    def _attributes(self, proto: onnx.NodeProto) -> dict[str, tuple[onnx.AttributeProto, Scope]]:
+        """Each attribute, with the scope that it was written in."""
+        return {
+            a.name: self.attributes[a.ref_attr_name] if a.ref_attr_name else (a, self)
+            for a in proto.attribute
+            if not a.ref_attr_name or a.ref_attr_name in self.attributes
+        }
+
+    def _convert(
+        self,
+        proto: onnx.NodeProto,
+        method: registry.Converter | onnx.FunctionProto | onnx.defs.OpSchema,
+        node: Node,
+    ) -> list[Value]:
+        names = list(proto.input)
+        while names and not names[-1]:
+            names.pop()
+        inputs, given = [self._lookup(name) for name in names], self._attributes(proto)
+        if not isinstance(method, registry.Converter):
+            return self._call(proto, method, node, inputs)
+        attributes = {name: scope._decode(a) for name, (a, scope) in given.items()}
+        if any(isinstance(x, Bounded) for x in inputs):
+            return apply_to_bounded(proto.op_type, method, node, inputs, attributes)
+        if not method.sequences:
+            supported(not any(isinstance(x, list) for x in inputs), "it takes no sequence")
+        results = method.apply(node, inputs, attributes)
+        if proto.op_type == "DequantizeLinear":  # Quantized weights stay as they are stored.
+            return results
+        foldable = all(isinstance(x, Instruction) and x.literal is not None for x in inputs if x)
+        return [_folded(node, x) for x in results] if foldable else results
+
+    def _call(
+        self,
+        proto: onnx.NodeProto,
+        method: onnx.FunctionProto | onnx.defs.OpSchema,
+        node: Node,
+        inputs: Sequence[Value],
+    ) -> list[Value]:
+        given = self._attributes(proto)
+        if isinstance(method, onnx.FunctionProto):
+            function = method
+        else:
+            plain = {name: attribute for name, (attribute, _) in given.items()}
+            function = standard_body(method, proto, plain, inputs, node.opset)
+        defaults = {a.name: (a, self) for a in call_attributes(method)}
+        padded = [*inputs, *[None] * len(function.input)]
+        body = self.nested(
+            opsets={**self.opsets, **opsets_of(function.opset_import)},
+            outer=None,
+            attributes=defaults | given,
+            caller=node.origin[0],
+            opaque=self.opaque or function is not method,
+            values=dict(zip(function.input, padded, strict=False)),
+        )
+        outputs = zip(function.output, node.wanted, strict=False)
+        return body._run(function.node, [name if wanted else "" for name, wanted in outputs])
+
+    def _bind(self, names: Sequence[str], results: Sequence[Value]) -> None:
+        supported(not any(names[len(results) :]), f"only {len(results)} output(s) are supported")
+        self.values.update(zip(names, results, strict=False))
+
+    def _decode(self, attribute: onnx.AttributeProto) -> Any:
+        match value := onnx.helper.get_attribute_value(attribute):
+            case bytes():
+                return value.decode(errors="replace")
+            case [bytes(), *_]:
+                return [text.decode(errors="replace") for text in value]
+            case onnx.TensorProto() | onnx.SparseTensorProto():
+                return self.shared.model.array(value)
+            case onnx.GraphProto():
+                return Subgraph(value, self)
+        return value
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute, with the scope whose names it may use."""
+
+    graph: onnx.GraphProto
+    scope: Scope
+
+    def __call__(self, node: Node, inputs: Iterable[Value] = ()) -> list[Any]:
+        """Adds the graph's nodes to the builder's module."""
+        names, inputs = [info.name for info in self.graph.input], list(inputs)
+        if len(inputs) > len(names):
+            raise InputError(f"its subgraph takes {len(names)} input(s), not {len(inputs)}")
+        values = dict(zip(names, inputs, strict=False))
+        inner = self.scope.nested(module=node.module, outer=self.scope, values=values)
+        return inner.run_graph(self.graph)
+
+
+def _folded(node: Node, x: Value) -> Value:
+    """Shape arithmetic becomes a literal at once. Larger constants are left to the passes."""
+    if not isinstance(x, Instruction) or x.literal is not None or x not in node.constants:
+        return x
+    if x.shape.elements > _FOLDED_ELEMENTS:
+        return x
+    return node.literal(node.known(x, "value").copy())

@@ -1,0 +1,115 @@
+"""From a model to a program."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dotfuse.dialects.arguments import as_argument
+from dotfuse.dialects.builtins import Parameter, Return
+from dotfuse.dialects.errors import InputError, UnsupportedError
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module
+from dotfuse.dialects.onnx.constants import NeedsValuesError
+from dotfuse.dialects.onnx.functions import opsets_of
+from dotfuse.dialects.onnx.graph import AlreadyRefusedError, Import, Refusal, Scope
+from dotfuse.dialects.onnx.interface import pin_inputs
+from dotfuse.dialects.onnx.model import Model, ModelSource
+from dotfuse.dialects.onnx.node import Node, Value
+from dotfuse.dialects.program import Program
+
+_NAMES_LISTED = 5
+
+
+def parse_onnx(
+    model: ModelSource,
+    dims: Mapping[str, int] | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    input_values: Mapping[str, Any] | None = None,
+    data_folder: str | os.PathLike[str] | None = None,
+) -> Program:
+    """Imports a model from a path, its bytes or a ModelProto, for one size of each input.
+
+    `dims` pins symbolic dimensions by name, and `input_shapes` gives whole shapes by input.
+    `input_values` turns inputs into constants, as those that decide a shape or an axis must be.
+    `data_folder` holds the external data, if that is not beside the model's file.
+    """
+    opened = Model.open(model, data_folder)
+    try:
+        return _translate(opened, dims or {}, input_shapes or {}, input_values or {})
+    except InputError as error:
+        error.args = (f"{opened.label}: {error}",)
+        raise
+
+
+def _translate(
+    model: Model,
+    dims: Mapping[str, int],
+    input_shapes: Mapping[str, Sequence[int]],
+    input_values: Mapping[str, Any],
+) -> Program:
+    graph, main, shared = model.proto.graph, Module("main"), Import(model)
+    opsets = opsets_of(model.proto.opset_import)
+    if not opsets:
+        raise InputError("it names no opset, so it may be truncated; download or export it again")
+    scope = Scope(shared, main, opsets)
+    fixed = {name: np.shape(value) for name, value in input_values.items()}
+    for name, shape in pin_inputs(graph, dims, {**input_shapes, **fixed}).items():
+        build = Node(main, shared.constants, [name])
+        if name in input_values:
+            value = as_argument(name, shape, input_values[name])
+            scope.values[name] = build.literal(value.copy())
+        else:
+            scope.values[name] = parameter = build(Parameter(name, shape))
+            shared.constants.graph_inputs[parameter] = name
+    try:
+        results = scope.run_graph(graph)
+    except AlreadyRefusedError:
+        refusals = list(shared.refusals.values())
+        raise _summary(refusals) from refusals[0].error
+    _add_return(main, [info.name for info in graph.output], results)
+    for module in reversed(main.walk()):
+        remove_unused(module)
+    return Program(main)
+
+
+def _add_return(main: Module, names: Sequence[str], results: Sequence[Value]) -> None:
+    tensors = []
+    for name, result in zip(names, results, strict=True):
+        if not isinstance(result, Instruction):
+            raise UnsupportedError(
+                f"output '{name}' is a sequence or is absent; only tensors can be"
+            )
+        tensors.append(result)
+    main.add_return(tensors, names)
+
+
+def remove_unused(module: Module) -> None:
+    for instruction in reversed(module):
+        if not instruction.user_count and not isinstance(instruction.op, Parameter | Return):
+            module.remove_instruction(instruction)
+
+
+def _summary(refusals: Sequence[Refusal]) -> InputError:
+    """One error for all the refused nodes, with a line for each operator and reason."""
+    groups: dict[tuple[str, int, str], list[str]] = {}
+    for refusal in refusals:
+        reason = str(refusal.error)
+        if not isinstance(refusal.error, InputError):
+            reason = f"its inputs or attributes are not valid ({reason or 'out of memory'})"
+        groups.setdefault((refusal.operator, refusal.opset, reason), []).append(refusal.node)
+    lines = [f"{len(refusals)} node(s) cannot be imported; `dotfuse ops` lists what can"]
+    for (operator, opset, reason), nodes in groups.items():
+        more = f" and {len(nodes) - _NAMES_LISTED} more" if len(nodes) > _NAMES_LISTED else ""
+        named = ", ".join(f"'{node}'" for node in nodes[:_NAMES_LISTED])
+        lines.append(f"  {operator} (opset {opset}) at {named}{more}: {reason}")
+    message, errors = "\n".join(lines), [refusal.error for refusal in refusals]
+    needed = [error.inputs for error in errors if isinstance(error, NeedsValuesError)]
+    if len(needed) == len(errors):
+        return NeedsValuesError(message, {name: None for names in needed for name in names})
+    valid = any(isinstance(error, UnsupportedError) for error in errors)
+    return UnsupportedError(message) if valid else InputError(message)

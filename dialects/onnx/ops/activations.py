@@ -1,0 +1,112 @@
+"""Activation functions. Those that are not here come from ONNX's own function bodies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.onnx.node import Node, Tensor, one_of, supported
+from dotfuse.dialects.onnx.ops.arithmetic import log1p
+from dotfuse.dialects.onnx.registry import converter
+
+
+@converter("LeakyRelu")
+def leaky_relu(node: Node, x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return node("leaky_relu", x, alpha=alpha)
+
+
+@converter("Elu")
+def elu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return node("elu", x, alpha=alpha)
+
+
+@converter("Selu", since=6, widen=True)
+def selu(node: Node, x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Tensor:
+    return node.mul(node("elu", x, alpha=alpha), gamma)
+
+
+@converter("Celu", widen=True)
+def celu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    below = node.mul(node.sub(node("exp", node.div(x, alpha)), 1), alpha)
+    return node.where(node.less(x, 0), below, x)
+
+
+@converter("Gelu")
+def gelu(node: Node, x: Tensor, *, approximate: str = "none") -> Tensor:
+    one_of("approximate", approximate, "none", "tanh")
+    return node("gelu", x, approximate=approximate == "tanh")
+
+
+@converter("HardSigmoid", widen=True)
+def hard_sigmoid(node: Node, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return node.clip(node.add(node.mul(x, alpha), beta), 0, 1)
+
+
+@converter("HardSwish", widen=True)
+def hard_swish(node: Node, x: Tensor) -> Tensor:
+    return node.mul(x, hard_sigmoid(node, x, alpha=1 / 6))
+
+
+@converter("Softplus", widen=True)
+def softplus(node: Node, x: Tensor) -> Tensor:
+    """In a form that neither overflows for large x nor vanishes for very negative x."""
+    return node.add(node("relu", x), log1p(node, node("exp", node("neg", node("abs", x)))))
+
+
+@converter("Mish", widen=True)
+def mish(node: Node, x: Tensor) -> Tensor:
+    return node.mul(x, node("tanh", softplus(node, x)))
+
+
+@converter("Softsign", widen=True)
+def softsign(node: Node, x: Tensor) -> Tensor:
+    return node.div(x, node.add(node("abs", x), 1))
+
+
+@converter("Swish", widen=True)
+def swish(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return node.mul(x, node("sigmoid", x if alpha == 1 else node.mul(x, alpha)))
+
+
+@converter("ThresholdedRelu", widen=True)
+def thresholded_relu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return node.where(node.less(alpha, x), x, 0)
+
+
+def _softmax(op: str, node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
+    axis = x.shape.axis(axis)
+    if op != "hardmax":
+        return node(op, x, axis=axis)
+    if not x.shape.elements:
+        return x
+    positions = node.iota(x.shape.lens[axis], x.shape.rank - 1 - axis)
+    return node.convert(node.equal(node("argmax", x, axis=axis), positions), x.shape.dtype)
+
+
+def _over_trailing_axes(
+    rule: Callable[..., Tensor], node: Node, x: Tensor, *, axis: int = 1
+) -> Tensor:
+    """Before opset 13, all the axes from `axis` on count as one."""
+    rows = node.regroup(x, x.shape.axis(axis), x.shape.rank)
+    return node.reshape(rule(node, rows), x.shape.lens)
+
+
+for _name in ("Softmax", "LogSoftmax", "Hardmax"):
+    converter(_name)(partial(_over_trailing_axes, partial(_softmax, _name.lower())))
+    converter(_name, since=13)(partial(_softmax, _name.lower()))
+
+
+@converter("Dropout", since=7, note="not in training mode, unless the ratio is 0")
+def dropout(
+    node: Node,
+    x: Tensor,
+    rate: Tensor | None = None,
+    training: Tensor | None = None,
+    *,
+    ratio: float = 0.5,
+    seed: int = 0,
+) -> tuple[Tensor, Tensor]:
+    if training and node.integer(training, "training mode"):
+        supported(rate and not node.known(rate, "ratio"), "random numbers are not supported")
+    return x, node.full(x.shape.lens, 1, DType.BOOL if node.opset >= 10 else x.shape.dtype)

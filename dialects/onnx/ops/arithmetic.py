@@ -1,0 +1,172 @@
+"""Elementwise arithmetic, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.onnx.model import element_type
+from dotfuse.dialects.onnx.node import Node, Tensor, one_of
+from dotfuse.dialects.onnx.registry import converter
+
+_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Neg Not"
+UNARY = {
+    **{name: name.lower() for name in _SAME_NAME.split()},
+    **{name: name.lower() for name in ("Relu", "Sigmoid", "Sign", "Sin", "Sinh", "Sqrt", "Tan")},
+    "Tanh": "tanh",
+    "BitwiseNot": "bitwise_not",
+    "Reciprocal": "recip",
+    "Round": "nearbyint",
+}
+BINARY = {
+    **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Equal", "Greater", "Less")},
+    **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor")},
+    **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor")},
+    "PRelu": "prelu",
+}
+VARIADIC = {"Max": "max", "Min": "min", "Sum": "add"}
+
+
+def _unary(op: str, node: Node, x: Tensor) -> Tensor:
+    return node(op, x)
+
+
+def _binary(op: str, node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return node.elementwise(op, a, b)
+
+
+def _variadic(op: str, node: Node, first: Tensor, *rest: Tensor) -> Tensor:
+    return node.fold(op, [first, *rest])
+
+
+for _table, _rule in ((UNARY, _unary), (BINARY, _binary), (VARIADIC, _variadic)):
+    for _name, _op in _table.items():
+        # Before opset 7, binary operators and PRelu broadcast by other rules.
+        converter(_name, since=7 if _name == "PRelu" else 1)(partial(_rule, _op))
+
+
+@converter("Mean", widen=True)
+def mean(node: Node, first: Tensor, *rest: Tensor) -> Tensor:
+    return node.div(node.add(first, *rest), 1 + len(rest))
+
+
+@converter("LessOrEqual")
+def less_or_equal(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    if not a.shape.dtype.is_float:
+        return node("not", node.less(b, a))
+    return node("logical_or", node.less(a, b), node.equal(a, b))
+
+
+@converter("GreaterOrEqual")
+def greater_or_equal(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return less_or_equal(node, b, a)
+
+
+@converter("Where")
+def where(node: Node, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return node.where(condition, a, b)
+
+
+@converter("Mod")
+def mod(node: Node, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    return node.elementwise("fmod" if fmod else "mod", a, b)
+
+
+@converter("BitShift")
+def bit_shift(node: Node, x: Tensor, by: Tensor, *, direction: str) -> Tensor:
+    one_of("direction", direction, "LEFT", "RIGHT")
+    return node.elementwise(f"shift_{direction.lower()}", x, by)
+
+
+@converter("Pow")
+def power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
+    """The result has the base's type, whatever the exponent's."""
+    dtype, other = base.shape.dtype, exponent.shape.dtype
+    if dtype is other or (dtype.is_integer and other.is_integer):
+        common = dtype
+    else:
+        common = DType.F64 if {dtype, other} & {DType.F64} or dtype.is_integer else DType.F32
+    raised = node.elementwise("pow", node.convert(base, common), node.convert(exponent, common))
+    return node.convert(raised, dtype)
+
+
+@converter("Expm1", widen=True)
+def expm1(node: Node, x: Tensor) -> Tensor:
+    """Near 0, where exp(x) - 1 cancels, it sums the series."""
+    series: Tensor | float = 1.0
+    for order in range(16 if x.shape.dtype is DType.F64 else 9, 1, -1):
+        series = node.add(node.mul(x, 1 / order, series), 1)
+    small = node.less(node("abs", x), 0.5)
+    return node.where(small, node.mul(x, series), node.sub(node("exp", x), 1))
+
+
+@converter("Log1p", widen=True)
+def log1p(node: Node, x: Tensor) -> Tensor:
+    """Near 0, where 1 + x loses digits, it sums the series of 2 atanh(x / (2 + x))."""
+    ratio = node.div(x, node.add(x, 2))
+    square = node.mul(ratio, ratio)
+    series: Tensor | float = 0.0
+    for order in range(35 if x.shape.dtype is DType.F64 else 15, 0, -2):
+        series = node.add(node.mul(square, series), 1 / order)
+    near = node.mul(x, node.div(node.mul(series, 2), node.add(x, 2)))
+    return node.where(node.less(node("abs", x), 0.5), near, node("log", node.add(x, 1)))
+
+
+@converter("IsInf")
+def is_inf(node: Node, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    if detect_negative and detect_positive:
+        return node("isinf", x)
+    if detect_negative or detect_positive:
+        return node.equal(node.widen(x), math.inf if detect_positive else -math.inf)
+    return node.full(x.shape.lens, False, DType.BOOL)
+
+
+@converter("Clip")
+def clip_by_attributes(
+    node: Node, x: Tensor, *, min: float = DType.F32.limits[0], max: float = DType.F32.limits[1]
+) -> Tensor:
+    return node.clip(x, node.constant(min, x.shape.dtype), node.constant(max, x.shape.dtype))
+
+
+@converter("Clip", since=11)
+def clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    low, high = (bound and node.reshape(bound, ()) for bound in (low, high))
+    if low and high:
+        return node.clip(x, low, high)
+    if low:
+        return node.elementwise("max", x, low)
+    return node.elementwise("min", x, high) if high else x
+
+
+def cast_to(node: Node, x: Tensor, dtype: DType, saturate: int = 1) -> Tensor:
+    source = x.shape.dtype
+    if saturate and dtype.is_float and dtype.size == 1 and source is not dtype:
+        wide = x if source is DType.F64 else node.convert(x, DType.F32)
+        x = node.clip(wide, *dtype.limits)
+    elif dtype in (DType.I4, DType.U4) and source.is_float:
+        x = node.convert(x, DType.I32)  # Out of range, the low bits stay.
+    return node.convert(x, dtype)
+
+
+@converter("Cast", since=6)
+def cast(node: Node, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return cast_to(node, x, element_type(to), saturate)
+
+
+@converter("CastLike")
+def cast_like(
+    node: Node, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up"
+) -> Tensor:
+    return cast_to(node, x, like.shape.dtype, saturate)
+
+
+@converter("BitCast")
+def bit_cast(node: Node, x: Tensor, *, to: int) -> Tensor:
+    dtype = element_type(to)
+    if DType.BOOL in (dtype, x.shape.dtype) and dtype.size == x.shape.dtype.size:
+        byte = node.convert(x, DType.U8) if dtype is not DType.BOOL else x
+        return node.convert(x, dtype) if byte is x else node("bit_cast", byte, target_type=dtype)
+    if {dtype, x.shape.dtype} <= {DType.I4, DType.U4}:
+        return node.convert(x, dtype)
+    return node("bit_cast", x, target_type=dtype)

@@ -1,0 +1,166 @@
+"""Gathers and scatters. Those with several coordinates index a flattened view."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.onnx.node import Ints, Node, Tensor, index_type, one_of
+from dotfuse.dialects.onnx.registry import converter
+from dotfuse.dialects.operator import require
+from dotfuse.dialects.shape import standard_strides
+
+
+def from_front(node: Node, indices: Tensor, length: int) -> Tensor:
+    """Indices that may count from the end, counted from the front."""
+    return node.where(node.less(indices, 0), node.add(indices, length), indices)
+
+
+def flat_index(node: Node, coordinates: Sequence[Tensor], lens: Ints) -> Tensor:
+    """The row-major position of coordinates that broadcast together."""
+    dtype = index_type(math.prod(lens))
+    terms = [
+        node.convert(x, dtype) if stride == 1 else node.mul(node.convert(x, dtype), stride)
+        for x, stride in zip(coordinates, standard_strides(lens), strict=True)
+    ]
+    return node.add(*terms)
+
+
+def _own_coordinates(node: Node, lens: Ints, count: int) -> list[Tensor]:
+    """For each of the first axes of a tensor with these lengths, the position along it."""
+    return [node.iota(lens[a], len(lens) - 1 - a, index_type(lens[a])) for a in range(count)]
+
+
+def _element_positions(node: Node, data: Tensor, indices: Tensor, axis: int) -> Tensor:
+    require(indices.shape.rank == data.shape.rank, "the data and the indices differ in rank")
+    axis = data.shape.axis(axis)
+    coordinates = _own_coordinates(node, indices.shape.lens, indices.shape.rank)
+    coordinates[axis] = from_front(node, indices, data.shape.lens[axis])
+    return flat_index(node, coordinates, data.shape.lens)
+
+
+def _row_positions(node: Node, data: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
+    """The data with its indexed axes merged, and the row that each tuple of indices names."""
+    depth, outer = batch + indices.shape.lens[-1], indices.shape.lens[:-1]
+    require(depth <= data.shape.rank, f"the indices name more axes than {data.shape} has")
+    lens = data.shape.lens[:depth]
+    coordinates = _own_coordinates(node, outer, batch) + [
+        from_front(node, node.at(indices, -1, i), length) for i, length in enumerate(lens[batch:])
+    ]
+    rows = flat_index(node, coordinates, lens) if depth else node.constant(0)
+    return node.regroup(data, 0, depth), node.broadcast(rows, outer)
+
+
+@converter("Gather")
+def gather(node: Node, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    if indices.literal is None:
+        return node.take(data, axis, indices)
+    length, known = data.shape.lens[data.shape.axis(axis)], indices.literal.astype("int64")
+    require(((-length <= known) & (known < length)).all(), f"an index is outside {data.shape}")
+    return node.take(data, axis, known % max(length, 1))
+
+
+@converter("GatherElements")
+def gather_elements(node: Node, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    flat = node.regroup(data, 0, data.shape.rank)
+    return node.take(flat, 0, _element_positions(node, data, indices, axis))
+
+
+@converter("GatherND")
+def gather_nd(node: Node, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    table, rows = _row_positions(node, data, indices, batch_dims)
+    return node.take(table, 0, rows)
+
+
+def scatter_rows(
+    node: Node, table: Tensor, rows: Tensor, updates: Tensor, reduction: str = "none"
+) -> Tensor:
+    """Scatters along axis 0, by indices of any rank."""
+    one_of("reduction", reduction, "none", "add", "mul", "min", "max")
+    if table.shape.dtype is DType.BOOL:
+        reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
+    count = rows.shape.elements
+    updates = node.reshape(updates, [count, *table.shape.lens[1:]])
+    return node("scatter", table, node.reshape(rows, [count]), updates, reduction=reduction)
+
+
+@converter("ScatterElements", "Scatter")
+def scatter_elements(
+    node: Node,
+    data: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
+) -> Tensor:
+    flat, positions = (
+        node.regroup(data, 0, data.shape.rank),
+        _element_positions(node, data, indices, axis),
+    )
+    return node.reshape(scatter_rows(node, flat, positions, updates, reduction), data.shape.lens)
+
+
+@converter("ScatterND")
+def scatter_nd(
+    node: Node, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+) -> Tensor:
+    table, rows = _row_positions(node, data, indices, 0)
+    return node.reshape(scatter_rows(node, table, rows, updates, reduction), data.shape.lens)
+
+
+@converter("TensorScatter")
+def tensor_scatter(
+    node: Node,
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Tensor:
+    """Each position of the cache looks up whether the update covers it."""
+    one_of("mode", mode, "linear", "circular")
+    axis, rank = cache.shape.axis(axis), cache.shape.rank
+    require(axis > 0, "the axis cannot be the batch axis")
+    room, count = cache.shape.lens[axis], update.shape.lens[axis]
+    if not count:
+        return cache
+    offsets = node.iota(room, rank - 1 - axis)
+    if starts:
+        offsets = node.sub(offsets, node.along(node.convert(starts, DType.I64), 0, rank))
+    if mode == "circular":
+        offsets = node.elementwise("mod", offsets, room)
+    covered = node.both(node.less(-1, offsets), node.less(offsets, count))
+    if count > 1:
+        sources = node.broadcast(node.clip(offsets, 0, count - 1), cache.shape.lens)
+        update = gather_elements(node, update, sources, axis=axis)
+    return node.where(covered, update, cache)
+
+
+@converter("OneHot")
+def one_hot(
+    node: Node, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
+) -> Tensor:
+    count = node.integer(depth, "depth")
+    indices = node.unsqueeze(node.convert(indices, DType.I64), axis)
+    if node.opset >= 11:
+        indices = from_front(node, indices, count)
+    classes = node.iota(count, indices.shape.rank - 1 - indices.shape.axis(axis))
+    return node.where(node.equal(indices, classes), node.at(values, 0, 1), node.at(values, 0, 0))
+
+
+@converter("ReverseSequence")
+def reverse_sequence(
+    node: Node, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    require({batch_axis, time_axis} == {0, 1}, "the batch and time axes must be 0 and 1")
+    steps = node.iota(x.shape.lens[time_axis], 1 - time_axis)
+    lengths = node.along(node.convert(lengths, DType.I64), batch_axis, 2)
+    sources = node.where(node.less(steps, lengths), node.sub(node.sub(lengths, 1), steps), steps)
+    batches = node.iota(x.shape.lens[batch_axis], 1 - batch_axis)
+    rows = flat_index(
+        node, [batches, sources] if time_axis else [sources, batches], x.shape.lens[:2]
+    )
+    return node.take(node.regroup(x, 0, 2), 0, rows)

@@ -1,0 +1,252 @@
+"""Operators that make constants, or only rearrange their input."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.onnx.constants import check_folded_size
+from dotfuse.dialects.onnx.model import element_type
+from dotfuse.dialects.onnx.node import Ints, Node, Tensor, Value, index_type, one_of
+from dotfuse.dialects.onnx.registry import converter
+from dotfuse.dialects.operator import make_op, require
+
+
+@converter("Constant")
+def constant(node: Node, **attributes: Any) -> Tensor:
+    require(len(attributes) == 1, "it needs exactly one attribute")
+    ((name, value),) = attributes.items()
+    if name in ("value", "sparse_value"):
+        return node.literal(value)
+    one_of("attribute", name, "value_float", "value_floats", "value_int", "value_ints")
+    return node.constant(value, DType.F32 if "float" in name else DType.I64)
+
+
+@converter("ConstantOfShape")
+def constant_of_shape(node: Node, shape: Tensor, *, value: Array | None = None) -> Tensor:
+    scalar = np.zeros((), np.float32) if value is None else value.reshape(())
+    return node.broadcast(node.literal(scalar), node.ints(shape, "shape"))
+
+
+@converter("Range")
+def arange(
+    node: Node, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
+) -> Tensor:
+    first, last, step = (node.known(x, "length").item() for x in (start, limit, delta))
+    require(step, "delta cannot be 0")
+    dtype = start.shape.dtype
+    count = math.ceil((last - first) / step) if dtype.is_float else -((first - last) // step)
+    check_folded_size(count * 8)
+    return node.constant(first + np.arange(max(count, 0)) * step, dtype)
+
+
+@converter("EyeLike")
+def eye_like(node: Node, x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
+    rows, columns = x.shape.lens
+    diagonal = node.equal(node.add(node.iota(rows, 1), k), node.iota(columns))
+    return node.convert(diagonal, element_type(dtype) if dtype else x.shape.dtype)
+
+
+@converter("Shape")
+def shape_of(node: Node, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return node.constant(x.shape.lens[start:end])
+
+
+@converter("Size")
+def size(node: Node, x: Tensor) -> Tensor:
+    return node.constant(x.shape.elements)
+
+
+@converter("Identity", sequences=True)
+def identity(node: Node, x: Value) -> Value:
+    return x
+
+
+def _viewed(node: Node, x: Tensor, op: str, **attributes: Any) -> Tensor:
+    """A plain reshape to the lengths that a view would give."""
+    return node.reshape(x, make_op(op, **attributes).infer(x.shape.standard()).lens)
+
+
+@converter("Reshape", since=5)
+def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    return _viewed(node, x, "reshape", dims=node.ints(shape, "shape"), allow_zero=bool(allowzero))
+
+
+@converter("Flatten")
+def flatten(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
+    return _viewed(node, x, "flatten", axis=axis)
+
+
+@converter("Squeeze")
+def squeeze(node: Node, x: Tensor, given: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
+    ones = [axis for axis, length in enumerate(x.shape.lens) if length == 1]
+    chosen = x.shape.axes(node.ints(given or axes or ones, "axes"))
+    require(set(chosen) <= set(ones), f"only axes of length 1 can be dropped from {x.shape}")
+    return node.squeeze(x, *chosen)
+
+
+@converter("Unsqueeze")
+def unsqueeze(node: Node, x: Tensor, given: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
+    return node.unsqueeze(x, *node.ints(given or axes, "axes"))
+
+
+@converter("Transpose")
+def transpose(node: Node, x: Tensor, *, perm: Ints = ()) -> Tensor:
+    return node.transpose(x, x.shape.axes(perm) or range(x.shape.rank)[::-1])
+
+
+@converter("Expand")
+def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+    return node.broadcast(x, np.broadcast_shapes(x.shape.lens, node.ints(shape, "shape")))
+
+
+@converter("Tile", since=6)
+def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
+    counts = node.ints(repeats, "repeats")
+    require(len(counts) == x.shape.rank, f"it needs a count for each axis of {x.shape}")
+    for axis, count in enumerate(counts):
+        if count != 1:
+            lens = x.shape.lens
+            copies = node.broadcast(node.unsqueeze(x, axis), [*lens[:axis], count, *lens[axis:]])
+            x = node.regroup(copies, axis, 2)
+    return x
+
+
+@converter("Concat", since=4)
+def concat(node: Node, first: Tensor, *rest: Tensor, axis: int) -> Tensor:
+    # Exporters write an absent cache as an empty tensor of any shape.
+    return node.concat([x for x in (first, *rest) if x.shape.elements] or [first, *rest], axis)
+
+
+@converter("Split", since=2)
+def split(
+    node: Node,
+    x: Tensor,
+    given: Tensor | None = None,
+    *,
+    axis: int = 0,
+    split: Ints = (),
+    num_outputs: int = 0,
+) -> tuple[Tensor, ...]:
+    length, count = x.shape.lens[x.shape.axis(axis)], num_outputs or len(node.wanted)
+    most = -(-length // count)
+    even = [max(0, min(most, length - piece * most)) for piece in range(len(node.wanted))]
+    sizes = node.ints(given or split, "sizes") or even
+    require(sum(sizes) == length and min(sizes) >= 0, f"{sizes} do not add up to {length}")
+    return tuple(node.split(x, axis, sizes))
+
+
+@converter("Slice")
+def slice_by_attributes(
+    node: Node, x: Tensor, *, starts: Ints, ends: Ints, axes: Ints | None = None
+) -> Tensor:
+    return strided_slice(node, x, starts, ends, axes)
+
+
+@converter("Slice", since=10)
+def strided_slice(
+    node: Node,
+    x: Tensor,
+    starts: Tensor | Ints,
+    ends: Tensor | Ints,
+    axes: Tensor | Ints | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    firsts, lasts = node.ints(starts, "starts"), node.ints(ends, "ends")
+    chosen = x.shape.axes(node.ints(axes, "axes") or range(len(firsts)))
+    strides = node.ints(steps, "steps") or [1] * len(firsts)
+    for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
+        require(step, "a step cannot be 0")
+        length = x.shape.lens[axis]
+        # Unlike Python, a backward slice that starts before the front still takes element 0.
+        kept = range(length)[max(start, -length) : end : step]
+        if len(kept) <= 1:
+            first = kept[0] if kept else 0
+            x = node.slice(x, axis, first, first + len(kept))
+        else:
+            x = node.slice(x, axis, kept.start, kept.stop if kept.stop >= 0 else -length - 1, step)
+    return x
+
+
+@converter("Pad", since=2)
+def pad_by_attributes(
+    node: Node, x: Tensor, *, pads: Ints, mode: str = "constant", value: float = 0.0
+) -> Tensor:
+    return pad(node, x, pads, node.constant(value, x.shape.dtype), mode=mode)
+
+
+@converter("Pad", since=11)
+def pad(
+    node: Node,
+    x: Tensor,
+    pads: Tensor | Ints,
+    value: Tensor | None = None,
+    axes: Tensor | None = None,
+    *,
+    mode: str = "constant",
+) -> Tensor:
+    one_of("mode", mode, "constant", "reflect", "edge", "wrap")
+    chosen = x.shape.axes(node.ints(axes, "axes")) if axes else range(x.shape.rank)
+    widths = node.ints(pads, "pads")
+    require(len(widths) == 2 * len(chosen), f"it needs {2 * len(chosen)} pads")
+    sides = list(zip(chosen, widths, widths[len(chosen) :], strict=False))
+    if mode == "constant":
+        return _pad_with(node, x, sides, value if value and value.shape.elements else None)
+    for axis, before, after in sides:
+        x = node.pad(x, axis, min(before, 0), min(after, 0))
+        check_folded_size(8 * (x.shape.lens[axis] + before + after))
+        width = (max(before, 0), max(after, 0))
+        if any(width):
+            x = node.take(x, axis, np.pad(np.arange(x.shape.lens[axis]), width, mode))  # type: ignore[call-overload]
+    return x
+
+
+def _pad_with(
+    node: Node, x: Tensor, sides: Sequence[tuple[int, int, int]], value: Tensor | None
+) -> Tensor:
+    rank, pads = x.shape.rank, [0] * (2 * x.shape.rank)
+    for axis, before, after in sides:
+        pads[axis], pads[rank + axis] = max(before, 0), max(after, 0)
+    if any(pads) and (value is None or value in node.constants):
+        x = node("pad", x, pads=pads, value=node.known(value, "value").item() if value else 0)
+    elif any(pads) and value:
+        inside = node("pad", node.full(x.shape.lens, True, DType.BOOL), pads=pads)
+        x = node.where(inside, node("pad", x, pads=pads), node.reshape(value, ()))
+    for axis, before, after in sides:
+        require(x.shape.lens[axis] + min(before, 0) + min(after, 0) >= 0, "it crops too much")
+        x = node.pad(x, axis, min(before, 0), min(after, 0))
+    return x
+
+
+@converter("DepthToSpace")
+def depth_to_space(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    one_of("mode", mode, "DCR", "CRD")
+    batch, channels, height, width = x.shape.lens
+    depth, block = channels // blocksize**2, [blocksize] * 2
+    if mode == "DCR":
+        x = node.transpose(node.regroup(x, 1, 1, [*block, depth]), [0, 3, 4, 1, 5, 2])
+    else:
+        x = node.transpose(node.regroup(x, 1, 1, [depth, *block]), [0, 1, 4, 2, 5, 3])
+    return node.reshape(x, [batch, depth, height * blocksize, width * blocksize])
+
+
+@converter("SpaceToDepth")
+def space_to_depth(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    one_of("mode", mode, "DCR", "CRD")
+    height, width = (length // blocksize for length in x.shape.lens[2:])
+    blocks = node.regroup(x, 2, 2, [height, blocksize, width, blocksize])
+    order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
+    return node.regroup(node.transpose(blocks, order), 1, 3)
+
+
+@converter("Trilu")
+def trilu(node: Node, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    rows, columns = x.shape.lens[-2:]
+    dtype = DType.I64 if k else index_type(rows + columns)
+    offsets = node.sub(node.iota(columns, 0, dtype), node.iota(rows, 1, dtype))
+    diagonal = node.reshape(k, ()) if k else 0
+    return node.where(node.less(offsets, diagonal) if upper else node.less(diagonal, offsets), 0, x)

@@ -1,0 +1,262 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.onnx.constants import check_folded_size
+from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
+from dotfuse.dialects.onnx.registry import converter
+from dotfuse.dialects.operator import require
+from dotfuse.dialects.ops.windows import Pooling, WindowAxis, window_axes
+
+
+def _per_axis(values: Ints, rank: int) -> list[int]:
+    require(len(values) in (0, rank), f"{list(values)} does not fit {rank} spatial axes")
+    return list(values) or [1] * rank
+
+
+def _split_padding(totals: Ints, auto_pad: str) -> list[int]:
+    starts = [n // 2 if auto_pad == "SAME_UPPER" else n - n // 2 for n in totals]
+    return starts + [total - start for total, start in zip(totals, starts, strict=True)]
+
+
+def window_geometry(
+    x: Tensor, taps: Ints, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints
+) -> tuple[list[int], list[int], list[int]]:
+    """The explicit pads, the strides and the dilations."""
+    one_of("auto_pad", auto_pad, "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
+    lens = x.shape.lens[2:]
+    require(lens and len(taps) == len(lens), f"the window {list(taps)} does not fit {x.shape}")
+    strides, dilations = _per_axis(strides, len(lens)), _per_axis(dilations, len(lens))
+    if auto_pad.startswith("SAME"):
+        totals = [
+            max(0, (-(-n // s) - 1) * s + (k - 1) * d + 1 - n)
+            for n, k, s, d in zip(lens, taps, strides, dilations, strict=True)
+        ]
+        pads = _split_padding(totals, auto_pad)
+    elif auto_pad == "VALID" or not pads:
+        pads = [0] * (2 * len(lens))
+    require(len(pads) == 2 * len(lens), f"it needs {2 * len(lens)} pads")
+    return list(pads), strides, dilations
+
+
+def add_bias(node: Node, x: Tensor, bias: Tensor | None) -> Tensor:
+    return node("add", x, node.broadcast_at(bias, 1, x.shape.lens)) if bias else x
+
+
+@converter("Conv")
+def convolution(
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+    op: str = "convolution",
+) -> Tensor:
+    taps = weights.shape.lens[2:]
+    require(tuple(kernel_shape) in ((), taps), f"kernel_shape does not match {weights.shape}")
+    pads, strides, dilations = window_geometry(x, taps, auto_pad, pads, strides, dilations)
+    result = node(op, x, weights, padding=pads, stride=strides, dilation=dilations, group=group)
+    return add_bias(node, result, bias)
+
+
+@converter("ConvTranspose")
+def transposed_convolution(
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    """One plain convolution computes every phase of the stride as channels, which then interleave.
+
+    So no zeros are inserted into the input, and none is multiplied.
+    """
+    lens, taps = x.shape.lens[2:], weights.shape.lens[2:]
+    rank = len(lens)
+    pads, strides, dilations = window_geometry(x, taps, auto_pad, pads, strides, dilations)
+    spans = [(k - 1) * d + 1 for k, d in zip(taps, dilations, strict=True)]
+    extra = list(output_padding) or [0] * rank
+    full = [(n - 1) * s + k + e for n, s, k, e in zip(lens, strides, spans, extra, strict=True)]
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = output_shape[-rank:] or [n * s for n, s in zip(lens, strides, strict=True)]
+        totals = [have - want for have, want in zip(full, wanted, strict=True)]
+        pads = _split_padding([max(total, 0) for total in totals], auto_pad)
+        pads[rank:] = [total - start for total, start in zip(totals, pads, strict=False)]
+
+    channels, filters = weights.shape.lens[0] // group, weights.shape.lens[1]
+    kernel = node.regroup(weights, 0, 1, [group, channels])
+    steps = [-(-span // s) for span, s in zip(spans, strides, strict=True)]
+    for i in reversed(range(rank)):
+        kernel = _dilated(node, kernel, 3 + i, dilations[i])
+        kernel = node.pad(kernel, 3 + i, 0, steps[i] * strides[i] - spans[i])
+        kernel = node.flip(node.regroup(kernel, 3 + i, 1, [steps[i], strides[i]]), 3 + i)
+    step_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
+    kernel = node.transpose(kernel, [0, 2, *phase_axes, 1, *step_axes])
+    kernel = node.regroup(kernel, 0, 2 + rank)
+    phases = node("convolution", x, kernel, padding=[n - 1 for n in steps] * 2, group=group)
+
+    result = node.regroup(phases, 1, 1, [group * filters, *strides])
+    interleaved = [axis for i in range(rank) for axis in (2 + rank + i, 2 + i)]
+    result = node.transpose(result, [0, 1, *interleaved])
+    for i in range(rank):
+        result = node.regroup(result, 2 + i, 2)
+        beyond = full[i] - pads[rank + i] - result.shape.lens[2 + i]
+        result = node.pad(result, 2 + i, -pads[i], beyond)
+    return add_bias(node, result, bias)
+
+
+def _dilated(node: Node, x: Tensor, axis: int, dilation: int) -> Tensor:
+    """With `dilation - 1` zeros between neighbours."""
+    if dilation == 1:
+        return x
+    spread = node.pad(node.unsqueeze(x, axis + 1), axis + 1, 0, dilation - 1)
+    return node.pad(node.regroup(spread, axis, 2), axis, 0, 1 - dilation)
+
+
+def _pooling(
+    x: Tensor,
+    mode: str,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Pooling:
+    geometry = window_geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    padding, stride, dilation = map(tuple, geometry)
+    ceil = bool(ceil_mode) and auto_pad in ("NOTSET", "")
+    return Pooling(
+        mode, tuple(kernel_shape), padding, stride, dilation, ceil, bool(count_include_pad)
+    )
+
+
+@converter("AveragePool")
+def average_pool(node: Node, x: Tensor, **window: Any) -> Tensor:
+    return node(_pooling(x, "average", **window), x)
+
+
+@converter("LpPool", since=2, widen=True)
+def lp_pool(node: Node, x: Tensor, *, p: int = 2, **window: Any) -> Tensor:
+    op = _pooling(x, "average", count_include_pad=1, **window)
+    means = node(op, node.elementwise("pow", node("abs", x), p))
+    sums = node.mul(means, node.constant(op.divisors(x.shape), x.shape.dtype))
+    return node.elementwise("pow", sums, 1 / p)
+
+
+@converter("MaxPool")
+def max_pool(node: Node, x: Tensor, *, storage_order: int = 0, **window: Any) -> tuple[Tensor, ...]:
+    op = _pooling(x, "max", **window)
+    pooled = node(op, x)
+    if not node.wants(1):
+        return (pooled,)
+    lens = x.shape.lens[2:]
+    coordinates, inside = _window_coordinates(op.window(x.shape))
+    read = np.ravel_multi_index(coordinates, lens, "clip")
+    reported = np.ravel_multi_index(coordinates, lens, "clip", "F" if storage_order else "C")
+    # Taps in the padding repeat the window's first real one, so that they never come first.
+    first = inside.argmax(1)[:, None]
+    read, reported = (
+        np.where(inside, a, np.take_along_axis(a, first, 1)) for a in (read, reported)
+    )
+    taps = node.take(node.regroup(x, 2, len(lens)), 2, read)
+    best = node.add(node("argmax", taps, axis=3), node.mul(node.iota(len(read), 1), read.shape[1]))
+    planes = np.arange(math.prod(x.shape.lens[:2])).reshape(*x.shape.lens[:2], 1, 1)
+    indices = node.take(node.constant(reported.reshape(-1)), 0, best)
+    indices = node.add(indices, node.constant(planes * math.prod(lens)))
+    return pooled, node.reshape(indices, pooled.shape.lens)
+
+
+def _window_coordinates(axes: Sequence[WindowAxis]) -> tuple[tuple[Array, ...], Array]:
+    """By window and tap: the coordinate along each axis, and whether it lies inside the input."""
+    check_folded_size(8 * math.prod(axis.outputs * axis.taps for axis in axes))
+    grid = np.indices([*(axis.outputs for axis in axes), *(axis.taps for axis in axes)])
+    grid = grid.reshape(2, len(axes), math.prod(axis.outputs for axis in axes), -1)
+    coordinates = tuple(
+        window * axis.stride + tap * axis.dilation - axis.before
+        for axis, window, tap in zip(axes, *grid, strict=True)
+    )
+    inside = [(c >= 0) & (c < axis.length) for c, axis in zip(coordinates, axes, strict=True)]
+    return coordinates, np.logical_and.reduce(inside)
+
+
+@converter("MaxUnpool")
+def max_unpool(
+    node: Node,
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    pads, strides, _ = window_geometry(x, kernel_shape, "NOTSET", pads, strides, ())
+    spatial = zip(x.shape.lens[2:], strides, kernel_shape, pads, pads[len(strides) :], strict=False)
+    lens = [*x.shape.lens[:2], *((n - 1) * s + k - a - b for n, s, k, a, b in spatial)]
+    zeros = node.full([math.prod(lens)], 0, x.shape.dtype)
+    flat = node("scatter", zeros, node.reshape(indices, [-1]), node.reshape(x, [-1]))
+    result = node.reshape(flat, lens)
+    for axis, length in enumerate(node.ints(output_shape, "output shape")):
+        result = node.pad(result, axis, 0, length - lens[axis])
+    return result
+
+
+@converter("Col2Im", widen=True)
+def columns_to_image(
+    node: Node,
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    lens, taps = node.ints(image_shape, "image shape"), node.ints(block_shape, "block shape")
+    coordinates, inside = _window_coordinates(window_axes(lens, taps, pads, strides, dilations))
+    pixels, batch = math.prod(lens), x.shape.lens[0]
+    targets = np.where(inside, np.ravel_multi_index(coordinates, lens, "clip"), pixels).T.ravel()
+    updates = node.transpose(node.reshape(x, [-1, targets.size]), [1, 0])
+    zeros = node.full([pixels + 1, updates.shape.lens[1]], 0, x.shape.dtype)
+    image = node("scatter", zeros, node.constant(targets, DType.I32), updates, reduction="add")
+    return node.reshape(node.transpose(node.slice(image, 0, 0, pixels), [1, 0]), [batch, -1, *lens])
+
+
+@converter("GlobalAveragePool")
+def global_average_pool(node: Node, x: Tensor) -> Tensor:
+    return node.reduce("mean", x, range(2, x.shape.rank))
+
+
+@converter("GlobalMaxPool")
+def global_max_pool(node: Node, x: Tensor) -> Tensor:
+    return node.reduce("max", x, range(2, x.shape.rank))
+
+
+@converter("GlobalLpPool", since=2, widen=True)
+def global_lp_pool(node: Node, x: Tensor, *, p: int = 2) -> Tensor:
+    total = node.reduce("sum", node.elementwise("pow", node("abs", x), p), range(2, x.shape.rank))
+    return node.elementwise("pow", total, 1 / p)
