@@ -12,6 +12,7 @@ from dotfuse.dialects.arguments import bind_arguments
 from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import CompilerError, InputError
 from dotfuse.dialects.evaluate import evaluate
+from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.module import Module
 from dotfuse.dialects.protocols import Pass, Target
@@ -94,6 +95,19 @@ class Program:
         for module in self.modules:
             module.sort()
         return self
+
+    def save(self, path: PathLike) -> None:
+        """Writes the program whole, weights included."""
+        from dotfuse.dialects.storage import save_program
+
+        save_program(self, path)
+
+    @staticmethod
+    def load(path: PathLike) -> Program:
+        """A program that `save` wrote. Its weights are read from the file as they are used."""
+        from dotfuse.dialects.storage import load_program
+
+        return load_program(path)
 
     def copy(self) -> Program:
         self.check_valid()

@@ -1,47 +1,69 @@
 """dotfuse compiles a model into one `.vmfb` for a Vulkan, ROCm or CUDA GPU, or a CPU.
 
-Names that need the compiler, the runtime or onnx are imported when first used.
+Each name is imported when first used, so `import dotfuse` loads neither numpy, onnx nor IREE.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import importlib
+import typing
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.composite import Composite
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.errors import CompilerError, DeviceError, DotfuseError, InputError
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.operator import Operator, make_op
-from dotfuse.dialects.program import Program
-from dotfuse.dialects.protocols import Pass, Target
-from dotfuse.dialects.shape import Shape
+if typing.TYPE_CHECKING:
+    from dotfuse.dialects.builder import Builder as Builder
+    from dotfuse.dialects.composite import Composite as Composite
+    from dotfuse.dialects.dtypes import DType as DType
+    from dotfuse.dialects.errors import CompilerError as CompilerError
+    from dotfuse.dialects.errors import DeviceError as DeviceError
+    from dotfuse.dialects.errors import DotfuseError as DotfuseError
+    from dotfuse.dialects.errors import InputError as InputError
+    from dotfuse.dialects.errors import ShapeError as ShapeError
+    from dotfuse.dialects.errors import UnsupportedError as UnsupportedError
+    from dotfuse.dialects.generate import generate_argument as generate_argument
+    from dotfuse.dialects.generate import generate_inputs as generate_inputs
+    from dotfuse.dialects.generate import generate_literal as generate_literal
+    from dotfuse.dialects.instruction import Instruction as Instruction
+    from dotfuse.dialects.module import Module as Module
+    from dotfuse.dialects.onnx import parse_onnx as parse_onnx
+    from dotfuse.dialects.operator import Operator as Operator
+    from dotfuse.dialects.operator import make_op as make_op
+    from dotfuse.dialects.program import Program as Program
+    from dotfuse.dialects.protocols import Pass as Pass
+    from dotfuse.dialects.protocols import Target as Target
+    from dotfuse.dialects.shape import Shape as Shape
+    from dotfuse.dialects.text.parser import parse_text as parse_text
 
-if TYPE_CHECKING:
-    pass
+__version__ = "0.1.0"
 
-_LAZY: dict[str, str] = {}
+_LAZY = {
+    "Builder": "dialects.builder",
+    "Composite": "dialects.composite",
+    "DType": "dialects.dtypes",
+    "CompilerError": "dialects.errors",
+    "DeviceError": "dialects.errors",
+    "DotfuseError": "dialects.errors",
+    "InputError": "dialects.errors",
+    "ShapeError": "dialects.errors",
+    "UnsupportedError": "dialects.errors",
+    "generate_argument": "dialects.generate",
+    "generate_inputs": "dialects.generate",
+    "generate_literal": "dialects.generate",
+    "Instruction": "dialects.instruction",
+    "Module": "dialects.module",
+    "parse_onnx": "dialects.onnx",
+    "Operator": "dialects.operator",
+    "make_op": "dialects.operator",
+    "Program": "dialects.program",
+    "Pass": "dialects.protocols",
+    "Target": "dialects.protocols",
+    "Shape": "dialects.shape",
+    "parse_text": "dialects.text.parser",
+}
 
-__all__ = [
-    "Builder",
-    "CompilerError",
-    "Composite",
-    "DType",
-    "DeviceError",
-    "DotfuseError",
-    "InputError",
-    "Instruction",
-    "Module",
-    "Operator",
-    "Pass",
-    "Program",
-    "Shape",
-    "Target",
-    "make_op",
-]
+if not typing.TYPE_CHECKING:  # Type checkers read the imports above, and so see a misspelled name.
+    __all__ = sorted(_LAZY)
 
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'dotfuse' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"dotfuse.{_LAZY[name]}"), name)
 
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'dotfuse' has no attribute {name!r}")
-    return getattr(import_module(f"dotfuse.{_LAZY[name]}"), name)
+    def __dir__():
+        return __all__

@@ -40,7 +40,7 @@ def parse_text(
         parser.read(Line(content, source, number))
     if not parser.blocks:
         raise InputError(f"{source or 'the text'} is empty; a program has at least one instruction")
-    return Program(parser.build(next(iter(parser.blocks.values())), depth=0))
+    return Program(parser.build(next(iter(parser.blocks.values()))))
 
 
 @dataclass
@@ -55,7 +55,7 @@ class _Statement:
     origin: list[str] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Block:
     module: Module
     statements: list[_Statement] = field(default_factory=list)
@@ -70,6 +70,7 @@ class _Parser:
         self.blocks: dict[_Label, _Block] = {}
         self._weights = weights
         self._expanded_bytes = 0
+        self._open: list[_Block] = []
 
     def read(self, line: Line) -> None:
         if line.next.kind == "end":
@@ -86,9 +87,10 @@ class _Parser:
             next(reversed(self.blocks.values())).statements.append(self._read_body(line, first))
         line.expect_end()
 
-    def build(self, block: _Block, depth: int) -> Module:
+    def build(self, block: _Block) -> Module:
         if block.height is not None:
             return block.module
+        self._open.append(block)
         module, height = block.module, 0
         values: dict[str, Instruction] = {}
         for statement in block.statements:
@@ -101,13 +103,13 @@ class _Parser:
             for token, label in statement.modules:
                 if (inner := self.blocks.get(label)) is None:
                     raise line.error(f"there is no module '{''.join(label)}'", token)
-                if depth + (inner.height or 0) >= MAX_NESTING:
+                if inner in self._open or len(self._open) + (inner.height or 0) > MAX_NESTING:
                     problem = f"refers to itself, or nests deeper than the limit of {MAX_NESTING}"
                     raise line.error(f"module '{label[0]}' {problem}", token)
-                submodules.append(self.build(inner, depth + 1))
+                submodules.append(self.build(inner))
                 height = max(height, 1 + (inner.height or 0))
             values[statement.name] = self._add(module, statement, values, submodules)
-        block.height = height
+        self._open.pop().height = height
         return module
 
     def _add(
