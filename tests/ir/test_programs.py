@@ -155,7 +155,7 @@ def test_remove_the_last_instruction(program, main, one, two):
 
 def test_a_used_instruction_cannot_be_removed(program, main, one, two):
     main.add_instruction(ADD, one, two)
-    with pytest.raises(df.InputError, match="add .* uses it"):
+    with pytest.raises(df.InputError, match=r"add .* uses it"):
         main.remove_instruction(one)
     assert result(program) == 3
 
