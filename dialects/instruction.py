@@ -71,6 +71,11 @@ class Instruction:
         """The value, if this is a literal."""
         return self.op.value if isinstance(self.op, Literal) else None
 
+    @property
+    def position(self) -> int:
+        """A key that sorts a module's instructions. Any insertion may change it."""
+        return self._order
+
     def precedes(self, other: Instruction) -> bool:
         """Whether this comes before another instruction of its module. Takes constant time."""
         return self._order < other._order
@@ -109,6 +114,11 @@ class Instruction:
         self.inputs = tuple(inputs)
         for value in self.inputs:
             value._users[self] = None
+
+    def _replace_input(self, old: Instruction, new: Instruction) -> None:
+        self.inputs = tuple([new if value is old else value for value in self.inputs])
+        del old._users[self]
+        new._users[self] = None
 
     def describe(self) -> str:
         """A short name for messages: the operator, the shape and where it came from."""

@@ -69,6 +69,10 @@ class Module:
         """The position that follows an instruction."""
         return instruction._next
 
+    def before(self, instruction: Instruction) -> Instruction:
+        """The instruction that precedes one, or `end` if it is the first."""
+        return instruction._previous
+
     @property
     def last(self) -> Instruction:
         return self.end._previous
@@ -169,6 +173,14 @@ class Module:
             self._move_users(instruction, replacement)
         return replacement
 
+    def redirect(self, instruction: Instruction, replacement: Instruction) -> None:
+        """Moves every user to a replacement of the same shape, and checks nothing.
+
+        It lets a pass make many edits and then call `restore_order` once.
+        """
+        for user in instruction.users:
+            user._replace_input(instruction, replacement)
+
     def remove_instruction(self, instruction: Instruction) -> None:
         self._check_own(instruction)
         if instruction.user_count:
@@ -261,7 +273,7 @@ class Module:
         if instruction is self.last:
             self.add_instruction(make_op("identity"), replacement)
         for user in users:
-            user._set_inputs(replacement if v is instruction else v for v in user.inputs)
+            user._replace_input(instruction, replacement)
         if not in_order:
             self.restore_order()
         if replacement.shape != instruction.shape:

@@ -1,0 +1,156 @@
+"""Fusing a dot, convolution, attention or pooling with what follows it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module, Remark
+from dotfuse.dialects.ops.elementwise import DequantizeLinear
+from dotfuse.dialects.ops.linear import Convolution, Dot
+from dotfuse.dialects.ops.nested import Pointwise
+from dotfuse.dialects.ops.networks import Attention
+from dotfuse.dialects.ops.views import Reshape, Transpose
+from dotfuse.pipelines.passes.cleanup import ensure_return, remove_dead_code
+from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS, MAX_STEPS, Group, Path, Sweep
+from dotfuse.pipelines.passes.fusion.outline import ModuleNames, in_order, origins, outline
+from dotfuse.pipelines.passes.fusion.traits import (
+    ROOTS,
+    is_pointwise,
+    is_scalar_literal,
+    loads_directly,
+    rejection,
+    steps_of,
+)
+from dotfuse.pipelines.passes.matching import source_of, strides_through, view_chain
+
+_ATTENTION_BIAS = 3
+
+
+@dataclass(frozen=True)
+class FuseMlir:
+    """Joins a root and the `pointwise` instructions after it into one `mlir_op`.
+
+    A `pointwise` that reads several roots joins the last. With `enable_extra` off, only
+    convolutions are roots.
+    """
+
+    name = "fuse_mlir"
+    enable_extra: bool = True
+
+    def apply(self, module: Module) -> None:
+        def accepts(sweep: Sweep, group: Group, pointwise: Instruction) -> bool:
+            reason = self._refusal(sweep, group, pointwise)
+            if reason is not None:
+                message = f"{group.root.name} and {_summary([pointwise])} stay apart: {reason}"
+                origin = origins([group.root, pointwise])
+                module.remarks.append(Remark(self.name, False, message, origin))
+            return reason is None
+
+        names = ModuleNames(module)
+        for group in _grow(module, accepts):
+            epilogue = [member for member in group.members if is_pointwise(member)]
+            if epilogue:
+                first = epilogue[0]
+                message = f"{group.root.name} takes {_summary(epilogue)}"
+                parameters = sorted(first.modules[0].get_parameter_shapes())
+                input_names = dict(zip(first.inputs, parameters, strict=True))
+                fused = _outline(module, group, names.after(first.modules[0]), input_names)
+                message += f" into {fused.modules[0].name}"
+                module.remarks.append(Remark(self.name, True, message, fused.origin))
+        module.restore_order()
+
+    def _refusal(self, sweep: Sweep, group: Group, pointwise: Instruction) -> str | None:
+        if not self.enable_extra and not isinstance(group.root.op, Convolution):
+            return "enable_extra is off, so only convolutions fuse"
+        if (reason := rejection(pointwise)) is not None:
+            return reason
+        if not sweep.is_ready(group, pointwise):
+            return f"another input needs the {group.root.name} to have finished"
+        if not group.has_room(pointwise):
+            return f"an mlir_op holds at most {MAX_BINDINGS} tensors and {MAX_STEPS} operators"
+        return None
+
+
+@dataclass(frozen=True)
+class WrapRoots:
+    """Gives each root that is still alone an `mlir_op` of its own, with the views around it."""
+
+    name = "wrap_roots"
+
+    def apply(self, module: Module) -> None:
+        names = ModuleNames(module)
+        for group in _grow(module, lambda *_: False):
+            _outline(module, group, names.for_group(group.root.name), {})
+        module.restore_order()
+
+
+def _grow(module: Module, accepts: Callable[[Sweep, Group, Instruction], bool]) -> Iterator[Group]:
+    """Each root with its epilogue. A group is settled only once the earlier ones are outlined."""
+    sweep = Sweep()
+    ensure_return(module)
+    remove_dead_code(module)
+    for instruction in module:
+        group = sweep.visit(instruction)
+        if isinstance(instruction.op, ROOTS):
+            extra = 2 if _int4_weights(instruction) else 0
+            sweep.start(instruction, reserved=len(instruction.inputs) + extra)
+        elif group is None:
+            continue
+        elif isinstance(instruction.op, Reshape | Transpose):
+            if group.has_room(instruction):
+                sweep.join(group, instruction)
+        else:
+            gathered = isinstance(instruction.op, Pointwise) and is_pointwise(instruction)
+            if gathered and accepts(sweep, group, instruction):
+                sweep.join(group, instruction)
+    for group in sweep.groups:
+        group.choose_results()
+        yield group
+
+
+def _outline(
+    module: Module, group: Group, name: str, input_names: dict[Instruction, str]
+) -> Instruction:
+    def allows(value: Instruction, paths: set[Path]) -> bool:
+        return is_pointwise(value) and paths == {()} and rejection(value) is None
+
+    # A name follows its input back through the views that move inside.
+    input_names = {source_of(value): wanted for value, wanted in input_names.items()}
+    group.absorb(allows)
+    root = group.root
+    operands = [_operand_loader(root, position) for position in range(len(root.inputs))]
+    return outline(module, group, name, root.op, operands, input_names)
+
+
+def _operand_loader(root: Instruction, position: int) -> set[Instruction]:
+    """The instructions through which a root reads one operand."""
+    chain = view_chain(root.inputs[position])
+    if position == 1 and _int4_weights(root):
+        chains = [view_chain(value) for value in chain[-1].inputs]
+        scalars = {found[-1] for found in chains if is_scalar_literal(found[-1])}
+        return {*chain, *scalars, *(view for found in chains for view in found[:-1])}
+    any_strides = isinstance(root.op, Attention) and position == _ATTENTION_BIAS
+    for length in range(len(chain), 1, -1):
+        if strides_through(chain[:length]) is not None and (
+            any_strides or loads_directly(root, chain[:length])
+        ):
+            return set(chain[: length - 1])
+    return set()
+
+
+def _int4_weights(root: Instruction) -> bool:
+    """Whether a dot's second operand is only a dequantization of 4-bit values."""
+    if not isinstance(root.op, Dot):
+        return False
+    weights = source_of(root.inputs[1])
+    match steps_of(weights):
+        case [Instruction(DequantizeLinear(), [stored, *_])]:
+            return stored.shape.dtype in (DType.I4, DType.U4)
+    return False
+
+
+def _summary(pointwise: list[Instruction]) -> str:
+    return ", ".join(step.name for found in in_order(pointwise) for step in steps_of(found))

@@ -1,0 +1,76 @@
+"""What fusion needs to know of one instruction."""
+
+from __future__ import annotations
+
+from dotfuse.dialects.builtins import Parameter, Return
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear, Elementwise, TableOp
+from dotfuse.dialects.ops.linear import Contraction, Dot
+from dotfuse.dialects.ops.movement import Concat, Gather, Pad
+from dotfuse.dialects.ops.nested import Pointwise
+from dotfuse.dialects.ops.networks import Attention
+from dotfuse.dialects.ops.windows import Pooling
+from dotfuse.pipelines.passes.matching import is_constant, source_of, strides_through
+
+ROOTS = (Contraction, Attention, Pooling)
+MOVEMENT = (Concat, Pad, Gather)
+
+
+def is_pointwise(instruction: Instruction) -> bool:
+    return isinstance(instruction.op, Elementwise | Pointwise) and not instruction.shape.is_tuple
+
+
+def is_scalar_literal(instruction: Instruction) -> bool:
+    return instruction.literal is not None and not instruction.shape.rank
+
+
+def steps_of(instruction: Instruction) -> list[Instruction]:
+    """The computing instructions of a `pointwise`; any other instruction is its own one step."""
+    if not isinstance(instruction.op, Pointwise):
+        return [instruction]
+    return [
+        step for step in instruction.modules[0] if step.inputs and not isinstance(step.op, Return)
+    ]
+
+
+def is_transcendental(step: Instruction) -> bool:
+    return isinstance(step.op, TableOp) and step.op.row.transcendental
+
+
+def is_load(instruction: Instruction) -> bool:
+    """Whether this only decodes a stored tensor, so that each reader should repeat it.
+
+    That is a widening of a narrow number, or any conversion of a parameter.
+    """
+    steps = steps_of(instruction)
+    if len(steps) != 1 or not isinstance(steps[0].op, Convert | DequantizeLinear):
+        return False
+    stored, *others = instruction.inputs
+    if isinstance(steps[0].op, Convert) and isinstance(source_of(stored).op, Parameter):
+        return True
+    return stored.shape.bytes < instruction.shape.bytes and all(map(is_constant, others))
+
+
+def rejection(pointwise: Instruction) -> str | None:
+    """Why a pointwise instruction may not join a root, if it may not."""
+    for step in steps_of(pointwise):
+        dtype = step.shape.dtype
+        if not isinstance(step.op, Elementwise):
+            return f"{step.name} is not an elementwise primitive"
+        if any(value.shape.dtype is DType.F64 for value in (step, *step.inputs)):
+            return f"{step.name} does not fuse on {DType.F64}"
+        if is_transcendental(step) and not dtype.is_float:
+            return f"{step.name} does not fuse on {dtype}"
+    return None
+
+
+def loads_directly(root: Instruction, chain: list[Instruction]) -> bool:
+    """Whether a root can read an operand through a `view_chain` in long contiguous runs."""
+    strides, lens = strides_through(chain), chain[0].shape.lens
+    if strides is None:
+        return False
+    # A matrix may lie either way round. Images and attention need their last axis packed.
+    inner = (-1, -2) if isinstance(root.op, Dot) else (-1,)
+    long = [axis for axis in inner if lens[axis] > 1]
+    return not long or any(strides[axis] in (0, 1) for axis in long)

@@ -1,0 +1,94 @@
+"""Channels-last images, with the transposes that this needs pushed together until they cancel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.builtins import Literal
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.elementwise import Elementwise
+from dotfuse.dialects.ops.linear import Convolution
+from dotfuse.dialects.ops.movement import Concat, Gather, Pad
+from dotfuse.dialects.ops.reductions import Reduce
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
+from dotfuse.dialects.ops.windows import Pooling
+from dotfuse.pipelines.passes.matching import inverse, reshape_groups
+from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
+from dotfuse.pipelines.passes.simplify_views import merge_transposes
+
+
+def _transposed(build: Builder, x: Instruction, permutation: Sequence[int]) -> Instruction:
+    if isinstance(x.op, Transpose):
+        return build.transpose(x.inputs[0], [x.op.permutation[axis] for axis in permutation])
+    return build.transpose(x, permutation)
+
+
+@rule(Convolution, Pooling)
+def put_channels_last(root: Instruction, build: Builder) -> Replacement:
+    """convolution(x, w) -> transpose(convolution[channels_last](transpose(x), transpose(w)))"""
+    assert isinstance(root.op, Convolution | Pooling)
+    if root.op.channels_last:
+        return None
+    order = (0, *range(2, root.shape.rank), 1)
+    inputs = [_transposed(build, x, order) for x in root.inputs]
+    return build.transpose(build(replace(root.op, channels_last=True), *inputs), inverse(order))
+
+
+@rule(Elementwise, Concat, Pad, Reduce, Slice, Gather)
+def sink_transpose(root: Instruction, build: Builder) -> Replacement:
+    """f(transpose(x), y) -> transpose(f(x, inverse transpose(y)))"""
+    op, shape = root.op, root.inputs[0].shape
+    data = root.inputs[:1] if isinstance(op, Gather) else root.inputs
+    transposes = [x for x in data if isinstance(x.op, Transpose)]
+    # What a kernel has computed decides the layout, rather than how an input happens to lie.
+    computed = [x for x in transposes if x.inputs[0].inputs]
+    if not transposes or (not computed and _mixes(data)):
+        return None
+    leader = (computed or transposes)[0].op
+    assert isinstance(leader, Transpose)
+    order, undo = leader.permutation, inverse(leader.permutation)
+    match op:
+        case Gather(axis) if root.inputs[1].shape.rank == 1:
+            op = Gather(order[axis])
+        case Gather():
+            return None
+        case Concat(axis):
+            op = Concat(order[axis])
+        case Reduce(axes=axes) | Slice(axes=axes):
+            op = replace(op, axes=tuple(order[axis] for axis in shape.axes(axes)))
+        case Pad():
+            before, after = zip(*(op.widths()[axis] for axis in undo), strict=True)
+            op = replace(op, pads=before + after)
+    inputs = [_transposed(build, x, undo) for x in data]
+    return build.transpose(build(op, *inputs, *root.inputs[len(data) :]), order)
+
+
+def _mixes(inputs: Sequence[Instruction]) -> bool:
+    """Whether an input already has a layout of its own."""
+    return any(not isinstance(x.op, Transpose | MultiBroadcast | Literal) for x in inputs)
+
+
+@rule(Reshape)
+def sink_transpose_past_reshape(root: Instruction, build: Builder) -> Replacement:
+    """reshape(transpose(x)) -> transpose(reshape(transpose(x))), the inner moving all it must
+
+    The inner transpose is left only where merged axes were not neighbours, as in a channel shuffle.
+    """
+    match root:
+        case Instruction(_, [Instruction(Transpose(order), [x]) as moved]) if root.shape.elements:
+            groups = reshape_groups(moved.shape.lens, root.shape.lens)
+            groups.sort(key=lambda group: max((order[axis] for axis in group[0]), default=-1))
+            given = [axis for _, axes in groups for axis in axes]
+            long = [axis for axis in given if root.shape.lens[axis] > 1]
+            if long != sorted(long):
+                inner = build.transpose(x, [order[axis] for axes, _ in groups for axis in axes])
+                reshaped = build.reshape(inner, [root.shape.lens[axis] for axis in given])
+                return build.transpose(reshaped, inverse(given))
+    return None
+
+
+def channels_last() -> Rewrite:
+    rules = (put_channels_last, merge_transposes, sink_transpose, sink_transpose_past_reshape)
+    return Rewrite("channels_last", rules, revisit=False)

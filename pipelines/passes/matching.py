@@ -1,0 +1,153 @@
+"""Questions that rules ask about a value: where it comes from, and whether it is constant."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
+from dotfuse.dialects.shape import standard_strides
+
+VIEWS = (Transpose, Reshape, MultiBroadcast, Slice)
+MAX_VIEW_CHAIN = 12
+"""How many views a rule looks through, which keeps the cost of a match constant."""
+
+
+def view_chain(value: Instruction) -> list[Instruction]:
+    """The value, then the input of each view in turn. The last is the source of the views."""
+    chain = [value]
+    while isinstance(chain[-1].op, VIEWS) and len(chain) <= MAX_VIEW_CHAIN:
+        chain.append(chain[-1].inputs[0])
+    return chain
+
+
+def source_of(value: Instruction) -> Instruction:
+    return view_chain(value)[-1]
+
+
+def replay(build: Builder, views: Sequence[Instruction], source: Instruction) -> Instruction:
+    """Applies views, listed as in `view_chain`, to another source."""
+    for view in reversed(views):
+        source = build(view.op, source)
+    return source
+
+
+def unbroadcast(value: Instruction) -> Instruction:
+    return value.inputs[0] if isinstance(value.op, MultiBroadcast) else value
+
+
+def varying_lens(value: Instruction) -> tuple[int, ...]:
+    """The value's lengths, with 1 for each axis along which it is a broadcast."""
+    lens = unbroadcast(value).shape.lens
+    return (1,) * (value.shape.rank - len(lens)) + lens
+
+
+def compact(build: Builder, value: Instruction) -> Instruction:
+    """The value before its broadcast, with the rank that it has after it."""
+    return build.reshape(unbroadcast(value), varying_lens(value))
+
+
+def is_constant(value: Instruction) -> bool:
+    return source_of(value).literal is not None
+
+
+def constant_of(value: Instruction) -> Array | None:
+    """A literal or its broadcast, as an array of the same rank that is not broadcast."""
+    array = unbroadcast(value).literal
+    return (
+        None
+        if array is None
+        else np.expand_dims(array, tuple(range(value.shape.rank - array.ndim)))
+    )
+
+
+def scalar_of(value: Instruction) -> Array | None:
+    """The only element of a literal, seen through views, as an array of rank 0."""
+    array = source_of(value).literal
+    return array.reshape(()) if array is not None and array.size == 1 else None
+
+
+def number_of(value: Instruction) -> float | None:
+    scalar = scalar_of(value)
+    return None if scalar is None else float(scalar)
+
+
+def constant_along(value: Instruction, axis: int) -> Array | None:
+    """A constant that varies along one axis at most, as a vector of that axis's length."""
+    array, length = constant_of(value), value.shape.lens[axis]
+    if array is None or array.size != array.shape[axis]:
+        return None
+    return np.broadcast_to(array.reshape(-1), (length,))
+
+
+def either_order(instruction: Instruction) -> Iterator[tuple[Instruction, Instruction]]:
+    """The two inputs of a commutative operator, both ways round."""
+    first, second = instruction.inputs
+    yield first, second
+    yield second, first
+
+
+def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
+
+
+def reshape_groups(before: Sequence[int], after: Sequence[int]) -> list[tuple[range, range]]:
+    """Splits a reshape of a tensor that is not empty into the smallest independent ones.
+
+    Each is a run of input axes and a run of output axes. An axis of length 1 may stand alone.
+    """
+    groups = []
+    i = j = 0
+    while i < len(before) or j < len(after):
+        first_i, first_j = i, j
+        unit_in, unit_out = tuple(before[i : i + 1]) == (1,), tuple(after[j : j + 1]) == (1,)
+        if unit_in or unit_out:
+            i, j = i + unit_in, j + unit_out
+        else:
+            taken, given, i, j = before[i], after[j], i + 1, j + 1
+            while taken != given:
+                if taken < given:
+                    taken, i = taken * before[i], i + 1
+                else:
+                    given, j = given * after[j], j + 1
+        groups.append((range(first_i, i), range(first_j, j)))
+    return groups
+
+
+def strides_through(chain: Sequence[Instruction]) -> tuple[int, ...] | None:
+    """The strides with which a `view_chain` reads its packed source, if strides can say it."""
+    strides: tuple[int, ...] | None = standard_strides(chain[-1].shape.lens)
+    for view in reversed(chain[:-1]):
+        if strides is None or not view.shape.elements:
+            return None
+        taken = view.inputs[0].shape
+        match view.op:
+            case Transpose(permutation):
+                strides = tuple(strides[axis] for axis in permutation)
+            case Slice() as op:
+                strides = tuple(s * r.step for s, r in zip(strides, op.ranges(taken), strict=True))
+            case MultiBroadcast(lens):
+                kept = (s if n > 1 else 0 for s, n in zip(strides, taken.lens, strict=True))
+                strides = (0,) * (len(lens) - taken.rank) + tuple(kept)
+            case _:
+                strides = reshaped_strides(taken.lens, strides, view.shape.lens)
+    return strides
+
+
+def reshaped_strides(
+    before: Sequence[int], strides: Sequence[int], after: Sequence[int]
+) -> tuple[int, ...] | None:
+    """The strides after a reshape, or None if it merges axes that are not evenly spaced."""
+    result: list[int] = []
+    for taken, given in reshape_groups(before, after):
+        axes = [axis for axis in taken if before[axis] > 1]
+        if any(strides[a] != strides[b] * before[b] for a, b in itertools.pairwise(axes)):
+            return None
+        step = strides[axes[-1]] if axes else 0
+        result += [step * stride for stride in standard_strides([after[axis] for axis in given])]
+    return tuple(result)

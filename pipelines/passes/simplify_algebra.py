@@ -1,0 +1,96 @@
+"""Identities of arithmetic. All are exact, apart from the sign of a zero."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.elementwise import Convert, Where
+from dotfuse.dialects.ops.reductions import Reduce
+from dotfuse.pipelines.passes.matching import either_order, number_of
+from dotfuse.pipelines.passes.rewrite import Replacement, rule
+
+_NEUTRAL = {
+    "add": 0,
+    "sub": 0,
+    "logical_or": 0,
+    "mul": 1,
+    "div": 1,
+    "pow": 1,
+    "logical_and": 1,
+}
+_WIDER_FLOATS = {1: (DType.F32, DType.F64, DType.BF16), 2: (DType.F32, DType.F64), 4: (DType.F64,)}
+
+
+def holds_exactly(wide: DType, narrow: DType) -> bool:
+    """Whether every value of one type is a value of another."""
+    if narrow.is_float:
+        return wide is narrow or wide in _WIDER_FLOATS.get(narrow.size, ())
+    if wide.is_float:
+        return narrow is DType.BOOL or (wide.size >= 2 * narrow.size)
+    return bool(wide.limits[0] <= narrow.limits[0] and narrow.limits[1] <= wide.limits[1])
+
+
+@rule(*_NEUTRAL)
+def drop_neutral_operand(root: Instruction, build: Builder) -> Replacement:
+    """x + 0 -> x, x * 1 -> x, and their kin"""
+    ordered = root.name in ("sub", "div", "pow")
+    for x, other in [root.inputs] if ordered else either_order(root):
+        if number_of(other) == _NEUTRAL[root.name]:
+            return x
+    return None
+
+
+@rule("pow")
+def square_by_multiplying(root: Instruction, build: Builder) -> Replacement:
+    """pow(x, 2) -> x * x"""
+    x, exponent = root.inputs
+    return build("mul", x, x) if number_of(exponent) == 2 else None
+
+
+@rule(Where)
+def choose_by_constant(root: Instruction, build: Builder) -> Replacement:
+    """where(true, a, b) -> a"""
+    condition, if_true, if_false = root.inputs
+    chosen = number_of(condition)
+    return None if chosen is None else if_true if chosen else if_false
+
+
+@rule(Convert)
+def merge_converts(root: Instruction, build: Builder) -> Replacement:
+    """convert(convert(x)) -> convert(x), if the first loses nothing"""
+    (x,) = root.inputs
+    if x.shape.dtype is root.shape.dtype:
+        return x
+    if not isinstance(x.op, Convert):
+        return None
+    first, middle, last = x.inputs[0].shape.dtype, x.shape.dtype, root.shape.dtype
+    # From a float an integer saturates, where from another integer it wraps.
+    would_wrap = first.is_integer and middle.is_float and last.is_integer and last is not first
+    if holds_exactly(middle, first) and not would_wrap:
+        return build.convert(x.inputs[0], last)
+    return None
+
+
+@rule(Reduce)
+def normalize_reduction(root: Instruction, build: Builder) -> Replacement:
+    """reduce(x) -> the same over its sorted axes longer than 1, or x if there are none"""
+    assert isinstance(root.op, Reduce)
+    (x,) = root.inputs
+    axes = tuple(np.flatnonzero(np.not_equal(x.shape.lens, root.shape.lens)).tolist())
+    if not axes:
+        return x
+    return None if axes == root.op.axes else build(replace(root.op, axes=axes), x)
+
+
+ALGEBRA_RULES = (
+    drop_neutral_operand,
+    square_by_multiplying,
+    choose_by_constant,
+    merge_converts,
+    normalize_reduction,
+)

@@ -1,0 +1,82 @@
+"""What lowering may assume of a program after fusion, as assertions."""
+
+from dotfuse.dialects.composite import Composite
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ops.elementwise import Elementwise
+from dotfuse.dialects.ops.movement import Concat, Gather, Pad
+from dotfuse.dialects.ops.reductions import Reduce
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
+from dotfuse.dialects.structure import dependency_order
+from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS
+from dotfuse.pipelines.passes.fusion.traits import ROOTS
+from dotfuse.pipelines.passes.matching import VIEWS
+
+OUTER = {"@param", "@literal", "@return", "reshape", "get_tuple_elem", "if", "loop", "mlir_op"}
+
+
+def assert_fused(program):
+    names = [module.name for module in program.modules]
+    assert len(names) == len(set(names))
+    for module in program.modules:
+        for instruction in module if not module.bypass else ():
+            assert instruction.name in OUTER
+            if instruction.name == "mlir_op":
+                _assert_mlir_op(instruction)
+
+
+def _assert_mlir_op(instruction):
+    (body,), root = instruction.modules, instruction.op.op
+    assert body.bypass
+    assert len(instruction.inputs) + len(body.results) <= MAX_BINDINGS
+    steps = [x for x in body if x.name not in ("@param", "@return")]
+    for step in steps:
+        assert step.user_count and not step.modules
+        assert not isinstance(step.op, Composite) or step.op == root
+        assert step.literal is None or not step.shape.rank
+        assert all(x.shape.elements for x in (step, *step.inputs))
+    free = (Elementwise, *VIEWS, Pad, Concat, Gather)
+    anchors = [x for x in steps if x.inputs and not isinstance(x.op, free)]
+    if isinstance(root, ROOTS):
+        _assert_root(body, steps, *anchors)
+    elif isinstance(root, Reduce):
+        _assert_reduction(body, steps, anchors)
+    elif root.name == "pointwise":
+        assert not anchors
+        assert len({result.shape.lens for result in body.results}) == 1
+    else:
+        assert [x.op for x in steps if x.name != "get_tuple_elem"] == [root]
+
+
+def _after(steps, anchors):
+    found = set(anchors)
+    for step in steps:
+        if found.intersection(step.inputs):
+            found.add(step)
+    return found
+
+
+def _assert_root(body, steps, root):
+    assert getattr(root.op, "channels_last", True)
+    for loader in dependency_order(root.inputs):
+        decodes = loader.name == "dequantizelinear"
+        assert not loader.inputs or isinstance(loader.op, (*VIEWS, Pad)) or decodes
+        assert not decodes or loader.inputs[0].shape.dtype in (DType.I4, DType.U4)
+    after = _after(steps, [root])
+    assert all(isinstance(x.op, Elementwise | Reshape | Transpose) for x in after - {root})
+    assert after.issuperset(body.results)
+
+
+def _assert_reduction(body, steps, reductions):
+    assert all(isinstance(x.op, Reduce) for x in reductions)
+    ((full, reduced),) = {(x.inputs[0].shape.lens, x.shape.lens) for x in reductions}
+    assert not any(isinstance(x.op, Pad | Concat) for x in steps)
+    for step in _after(steps, reductions):
+        if isinstance(step.op, Reshape | Transpose):
+            assert all(x.name in ("reshape", "transpose", "@return") for x in step.users)
+        else:
+            assert isinstance(step.op, Elementwise | MultiBroadcast | Reduce)
+            assert step.shape.lens in (full, reduced)
+    for result in body.results:
+        while result.shape.lens not in (full, reduced):
+            assert isinstance(result.op, Reshape | Transpose)
+            result = result.inputs[0]
