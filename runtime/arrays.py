@@ -1,0 +1,127 @@
+"""Arrays that stay on a device between calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.errors import DeviceError
+from dotfuse.dialects.shape import Shape
+from dotfuse.runtime.cuda import dlpack
+from dotfuse.runtime.cuda.queue import DEFAULT_STREAM, CudaQueue, address
+from dotfuse.runtime.drivers import open_queue
+from dotfuse.runtime.failures import IREE_ERRORS, device_error
+from dotfuse.runtime.memory import Region
+from dotfuse.runtime.queues import Queue
+
+_BYTE = np.dtype(np.uint8)
+_HELD_AS = {DType.I4.numpy: np.dtype(np.int8), DType.U4.numpy: _BYTE}
+
+
+class Using:
+    """Holds a queue for one thread, and reports what goes wrong meanwhile as a DeviceError."""
+
+    __slots__ = ("_queue",)
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+
+    def __enter__(self) -> None:
+        self._queue.enter()
+        self._queue.lock.acquire()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._queue.lock.release()
+        if isinstance(error, (*IREE_ERRORS, DeviceError)):
+            reported = device_error(self._queue.found.device.name, error)
+            if reported is not error:
+                raise reported from error
+
+
+class DeviceArray:
+    """A contiguous array on a device. The work that fills it may still be running."""
+
+    __slots__ = ("_queue", "_region", "shape")
+
+    def __init__(self, shape: Shape, queue: Queue, region: Region) -> None:
+        self.shape, self._queue, self._region = shape, queue, region
+
+    @staticmethod
+    def empty(shape: Shape, device: Device) -> DeviceArray:
+        queue = open_queue(device)
+        with Using(queue):
+            return DeviceArray(shape.standard(), queue, queue.pool.take(shape.bytes))
+
+    @staticmethod
+    def from_host(array: Any, device: Device) -> DeviceArray:
+        array = np.asarray(array)
+        shape, queue = Shape.of(array), open_queue(device)
+        with Using(queue):
+            (region,) = upload(queue, [array.astype(shape.dtype.numpy, copy=False)])
+        return DeviceArray(shape, queue, region)
+
+    @property
+    def device(self) -> Device:
+        return self._queue.found.device
+
+    def numpy(self) -> Array:
+        """A copy on the host, once the work that was queued on its device is done."""
+        array = np.empty(self.shape.lens, self.shape.dtype.numpy)
+        with Using(self._queue):
+            download(self._queue, [self._region], [array])
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a DeviceArray cannot reach the host without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self._cuda_queue().found.ordinal
+
+    def __dlpack__(self, *, stream: int | None = None) -> Any:
+        queue = self._cuda_queue()
+        if stream not in (None, -1, DEFAULT_STREAM):
+            assert stream is not None
+            with Using(queue):
+                queue.make_stream_wait(stream)
+            self._region.lease.keep_from_pool()  # We cannot tell when that stream is done with it.
+        return dlpack.make(address(self._region), self.shape, queue.found.ordinal, self)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self.shape} on {self.device.name})"
+
+    def _cuda_queue(self) -> CudaQueue:
+        if not isinstance(self._queue, CudaQueue):
+            raise BufferError(f"DLPack is for CUDA; call .numpy() on a {self.device.api} array")
+        return self._queue
+
+
+def upload(queue: Queue, arrays: Sequence[Array]) -> list[Region]:
+    """The arrays may have any strides."""
+    held = [np.ascontiguousarray(array, _HELD_AS.get(array.dtype)) for array in arrays]
+    regions = [queue.pool.take(array.nbytes) for array in held]
+    queue.upload([_bytes(array) for array in held], regions)
+    return regions
+
+
+def download(queue: Queue, regions: Sequence[Region], arrays: Sequence[Array]) -> None:
+    """The arrays may have any strides."""
+    held = [
+        array
+        if array.flags.c_contiguous and array.dtype not in _HELD_AS
+        else np.empty(array.shape, _HELD_AS.get(array.dtype, array.dtype))
+        for array in arrays
+    ]
+    queue.download(regions, [_bytes(array) for array in held])
+    for array, filled in zip(arrays, held, strict=True):
+        if filled is not array:
+            array[...] = filled.astype(array.dtype, copy=False)
+
+
+def _bytes(array: Array) -> Array:
+    return array.reshape(-1).view(_BYTE)

@@ -1,0 +1,88 @@
+"""Finding the devices of this machine, and one that can run a given file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+from dotfuse.dialects.device import Api, Device
+from dotfuse.dialects.errors import DeviceError, InputError
+from dotfuse.runtime.devices import cpu, cuda, hip, vulkan
+from dotfuse.runtime.devices.found import Found
+
+_FINDERS = {"cuda": cuda.find, "rocm": hip.find, "vulkan": vulkan.find, "cpu": cpu.find}
+
+
+def probe(api: Api | None = None) -> list[Device]:
+    """The devices present, best first. Vulkan drivers that run on the CPU come after the CPU."""
+    found = [item for name in ([api] if api else _FINDERS) for item in _search(name)[0]]
+    return [item.device for item in sorted(found, key=lambda item: item.kind)]
+
+
+def best(api: Api) -> Device:
+    """The best device of a target, or a DeviceError that says why there is none."""
+    if devices := probe(api):
+        return devices[0]
+    raise DeviceError(f"no {api} device: {_search(api)[1]}")
+
+
+def locate(device: Device) -> Found:
+    """Where a probed device is. Equal cards are told apart by the identity of their records."""
+    best(device.api)
+    equal = [item for item in _search(device.api)[0] if item.device == device]
+    if not equal:
+        raise InputError(f"{device.name} is not in this machine; `dotfuse devices` lists what is")
+    return next((item for item in equal if item.device is device), equal[0])
+
+
+def choose(needs: Sequence[Device], device: Device | None = None) -> Device:
+    """The best device that meets one of `needs`, or `device` if it does."""
+    candidates = [device] if device else [best(needs[0].api), *probe(needs[0].api)[1:]]
+    for candidate in candidates:
+        if any(not shortcomings(candidate, need) for need in needs):
+            return candidate
+    first = candidates[0]
+    built_for = " or ".join(need.arch or need.name for need in needs)
+    lacks = min((shortcomings(first, need) for need in needs), key=len)
+    raise InputError(
+        f"it was compiled for {built_for}, and {first.name} lacks {'; '.join(lacks)}. "
+        "Compile the model again on this machine, or for it with --arch"
+    )
+
+
+def shortcomings(device: Device, need: Device) -> list[str]:
+    """What code that was compiled for `need` would miss on `device`."""
+    if device.api != need.api:
+        return [f"the {need.api} interface"]
+    if need.api == "cpu":
+        missing = cpu.missing_features(device, need)
+        return [f"the features {', '.join(missing)}"] if missing else []
+    if need.api == "rocm":
+        return [] if device.arch == need.arch else [f"that architecture (it is {device.arch})"]
+    lacks = []
+    if need.api == "cuda" and not cuda.runs(device.arch, need.arch):
+        lacks.append(f"that architecture (it is {device.arch})")
+    if device.subgroup_size != need.subgroup_size:
+        lacks.append(f"subgroups of {need.subgroup_size} (it has {device.subgroup_size})")
+    if device.workgroup_memory < need.workgroup_memory:
+        lacks.append(f"{need.workgroup_memory} bytes of workgroup memory")
+    if device.max_workgroup_threads < need.max_workgroup_threads:
+        lacks.append(f"workgroups of {need.max_workgroup_threads} threads")
+    if need.api == "vulkan":
+        lacks += [f"the type {dtype}" for dtype in sorted(need.types - device.types, key=str)]
+        lacks += sorted(need.features - device.features)
+        lacks += [
+            f"{shape.m}x{shape.n}x{shape.k} {shape.operand} matrices"
+            for shape in need.matrix_shapes
+            if shape not in device.matrix_shapes
+        ]
+    return lacks
+
+
+@cache
+def _search(api: str) -> tuple[list[Found], str]:
+    """The devices of one interface, and the reason if there is none."""
+    try:
+        return _FINDERS[api](), "its driver reports no usable device"
+    except DeviceError as error:
+        return [], str(error)

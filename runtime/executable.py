@@ -1,0 +1,158 @@
+"""A compiled model, ready to call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dotfuse.dialects.arguments import check_names
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.files import PathLike
+from dotfuse.dialects.lengths import trim_results
+from dotfuse.dialects.shape import Shape
+from dotfuse.runtime import devices
+from dotfuse.runtime.archive import Archive
+from dotfuse.runtime.arrays import DeviceArray, Using, download
+from dotfuse.runtime.binding import Entry, bind_inputs, bind_outputs, check_host_outputs
+from dotfuse.runtime.calls import Loaded
+from dotfuse.runtime.drivers import open_queue
+from dotfuse.runtime.signature import Signature
+
+
+def load(path: PathLike, *, device: Device | None = None, threads: int | None = None) -> Executable:
+    """Opens a `.vmfb` on a device that can run it. It holds native code: load only what you trust.
+
+    `device` is one of `devices.probe()`, by default the best that fits. `threads` is for the CPU.
+    """
+    executable = Executable(path, device=device, threads=threads)
+    executable._open()
+    return executable
+
+
+class Executable:
+    """Threads may share one; their calls take turns. It needs a device only once it is called."""
+
+    def __init__(
+        self, path: PathLike, *, device: Device | None = None, threads: int | None = None
+    ) -> None:
+        self._archive = Archive(path)
+        self._device, self._threads = device, threads
+        self._loaded: Loaded | None = None
+        self._entries = [Entry(item) for item in self.signature.specializations]
+
+    @property
+    def signature(self) -> Signature:
+        return self._archive.signature
+
+    @property
+    def device(self) -> Device:
+        """The device that it runs on."""
+        return self._open().queue.found.device
+
+    def get_parameter_shapes(self) -> dict[str, Shape]:
+        """Of the first specialization, as are the outputs' shapes. `signature` has them all."""
+        return self.signature.specializations[0].input_shapes
+
+    def get_output_shapes(self) -> list[Shape]:
+        return [output.shape for output in self.signature.specializations[0].outputs]
+
+    def get_output_names(self) -> list[str]:
+        return [output.name for output in self.signature.specializations[0].outputs]
+
+    def run(
+        self, inputs: Mapping[str, Any] | None = None, outputs: Sequence[Array] | None = None
+    ) -> list[Array]:
+        """The outputs as numpy arrays: new ones, or `outputs` filled in.
+
+        An input is anything that numpy takes, a DeviceArray, or a CUDA tensor with DLPack.
+        """
+        inputs = inputs or {}
+        entry, loaded = self._select(inputs), self._open()
+        if outputs is not None:
+            check_host_outputs(entry, outputs)
+        queue = loaded.queue
+        with Using(queue):
+            regions = loaded.call_of(entry.specialization)(bind_inputs(entry, inputs, queue))
+            arrays = list(outputs or [np.empty(*layout) for layout in entry.output_layouts])
+            download(queue, regions, arrays)
+        return trim_results(entry.output_names, arrays) if entry.is_trimmed else arrays
+
+    def submit(
+        self, inputs: Mapping[str, Any] | None = None, outputs: Sequence[Any] | None = None
+    ) -> list[DeviceArray]:
+        """Queues a call and returns without waiting for it. The outputs stay on the device.
+
+        They are new arrays, or `outputs`, which are DeviceArrays or CUDA tensors. One whose
+        length depends on the data is not trimmed.
+        """
+        inputs = inputs or {}
+        entry, loaded = self._select(inputs), self._open()
+        queue = loaded.queue
+        with Using(queue):
+            targets = None if outputs is None else bind_outputs(entry, outputs, queue)
+            regions = loaded.call_of(entry.specialization)(bind_inputs(entry, inputs, queue))
+            if targets is not None:
+                queue.copy(regions, targets)
+        shaped = zip(entry.output_shapes, targets or regions, strict=True)
+        return [DeviceArray(shape, queue, region) for shape, region in shaped]
+
+    def wait(self) -> None:
+        """Returns when the work that was queued on its device so far is done."""
+        queue = self._open().queue
+        with Using(queue):
+            queue.finish()
+
+    def to_device(self, array: Any) -> DeviceArray:
+        return DeviceArray.from_host(array, self.device)
+
+    def save(self, path: PathLike) -> None:
+        """Writes the `.vmfb`, and the `.irpa` beside it if the weights are apart."""
+        self._archive.save(path)
+
+    def __deepcopy__(self, memo: object) -> Executable:
+        return self
+
+    def __repr__(self) -> str:
+        return f"Executable({self.signature.target}, {self._shapes_text()})"
+
+    def _select(self, inputs: Mapping[str, Any]) -> Entry:
+        if len(self._entries) == 1:
+            return self._entries[0]
+        check_names(self._entries[0].input_shapes, inputs)
+        given = {name: _lens(name, value) for name, value in inputs.items()}
+        for entry in self._entries:
+            if entry.input_lens == given:
+                return entry
+        asked = ", ".join(f"{name} {list(lens)}" for name, lens in given.items())
+        raise InputError(
+            f"the model was not compiled for {asked}. It takes {self._shapes_text()}. "
+            "Pad the inputs to one of those, or add the size to --dim"
+        )
+
+    def _shapes_text(self) -> str:
+        return "; or ".join(
+            ", ".join(f"{name} {shape}" for name, shape in entry.input_shapes.items()) or "nothing"
+            for entry in self._entries
+        )
+
+    def _open(self) -> Loaded:
+        if self._loaded is None:
+            try:
+                device = devices.choose(self.signature.devices, self._device)
+            except InputError as error:
+                raise InputError(f"cannot load {self._archive.name}: {error}") from error
+            queue = open_queue(device, self._threads)
+            with Using(queue):
+                self._loaded = self._loaded or Loaded(self._archive, queue)
+        return self._loaded
+
+
+def _lens(name: str, value: Any) -> tuple[int, ...]:
+    try:
+        return value.shape.lens if isinstance(value, DeviceArray) else tuple(np.shape(value))
+    except ValueError as error:
+        raise InputError(f"parameter {name} needs an array: {error}") from error

@@ -1,0 +1,90 @@
+"""Device memory, and its reuse: allocating costs more than a small model's whole call."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.errors import DeviceError
+from dotfuse.runtime.failures import IREE_ERRORS
+
+ALIGNMENT = 64
+"""What compiled code assumes of the start of every buffer."""
+
+_IDLE_BYTES = 256 << 20
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """One allocation."""
+
+    buffer: Any
+    """IREE's HalBuffer."""
+    host: Array | None = None
+    """Its bytes, if the host can reach them."""
+    address: int = 0
+    """Its device pointer, on CUDA."""
+    read_until: int = 0
+    """The last submission that reads it. The host must not write to it before that is done."""
+
+
+class Lease:
+    """The use of a block, which goes back to its pool when the last reference is dropped."""
+
+    __slots__ = ("_idle", "block")
+
+    def __init__(self, block: Block, idle: list[Block] | None = None) -> None:
+        self.block, self._idle = block, idle
+
+    def keep_from_pool(self) -> None:
+        self._idle = None
+
+    def __del__(self) -> None:
+        if self._idle is not None:
+            self._idle.append(self.block)
+
+
+class Region(NamedTuple):
+    lease: Lease
+    offset: int
+    size: int
+
+
+class Pool:
+    """Blocks by size. A device runs its work in order, so a block is free to take at once.
+
+    Callers of `take` hold their queue's lock. A lease may end on any thread.
+    """
+
+    def __init__(self, allocate: Callable[[int], Block]) -> None:
+        self._allocate = allocate
+        self._idle: defaultdict[int, list[Block]] = defaultdict(list)
+
+    def take(self, size: int) -> Region:
+        padded = _padded(size)
+        idle = self._idle[padded]
+        return Region(Lease(idle.pop() if idle else self._new(padded), idle), 0, size)
+
+    def take_for_good(self, size: int) -> Region:
+        """Memory that is freed, not kept, when its holder goes."""
+        return Region(Lease(self._new(_padded(size))), 0, size)
+
+    def _new(self, size: int) -> Block:
+        if sum(length * len(blocks) for length, blocks in self._idle.items()) > _IDLE_BYTES:
+            self._free_idle()
+        try:
+            return self._allocate(size)
+        except (*IREE_ERRORS, DeviceError):
+            self._free_idle()
+            return self._allocate(size)
+
+    def _free_idle(self) -> None:
+        for blocks in self._idle.values():
+            blocks.clear()
+
+
+def _padded(size: int) -> int:
+    return -(-max(size, 1) // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,118 @@
+"""What a `.vmfb` says of itself: its functions' inputs and outputs, and the device it needs.
+
+It is stored as JSON, in the reflection attribute `dotfuse` of the function `main`.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from iree.runtime.version import VERSION
+
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.domains import index_limits, positive_parameters, safe_index_limits
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.module import Module
+from dotfuse.dialects.shape import Shape
+from dotfuse.runtime.records import from_json, to_json
+
+FORMAT_VERSION = 1
+REFLECTION_KEY = "dotfuse"
+IREE_RELEASE = ".".join(VERSION.split(".")[:2])
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    shape: Shape
+    index_limit: int | None = None
+    """It feeds an index, and a value outside [-limit, limit) is an error."""
+    safe_limit: int | None = None
+    """Every value in [0, limit) is valid. Like `positive`, this is for generating inputs."""
+    positive: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """One exported function: the model at one set of input shapes."""
+
+    function: str
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.input_shapes) != len(self.inputs):
+            raise InputError(f"two inputs of {self.function} have one name")
+
+    @staticmethod
+    def of(main: Module, function: str = "main") -> Specialization:
+        """Describes a module. Do so before fusion, which hides the inputs that feed an index."""
+        exact, safe = index_limits(main), safe_index_limits(main)
+        positive = positive_parameters(main)
+        inputs = tuple(
+            Input(name, shape.standard(), exact.get(name), safe.get(name), name in positive)
+            for name, shape in main.get_parameter_shapes().items()
+        )
+        named = zip(main.result_names, main.get_output_shapes(), strict=True)
+        outputs = tuple(Output(name, shape.standard()) for name, shape in named)
+        return Specialization(function, inputs, outputs)
+
+    @property
+    def input_shapes(self) -> dict[str, Shape]:
+        return {tensor.name: tensor.shape for tensor in self.inputs}
+
+
+@dataclass(frozen=True)
+class Signature:
+    specializations: tuple[Specialization, ...]
+    devices: tuple[Device, ...]
+    """What the code assumes, once for each architecture in the file. One of them must be met."""
+    external_weights: bool = False
+    """Whether weights are in an `.irpa` beside the file, in the scope `weights`."""
+    iree_release: str = field(default_factory=lambda: IREE_RELEASE)
+
+    def __post_init__(self) -> None:
+        if not self.specializations or len({device.api for device in self.devices}) != 1:
+            raise InputError("a signature needs a function, and devices of one target")
+
+    @property
+    def target(self) -> str:
+        return self.devices[0].api
+
+    def reflection(self) -> dict[str, str]:
+        """The entries of `iree.reflection` on `main`. The text is ASCII."""
+        record = {"version": FORMAT_VERSION, **to_json(self)}
+        return {REFLECTION_KEY: json.dumps(record, separators=(",", ":"))}
+
+    @staticmethod
+    def from_reflection(reflection: Mapping[str, str]) -> Signature:
+        if REFLECTION_KEY not in reflection:
+            raise InputError("it was not compiled by dotfuse; run it with iree-run-module")
+        try:
+            record: Any = json.loads(reflection[REFLECTION_KEY])
+            version = record["version"]
+            if version == FORMAT_VERSION:
+                return from_json(Signature, record)
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise InputError(f"its metadata is damaged ({error}); compile it again") from error
+        raise InputError(
+            f"it has format version {version!r}, and this dotfuse reads {FORMAT_VERSION}; "
+            "upgrade dotfuse or compile it again"
+        )
+
+
+def needs_of(device: Device, types: set[DType]) -> Device:
+    """The part of a device that a program of these element types can depend on."""
+    optional = {DType.F64, DType.F16, DType.BF16} - types
+    shapes = tuple(shape for shape in device.matrix_shapes if shape.operand in types)
+    return replace(device, types=device.types - optional, matrix_shapes=shapes)

@@ -1,0 +1,161 @@
+"""Measuring an executable. Every figure is in seconds, and `seconds` is the time to spend."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from dotfuse.dialects.arguments import bind_arguments
+from dotfuse.dialects.errors import UnsupportedError
+from dotfuse.runtime.arrays import DeviceArray, Using
+from dotfuse.runtime.binding import bind_inputs
+from dotfuse.runtime.calls import Replay
+from dotfuse.runtime.executable import Executable
+from dotfuse.runtime.plan import Launch, Stage
+
+_MIN_CALLS = 3
+_BURST_SECONDS = 0.05
+_CHAIN_SECONDS = 1e-3
+_MAX_CHAIN = 200
+
+
+@dataclass(frozen=True)
+class Timing:
+    median: float
+    tail: float
+    """The 99th percentile."""
+    fastest: float
+    samples: int
+
+    @staticmethod
+    def of(times: Sequence[float]) -> Timing:
+        tail = float(np.percentile(times, 99))
+        return Timing(statistics.median(times), tail, min(times), len(times))
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    name: str
+    """The dispatch's symbol, or `fill` or `copy` for a transfer."""
+    seconds: float
+
+
+def time_calls(call: Callable[[], object], seconds: float = 1.0) -> Timing:
+    """Times any function. The first tenth of the time, and at least one call, is a warm-up."""
+    _sample(call, seconds / 10, 1)
+    return Timing.of(_sample(call, seconds * 0.9, _MIN_CALLS))
+
+
+def host_to_host(executable: Executable, inputs: Mapping[str, Any], seconds: float = 1.0) -> Timing:
+    """`run`, from numpy arrays to numpy arrays."""
+    return time_calls(partial(executable.run, inputs), seconds)
+
+
+def latency(executable: Executable, inputs: Mapping[str, Any], seconds: float = 1.0) -> Timing:
+    """One call in flight, with the inputs and outputs on the device."""
+    return time_calls(partial(_burst, executable, _on_device(executable, inputs), 1), seconds)
+
+
+def throughput(executable: Executable, inputs: Mapping[str, Any], seconds: float = 1.0) -> Timing:
+    """The time for each call when calls are queued without waiting, data on the device."""
+    burst = partial(_burst, executable, _on_device(executable, inputs))
+    one = time_calls(partial(burst, 1), seconds / 20).median
+    calls = max(2, round(min(_BURST_SECONDS, seconds / 10) / one))
+    whole = time_calls(partial(burst, calls), seconds)
+    return Timing(whole.median / calls, whole.tail / calls, whole.fastest / calls, whole.samples)
+
+
+def dispatches(executable: Executable, specialization: int = 0) -> list[str] | None:
+    """The kernels that a call launches, in order. None if control flow decides that."""
+    plan = executable._archive.plan(executable.signature.specializations[specialization].function)
+    if plan is None:
+        return None
+    return [command.kernel for command in plan.commands if isinstance(command, Launch)]
+
+
+def kernel_times(
+    executable: Executable,
+    inputs: Mapping[str, Any],
+    seconds: float = 1.0,
+    only: Callable[[str], bool] = lambda name: True,
+) -> list[KernelTime]:
+    """Each command of a call, in order, timed in a chain of copies of itself on its real inputs.
+
+    That leaves out the cost of a call, and counts the gap between two dependent dispatches. Caches
+    are warmer than in a whole call. `only` picks commands by name.
+    """
+    entry, loaded = executable._select(inputs), executable._open()
+    queue = loaded.queue
+    with Using(queue):
+        call = loaded.call_of(entry.specialization)
+    if not isinstance(call, Replay):
+        raise UnsupportedError("a program with control flow can only be timed as a whole")
+    commands = call.plan.commands
+    names = [c.kernel if isinstance(c, Launch) else type(c).__name__.lower() for c in commands]
+    keys = [c.kernel if isinstance(c, Launch) else c for c in commands]
+    share = seconds / max(1, len({k for k, name in zip(keys, names, strict=True) if only(name)}))
+    measured: dict[object, float] = {}
+    with Using(queue):
+        slots = call.slots(bind_inputs(entry, inputs, queue))
+
+        def chain(index: int, length: int) -> Callable[[int], None]:
+            stages = [Stage.of([commands[index]])] * length
+            launch = loaded.launcher(entry.specialization.function, stages, (index, length))
+
+            def run(times: int) -> None:
+                for _ in range(times):
+                    launch(slots)
+                queue.finish()
+
+            return run
+
+        for index, (key, name) in enumerate(zip(keys, names, strict=True)):
+            if key in measured or not only(name):
+                chain(index, 1)(1)
+            else:
+                measured[key] = _time_link(partial(chain, index), share)
+    return [KernelTime(n, measured[key]) for key, n in zip(keys, names, strict=True) if only(n)]
+
+
+def _time_link(chain: Callable[[int], Callable[[int], None]], seconds: float) -> float:
+    """The difference between five chains and one leaves out what it costs to start and to wait."""
+    length, run = 1, chain(1)
+    run(1)
+    for _ in range(2):
+        whole = min(_sample(partial(run, 1), 0, 2))
+        longer = min(_MAX_CHAIN, int(length * _CHAIN_SECONDS / whole))
+        if longer > length:
+            length, run = longer, chain(longer)
+            run(1)
+    if whole > 10 * _CHAIN_SECONDS:
+        return statistics.median(_sample(partial(run, 1), seconds, 1))
+    short = statistics.median(_sample(partial(run, 1), seconds / 4, _MIN_CALLS))
+    long = statistics.median(_sample(partial(run, 5), seconds * 3 / 4, _MIN_CALLS))
+    return (long - short if long > 2 * short else long * 4 / 5) / (4 * length)
+
+
+def _sample(call: Callable[[], object], seconds: float, at_least: int) -> list[float]:
+    times: list[float] = []
+    deadline = perf_counter() + seconds
+    while len(times) < at_least or perf_counter() < deadline:
+        start = perf_counter()
+        call()
+        times.append(perf_counter() - start)
+    return times
+
+
+def _on_device(executable: Executable, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
+    arrays = bind_arguments(executable._select(inputs).input_shapes, inputs)
+    return {name: executable.to_device(array) for name, array in arrays.items()}
+
+
+def _burst(executable: Executable, inputs: Mapping[str, DeviceArray], calls: int) -> None:
+    for _ in range(calls):
+        executable.submit(inputs)
+    executable.wait()
