@@ -1,0 +1,18 @@
+import typer
+
+from benchmarks.cpu import cpu
+from benchmarks.dots import dots
+from benchmarks.models import models
+from benchmarks.scale import scale
+
+app = typer.Typer(
+    help="dotfuse beside its peers, in one run, with every output checked.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (models, dots, cpu, scale):
+    app.command()(command)
+
+if __name__ == "__main__":
+    app(prog_name="python -m benchmarks")

@@ -1,0 +1,95 @@
+"""torch.compile and cuBLASLt, each in f16 and replayed from a CUDA graph."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.catalog import ModelCase
+from benchmarks.contestants.base import Contestant, Timer
+from benchmarks.contestants.cupti import profile_kernels
+from benchmarks.dot_cases import DotCase
+from benchmarks.networks import seeded
+from benchmarks.results import Kernel, Measure
+from dotfuse.dialects.dtypes import Array
+from dotfuse.runtime.timing import time_calls
+
+_IN_FLIGHT = 16
+
+
+class _Graph(Contestant):
+    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Array]) -> None:
+        super().__init__()
+        self.device = torch.cuda.get_device_name()
+        self._host_inputs = [torch.from_numpy(x) for x in inputs]
+        self._inputs = [x.cuda() for x in self._host_inputs]
+        self._graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.no_grad():
+            with torch.cuda.stream(stream):
+                for _ in range(3):  # Compiling and tuning cannot be captured.
+                    function(*self._inputs)
+            with torch.cuda.graph(self._graph, stream=stream):
+                self._output = function(*self._inputs)
+        self._function = function  # The graph holds no reference to the weights that it reads.
+
+    def output(self) -> Array:
+        for on_device, on_host in zip(self._inputs, self._host_inputs, strict=True):
+            on_device.copy_(on_host)
+        self._graph.replay()
+        output: Array = self._output.cpu().numpy()
+        return output
+
+    def timers(self) -> dict[Measure, Timer]:
+        burst = partial(self._replay, _IN_FLIGHT)
+        return {
+            "latency": lambda seconds: time_calls(self._replay, seconds).median,
+            "pipelined": lambda seconds: time_calls(burst, seconds).median / _IN_FLIGHT,
+            **super().timers(),
+        }
+
+    def profile(self) -> list[Kernel]:
+        return profile_kernels(self._replay)
+
+    def _replay(self, count: int = 1) -> None:
+        for _ in range(count):
+            self._graph.replay()
+        torch.cuda.synchronize()
+
+
+class Compiled(_Graph):
+    """Takes and gives f32 as dotfuse's f16 build does, with the conversions inside the graph."""
+
+    def __init__(self, case: ModelCase) -> None:
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(case.work.resolve() / "inductor"))
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+        torch.backends.cudnn.benchmark = True
+        network = seeded.build(case.architecture)
+        network.to("cuda", torch.float16, memory_format=torch.channels_last)
+
+        def forward(*inputs: Tensor) -> Tensor:
+            return network(*map(_prepare_input, inputs)).float()
+
+        super().__init__(torch.compile(forward, dynamic=False), list(case.inputs().values()))
+
+
+class CublasLt(_Graph):
+    """Always f16, on the values that a quantized case's operands stand for."""
+
+    def __init__(self, case: DotCase) -> None:
+        real_a, real_b, real_bias = case.real_operands()
+        # Sharing the scale keeps both of the int8 case's operands within f16's normal range.
+        share = 128 if case.kind == "int8" else 1
+        bias = torch.from_numpy(real_bias).cuda().half()
+        weights = torch.from_numpy(real_b * share).cuda().half().t().contiguous()  # As nn.Linear.
+        super().__init__(
+            lambda a: torch._addmm_activation(bias, a, weights.t()),
+            [(real_a / share).astype("float16")],
+        )
+
+
+def _prepare_input(x: Tensor) -> Tensor:
+    return x.to(torch.float16, memory_format=torch.channels_last) if x.is_floating_point() else x

@@ -1,0 +1,49 @@
+"""dotfuse, loaded from a `.vmfb` in a process that never held the compiler."""
+
+from pathlib import Path
+
+import dotfuse as df
+from benchmarks.builds import Case
+from benchmarks.contestants.base import Contestant, Timer
+from benchmarks.results import Kernel, Measure
+from dotfuse.dialects.dtypes import Array
+from dotfuse.runtime import timing
+
+_PROFILE_SECONDS = 0.3
+
+
+class Loaded(Contestant):
+    def __init__(self, case: Case, path: Path, threads: int | None, will_profile: bool) -> None:
+        self._inputs = case.inputs()
+        super().__init__()
+        self._executable = df.load(path, threads=threads)
+        self._api, self.device = self._executable.device.api, self._executable.device.name
+        dispatches = timing.dispatches(self._executable)
+        self.dispatches = None if dispatches is None else len(dispatches)
+        if will_profile and self._api == "cuda":
+            import benchmarks.contestants.cupti  # noqa: F401  (slow, so not left for our turn)
+
+    def output(self) -> Array:
+        return self._executable.run(self._inputs)[0]
+
+    def timers(self) -> dict[Measure, Timer]:
+        call = (self._executable, self._inputs)
+        return {
+            "latency": lambda seconds: timing.latency(*call, seconds).median,
+            "pipelined": lambda seconds: timing.throughput(*call, seconds).median,
+            **super().timers(),
+        }
+
+    def profile(self) -> list[Kernel]:
+        if self._api == "cuda":  # By the same instrument as the peers.
+            from benchmarks.contestants.cupti import profile_kernels
+
+            inputs = {name: self._executable.to_device(x) for name, x in self._inputs.items()}
+
+            def call() -> None:
+                self._executable.submit(inputs)
+                self._executable.wait()
+
+            return profile_kernels(call)
+        kernels = timing.kernel_times(self._executable, self._inputs, _PROFILE_SECONDS)
+        return [Kernel(kernel.name, kernel.seconds) for kernel in kernels]

@@ -1,0 +1,1 @@
+"""The benchmark models in plain `torch.nn`. Only worker processes import this: torch is slow."""

@@ -1,0 +1,86 @@
+"""An object that lives in a process of its own, so that its crash or hang harms nothing else."""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import pkgutil
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+
+class Failed(Exception):
+    """The worker raised, died or ran out of time."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A class or function named as `module:name`, so that only the worker pays for the import."""
+
+    target: str
+    arguments: tuple[object, ...] = ()
+
+
+class Worker:
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("spawn")  # No GPU runtime survives a fork.
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs,))
+        self._process.start()
+        theirs.close()
+
+    def create(self, call: Call, timeout: float) -> None:
+        """Makes the call in the worker, which keeps its result."""
+        self._request(call, timeout)
+
+    def call(self, method: str, *arguments: object, timeout: float) -> Any:
+        """Calls a method of what `create` made."""
+        return self._request((method, arguments), timeout)
+
+    def kill(self) -> None:
+        if self._process.is_alive() and self._process.pid:
+            kill_tree(self._process.pid)
+
+    def _request(self, request: object, timeout: float) -> Any:
+        try:
+            self._pipe.send(request)
+            if not self._pipe.poll(timeout):
+                self.kill()
+                raise Failed(f"no answer in {timeout:g} s")
+            answer = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self._process.join(timeout)
+            raise Failed(f"the process died with exit code {self._process.exitcode}") from None
+        if isinstance(answer, Failed):
+            raise answer
+        return answer
+
+
+def kill_tree(pid: int) -> None:
+    """Ends a process and whatever it started, such as a compiler."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _serve(pipe: Connection) -> None:
+    faulthandler.enable()
+    served: object = None
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        while True:
+            request = pipe.recv()
+            try:
+                if isinstance(request, Call):
+                    served, answer = pkgutil.resolve_name(request.target)(*request.arguments), None
+                else:
+                    method, arguments = request
+                    answer = getattr(served, method)(*arguments)
+            except Exception as error:
+                answer = Failed(f"{type(error).__name__}: {error}")
+                answer.add_note(traceback.format_exc())
+            pipe.send(answer)

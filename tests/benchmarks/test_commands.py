@@ -1,0 +1,60 @@
+import json
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from benchmarks.__main__ import app
+from benchmarks.dot_cases import DotCase, write_reference
+
+
+def run(tmp_path, command):
+    output = tmp_path / "out.json"
+    outcome = CliRunner().invoke(app, [*command.split(), "--json", str(output)])
+    assert outcome.exit_code == 0, outcome.output
+    return json.loads(output.read_text())["results"]
+
+
+@pytest.mark.parametrize("kind", ["f16", "int8", "int4"])
+def test_a_dot_program_means_what_its_reference_says(tmp_path, kind):
+    case = DotCase(5, 24, 256, kind, tmp_path)
+    write_reference(case, case.reference.path)
+    (actual,) = case.program().eval(case.inputs())
+    np.testing.assert_allclose(actual, np.load(case.reference.path), atol=5e-3)
+
+
+def test_dots_checks_and_times_a_compiled_dot(tmp_path):
+    (result,) = run(tmp_path, "dots --shapes 16x32x64 --targets cpu --peers none --seconds 0.01")
+    assert 0 < result["error"] < 1e-3
+    assert result["times"]["pipelined"] > 0
+    assert result["dispatches"] >= 1
+
+
+def test_scale_times_the_passes(tmp_path):
+    (cost,) = run(tmp_path, "scale --parts passes --nodes 50")
+    assert cost["name"] == "passes, 50 nodes"
+    assert cost["seconds"] > 0
+
+
+@pytest.mark.slow
+def test_cpu_compares_a_model_with_onnxruntime(tmp_path):
+    pytest.importorskip("torch")
+    ours, theirs = run(tmp_path, "cpu --models tiny-bert --threads 1 --seconds 0.01")
+    assert ours["ratios"] == {
+        "onnxruntime": {"host": ours["times"]["host"] / theirs["times"]["host"]}
+    }
+
+
+@pytest.mark.parametrize(
+    ("command", "flag"),
+    [
+        ("models --models alexnet", "--models"),
+        ("models --batches 0", "--batches"),
+        ("dots --shapes 8x8", "--shapes"),
+        ("dots --shapes 1x8x8:int4", "--shapes"),
+    ],
+)
+def test_a_bad_flag_is_named(command, flag):
+    outcome = CliRunner().invoke(app, command.split())
+    assert outcome.exit_code == 2
+    assert flag.lstrip("-") in outcome.output
