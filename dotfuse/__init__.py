@@ -29,6 +29,11 @@ if typing.TYPE_CHECKING:
     from dotfuse.dialects.protocols import Target as Target
     from dotfuse.dialects.shape import Shape as Shape
     from dotfuse.dialects.text.parser import parse_text as parse_text
+    from dotfuse.lowering.registry import register_lowering as register_lowering
+    from dotfuse.pipelines.compiler import compile as compile
+    from dotfuse.pipelines.compiler import lower as lower
+    from dotfuse.pipelines.compiler import read_stage as read_stage
+    from dotfuse.pipelines.targets import get_target as get_target
 
 __version__ = "0.1.0"
 
@@ -55,6 +60,11 @@ _LAZY = {
     "Target": "dialects.protocols",
     "Shape": "dialects.shape",
     "parse_text": "dialects.text.parser",
+    "compile": "pipelines.compiler",
+    "lower": "pipelines.compiler",
+    "read_stage": "pipelines.compiler",
+    "get_target": "pipelines.targets",
+    "register_lowering": "lowering.registry",
 }
 
 if not typing.TYPE_CHECKING:  # Type checkers read the imports above, and so see a misspelled name.

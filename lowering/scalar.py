@@ -13,10 +13,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import math as math_ops
 
 from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.operator import Operator
 from dotfuse.dialects.ops import elementwise as ops
-from dotfuse.lowering import functions
+from dotfuse.lowering import functions, registry
 from dotfuse.lowering.conversions import convert, from_storage, to_storage, wrap
 from dotfuse.lowering.number import Number, splat
 from dotfuse.lowering.types import register_type, storage_type
@@ -64,7 +63,9 @@ def emit(
         case ops.DequantizeLinear():
             result = _dequantize(*inputs)
         case _:
-            raise UnsupportedError(f"operator '{op.name}' has no scalar lowering")
+            if (custom := registry.lowering_of(op)) is None:
+                raise registry.missing(op)
+            return custom(op, *operands)
     return result.value
 
 

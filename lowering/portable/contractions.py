@@ -1,0 +1,142 @@
+"""Dots and convolutions. Sums are kept in 32 bits or more, and the epilogue reads them so."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import tensor
+
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.linear import Convolution
+from dotfuse.dialects.ops.views import MultiBroadcast, Transpose
+from dotfuse.dialects.ops.windows import WindowAxis
+from dotfuse.lowering.conversions import from_storage
+from dotfuse.lowering.number import Number, splat
+from dotfuse.lowering.portable import tosa
+from dotfuse.lowering.portable.group import Group, Held, Reader
+from dotfuse.lowering.portable.loops import Index, Loops
+from dotfuse.lowering.portable.reductions import sum_dtype, sums_as
+from dotfuse.lowering.tensors import bitcast, filled, lens_of, reshape
+from dotfuse.lowering.types import native_type, storage_type, tensor_of
+
+
+def lower_dot(group: Group, dot: Instruction) -> Reader:
+    a, b = dot.inputs
+    total = sum_dtype(dot.shape.dtype)
+    if not a.shape.elements:
+        return sums_as(dot, filled(dot.shape.lens, splat(0, storage_type(total))))
+    if (product := tosa.matmul(group, dot)) is not None:
+        return Held(product, total)
+    factors = [_factor(group, a), _factor(group, b)]
+    with Loops([*dot.shape.lens, a.shape.lens[-1]]) as loops:
+        *batch, row, column, inner = loops.index
+        left = factors[0](loops, (*batch, row, inner))
+        right = factors[1](loops, (*batch, inner, column))
+        return sums_as(dot, _sum_of_products(loops, left, right, dot.shape.rank))
+
+
+def lower_convolution(group: Group, convolution: Instruction) -> Reader:
+    op, (x, weights) = convolution.op, convolution.inputs
+    assert isinstance(op, Convolution) and op.channels_last
+    total = sum_dtype(convolution.shape.dtype)
+    if not x.shape.elements:
+        return sums_as(convolution, filled(convolution.shape.lens, splat(0, storage_type(total))))
+    axes = op.window(x.shape, weights.shape)
+    *pixels, filters = convolution.shape.lens
+    *taps, channels = weights.shape.lens[1:]
+    groups = [op.group] if op.group > 1 else []
+    image = _padded(_operand(group, x), axes)
+    image = reshape(image, [*lens_of(image)[:-1], *groups, channels])
+    kernel = reshape(_operand(group, weights), [*groups, filters // op.group, *taps, channels])
+    result_lens = [*pixels, *groups, filters // op.group]
+    with Loops([*result_lens, *taps, channels]) as loops:
+        batch, *outputs = loops.index[: len(pixels)]
+        *in_group, filter_ = loops.index[len(pixels) : len(result_lens)]
+        *tap, channel = loops.index[len(result_lens) :]
+        under = (o * a.stride + t * a.dilation for o, t, a in zip(outputs, tap, axes, strict=True))
+        left = loops.operand(image, (batch, *under, *in_group, channel))
+        right = loops.operand(kernel, (*in_group, filter_, *tap, channel))
+        sums = _sum_of_products(
+            loops,
+            _widened(left, x.shape.dtype, group.device),
+            _widened(right, weights.shape.dtype, group.device),
+            len(result_lens),
+        )
+    return sums_as(convolution, reshape(sums, convolution.shape.lens))
+
+
+def _factor(group: Group, value: Instruction) -> Reader:
+    """Reads an operand of a dot. Transposes and batch broadcasts become its indexing map."""
+    axes: list[int | None] = list(range(value.shape.rank))
+    while value not in group.readers and isinstance(value.op, Transpose | MultiBroadcast):
+        source = value.inputs[0].shape
+        if isinstance(value.op, Transpose):
+            axes = [axes[value.op.permutation.index(axis)] for axis in range(source.rank)]
+        else:
+            skipped = value.shape.rank - source.rank
+            kept = zip(axes[skipped:], value.shape.lens[skipped:], source.lens, strict=True)
+            narrowed = [axis if have == want else None for axis, want, have in kept]
+            if not set(sorted(a for a in axes if a is not None)[-2:]) <= set(narrowed):
+                break
+            axes = narrowed
+        value = value.inputs[0]
+    lens = [n for n, axis in zip(value.shape.lens, axes, strict=True) if axis is not None]
+    stored = reshape(_operand(group, value), lens)
+
+    def read(loops: Loops, index: Index) -> Number:
+        element = loops.operand(stored, tuple(index[axis] for axis in axes if axis is not None))
+        return _widened(element, value.shape.dtype, group.device)
+
+    return read
+
+
+def _operand(group: Group, value: Instruction) -> ir.Value:
+    """A tensor that IREE can contract: bf16 and fp8 are f32 unless a matrix instruction has them."""
+    dtype = value.shape.dtype
+    stored = group.tensor(value)
+    if storage_type(dtype) == native_type(dtype):
+        return stored
+    if has_matrix_instruction(group.device, dtype):
+        return bitcast(stored, native_type(dtype))
+    with Loops(value.shape.lens) as loops:
+        return loops.collect([Held(stored, dtype)(loops, loops.index).value])[0]
+
+
+def has_matrix_instruction(device: Device, dtype: DType) -> bool:
+    """Whether IREE's own schedule uses one. It is sound only on ROCm."""
+    return device.api == "rocm" and any(shape.operand is dtype for shape in device.matrix_shapes)
+
+
+def _widened(element: ir.Value, dtype: DType, device: Device) -> Number:
+    number = Number(element, signed=not dtype.is_unsigned)
+    if dtype.is_float:
+        return number.to_float(storage_type(sum_dtype(dtype)))
+    number = from_storage(number, dtype)
+    if number.width >= 32:
+        return number
+    if device.api == "vulkan" and number.signed:
+        # IREE folds a sign extension into the contraction, and its SPIR-V then loses it.
+        sign = 1 << number.width - 1
+        return (number.unsigned.to_integer(32) ^ sign) - sign
+    return number.to_integer(32)
+
+
+def _sum_of_products(loops: Loops, a: Number, b: Number, kept: int) -> ir.Value:
+    return loops.fold(a * b, range(kept, len(loops.lens)), 0, operator.add)
+
+
+def _padded(image: ir.Value, axes: Sequence[WindowAxis]) -> ir.Value:
+    low, high = [0, *(axis.before for axis in axes), 0], [0, *(axis.reach for axis in axes), 0]
+    if not any(low + high):
+        return image
+    element = image.type.element_type
+    lens = map(sum, zip(lens_of(image), low, high, strict=True))
+    zero = splat(0, element)
+    pad = tensor.PadOp(tensor_of(list(lens), element), image, [], [], low, high)
+    with ir.InsertionPoint(pad.region.blocks.append(*[ir.IndexType.get()] * len(low))):
+        tensor.yield_(zero)
+    return pad.result

@@ -1,0 +1,161 @@
+"""The body of an `mlir_op` as a function on tensors."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, func
+
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.builtins import Literal, Parameter, Return
+from dotfuse.dialects.composite import Composite
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.errors import UnsupportedError
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module
+from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.ops.elementwise import Elementwise
+from dotfuse.dialects.ops.linear import Contraction, Convolution, Dot
+from dotfuse.dialects.ops.movement import Scatter
+from dotfuse.dialects.ops.nested import GetTupleElem
+from dotfuse.dialects.ops.reductions import ArgExtreme, PrefixScanSum, Reduce, TopK
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
+from dotfuse.dialects.ops.windows import Pooling
+from dotfuse.dialects.shape import Shape
+from dotfuse.lowering import registry
+from dotfuse.lowering.portable import contractions, reductions, sequential, tosa
+from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred
+from dotfuse.lowering.tensors import empty_like, location_of, parts_of, reshape
+from dotfuse.lowering.types import tensor_type
+from dotfuse.lowering.weights import dense_attribute
+
+ROOTS: dict[type[Operator], Callable[[Group, Instruction], Reader | list[Reader]]] = {
+    Dot: contractions.lower_dot,
+    Convolution: contractions.lower_convolution,
+    Reduce: reductions.lower_reduce,
+    ArgExtreme: reductions.lower_arg_extreme,
+    Pooling: reductions.lower_pooling,
+    PrefixScanSum: sequential.lower_scan,
+    TopK: sequential.lower_topk,
+    Scatter: sequential.lower_scatter,
+}
+
+
+def emit_function(name: str, module: Module, device: Device) -> ir.OpView:
+    """A `func.func` at the insertion point, taking the module's parameters as inputs bind them."""
+    module = _simplified(module)
+    inputs = [tensor_type(parameter.shape) for parameter in module.bound_parameters]
+    function = func.FuncOp(name, (inputs, list(map(tensor_type, module.get_output_shapes()))))
+    with ir.InsertionPoint(function.add_entry_block()):
+        group = Group(device)
+        for parameter, argument in zip(module.bound_parameters, function.arguments, strict=True):
+            group.readers[parameter] = Held(argument, parameter.shape.dtype)
+        _Body(group, module).emit()
+        func.ReturnOp(_results(group, module.results))
+    return function
+
+
+class _Body:
+    """Gives a reader to each instruction that cannot be computed where it is read."""
+
+    def __init__(self, group: Group, module: Module) -> None:
+        self.group, self.module = group, module
+        self.tuples: dict[Instruction, list[Reader]] = {}
+        # IREE makes one dispatch of separate ops only if they form a plain chain.
+        chained = Parameter | Literal | Return | Contraction | MultiBroadcast | Reshape | Transpose
+        self.is_chain = (
+            len(module.results) == 1
+            and all(
+                found.user_count == 1 if isinstance(found.op, Elementwise) else True
+                for found in module
+            )
+            and all(isinstance(found.op, chained | Elementwise) for found in module)
+        )
+
+    def emit(self) -> None:
+        for value in self.module:
+            if isinstance(value.op, Parameter | Return):
+                continue
+            with location_of(value.origin):
+                lowered = self._lower(value)
+            if isinstance(lowered, list):
+                self.tuples[value] = lowered
+            elif lowered is not None:
+                self.group.readers[value] = lowered
+
+    def _lower(self, value: Instruction) -> Reader | list[Reader] | None:
+        group, dtype = self.group, value.shape.dtype
+        if not value.shape.bytes:
+            return _held(value.shape, [empty_like(part) for part in parts_of(value.shape)])
+        if isinstance(value.op, GetTupleElem):
+            return self.tuples[value.inputs[0]][value.op.index]
+        if is_deferred(value):
+            said = tosa.elementwise(group, value) if self.is_chain else None
+            return None if said is None else Held(said, dtype)
+        if isinstance(value.op, Literal):
+            return Held(arith.ConstantOp(dense_attribute(value.op.value), None).result, dtype)
+        if isinstance(value.op, Reshape):
+            (x,) = value.inputs
+            exact = group.existing_tensor(x, dtype) is not None or all(
+                isinstance(user.op, Return | Contraction | Reshape) for user in value.users
+            )
+            held = DType.F32 if dtype.is_narrow_float and not exact else dtype
+            return Held(reshape(group.tensor(x, held), value.shape.lens), held)
+        if (custom := registry.lowering_of(value.op)) is not None:
+            results = custom(value.op, *map(group.tensor, value.inputs))
+            return _held(value.shape, _checked(value, results))
+        for kind in type(value.op).__mro__:
+            if kind in ROOTS:
+                return ROOTS[kind](group, value)
+        raise registry.missing(value.op)
+
+
+def _simplified(module: Module) -> Module:
+    """A copy with composites expanded, tuple results unpacked and an explicit `@return`."""
+    simple = Module(module.name)
+    build = Builder(simple)
+    inputs = [build(parameter.op) for parameter in module.bound_parameters]
+    results = build.inline(module, inputs)
+    simple.add_return(
+        [part for x in results for part in (build.unpack(x) if x.shape.is_tuple else [x])]
+    )
+    while composites := [found for found in simple if isinstance(found.op, Composite)]:
+        for found in composites:
+            assert isinstance(found.op, Composite)
+            expansion = found.op.expand(Builder(simple, found, found.origin), *found.inputs)
+            simple.replace_instruction(found, expansion)
+            simple.remove_instruction(found)
+    return simple
+
+
+def _results(group: Group, results: Sequence[Instruction]) -> list[ir.Value]:
+    """Results of the same lengths share a loop nest."""
+    tensors = {x: group.existing_tensor(x, x.shape.dtype) for x in results}
+    wanted: dict[tuple[int, ...], list[Instruction]] = defaultdict(list)
+    for value, found in tensors.items():
+        if found is None:
+            wanted[value.shape.lens].append(value)
+    for values in wanted.values():
+        with location_of([name for value in values for name in value.origin]):
+            computed = group.compute(values, [value.shape.dtype for value in values])
+        tensors.update(zip(values, computed, strict=True))
+    return [tensors[value] for value in results]
+
+
+def _held(shape: Shape, tensors: Sequence[ir.Value]) -> Reader | list[Reader]:
+    readers: list[Reader] = list(map(Held, tensors, (part.dtype for part in parts_of(shape))))
+    return readers if shape.is_tuple else readers[0]
+
+
+def _checked(value: Instruction, results: ir.Value | Sequence[ir.Value]) -> list[ir.Value]:
+    tensors = [results] if isinstance(results, ir.Value) else list(results)
+    given, expected = [x.type for x in tensors], list(map(tensor_type, parts_of(value.shape)))
+    if given != expected:
+        listed = [", ".join(map(str, types)) for types in (given, expected)]
+        raise UnsupportedError(
+            f"the lowering of {value.describe()} gave {listed[0]}; it must give {listed[1]}"
+        )
+    return tensors

@@ -1,0 +1,203 @@
+"""The values of one `mlir_op`, computed where they are read.
+
+Elementwise operators, views, pads, concats and gathers make no tensor of their own: they become
+the body and the indexing of whichever loop nest reads them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from iree.compiler import ir
+
+from dotfuse.dialects.builtins import Literal
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.elementwise import Elementwise
+from dotfuse.dialects.ops.movement import Concat, Gather, Pad
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
+from dotfuse.lowering import scalar
+from dotfuse.lowering.conversions import from_storage
+from dotfuse.lowering.number import Number
+from dotfuse.lowering.portable.loops import START, Index, Loops, position_at
+from dotfuse.lowering.tensors import empty, location_of
+from dotfuse.lowering.types import storage_type
+
+Reader: TypeAlias = Callable[[Loops, Index], Number]
+"""Emits the element at an index, in its register type."""
+
+_Request: TypeAlias = tuple[Instruction, Index]
+_Reading: TypeAlias = Generator[_Request, Number, Number]
+
+
+@dataclass(frozen=True)
+class Held:
+    """A tensor, whose type may be wider than that of the instruction that it stands for."""
+
+    tensor: ir.Value
+    dtype: DType
+
+    def __call__(self, loops: Loops, index: Index) -> Number:
+        element = Number(loops.load(self.tensor, index), signed=not self.dtype.is_unsigned)
+        return from_storage(element, self.dtype)
+
+
+class Group:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.readers: dict[Instruction, Reader] = {}
+        """The values that already are, or stand on, a tensor."""
+        self._loops: Loops | None = None
+        self._elements: dict[_Request, Number] = {}
+
+    def tensor(self, value: Instruction, dtype: DType | None = None) -> ir.Value:
+        """The whole value in its storage type, or in that of a wider type of its kind."""
+        dtype = dtype or value.shape.dtype
+        return self.existing_tensor(value, dtype) or self.compute([value], [dtype])[0]
+
+    def existing_tensor(self, value: Instruction, dtype: DType) -> ir.Value | None:
+        held = self.readers.get(value)
+        return held.tensor if isinstance(held, Held) and held.dtype is dtype else None
+
+    def compute(self, values: Sequence[Instruction], dtypes: Sequence[DType]) -> list[ir.Value]:
+        """New tensors for values of the same lengths, from one loop nest."""
+        lens = values[0].shape.lens
+        if 0 in lens:
+            return [empty(lens, storage_type(dtype)) for dtype in dtypes]
+        with Loops(lens) as loops:
+            elements = [self.read(loops, value, loops.index) for value in values]
+            return loops.collect(list(map(_stored, elements, dtypes)))
+
+    def read(self, loops: Loops, value: Instruction, index: Index) -> Number:
+        """One element in its register type. Each element that it needs is emitted once a nest."""
+        if loops is not self._loops:
+            self._loops, self._elements = loops, {}
+        pending = [((value, index), self._reading(loops, value, index))]
+        answer: Number | None = None
+        while pending:
+            request, reading = pending[-1]
+            try:
+                with location_of(request[0].origin):
+                    needed = next(reading) if answer is None else reading.send(answer)
+            except StopIteration as done:
+                answer = Number(done.value.value, signed=not request[0].shape.dtype.is_unsigned)
+                self._elements[pending.pop()[0]] = answer
+                continue
+            if (answer := self._elements.get(needed)) is None:
+                pending.append((needed, self._reading(loops, *needed)))
+        return self._elements[value, index]
+
+    def _reading(self, loops: Loops, value: Instruction, index: Index) -> _Reading:
+        """Yields each input element that it needs, and is sent it: a recursion with no stack."""
+        if value in self.readers:
+            return self.readers[value](loops, index)
+        dtype = value.shape.dtype
+        match value.op:
+            case Literal() as literal:
+                return Number(scalar.constant(literal.value.item(), dtype))
+            case Elementwise():
+                operands = []
+                for x in value.inputs:
+                    operands.append((yield x, index).value)
+                types = [x.shape.dtype for x in value.inputs]
+                return Number(scalar.emit(value.op, operands, types, dtype))
+            case Pad() as pad:
+                return (yield from _pad(loops, value, pad, index))
+            case Concat(axis):
+                return (yield from _concat(loops, value, value.shape.axis(axis), index))
+            case Gather(axis):
+                data, indices = value.inputs
+                axis = data.shape.axis(axis)
+                end = axis + indices.shape.rank
+                row = row_number((yield indices, index[axis:end]), data.shape.lens[axis])
+                return (yield data, (*index[:axis], position_at(row), *index[end:]))
+        return (yield value.inputs[0], _through_view(value, index))
+
+
+def is_deferred(value: Instruction) -> bool:
+    """Whether `Group.read` can compute this where it is read."""
+    if isinstance(value.op, Reshape):
+        return _without_ones(value.shape.lens) == _without_ones(value.inputs[0].shape.lens)
+    if isinstance(value.op, Literal):
+        return value.shape.elements == 1
+    views = Transpose | MultiBroadcast | Slice
+    return isinstance(value.op, Elementwise | views | Pad | Concat | Gather)
+
+
+def row_number(index: Number, length: int) -> Number:
+    """A user's index as an i32 in range: a negative one counts from the end, a wild one clamps."""
+    wide = index if index.width >= 32 else index.to_integer(32)
+    if wide.signed:
+        wide = wide.where(wide < 0, wide + length).maximum(0)
+    return wide.minimum(length - 1).to_integer(32)
+
+
+def nearest_inside(loops: Loops, index: Index, lens: Sequence[int]) -> tuple[Index, Number | None]:
+    """The nearest index inside these lengths, and whether that is this one, unless it must be."""
+    nearest, inside = [], None
+    for position, length in zip(index, lens, strict=True):
+        position, fits = loops.clamp(position, length)
+        nearest.append(position)
+        if fits is not None:
+            inside = fits if inside is None else inside & fits
+    return tuple(nearest), inside
+
+
+def _stored(element: Number, dtype: DType) -> ir.Value:
+    if dtype.is_integer:
+        element = element.to_integer(8 * dtype.size)
+    return scalar.narrow(element.value, dtype)
+
+
+def _without_ones(lens: Sequence[int]) -> list[int]:
+    return [length for length in lens if length != 1]
+
+
+def _through_view(view: Instruction, index: Index) -> Index:
+    source = view.inputs[0].shape
+    match view.op:
+        case Transpose(permutation):
+            return tuple(index[permutation.index(axis)] for axis in range(source.rank))
+        case MultiBroadcast():
+            skipped = view.shape.rank - source.rank
+            axes = zip(index[skipped:], view.shape.lens[skipped:], source.lens, strict=True)
+            return tuple(position if have == want else START for position, want, have in axes)
+        case Slice() as part:
+            pairs = zip(index, part.ranges(source), strict=True)
+            return tuple(
+                (position * kept.step if len(kept) > 1 else START) + kept.start
+                for position, kept in pairs
+            )
+    moving = (position for position, n in zip(index, view.shape.lens, strict=True) if n != 1)
+    return tuple(START if length == 1 else next(moving) for length in source.lens)
+
+
+def _pad(loops: Loops, value: Instruction, pad: Pad, index: Index) -> _Reading:
+    source, dtype = value.inputs[0], value.shape.dtype
+    fill = Number(scalar.constant(np.asarray(pad.value).astype(dtype.numpy).item(), dtype))
+    if not source.shape.elements:
+        return fill
+    shifted = tuple(position + -before for position, before in zip(index, pad.pads, strict=False))
+    nearest, inside = nearest_inside(loops, shifted, source.shape.lens)
+    element = yield source, nearest
+    return element if inside is None else fill.where(inside, element)
+
+
+def _concat(loops: Loops, value: Instruction, axis: int, index: Index) -> _Reading:
+    parts, start = [], 0
+    for part in value.inputs:
+        if length := part.shape.lens[axis]:
+            position, inside = loops.clamp(index[axis] + -start, length)
+            element = yield part, (*index[:axis], position, *index[axis + 1 :])
+            if inside is None:
+                return element
+            parts.append((inside, element))
+        start += length
+    chosen = parts[0][1]
+    for inside, element in parts[1:]:
+        chosen = chosen.where(inside, element)
+    return chosen

@@ -1,0 +1,182 @@
+"""Builds one `linalg.generic` from its body, finding its operands as the body reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeAlias
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, linalg, tensor
+
+from dotfuse.lowering.number import Number
+from dotfuse.lowering.tensors import empty, filled, lens_of
+from dotfuse.lowering.types import tensor_of
+
+
+@dataclass(frozen=True)
+class Position:
+    """A place along an axis: an offset plus multiples of loop counters and of computed indices."""
+
+    terms: tuple[tuple[int | ir.Value, int], ...] = ()
+    offset: int = 0
+
+    @staticmethod
+    def of(source: int | ir.Value) -> Position:
+        """The counter of the loop with this number, or a value of the index type."""
+        return Position(((source, 1),))
+
+    @property
+    def loop(self) -> int | None:
+        """The loop that this position follows one step at a time, if there is one."""
+        match self.terms:
+            case [(int(loop), 1)]:
+                return loop
+        return None
+
+    def __add__(self, other: Position | int) -> Position:
+        if isinstance(other, int):
+            return Position(self.terms, self.offset + other)
+        return Position(self.terms + other.terms, self.offset + other.offset)
+
+    def __mul__(self, factor: int) -> Position:
+        return Position(tuple((term, n * factor) for term, n in self.terms), self.offset * factor)
+
+
+Index: TypeAlias = tuple[Position, ...]
+START = Position()
+
+
+class Loops:
+    """A loop nest. Its body is emitted inside the `with` block, and `collect` or `fold` ends it."""
+
+    def __init__(self, lens: Sequence[int]) -> None:
+        self.lens = tuple(lens)
+        self.index: Index = tuple(map(Position.of, range(len(lens))))
+        self.outside = ir.InsertionPoint.current
+        self._holder = ir.Operation.create("builtin.module", regions=1, ip=False)
+        self._block = self._holder.regions[0].blocks.append()
+        self._inside = ir.InsertionPoint(self._block)
+        self._inputs: list[tuple[ir.Value, Index]] = []
+        self._loaded: dict[tuple[ir.Value, Index], ir.Value] = {}
+
+    def __enter__(self) -> Self:
+        self._inside.__enter__()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._inside.__exit__(*failure)
+
+    def load(self, source: ir.Value, index: Index) -> ir.Value:
+        """One element. Where an indexing map can say it, the tensor becomes an operand."""
+        if (source, index) not in self._loaded:
+            self._loaded[source, index] = self._load(source, index)
+        return self._loaded[source, index]
+
+    def operand(self, source: ir.Value, index: Index) -> ir.Value:
+        """One element, through an indexing map. The index may hold only loop counters."""
+        self._inputs.append((source, index))
+        return self._block.add_argument(source.type.element_type, ir.Location.current)
+
+    def value_of(self, position: Position) -> ir.Value:
+        total = None if position.terms and not position.offset else _index(position.offset)
+        for term, factor in position.terms:
+            value = linalg.index(term) if isinstance(term, int) else term
+            value = value if factor == 1 else arith.muli(value, _index(factor))
+            total = value if total is None else arith.addi(total, value)
+        return total
+
+    def number_of(self, position: Position) -> Number:
+        """The position as an i32."""
+        return Number(arith.index_cast(ir.IntegerType.get_signless(32), self.value_of(position)))
+
+    def clamp(self, position: Position, length: int) -> tuple[Position, Number | None]:
+        """The nearest position below `length`, and whether that is this one, unless it must be."""
+        if all(isinstance(term, int) for term, _ in position.terms):
+            spans = [(self.lens[loop] - 1) * factor for loop, factor in position.terms]
+            lowest = position.offset + sum(span for span in spans if span < 0)
+            if lowest >= 0 and lowest + sum(map(abs, spans)) < length:
+                return position, None
+        wanted = self.value_of(position)
+        nearest = arith.minsi(arith.maxsi(wanted, _index(0)), _index(length - 1))
+        return Position.of(nearest), Number(arith.cmpi(arith.CmpIPredicate.eq, wanted, nearest))
+
+    def collect(self, values: Sequence[ir.Value]) -> list[ir.Value]:
+        """The tensors of these values, one element for each pass through the loops."""
+        with self.outside:
+            outputs = [empty(self.lens, value.type) for value in values]
+        for value in values:
+            self._block.add_argument(value.type, ir.Location.current)
+        return self._finish(values, outputs, self.index, ())
+
+    def fold(
+        self,
+        value: Number,
+        reduced: Collection[int],
+        initial: float,
+        combine: Callable[[Number, Number], Number],
+    ) -> ir.Value:
+        """Combines the value over some of the loops, into a tensor that has the others."""
+        kept = [loop for loop in range(len(self.lens)) if loop not in reduced]
+        with self.outside:
+            output = filled([self.lens[loop] for loop in kept], value.like(initial).value)
+        read = {position.loop for _, index in self._inputs for position in index}
+        if unread := [loop for loop in reduced if loop not in read]:
+            with self.outside:  # A generic learns the length of a loop only from an operand.
+                extent = empty([self.lens[loop] for loop in unread], value.element)
+            self.operand(extent, tuple(map(Position.of, unread)))
+        total = Number(self._block.add_argument(value.element, ir.Location.current), value.signed)
+        index = tuple(map(Position.of, kept))
+        return self._finish([combine(total, value).value], [output], index, reduced)[0]
+
+    def _load(self, source: ir.Value, index: Index) -> ir.Value:
+        followed = [position.loop for position in index if position.terms]
+        if None in followed or len(set(followed)) < len(followed):
+            return tensor.extract(source, [self.value_of(position) for position in index])
+        sizes = tuple(1 if at.loop is None else self.lens[at.loop] for at in index)
+        if sizes != lens_of(source):
+            part, offsets = tensor_of(sizes, source.type.element_type), [at.offset for at in index]
+            with self.outside:
+                source = tensor.extract_slice(
+                    part, source, [], [], [], offsets, sizes, [1] * len(sizes)
+                )
+        return self.operand(source, tuple(Position(position.terms) for position in index))
+
+    def _finish(
+        self,
+        values: Sequence[ir.Value],
+        outputs: Sequence[ir.Value],
+        index: Index,
+        reduced: Collection[int],
+    ) -> list[ir.Value]:
+        linalg.yield_(list(values))
+        indices = [index for _, index in self._inputs] + [index] * len(outputs)
+        kinds = ["reduction" if loop in reduced else "parallel" for loop in range(len(self.lens))]
+        generic = linalg.GenericOp(
+            [output.type for output in outputs],
+            [source for source, _ in self._inputs],
+            list(outputs),
+            [self._map(index) for index in indices],
+            kinds,
+            ip=self.outside,
+        )
+        self._block.append_to(generic.regions[0])
+        return list(generic.results)
+
+    def _map(self, index: Index) -> ir.AffineMap:
+        results = []
+        for position in index:
+            expression = ir.AffineConstantExpr.get(position.offset)
+            for loop, factor in position.terms:
+                expression = expression + ir.AffineDimExpr.get(loop) * factor
+            results.append(expression)
+        return ir.AffineMap.get(len(self.lens), 0, results)
+
+
+def position_at(number: Number) -> Position:
+    """The position that an integer holds."""
+    return Position.of(arith.index_cast(ir.IndexType.get(), number.value))
+
+
+def _index(number: int) -> ir.Value:
+    return arith.constant(ir.IndexType.get(), number)

@@ -1,0 +1,39 @@
+"""Lowerings of the operators that users define."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+from dotfuse.dialects.errors import UnsupportedError
+from dotfuse.dialects.operator import Operator
+
+Lowering: TypeAlias = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Lowering)
+_LOWERINGS: dict[type[Operator], Lowering] = {}
+
+
+def register_lowering(operator: type[Operator]) -> Callable[[_Function], _Function]:
+    """Decorates `lower(op, *inputs)`, which builds an operator's MLIR and returns its value.
+
+    It is called with a context, a location and an insertion point set. For an `Elementwise`
+    operator the inputs are scalars or 1-D vectors in their register types, and it may use arith
+    and math ops. For any other they are tensors, and it returns a list if the result is a tuple.
+    """
+
+    def register(lower: _Function) -> _Function:
+        _LOWERINGS[operator] = lower
+        return lower
+
+    return register
+
+
+def lowering_of(op: Operator) -> Lowering | None:
+    return next((_LOWERINGS[kind] for kind in type(op).__mro__ if kind in _LOWERINGS), None)
+
+
+def missing(op: Operator) -> UnsupportedError:
+    return UnsupportedError(
+        f"operator '{op.name}' has no lowering, so only the target 'ref' can compute it; "
+        "define it as a Composite, or give it one with dotfuse.register_lowering"
+    )

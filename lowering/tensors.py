@@ -1,0 +1,84 @@
+"""Whole tensors at function level, and the locations that tie them to the user's model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import flow, linalg, tensor
+
+from dotfuse.dialects.shape import Shape
+from dotfuse.lowering.types import storage_type, tensor_of
+
+
+def location_of(origin: Sequence[str]) -> ir.Location:
+    """Names the ONNX nodes or lines of text that an instruction came from."""
+    names = [ir.Location.name(name) for name in origin]
+    return ir.Location.fused(names) if names else ir.Location.unknown()
+
+
+def lens_of(value: ir.Value) -> tuple[int, ...]:
+    return tuple(value.type.shape)
+
+
+def empty(lens: Sequence[int], element: ir.Type) -> ir.Value:
+    return tensor.empty(list(lens), element)
+
+
+def empty_like(shape: Shape) -> ir.Value:
+    return empty(shape.lens, storage_type(shape.dtype))
+
+
+def parts_of(shape: Shape) -> Sequence[Shape]:
+    """The shapes of the tensors that hold a value: several if it is a tuple."""
+    return shape.parts if shape.is_tuple else [shape]
+
+
+def filled(lens: Sequence[int], scalar: ir.Value) -> ir.Value:
+    return linalg.fill(scalar, outs=[empty(lens, scalar.type)])
+
+
+def reshape(value: ir.Value, lens: Sequence[int]) -> ir.Value:
+    """Merges axes, then splits them, each only as far as it must, so that IREE can fuse across."""
+    before, after, element = lens_of(value), tuple(lens), value.type.element_type
+    if 0 in after:
+        return empty(after, element)
+    merged, split, between = _common_groups(before, after)
+    if len(between) < len(before):
+        value = tensor.CollapseShapeOp(tensor_of(between, element), value, merged).result
+    if len(between) < len(after):
+        value = tensor.ExpandShapeOp(tensor_of(after, element), value, split, [], after).result
+    return value
+
+
+def bitcast(value: ir.Value, element: ir.Type) -> ir.Value:
+    """The same bytes as another element type of their width. It costs no dispatch."""
+    if value.type.element_type == element:
+        return value
+    return flow.tensor_bitcast(tensor_of(lens_of(value), element), value, [], [])
+
+
+def _common_groups(
+    before: Sequence[int], after: Sequence[int]
+) -> tuple[list[list[int]], list[list[int]], list[int]]:
+    """The shortest runs of axes with equal products on both sides, and those products."""
+    merged: list[list[int]] = []
+    split: list[list[int]] = []
+    products: list[int] = []
+    i = j = 0
+    while i < len(before) and j < len(after):
+        merged.append([i])
+        split.append([j])
+        left, right, i, j = before[i], after[j], i + 1, j + 1
+        while left != right:
+            if left < right:
+                merged[-1].append(i)
+                left, i = left * before[i], i + 1
+            else:
+                split[-1].append(j)
+                right, j = right * after[j], j + 1
+        products.append(left)
+    if products:
+        merged[-1] += range(i, len(before))
+        split[-1] += range(j, len(after))
+    return merged, split, products

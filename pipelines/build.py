@@ -1,0 +1,129 @@
+"""From MLIR to a `.vmfb`, in three runs of IREE.
+
+The first forms dispatches while each portable `mlir_op` is a function of its own, and the weights
+are only names. So IREE fuses nothing across `mlir_op`s, equal ones are formed once, and each
+dispatch is named after its `mlir_op`. The second gets those functions inlined and the weights,
+and generates code. The third gets the replay functions too, and writes the file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeAlias
+
+from iree.compiler import ir
+from iree.compiler.passmanager import PassManager
+
+from dotfuse.lowering.tensors import parts_of
+from dotfuse.lowering.weights import embed, externalize
+from dotfuse.pipelines.iree import command_line, iree_compile, write_module
+from dotfuse.pipelines.iree_target import flags_for
+from dotfuse.pipelines.lowered import Lowered
+from dotfuse.pipelines.parameters import write_archive
+from dotfuse.pipelines.replay import add_replays
+from dotfuse.runtime.signature import Signature, needs_of
+
+Progress: TypeAlias = Callable[[str], None]
+
+EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
+"""More bytes of weights go beside the file, since IREE needs thrice their size to embed them."""
+_BYTECODE = "--emit-mlir-bytecode"
+
+
+class Build:
+    """The steps, in order. Each leaves its file in a scratch folder."""
+
+    def __init__(self, lowered: Lowered, folder: Path) -> None:
+        self.lowered, self.folder = lowered, folder
+        self.commands: dict[str, str] = {}
+        """By the file that it read, each command that has run."""
+
+    def form_dispatches(self) -> ir.Module:
+        """The module at the end of IREE's flow phase, in a context of its own."""
+        source = write_module(self.lowered.assembly.module, self.folder / "module.mlirbc")
+        formed = self.run(source, "formed.mlirbc", "--compile-to=flow", _BYTECODE)
+        with ir.Context(), ir.Location.unknown():
+            module = ir.Module.parse(formed.read_bytes())
+            functions, dispatched = _functions(module), {}
+            for name in set(self.lowered.assembly.functions.values()) & set(functions):
+                dispatched[name] = _dispatched_in(functions[name])
+                del functions[name].attributes["inlining_policy"]
+            inline = "builtin.module(inline{default-pipeline=},symbol-dce)"
+            PassManager.parse(inline).run(module.operation)
+            _put_globals_first(module)
+            _reflect(module, "main", _signature(self.lowered, dispatched).reflection())
+        return module
+
+    def add_weights(self, module: ir.Module, archive: Path) -> Path:
+        """Embeds them in the module, or if they are large writes them to the archive."""
+        literals = self.lowered.assembly.weights.literals
+        with module.context, ir.Location.unknown():
+            if _has_large_weights(self.lowered):
+                write_archive(archive, externalize(module, literals))
+            else:
+                embed(module, literals)
+        return self.write_flow(module)
+
+    def write_flow(self, module: ir.Module) -> Path:
+        return write_module(module, self.folder / "flow.mlirbc")
+
+    def generate_code(self, flow: Path, *flags: str) -> Path:
+        return self.run(
+            flow, "hal.mlirbc", "--compile-from=flow", "--compile-to=hal", _BYTECODE, *flags
+        )
+
+    def write_file(self, hal: Path) -> Path:
+        add_replays(hal, replays := self.folder / "replays.mlirbc")
+        return self.run(replays, "model.vmfb", "--compile-from=hal")
+
+    def run(self, source: Path, output: str, *flags: str) -> Path:
+        settings = self.lowered.settings
+        flags = (*flags_for(settings.device), *flags)
+        self.commands[source.name] = command_line(source.name, flags, output)
+        return iree_compile(source, output, flags, settings.time_limit)
+
+
+def _has_large_weights(lowered: Lowered) -> bool:
+    literals = lowered.assembly.weights.literals.values()
+    return sum(literal.shape.bytes for literal in literals) > EMBEDDED_WEIGHTS_LIMIT
+
+
+def _signature(lowered: Lowered, dispatched: Mapping[str, list[str]]) -> Signature:
+    modules = (module for program in lowered.programs for module in program.modules)
+    types = {part.dtype for module in modules for x in module for part in parts_of(x.shape)}
+    needs = tuple(needs_of(device, types) for device in lowered.settings.devices)
+    return Signature(tuple(lowered.entries), needs, _has_large_weights(lowered))
+
+
+def _functions(module: ir.Module) -> dict[str, ir.OpView]:
+    found = (op for op in module.body.operations if op.operation.name == "util.func")
+    return {op.attributes["sym_name"].value: op for op in found}
+
+
+def _put_globals_first(module: ir.Module) -> None:
+    """The flow phase can leave one after its users, which the stream phase does not accept."""
+    ops = list(module.body.operations)
+    first = next(op for op in ops if op.operation.name != "util.global")
+    for op in ops[ops.index(first) :]:
+        if op.operation.name == "util.global":
+            op.move_before(first)
+
+
+def _dispatched_in(function: ir.OpView) -> list[str]:
+    names = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if op.name == "flow.dispatch":
+            names.append(op.attributes["entry_points"][0].value[-1])
+        return ir.WalkResult.ADVANCE
+
+    function.operation.walk(visit)
+    return names
+
+
+def _reflect(module: ir.Module, function: str, entries: Mapping[str, str]) -> None:
+    attributes = _functions(module)[function].attributes
+    merged = {entry.name: entry.attr for entry in attributes["iree.reflection"]}
+    merged |= {key: ir.StringAttr.get(text) for key, text in entries.items()}
+    attributes["iree.reflection"] = ir.DictAttr.get(merged)

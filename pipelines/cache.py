@@ -1,0 +1,168 @@
+"""Compiled files, kept by a hash of all that went into them.
+
+An entry is a folder that appears by one rename, so compiles may share the cache with no lock.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+
+from dotfuse.dialects.builtins import Literal
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.program import Program
+from dotfuse.dialects.structure import operator_key
+from dotfuse.runtime.records import to_json
+
+_Opened = TypeVar("_Opened")
+_MODEL, _CHECKSUM = "model.vmfb", "checksum"
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}(\.draft\w+)?")
+_ABANDONED_AFTER = 24 * 3600
+_DEFAULT_MEGABYTES = 10_000
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+    limit: int = _DEFAULT_MEGABYTES * 10**6
+    """Bytes. Beyond it, the entries that were used longest ago go."""
+
+    @staticmethod
+    def default() -> Cache:
+        """As the variables DOTFUSE_CACHE_DIR and DOTFUSE_CACHE_MB say. A size of 0 is no cache."""
+        folder = os.environ.get("DOTFUSE_CACHE_DIR") or platformdirs.user_cache_dir("dotfuse")
+        size = os.environ.get("DOTFUSE_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
+        if not size.isdecimal():
+            raise InputError(f"DOTFUSE_CACHE_MB is {size!r}; give a whole number of megabytes")
+        return Cache(Path(folder).expanduser() / "builds", int(size) * 10**6)
+
+    def find(self, key: str, open_file: Callable[[Path], _Opened]) -> _Opened | None:
+        """Opens an entry. One that is damaged is removed."""
+        entry = self.folder / key
+        if not entry.exists():
+            return None
+        with suppress(OSError, InputError):
+            if (entry / _CHECKSUM).read_bytes() == _checksum(entry):
+                with suppress(OSError):
+                    os.utime(entry)
+                return open_file(entry / _MODEL)
+        shutil.rmtree(entry, ignore_errors=True)
+        return None
+
+    def add(
+        self, key: str, write: Callable[[Path], None], open_file: Callable[[Path], _Opened]
+    ) -> _Opened:
+        """Has a file written and opened, then keeps it if the folder can be written."""
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft = Path(tempfile.mkdtemp(prefix=f"{key}.draft", dir=self.folder))
+        except OSError:
+            draft = Path(tempfile.mkdtemp(prefix="dotfuse-"))
+        try:
+            write(draft / _MODEL)
+            opened = open_file(draft / _MODEL)
+            with suppress(OSError):  # Another compile may have made the same entry meanwhile.
+                if _size(draft) <= self.limit:
+                    (draft / _CHECKSUM).write_bytes(_checksum(draft))
+                    draft.rename(self.folder / key)
+                    self._evict()
+            return opened
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def size(self) -> int:
+        """Bytes in use."""
+        return sum(map(_size, self._entries()))
+
+    def clear(self) -> None:
+        for entry in self._entries():
+            if not _is_being_written(entry):
+                shutil.rmtree(entry, ignore_errors=True)
+
+    def _entries(self) -> list[Path]:
+        return [entry for entry in self.folder.glob("*") if _ENTRY_NAME.fullmatch(entry.name)]
+
+    def _evict(self) -> None:
+        finished = [entry for entry in self._entries() if not _is_being_written(entry)]
+        kept = 0
+        for entry in sorted(finished, key=lambda entry: -entry.stat().st_mtime_ns):
+            kept += _size(entry)
+            if kept > self.limit or entry.suffix:
+                shutil.rmtree(entry, ignore_errors=True)
+
+
+def cache_key(
+    programs: Sequence[Program], devices: Sequence[Device], options: object
+) -> str | None:
+    """None if a program has a user's operator, whose code may change while the key does not."""
+    digest = hashlib.sha256(_toolchain())
+    digest.update(json.dumps([list(map(to_json, devices)), options], sort_keys=True).encode())
+    for module in (module for program in programs for module in program.modules):
+        if any(not type(found.op).__module__.startswith("dotfuse.") for found in module):
+            return None
+    for program in programs:
+        for line in _lines(program):
+            digest.update(repr(line).encode())
+    return digest.hexdigest()
+
+
+def _lines(program: Program) -> Iterator[object]:
+    modules = {id(module): position for position, module in enumerate(program.modules)}
+    for module in program.modules:
+        yield module.name, module.bypass
+        positions = {found: position for position, found in enumerate(module)}
+        for found in positions:
+            op = found.op
+            yield (
+                (op.shape, op.digest) if isinstance(op, Literal) else operator_key(op),
+                [positions[value] for value in found.inputs],
+                [modules[id(submodule)] for submodule in found.modules],
+                found.origin,
+            )
+
+
+@cache
+def _toolchain() -> bytes:
+    """A hash of dotfuse's own source, and of the versions that a build depends on."""
+    packages = ("iree-base-compiler", "iree-base-runtime", "numpy", "ml_dtypes")
+    digest = hashlib.sha256(" ".join(map(version, packages)).encode())
+    package = Path(__file__).parent.parent
+    for folder in ("dialects", "lowering", "pipelines", "runtime"):
+        for source in sorted((package / folder).rglob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.digest()
+
+
+def _checksum(entry: Path) -> bytes:
+    digests = []
+    for path in sorted(entry.glob("model.*")):
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").digest())
+    return b"".join(digests)
+
+
+def _size(entry: Path) -> int:
+    with suppress(OSError):
+        return sum(path.stat().st_size for path in entry.iterdir())
+    return 0
+
+
+def _is_being_written(entry: Path) -> bool:
+    with suppress(OSError):
+        return bool(entry.suffix) and time.time() - entry.stat().st_mtime < _ABANDONED_AFTER
+    return False

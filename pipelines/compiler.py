@@ -1,0 +1,153 @@
+"""The compiler's public calls: `compile`, `lower` and `read_stage`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.files import PathLike
+from dotfuse.dialects.program import Program
+from dotfuse.dialects.protocols import Target
+from dotfuse.dialects.text.printer import format_module, format_program
+from dotfuse.pipelines.build import Progress
+from dotfuse.pipelines.cache import Cache, cache_key
+from dotfuse.pipelines.dumps import IREE_STAGES, Dump, iree_stage
+from dotfuse.pipelines.executables import build_executable, build_file, open_executable
+from dotfuse.pipelines.failures import explain
+from dotfuse.pipelines.iree import IreeError
+from dotfuse.pipelines.lowered import Lowered
+from dotfuse.pipelines.targets import DeviceTarget, get_target
+from dotfuse.runtime.executable import Executable
+from dotfuse.runtime.signature import Specialization
+
+STAGES = ("imported", "optimized", "fused", "mlir", *IREE_STAGES)
+
+
+def compile(
+    program: Program | Sequence[Program],
+    target: str | Target | None = None,
+    *,
+    dump: PathLike | None = None,
+    cache: bool | Cache = True,
+    progress: Progress = lambda phase: None,
+    **options: Any,
+) -> Executable:
+    """Compiles a copy of a program, or of several that differ in shape and share their weights.
+
+    `options` are those of `get_target`. `dump` is a folder for every stage, and `progress` is
+    told of each phase as it begins.
+    """
+    programs, chosen = _programs(program), _device_target(target, options)
+    settings = chosen.settings
+    store = Cache.default() if cache is True else cache
+    key = None
+    if store and store.limit and dump is None and not chosen.extra_passes:
+        progress("looking in the cache")
+        tuning = {kernel: dict(choices) for kernel, choices in settings.tuning.items()}
+        key = cache_key(programs, settings.devices, [settings.portable, tuning])
+    if not store or key is None:
+        folder = None if dump is None else Dump(dump)
+        return build_executable(_lower(programs, chosen, folder, progress), folder, progress)
+
+    def write(path: Path) -> None:
+        build_file(_lower(programs, chosen, None, progress), path, None, progress)
+
+    def open_file(path: Path) -> Executable:
+        return open_executable(path, settings)
+
+    return store.find(key, open_file) or store.add(key, write, open_file)
+
+
+def lower(
+    program: Program | Sequence[Program], target: str | Target | None = None, **options: Any
+) -> Lowered:
+    """Runs the passes on a copy, and builds its MLIR. `options` are those of `get_target`."""
+    return _lower(_programs(program), _device_target(target, options))
+
+
+def read_stage(
+    program: Program,
+    stage: str,
+    target: str | Target | None = None,
+    *,
+    op: str | None = None,
+    **options: Any,
+) -> str:
+    """One of STAGES as text, without weights.
+
+    From `fused` on, `op` narrows it to the `mlir_op` of that name, or that holds that node.
+    """
+    if stage not in STAGES:
+        raise InputError(f"unknown stage {stage!r}; use one of {', '.join(STAGES)}")
+    if stage in ("imported", "optimized"):
+        if op is not None:
+            raise InputError(f"the stage {stage!r} has no mlir_op yet; read 'fused' or a later one")
+        copied = program.copy()
+        copied.apply(_device_target(target, options).optimizations if stage == "optimized" else ())
+        return format_program(copied)
+    lowered = lower(program, target, **options)
+    found = None if op is None else lowered.find(op)
+    if stage == "fused":
+        return format_module(found.modules[0]) if found else format_program(lowered.program)
+    if stage == "mlir":
+        return lowered.standalone(found) if found else lowered.mlir
+    lowered = lowered.alone(found) if found else lowered
+    try:
+        return iree_stage(lowered, stage)
+    except IreeError as error:
+        raise explain(lowered, error) from error
+
+
+def _lower(
+    programs: Sequence[Program],
+    target: DeviceTarget,
+    dump: Dump | None = None,
+    progress: Progress = lambda phase: None,
+) -> Lowered:
+    progress("optimizing")
+    fused, entries = [program.copy() for program in programs], []
+    for position, program in enumerate(fused):
+        function = f"main_{position}" if position else "main"
+        entries.append(Specialization.of(program.get_main_module(), function))
+        if dump:
+            dump.graph("imported", program)
+        program.apply(target.graph_passes, dump.after_pass if dump else None)
+    progress("lowering to MLIR")
+    lowered = Lowered(fused, entries, target.settings)
+    if dump:
+        dump.mlir(lowered)
+    return lowered
+
+
+def _programs(given: Program | Sequence[Program]) -> list[Program]:
+    programs = list(given) if isinstance(given, Sequence) else [given]
+    if not programs or not all(isinstance(program, Program) for program in programs):
+        raise InputError("give a Program, or a list of them; parse_onnx reads one from a file")
+    for program in programs:
+        if program.is_compiled():
+            raise InputError("the program is already compiled; compile a copy made before that")
+        program.check_valid()
+    names = {(*p.get_parameter_shapes(), None, *p.get_output_names()) for p in programs}
+    if len(names) > 1:
+        raise InputError("programs that share a file must name their inputs and outputs alike")
+    lens = {tuple(shape.lens for shape in p.get_parameter_shapes().values()) for p in programs}
+    if len(lens) < len(programs):
+        raise InputError(
+            "two of the programs take inputs of the same lengths; give each shape once"
+        )
+    return programs
+
+
+def _device_target(target: str | Target | None, options: Mapping[str, Any]) -> DeviceTarget:
+    if target is None or isinstance(target, str):
+        target = get_target(target, **options)
+    elif options:
+        raise InputError(f"give {', '.join(options)} to get_target when you make the target")
+    if not isinstance(target, DeviceTarget):
+        raise InputError(
+            f"the target {target.name!r} makes no MLIR and no .vmfb; choose cpu, vulkan, rocm or "
+            "cuda, or evaluate the program with Program.eval"
+        )
+    return target

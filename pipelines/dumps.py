@@ -1,0 +1,115 @@
+"""Every stage of a build as text: in numbered files, or one at a time."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from iree.compiler import ir
+
+from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.files import PathLike, write_atomically
+from dotfuse.dialects.program import Program
+from dotfuse.dialects.protocols import Pass
+from dotfuse.dialects.text.printer import format_program
+from dotfuse.lowering.assembly import symbol_for
+from dotfuse.pipelines.build import Build
+from dotfuse.pipelines.iree import scratch_folder
+from dotfuse.pipelines.lowered import Lowered, as_text
+
+IREE_STAGES = ("flow", "stream", "hal", "asm")
+DUMP_FLAGS = (
+    "--dump-compilation-phases-to=.",
+    "--mlir-elide-elementsattrs-if-larger=64",
+    "--iree-hal-dump-executable-intermediates-to=asm",
+    "--iree-hal-dump-executable-binaries-to=asm",
+)
+_ASSEMBLY = {"cpu": ".s", "vulkan": ".spirv.mlir", "cuda": ".ptx", "rocm": ".rocmasm"}
+_INDEX = "index.txt"
+
+
+def iree_stage(lowered: Lowered, stage: str) -> str:
+    """One of IREE_STAGES. Weights stay named parameters."""
+    with scratch_folder() as folder:
+        build = Build(lowered, folder)
+        module = build.form_dispatches()
+        if stage == "flow":
+            return as_text(module)
+        flow = build.write_flow(module)
+        if stage != "asm":
+            phases = "--compile-from=flow", f"--compile-to={stage}"
+            return build.run(flow, "out.mlir", *phases, *DUMP_FLAGS).read_text()
+        build.generate_code(flow, *DUMP_FLAGS)
+        files = sorted(folder.glob(f"asm/*{_ASSEMBLY[lowered.settings.device.api]}"))
+        return "\n".join(f"// {file.name}\n{file.read_text()}" for file in files)
+
+
+class Dump:
+    """A folder of numbered files. Those of an earlier dump are replaced, and no others."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self._folder = Path(folder)
+        self._written: list[str] = []
+        self._stages = 0
+        self._graph = ""
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            index = self._folder / _INDEX
+            for name in index.read_text().splitlines() if index.exists() else ():
+                if re.fullmatch(r"\d+-[\w.-]+(/\w[\w.-]*)?", name):
+                    (self._folder / name).unlink(missing_ok=True)
+                    with suppress(OSError):
+                        (self._folder / name.partition("/")[0]).rmdir()
+        except OSError as error:
+            raise InputError(f"cannot dump into {self._folder}: {error.strerror}") from error
+
+    def graph(self, name: str, program: Program) -> None:
+        """Writes the program if it has changed."""
+        text = format_program(program, origins=True)
+        if text != self._graph:
+            self._graph = text
+            self._write(self._next(f"{symbol_for(name)}.txt"), text)
+
+    def after_pass(self, applied: Pass, program: Program) -> None:
+        self.graph(applied.name, program)
+
+    def mlir(self, lowered: Lowered) -> None:
+        folder = self._next("mlir_ops")
+        for position, (name, text) in enumerate(lowered.modules.items()):
+            self._write(f"{folder}/{position:03}-{symbol_for(name)}.mlir", text)
+        self._write(self._next("module.mlir"), lowered.mlir)
+
+    def iree(self, build: Build) -> None:
+        """Keeps IREE's phases, as far as it came, and each of its inputs with its command."""
+        if (flow := build.folder / "flow.mlirbc").exists():
+            module = ir.Module.parseFile(str(flow), context=ir.Context())
+            self._write(self._next("flow.mlir"), as_text(module))
+        for phase in ("stream", "hal"):
+            for found in build.folder.glob(f"*.{phase}.mlir"):
+                shutil.move(found, self._path(self._next(f"{phase}.mlir")))
+        folder = self._next("asm")
+        for suffix in (_ASSEMBLY[build.lowered.settings.device.api], ".spv"):
+            for found in sorted(build.folder.glob(f"asm/*{suffix}")):
+                shutil.move(found, self._path(f"{folder}/{found.name}"))
+        folder = self._next("iree")
+        for source in build.commands:
+            shutil.move(build.folder / source, self._path(f"{folder}/{source}"))
+        lines = ["set -e", 'cd "$(dirname "$0")"', *build.commands.values()]
+        self._write(f"{folder}/reproduce.sh", "\n".join(lines) + "\n")
+
+    def _next(self, name: str) -> str:
+        self._stages += 1
+        return f"{self._stages:02}-{name}"
+
+    def _path(self, name: str) -> Path:
+        """Lists a file in the index before it exists, so that the next dump can remove it."""
+        self._written.append(name)
+        with (self._folder / _INDEX).open("a" if len(self._written) > 1 else "w") as index:
+            index.write(f"{name}\n")
+        (self._folder / name).parent.mkdir(exist_ok=True)
+        return self._folder / name
+
+    def _write(self, name: str, text: str) -> None:
+        write_atomically(self._path(name), text)

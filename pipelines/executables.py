@@ -1,0 +1,52 @@
+"""Building a lowered program into files, and opening them."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.pipelines.build import Build, Progress
+from dotfuse.pipelines.dumps import DUMP_FLAGS, Dump
+from dotfuse.pipelines.failures import explain
+from dotfuse.pipelines.iree import IreeError, scratch_folder
+from dotfuse.pipelines.lowered import Lowered, Settings
+from dotfuse.runtime import devices
+from dotfuse.runtime.archive import WEIGHTS_SUFFIX
+from dotfuse.runtime.executable import Executable
+
+
+def build_file(
+    lowered: Lowered, path: Path, dump: Dump | None = None, progress: Progress = lambda phase: None
+) -> None:
+    """Writes the `.vmfb`, and large weights beside it, in a folder that only the caller reads."""
+    with scratch_folder() as folder:
+        build = Build(lowered, folder)
+        try:
+            progress("forming dispatches")
+            flow = build.add_weights(build.form_dispatches(), path.with_suffix(WEIGHTS_SUFFIX))
+            progress("generating code")
+            hal = build.generate_code(flow, *(DUMP_FLAGS if dump else ()))
+            progress("writing the file")
+            shutil.move(build.write_file(hal), path)
+        except IreeError as error:
+            progress("looking for the cause of a failure")
+            raise explain(lowered, error) from error
+        finally:
+            if dump:
+                dump.iree(build)
+
+
+def build_executable(
+    lowered: Lowered, dump: Dump | None = None, progress: Progress = lambda phase: None
+) -> Executable:
+    with scratch_folder() as folder:
+        build_file(lowered, folder / "model.vmfb", dump, progress)
+        return open_executable(folder / "model.vmfb", lowered.settings)
+
+
+def open_executable(path: Path, settings: Settings) -> Executable:
+    """It will run on the device that it was compiled for, if that was one of those present."""
+    device = settings.device
+    is_probed = device.name not in ARCHITECTURES and device in devices.probe(device.api)
+    return Executable(path, device=device if is_probed else None)

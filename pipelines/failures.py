@@ -1,0 +1,66 @@
+"""Turning a failure of IREE into the user's node, and a folder that reproduces it."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from dotfuse.dialects.errors import CompilerError
+from dotfuse.dialects.files import write_atomically
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.structure import structure_key
+from dotfuse.dialects.text.printer import format_program
+from dotfuse.lowering.assembly import symbol_for
+from dotfuse.pipelines.build import Build
+from dotfuse.pipelines.iree import IreeError, command_line, scratch_folder
+from dotfuse.pipelines.iree_target import flags_for
+from dotfuse.pipelines.lowered import Lowered, mlir_ops
+
+
+def explain(lowered: Lowered, error: IreeError) -> CompilerError:
+    """Finds an `mlir_op` that fails alone. After a time-out that would take too long."""
+    ops = [op for program in lowered.programs for op in mlir_ops(program)]
+    suspects = list({structure_key(op.modules[0]): op for op in reversed(ops)}.values())
+    suspects.sort(key=lambda op: not _is_mentioned(lowered, op, error.log))
+    culprit = suspects[0] if len(suspects) == 1 else None
+    for op in suspects if len(suspects) > 1 and not error.timed_out else ():
+        alone = lowered.alone(op)
+        try:
+            with scratch_folder() as folder:
+                build = Build(alone, folder)
+                build.generate_code(build.write_flow(build.form_dispatches()))
+        except IreeError as own:
+            culprit, lowered, error = op, alone, own
+            break
+    where = ""
+    if culprit is not None:
+        source = f", from {', '.join(culprit.origin)}" if culprit.origin else ""
+        where = f" In {culprit.modules[0].name}{source}."
+    other_route = "another target" if lowered.settings.portable else "--portable or another target"
+    advice = "a higher --time-limit" if error.timed_out else other_route
+    return CompilerError(
+        f"{error}.{where} Try {advice}; {_write_reproducer(lowered, error)} holds a reproducer"
+    )
+
+
+def _is_mentioned(lowered: Lowered, op: Instruction, log: str) -> bool:
+    names = [
+        *op.origin,
+        f"{symbol_for(op.modules[0].name)}_",
+        *lowered.assembly.kernels.get(op, ()),
+    ]
+    return any(name in log for name in names)
+
+
+def _write_reproducer(lowered: Lowered, error: IreeError) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="dotfuse-failure-"))
+    command = command_line("module.mlir", flags_for(lowered.settings.device), "module.vmfb")
+    files = {
+        "program.txt": format_program(lowered.program, origins=True),
+        "module.mlir": lowered.mlir,
+        "reproduce.sh": f"{command}\n",
+        "iree.log": error.log,
+    }
+    for name, text in files.items():
+        write_atomically(folder / name, text)
+    return folder

@@ -1,0 +1,90 @@
+"""Running `iree-compile`. It can abort or hang on valid input, so it gets a process and a limit."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from iree.compiler import ir
+from iree.compiler.tools.binaries import find_tool
+
+from dotfuse.dialects.errors import CompilerError
+
+DEFAULT_TIME_LIMIT = 900.0
+_PR_SET_PDEATHSIG = 1
+
+
+class IreeError(CompilerError):
+    """`iree-compile` failed. `log` is all that it printed."""
+
+    def __init__(self, cause: str, log: str = "", *, timed_out: bool = False) -> None:
+        super().__init__(cause)
+        self.log, self.timed_out = log, timed_out
+
+
+def iree_compile(source: Path, output: str, flags: Sequence[str], time_limit: float) -> Path:
+    """Writes the file `output` beside the source. The folder's name stays out of it."""
+    try:
+        finished = subprocess.run(
+            [find_tool("iree-compile"), source.name, *flags, "-o", output],
+            cwd=source.parent,
+            env=os.environ | {"TMPDIR": str(source.parent)},
+            capture_output=True,
+            timeout=time_limit,
+            preexec_fn=_die_with_parent,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        cause = f"IREE ran past its time limit of {time_limit:g} s"
+        raise IreeError(cause, timed_out=True) from None
+    if finished.returncode:
+        log = finished.stderr.decode(errors="replace")
+        raise IreeError(_cause(finished.returncode, log), log)
+    return source.with_name(output)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="dotfuse-", ignore_cleanup_errors=True) as name:
+            yield Path(name)
+    except OSError as error:
+        raise CompilerError(
+            f"cannot work in {tempfile.gettempdir()}: {error}; free some space, or set TMPDIR"
+        ) from error
+
+
+def write_module(module: ir.Module, path: Path) -> Path:
+    with path.open("wb") as file:
+        module.operation.write_bytecode(file)
+    return path
+
+
+def command_line(source: str, flags: Sequence[str], output: str) -> str:
+    return shlex.join(["iree-compile", source, *flags, "-o", output])
+
+
+def _cause(status: int, log: str) -> str:
+    errors = [line.partition("error: ")[2] for line in log.splitlines() if "error: " in line]
+    detail = f": {errors[0][:300]}" if errors else ""
+    return (
+        f"IREE crashed ({signal.strsignal(-status)}){detail}"
+        if status < 0
+        else f"IREE failed{detail}"
+    )
+
+
+_die_with_parent = (
+    partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    if sys.platform == "linux"
+    else None
+)

@@ -1,0 +1,103 @@
+"""Programs after the passes, with their MLIR: all that IREE is given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from iree.compiler import ir
+
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module
+from dotfuse.dialects.ops.nested import MlirOp
+from dotfuse.dialects.program import Program
+from dotfuse.lowering.assembly import Assembly, standalone
+from dotfuse.pipelines.iree import DEFAULT_TIME_LIMIT
+from dotfuse.pipelines.iree_target import set_target
+from dotfuse.runtime.signature import Specialization
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a fused program is compiled for, and how."""
+
+    devices: tuple[Device, ...]
+    """One, or on ROCm several architectures that share a file."""
+    portable: bool = False
+    tuning: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    time_limit: float = DEFAULT_TIME_LIMIT
+
+    @property
+    def device(self) -> Device:
+        """What all the devices can do."""
+        first, *others = self.devices
+        shapes = first.matrix_shapes
+        for other in others:
+            operands = {shape.operand for shape in other.matrix_shapes}
+            shapes = tuple(shape for shape in shapes if shape.operand in operands)
+        return replace(first, matrix_shapes=shapes) if others else first
+
+
+class Lowered:
+    """`program` is the fused graph, `mlir` its module, and `modules` each `mlir_op` alone."""
+
+    def __init__(
+        self, programs: Sequence[Program], entries: Sequence[Specialization], settings: Settings
+    ) -> None:
+        self.programs, self.entries, self.settings = list(programs), list(entries), settings
+        portable = settings.portable or settings.device.api == "rocm"
+        self.assembly = Assembly(settings.device, portable=portable, tuning=settings.tuning)
+        for program, entry in zip(programs, entries, strict=True):
+            self.assembly.add_entry(entry.function, program.get_main_module())
+        set_target(self.assembly.module, settings.devices)
+
+    @property
+    def program(self) -> Program:
+        return self.programs[0]
+
+    @property
+    def mlir(self) -> str:
+        """Weights appear as named parameters."""
+        return as_text(self.assembly.module)
+
+    @cached_property
+    def modules(self) -> dict[str, str]:
+        """By name, each `mlir_op` of `program` as a standalone module of tosa and linalg."""
+        return {op.modules[0].name: self.standalone(op) for op in mlir_ops(self.program)}
+
+    def standalone(self, op: Instruction) -> str:
+        module = standalone(op.modules[0], self.settings.device)
+        set_target(module, self.settings.devices)
+        return as_text(module)
+
+    def find(self, name: str) -> Instruction:
+        """The `mlir_op` whose module has this name, or that holds the node with this name."""
+        ops = list(mlir_ops(self.program))
+        named = [op for op in ops if op.modules[0].name == name]
+        if found := named or [op for op in ops if name in op.origin]:
+            return found[0]
+        example = f", such as {ops[0].modules[0].name}" if ops else ""
+        raise InputError(f"no mlir_op is named {name!r}; the stage 'fused' shows them{example}")
+
+    def alone(self, op: Instruction) -> Lowered:
+        """One `mlir_op` as a whole program. Its literal inputs stay literals."""
+        main = Module("main")
+        inputs = [
+            main.add_parameter(f"input_{position}", x.shape)
+            if x.literal is None
+            else main.add_instruction(x.op)
+            for position, x in enumerate(op.inputs)
+        ]
+        main.add_instruction(op.op, *inputs, modules=op.modules, origin=op.origin)
+        return Lowered([Program(main)], [Specialization.of(main)], self.settings)
+
+
+def mlir_ops(program: Program) -> Iterator[Instruction]:
+    return (x for module in program.modules for x in module if isinstance(x.op, MlirOp))
+
+
+def as_text(module: ir.Module) -> str:
+    return str(module.operation.get_asm(large_elements_limit=64))

@@ -1,0 +1,200 @@
+"""Targets: the passes for a device, the last of which compiles the program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast, get_args
+
+import numpy as np
+
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.builtins import Parameter
+from dotfuse.dialects.device import Api, Device
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.errors import DeviceError, InputError
+from dotfuse.dialects.module import Module
+from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.program import Program
+from dotfuse.dialects.protocols import Pass
+from dotfuse.dialects.shape import Shape
+from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.pipelines.executables import build_executable
+from dotfuse.pipelines.iree import DEFAULT_TIME_LIMIT
+from dotfuse.pipelines.lowered import Lowered, Settings
+from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
+from dotfuse.runtime import devices
+from dotfuse.runtime.arrays import DeviceArray
+from dotfuse.runtime.executable import Executable
+from dotfuse.runtime.signature import Specialization
+
+TARGET_NAMES = ("ref", *get_args(Api))
+
+
+@dataclass(frozen=True)
+class ReferenceTarget:
+    """Compiles nothing: numpy evaluates the program. Its device is the host."""
+
+    name: str = "ref"
+    passes: Sequence[Pass] = ()
+    context: object = None
+
+    def copy_to(self, array: Any) -> Array:
+        return np.array(array, order="C")
+
+    def allocate(self, shape: Shape) -> Array:
+        return np.zeros(shape.lens, shape.dtype.numpy)
+
+    def copy_from(self, array: Array) -> Array:
+        return np.array(array, order="C")
+
+    def __str__(self) -> str:
+        return "ref (numpy)"
+
+
+@dataclass(frozen=True)
+class DeviceTarget:
+    settings: Settings
+    extra_passes: Sequence[Pass] = ()
+    """They run after the optimizations, and before fusion."""
+    context: object = None
+
+    @property
+    def name(self) -> str:
+        return self.device.api
+
+    @property
+    def device(self) -> Device:
+        return self.settings.device
+
+    @property
+    def optimizations(self) -> list[Pass]:
+        return [*optimization_passes(self.device), *self.extra_passes]
+
+    @property
+    def graph_passes(self) -> list[Pass]:
+        """All that run before the program becomes MLIR."""
+        return [*self.optimizations, *fusion_passes(self.device)]
+
+    @property
+    def passes(self) -> list[Pass]:
+        describe = _Describe()
+        return [describe, *self.graph_passes, _Build(self.settings, describe)]
+
+    def copy_to(self, array: Any) -> DeviceArray:
+        return DeviceArray.from_host(array, self._present())
+
+    def allocate(self, shape: Shape) -> DeviceArray:
+        return DeviceArray.empty(shape, self._present())
+
+    def copy_from(self, array: DeviceArray) -> Array:
+        return array.numpy()
+
+    def __str__(self) -> str:
+        return f"{self.name} ({', '.join(device.name for device in self.settings.devices)})"
+
+    def _present(self) -> Device:
+        here = self.device in devices.probe(self.device.api)
+        return self.device if here else devices.choose(self.settings.devices)
+
+
+def get_target(
+    name: str | None = None,
+    *,
+    arch: str | Sequence[str] | None = None,
+    device: Device | None = None,
+    portable: bool = False,
+    tuning: Mapping[str, Mapping[str, int]] | None = None,
+    passes: Sequence[Pass] = (),
+    time_limit: float = DEFAULT_TIME_LIMIT,
+) -> DeviceTarget | ReferenceTarget:
+    """The target `ref`, `cpu`, `vulkan`, `rocm` or `cuda`; with no name, the best one present.
+
+    `arch` names a device that may be absent, or for ROCm several, and `device` describes one.
+    `portable` leaves all scheduling to IREE. `time_limit` is in seconds, for each run of IREE.
+    """
+    if name is not None and name not in TARGET_NAMES:
+        raise InputError(f"unknown target {name!r}; use one of {', '.join(TARGET_NAMES)}")
+    if not 0 < time_limit < 1e6:
+        raise InputError(f"the time limit is {time_limit}; give from 0 to a million seconds")
+    chosen = (device,) if device else _architectures(arch) if arch else ()
+    if wrong := [found for found in chosen if name not in (None, found.api)]:
+        raise InputError(f"{wrong[0].name} belongs to the target {wrong[0].api}, not to {name}")
+    if name == "ref":
+        return ReferenceTarget(passes=tuple(passes))
+    chosen = tuple(map(_completed, chosen or [_best(cast("Api | None", name))]))
+    return DeviceTarget(Settings(chosen, portable, tuning or {}, time_limit), tuple(passes))
+
+
+def _best(api: Api | None) -> Device:
+    if api is None:
+        return devices.probe()[0]
+    try:
+        return devices.best(api)
+    except DeviceError as error:
+        known = ", ".join(name for name, found in ARCHITECTURES.items() if found.api == api)
+        raise DeviceError(f"{error}. To compile without one, give --arch: {known}") from error
+
+
+def _architectures(arch: str | Sequence[str]) -> tuple[Device, ...]:
+    listed = arch.split(",") if isinstance(arch, str) else arch
+    names = dict.fromkeys(name.strip().lower().replace("sm_90a", "sm_90") for name in listed)
+    if unknown := [name for name in names if name not in ARCHITECTURES]:
+        raise InputError(f"unknown --arch {unknown[0]!r}; use one of {', '.join(ARCHITECTURES)}")
+    chosen = tuple(ARCHITECTURES[name] for name in names)
+    if len(chosen) > 1 and any(device.api != "rocm" for device in chosen):
+        raise InputError("only ROCm architectures can share a file; compile once for each --arch")
+    return chosen
+
+
+def _completed(device: Device) -> Device:
+    """HIP does not report a card's matrix instructions, but its architecture implies them."""
+    known = ARCHITECTURES.get(device.arch) if device.api == "rocm" else None
+    return replace(device, matrix_shapes=known.matrix_shapes) if known else device
+
+
+@dataclass(frozen=True)
+class RunExecutable(Operator):
+    """A whole compiled program. Its inputs are the executable's, in order."""
+
+    executable: Executable
+    name = "run_executable"
+
+    def infer(self, *inputs: Shape) -> Shape:
+        return Shape.tuple_of(self.executable.get_output_shapes())
+
+    def compute(self, *inputs: Array) -> tuple[Array, ...]:
+        names = self.executable.get_parameter_shapes()
+        return tuple(self.executable.run(dict(zip(names, inputs, strict=True))))
+
+
+@dataclass
+class _Describe:
+    """Notes what the inputs may hold, which fusion hides."""
+
+    name: str = "describe"
+    entry: Specialization = field(init=False)
+
+    def apply(self, module: Module) -> None:
+        if module.name == "main":
+            self.entry = Specialization.of(module)
+
+
+@dataclass(frozen=True)
+class _Build:
+    settings: Settings
+    described: _Describe
+    name: str = "build"
+
+    def apply(self, module: Module) -> None:
+        if module.name != "main":
+            return
+        executable = build_executable(
+            Lowered([Program(module)], [self.described.entry], self.settings)
+        )
+        for instruction in reversed(module):
+            if not isinstance(instruction.op, Parameter):
+                module.remove_instruction(instruction)
+        build = Builder(module)
+        results = build(RunExecutable(executable), *module)
+        module.add_return(build.unpack(results), executable.get_output_names())
