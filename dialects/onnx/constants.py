@@ -43,7 +43,7 @@ class Constants:
         self._values: dict[Instruction, Any] = {}
 
     def note(self, added: Instruction) -> None:
-        opaque = isinstance(added.op, Parameter) or added.modules
+        opaque = isinstance(added.op, Parameter) or added.modules  # A loop may never end.
         if not opaque and self._static.issuperset(added.inputs):
             self._static.add(added)
 
@@ -67,15 +67,25 @@ class Constants:
             self._values[current] = compute(current, [self._values[x] for x in current.inputs])
         return np.asarray(self._values[value])
 
+    def could_know(self, value: Instruction) -> bool:
+        """Whether the value is static, or would be if some small inputs of the model were fixed."""
+        return value in self._static or all(
+            x in self.graph_inputs and x.shape.elements <= MAX_SHAPE_INPUT_ELEMENTS
+            for x in _sources(value)
+        )
+
     def _not_static(self, value: Instruction, role: str) -> UnsupportedError:
-        sources = [x for x in dependency_order([value]) if isinstance(x.op, Parameter) or x.modules]
-        if all(
-            x in self.graph_inputs and x.shape.elements <= MAX_SHAPE_INPUT_ELEMENTS for x in sources
-        ):
-            names = [self.graph_inputs[x] for x in sources]
-            return NeedsValuesError(
-                f"its {role} depends on the value of input {', '.join(map(repr, names))}; "
-                "fix that with input_values, or use InferenceSession",
-                names,
+        if not self.could_know(value):
+            return UnsupportedError(
+                f"its {role} is computed from data, but must be known beforehand"
             )
-        return UnsupportedError(f"its {role} is computed from data, but must be known beforehand")
+        names = [self.graph_inputs[x] for x in _sources(value)]
+        return NeedsValuesError(
+            f"its {role} depends on the value of input {', '.join(map(repr, names))}; "
+            "fix that with --input (in Python, input_values or InferenceSession)",
+            names,
+        )
+
+
+def _sources(value: Instruction) -> list[Instruction]:
+    return [x for x in dependency_order([value]) if isinstance(x.op, Parameter) or x.modules]

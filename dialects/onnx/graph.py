@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -245,6 +245,16 @@ class Subgraph:
         values = dict(zip(names, inputs, strict=False))
         inner = self.scope.nested(module=node.module, outer=self.scope, values=values)
         return inner.run_graph(self.graph)
+
+    def attempt(self, convert: Callable[[], list[Value]]) -> list[Value] | None:
+        """The results of a conversion that uses this graph or, forgetting its refusals, None."""
+        shared = self.scope.shared
+        earlier = dict(shared.refusals)
+        try:
+            return convert()
+        except (UnsupportedError, AlreadyRefusedError):
+            shared.refusals = earlier
+            return None
 
 
 def _folded(node: Node, x: Value) -> Value:

@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 
 from dotfuse.dialects.arguments import as_argument
-from dotfuse.dialects.builtins import Parameter, Return
+from dotfuse.dialects.builtins import Parameter
+from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.lengths import length_name
 from dotfuse.dialects.module import Module
 from dotfuse.dialects.onnx.constants import NeedsValuesError
 from dotfuse.dialects.onnx.functions import opsets_of
 from dotfuse.dialects.onnx.graph import AlreadyRefusedError, Import, Refusal, Scope
 from dotfuse.dialects.onnx.interface import pin_inputs
 from dotfuse.dialects.onnx.model import Model, ModelSource
-from dotfuse.dialects.onnx.node import Node, Value
+from dotfuse.dialects.onnx.node import Bounded, Node, Value
+from dotfuse.dialects.onnx.submodules import remove_unused
 from dotfuse.dialects.program import Program
 
 _NAMES_LISTED = 5
@@ -44,6 +47,21 @@ def parse_onnx(
     except InputError as error:
         error.args = (f"{opened.label}: {error}",)
         raise
+
+
+def parse_for_inputs(model: Model, inputs: Mapping[str, Array]) -> Program:
+    """Imports a model for these inputs' shapes, and for the values of those that decide a shape.
+
+    An input whose value was needed is not a parameter of the program.
+    """
+    shapes, values = {name: x.shape for name, x in inputs.items()}, dict[str, Array]()
+    while True:
+        try:
+            return parse_onnx(model, input_shapes=shapes, input_values=values)
+        except NeedsValuesError as error:
+            if not inputs.keys() >= set(error.inputs):
+                raise
+            values |= {name: inputs[name] for name in error.inputs}
 
 
 def _translate(
@@ -72,26 +90,22 @@ def _translate(
         refusals = list(shared.refusals.values())
         raise _summary(refusals) from refusals[0].error
     _add_return(main, [info.name for info in graph.output], results)
-    for module in reversed(main.walk()):
-        remove_unused(module)
+    remove_unused(main)
     return Program(main)
 
 
 def _add_return(main: Module, names: Sequence[str], results: Sequence[Value]) -> None:
-    tensors = []
+    tensors, lengths = [], {}
     for name, result in zip(names, results, strict=True):
+        if isinstance(result, Bounded):
+            lengths[length_name(name, result.axis)] = result.length
+            result = result.padded
         if not isinstance(result, Instruction):
             raise UnsupportedError(
                 f"output '{name}' is a sequence or is absent; only tensors can be"
             )
         tensors.append(result)
-    main.add_return(tensors, names)
-
-
-def remove_unused(module: Module) -> None:
-    for instruction in reversed(module):
-        if not instruction.user_count and not isinstance(instruction.op, Parameter | Return):
-            module.remove_instruction(instruction)
+    main.add_return([*tensors, *lengths.values()], [*names, *lengths])
 
 
 def _summary(refusals: Sequence[Refusal]) -> InputError:

@@ -77,12 +77,24 @@ def scatter_rows(
     node: Node, table: Tensor, rows: Tensor, updates: Tensor, reduction: str = "none"
 ) -> Tensor:
     """Scatters along axis 0, by indices of any rank."""
-    one_of("reduction", reduction, "none", "add", "mul", "min", "max")
+    one_of("reduction", reduction, "none", "add", "mul", "min", "max", "mean")
     if table.shape.dtype is DType.BOOL:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     count = rows.shape.elements
     updates = node.reshape(updates, [count, *table.shape.lens[1:]])
-    return node("scatter", table, node.reshape(rows, [count]), updates, reduction=reduction)
+    rows = node.reshape(rows, [count])
+    if reduction != "mean":
+        return node("scatter", table, rows, updates, reduction=reduction)
+    dtype = table.shape.dtype
+    wide = node.widen(table).shape.dtype if dtype.is_float else DType.I64
+    totals = scatter_rows(node, node.convert(table, wide), rows, node.convert(updates, wide), "add")
+    ones = (node.full([length], 1, wide) for length in (table.shape.lens[0], count))
+    counts = node.along(
+        scatter_rows(node, next(ones), rows, next(ones), "add"), 0, table.shape.rank
+    )
+    if dtype.is_integer:  # The quotient rounds down.
+        totals = node.sub(totals, node.elementwise("mod", totals, counts))
+    return node.convert(node.div(totals, counts), dtype)
 
 
 @converter("ScatterElements", "Scatter")

@@ -63,13 +63,12 @@ def convolution(
     kernel_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
-    op: str = "convolution",
 ) -> Tensor:
     taps = weights.shape.lens[2:]
     require(tuple(kernel_shape) in ((), taps), f"kernel_shape does not match {weights.shape}")
     pads, strides, dilations = window_geometry(x, taps, auto_pad, pads, strides, dilations)
-    result = node(op, x, weights, padding=pads, stride=strides, dilation=dilations, group=group)
-    return add_bias(node, result, bias)
+    geometry = {"padding": pads, "stride": strides, "dilation": dilations, "group": group}
+    return add_bias(node, node("convolution", x, weights, **geometry), bias)
 
 
 @converter("ConvTranspose")

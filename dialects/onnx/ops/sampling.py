@@ -1,0 +1,199 @@
+"""Operators that read an image at coordinates that are themselves data."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
+from dotfuse.dialects.onnx.ops.indexing import flat_index
+from dotfuse.dialects.onnx.ops.windows import add_bias, window_geometry
+from dotfuse.dialects.onnx.registry import converter
+from dotfuse.dialects.onnx.submodules import Step, repeat
+from dotfuse.dialects.ops.windows import window_axes
+
+
+class _Tap(NamedTuple):
+    """A whole position along one axis, which may lie outside the image, and its weight."""
+
+    position: Tensor
+    weight: Tensor | None = None
+
+
+def linear_weight(node: Node, distance: Tensor) -> Tensor:
+    return node("relu", node.sub(1, node("abs", distance)))
+
+
+def cubic_weight(node: Node, distance: Tensor, a: float = -0.75) -> Tensor:
+    """Keys' cubic convolution kernel."""
+    d = node("abs", distance)
+    near = node.add(node.mul(node.sub(node.mul(d, a + 2), a + 3), d, d), 1)
+    far = node.mul(node.sub(d, 1), node.sub(d, 2), node.sub(d, 2), a)
+    return node.where(node.less(d, 1), near, node.where(node.less(d, 2), far, 0))
+
+
+def _taps(node: Node, coordinate: Tensor, mode: str = "linear") -> list[_Tap]:
+    if mode == "nearest":
+        return [_Tap(node("nearbyint", coordinate))]
+    below = node("floor", coordinate)
+    fraction = node.sub(coordinate, below)
+    if mode == "linear":
+        return [_Tap(below, node.sub(1, fraction)), _Tap(node.add(below, 1), fraction)]
+    return [
+        _Tap(node.add(below, i), cubic_weight(node, node.sub(fraction, i))) for i in range(-1, 3)
+    ]
+
+
+def _corners(
+    node: Node, image: Tensor, batch: Tensor, taps: Sequence[Sequence[_Tap]]
+) -> Iterator[Tensor]:
+    """The weighted pixels at each combination of taps, channels last. Outside they are 0."""
+    lens = image.shape.lens[2:]
+    pixels = node.regroup(node.move_axis(image, 1, -1), 0, 1 + len(lens))
+    for corner in itertools.product(*taps):
+        clamped = [node.clip(tap.position, 0, n - 1) for tap, n in zip(corner, lens, strict=True)]
+        inside = (node.equal(tap.position, c) for tap, c in zip(corner, clamped, strict=True))
+        rows = flat_index(node, [batch, *clamped], [image.shape.lens[0], *lens])
+        values = node.where(node.unsqueeze(node.both(*inside), -1), node.take(pixels, 0, rows), 0)
+        if weights := [tap.weight for tap in corner if tap.weight]:
+            weight = node.convert(node.mul(*weights), values.shape.dtype)
+            values = node.mul(values, node.unsqueeze(weight, -1))
+        yield values
+
+
+@converter("GridSample", widen=True)
+def grid_sample(
+    node: Node,
+    x: Tensor,
+    grid: Tensor,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Tensor:
+    mode = mode.removeprefix("bi")
+    one_of("mode", mode, "nearest", "linear", "cubic")
+    one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
+    margin = 0.0 if align_corners else 0.5
+
+    def brought_inside(position: Tensor, length: int) -> Tensor:
+        span = length - 1 + 2 * margin
+        if padding_mode == "reflection" and span:
+            phase = node.elementwise("mod", node.add(position, margin), 2 * span)
+            position = node.sub(span - margin, node("abs", node.sub(phase, span)))
+        return position if padding_mode == "zeros" else node.clip(position, 0, length - 1)
+
+    taps = []
+    for axis, length in enumerate(x.shape.lens[2:]):
+        unit = node.add(node.at(grid, -1, -1 - axis), 1)
+        coordinate = node.sub(node.mul(unit, (length - 1 + 2 * margin) / 2), margin)
+        if mode == "cubic":
+            found = _taps(node, coordinate, mode)
+            taps.append([_Tap(brought_inside(p, length), weight) for p, weight in found])
+        else:
+            taps.append(_taps(node, brought_inside(coordinate, length), mode))
+    image = x if x.shape.dtype.is_float or mode == "nearest" else node.convert(x, grid.shape.dtype)
+    batch = node.iota(x.shape.lens[0], len(taps), DType.I32)
+    sampled = node.add(*_corners(node, image, batch, taps))
+    return node.convert(node.move_axis(sampled, -1, 1), x.shape.dtype)
+
+
+@converter("RoiAlign", widen=True)
+def roi_align(
+    node: Node,
+    x: Tensor,
+    regions: Tensor,
+    batches: Tensor,
+    *,
+    coordinate_transformation_mode: str = "",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Tensor:
+    """A loop visits one sample of every bin at a time, since their number may depend on data."""
+    default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
+    transformation = coordinate_transformation_mode or default
+    one_of("the transformation", transformation, "half_pixel", "output_half_pixel")
+    one_of("mode", mode, "avg", "max")
+    count, bins, dtype = regions.shape.lens[0], (output_height, output_width), x.shape.dtype
+    edges = node.sub(node.mul(regions, spatial_scale), 0.5 * (transformation == "half_pixel"))
+    starts, sizes, samples = [], [], []
+    for column, length in zip((1, 0), bins, strict=True):
+        low, high = (node.reshape(node.at(edges, 1, column + i), [count, 1, 1]) for i in (0, 2))
+        size = node.sub(high, low)
+        size = size if transformation == "half_pixel" else node.elementwise("max", size, 1)
+        starts.append(low)
+        sizes.append(node.div(size, length))
+        adaptive = node("relu", node("ceil", sizes[-1]))
+        samples.append(node.constant(sampling_ratio, dtype) if sampling_ratio > 0 else adaptive)
+    total = node.mul(*samples)
+
+    def step(inner: Node, index: Tensor, state: list[Tensor]) -> Step:
+        across = inner.convert(inner.elementwise("max", samples[1], 1), DType.I64)
+        sample = (inner.div(index, across), inner.elementwise("fmod", index, across))
+        taps = []
+        for axis, length in enumerate(x.shape.lens[2:]):
+            within = inner.div(inner.add(inner.convert(sample[axis], dtype), 0.5), samples[axis])
+            offset = inner.add(inner.iota(bins[axis], 1 - axis, dtype), within)
+            at = inner.add(starts[axis], inner.mul(offset, sizes[axis]))
+            near = inner.equal(inner.clip(at, -1, length), at)
+            taps.append(_taps(inner, inner.where(near, inner.clip(at, 0, length - 1), -2)))
+        corners = _corners(inner, x, inner.reshape(batches, [count, 1, 1]), taps)
+        value = inner.fold("add" if mode == "avg" else "max", [*corners, *state])
+        real = inner.less(inner.convert(index, dtype), total)
+        return Step([inner.where(inner.unsqueeze(real, -1), value, state[0])])
+
+    steps: Tensor | int = sampling_ratio**2
+    if sampling_ratio <= 0:
+        steps = node.convert(node.reduce("max", total, range(3)), DType.I64)
+    nothing = node.full([count, *bins, x.shape.lens[1]], 0 if mode == "avg" else -math.inf, dtype)
+    (pooled,), total = repeat(node, steps, [nothing], step).state, node.unsqueeze(total, -1)
+    pooled = node.where(
+        node.less(0, total), node.div(pooled, total) if mode == "avg" else pooled, 0
+    )
+    return node.move_axis(pooled, -1, 1)
+
+
+@converter("DeformConv", widen=True)
+def deformable_convolution(
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    (batch, channels, *lens), (filters, _, *kernel) = x.shape.lens, weights.shape.lens
+    axes = window_axes(
+        lens, kernel, *window_geometry(x, kernel, "NOTSET", pads, strides, dilations)
+    )
+    outputs, images = [axis.outputs for axis in axes], batch * offset_group
+    grid = np.indices([*kernel, *outputs]).reshape(2, len(axes), math.prod(kernel), -1)
+    offsets = node.reshape(offsets, [images, grid.shape[2], len(axes), grid.shape[3]])
+    taps = []
+    for i, axis in enumerate(axes):
+        plain = grid[0, i] * axis.dilation + grid[1, i] * axis.stride - axis.before
+        taps.append(
+            _taps(node, node.add(node.at(offsets, 2, i), node.constant(plain, x.shape.dtype)))
+        )
+    grouped = node.reshape(x, [images, channels // offset_group, *lens])
+    columns = node.add(*_corners(node, grouped, node.iota(images, 2), taps))
+    if mask:
+        columns = node.mul(columns, node.reshape(mask, [*columns.shape.lens[:3], 1]))
+    columns = node.reshape(node.move_axis(columns, -1, 1), [batch, group, -1, grid.shape[3]])
+    product = node.matmul(node.reshape(weights, [group, filters // group, -1]), columns)
+    return add_bias(node, node.reshape(product, [batch, filters, *outputs]), bias)

@@ -1,0 +1,70 @@
+"""Fourier transforms, as products with a matrix."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.onnx.constants import check_folded_size
+from dotfuse.dialects.onnx.node import Node, Tensor
+from dotfuse.dialects.onnx.registry import converter
+from dotfuse.dialects.operator import require
+
+_NOTE = "a product with a dense f64 matrix"
+
+
+def _transform(node: Node, x: Tensor, length: int, inverse: bool, onesided: bool) -> Tensor:
+    """Along axis -2. It sums in f64: a direct sum loses more digits than an FFT does."""
+    to_real, (given, parts) = inverse and onesided, x.shape.lens[-2:]
+    require(length > 0 and parts in (1, 2), "it needs a positive length, and real or complex data")
+    inputs = min(given, length // 2 + 1 if to_real else length)
+    outputs = length // 2 + 1 if onesided and not inverse else length
+    check_folded_size(inputs * outputs * 32)
+    turns = np.outer(np.arange(inputs), np.arange(outputs)) % length / length
+    factors = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
+    if to_real:
+        factors[1 : (length + 1) // 2] *= 2  # These bins stand for their mirror images too.
+    by_part = np.stack([factors, 1j * factors][:parts], 1)
+    matrix = np.stack([by_part.real] if to_real else [by_part.real, by_part.imag], -1)
+    rows = node.convert(node.regroup(node.slice(x, -2, 0, inputs), -2, 2), DType.F64)
+    product = node.matmul(rows, node.constant(matrix.reshape(inputs * parts, -1), DType.F64))
+    return node.convert(node.regroup(product, -1, 1, matrix.shape[2:]), x.shape.dtype)
+
+
+@converter("DFT", note=_NOTE)
+def fourier_transform(
+    node: Node,
+    x: Tensor,
+    length: Tensor | None = None,
+    given_axis: Tensor | None = None,
+    *,
+    axis: int | None = None,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Tensor:
+    default = -2 if node.opset >= 20 else 1
+    axis = node.integer(given_axis or (default if axis is None else axis), "axis")
+    natural = 2 * (x.shape.lens[axis] - 1) if inverse and onesided else x.shape.lens[axis]
+    size = node.integer(length or natural, "length")
+    result = _transform(node, node.move_axis(x, axis, -2), size, bool(inverse), bool(onesided))
+    return node.move_axis(result, -2, axis)
+
+
+@converter("STFT", note=_NOTE)
+def short_time_transform(
+    node: Node,
+    x: Tensor,
+    step: Tensor,
+    window: Tensor | None = None,
+    length: Tensor | None = None,
+    *,
+    onesided: int = 1,
+) -> Tensor:
+    x = node.unsqueeze(x, 2) if x.shape.rank == 2 else x
+    size = node.integer(length or (window.shape.elements if window else x.shape.lens[1]), "length")
+    starts = np.arange(0, x.shape.lens[1] - size + 1, node.integer(step, "step"))
+    check_folded_size(starts.size * size * 8)
+    frames = node.take(x, 1, starts[:, None] + np.arange(size))
+    if window:
+        frames = node.mul(frames, node.unsqueeze(window, 1))
+    return _transform(node, frames, size, False, bool(onesided))
