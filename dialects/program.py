@@ -14,6 +14,7 @@ from dotfuse.dialects.errors import CompilerError, InputError
 from dotfuse.dialects.evaluate import evaluate
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.lengths import trim_results
 from dotfuse.dialects.module import Module
 from dotfuse.dialects.protocols import Pass, Target
 from dotfuse.dialects.shape import Shape
@@ -56,7 +57,8 @@ class Program:
         self.check_valid()
         arguments = bind_arguments(self.get_parameter_shapes(), parameters or {})
         results = evaluate(self._main, arguments, self.context)
-        return [np.array(result, order="C") for result in results]
+        copies = [np.array(result, order="C") for result in results]
+        return trim_results(self.get_output_names(), copies)
 
     def apply(self, passes: Iterable[Pass], observe: PassObserver | None = None) -> None:
         """Runs passes in order, validating after each. `observe` is called after each too."""
