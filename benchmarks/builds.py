@@ -71,4 +71,6 @@ def compile_case(case: Case, build: Build, path: Path) -> None:
         df.quantize_int8(program, calibration=[case.inputs(seed=1)])
     if build.precision == "f16" or (build.precision == "int8" and build.target != "cpu"):
         df.quantize_fp16(program)
-    df.compile(program, build.target, portable=build.portable, tuning=build.tuning).save(path)
+    df.compile(
+        program, build.target, portable=build.portable, tuning=build.tuning, cache=False
+    ).save(path)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.results import Measure, Result, Times
-from benchmarks.workers import Call, Failed, Worker
+from benchmarks.workers import Call, Failed, Unavailable, Worker
 
 
 @dataclass(frozen=True)
@@ -215,10 +215,11 @@ class Contest:
         try:
             yield
         except Failed as failure:
-            runner.worker = None
-            runner.result.status, runner.result.reason = "failed", str(failure)
-            runner.result.traceback = "".join(getattr(failure, "__notes__", ()))
-            self._log(runner, f"failed: {str(failure).splitlines()[0][:200]}")
+            runner.worker, result = None, runner.result
+            result.status = "skipped" if isinstance(failure, Unavailable) else "failed"
+            result.reason = str(failure)
+            result.traceback = "".join(getattr(failure, "__notes__", ()))
+            self._log(runner, f"{result.status}: {result.reason.splitlines()[0][:120]}")
 
     def _log(self, runner: _Runner, message: str) -> None:
         elapsed = time.perf_counter() - self._started

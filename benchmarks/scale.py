@@ -133,7 +133,7 @@ def _compile_twice(
 
 def _run(name: str, arguments: Sequence[str], cache: Path, timeout: float) -> Cost:
     """Runs the dotfuse command, sampling the memory of its process and of the compiler's."""
-    environment = {**os.environ, "XDG_CACHE_HOME": str(cache.resolve())}
+    environment = {**os.environ, "DOTFUSE_CACHE_DIR": str(cache / "cache")}
     peak = private = 0
     with tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()

@@ -16,6 +16,10 @@ class Failed(Exception):
     """The worker raised, died or ran out of time."""
 
 
+class Unavailable(Failed):
+    """Raised in a worker whose engine has no device here."""
+
+
 @dataclass(frozen=True)
 class Call:
     """A class or function named as `module:name`, so that only the worker pays for the import."""
@@ -80,6 +84,8 @@ def _serve(pipe: Connection) -> None:
                 else:
                     method, arguments = request
                     answer = getattr(served, method)(*arguments)
+            except Unavailable as error:
+                answer = error
             except Exception as error:
                 answer = Failed(f"{type(error).__name__}: {error}")
                 answer.add_note(traceback.format_exc())

@@ -10,6 +10,7 @@ import onnx
 
 from benchmarks.catalog import ModelCase
 from benchmarks.contestants.base import Contestant
+from benchmarks.workers import Unavailable
 from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.files import write_atomically
 
@@ -22,7 +23,7 @@ class Vulkan(Contestant):
     def __init__(self, case: ModelCase, param: Path) -> None:
         super().__init__()
         if ncnn.get_gpu_count() == 0:
-            raise RuntimeError("ncnn finds no Vulkan device")
+            raise Unavailable("ncnn finds no Vulkan device")
         self.device = ncnn.get_gpu_info(ncnn.get_default_gpu_index()).device_name()
         self._images = case.inputs()["images"]
         self._net = ncnn.Net()

@@ -6,6 +6,7 @@ import onnxruntime as ort
 
 from benchmarks.catalog import ModelCase
 from benchmarks.contestants.base import Contestant
+from benchmarks.workers import Unavailable
 from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.files import write_atomically
 
@@ -40,7 +41,7 @@ class WebGpu(_Session):
         ort.register_execution_provider_library("webgpu", plugin.get_library_path())
         devices = [device for device in ort.get_ep_devices() if device.ep_name == name]
         if not devices:
-            raise RuntimeError("no GPU is listed; try ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1")
+            raise Unavailable("no GPU is listed; try ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1")
         options = ort.SessionOptions()
         options.add_provider_for_devices(devices[:1], {})
         super().__init__(case, model, options)

@@ -13,6 +13,7 @@ from benchmarks.contestants.cupti import profile_kernels
 from benchmarks.dot_cases import DotCase
 from benchmarks.networks import seeded
 from benchmarks.results import Kernel, Measure
+from benchmarks.workers import Unavailable
 from dotfuse.dialects.dtypes import Array
 from dotfuse.runtime.timing import time_calls
 
@@ -20,9 +21,13 @@ _IN_FLIGHT = 16
 
 
 class _Graph(Contestant):
-    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Array]) -> None:
+    def __init__(self) -> None:
         super().__init__()
+        if not torch.cuda.is_available():
+            raise Unavailable("torch finds no GPU")
         self.device = torch.cuda.get_device_name()
+
+    def _capture(self, function: Callable[..., Tensor], inputs: Sequence[Array]) -> None:
         self._host_inputs = [torch.from_numpy(x) for x in inputs]
         self._inputs = [x.cuda() for x in self._host_inputs]
         self._graph = torch.cuda.CUDAGraph()
@@ -64,6 +69,7 @@ class Compiled(_Graph):
     """Takes and gives f32 as dotfuse's f16 build does, with the conversions inside the graph."""
 
     def __init__(self, case: ModelCase) -> None:
+        super().__init__()
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(case.work.resolve() / "inductor"))
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
         torch.backends.cudnn.benchmark = True
@@ -73,19 +79,20 @@ class Compiled(_Graph):
         def forward(*inputs: Tensor) -> Tensor:
             return network(*map(_prepare_input, inputs)).float()
 
-        super().__init__(torch.compile(forward, dynamic=False), list(case.inputs().values()))
+        self._capture(torch.compile(forward, dynamic=False), list(case.inputs().values()))
 
 
 class CublasLt(_Graph):
     """Always f16, on the values that a quantized case's operands stand for."""
 
     def __init__(self, case: DotCase) -> None:
+        super().__init__()
         real_a, real_b, real_bias = case.real_operands()
         # Sharing the scale keeps both of the int8 case's operands within f16's normal range.
         share = 128 if case.kind == "int8" else 1
         bias = torch.from_numpy(real_bias).cuda().half()
         weights = torch.from_numpy(real_b * share).cuda().half().t().contiguous()  # As nn.Linear.
-        super().__init__(
+        self._capture(
             lambda a: torch._addmm_activation(bias, a, weights.t()),
             [(real_a / share).astype("float16")],
         )

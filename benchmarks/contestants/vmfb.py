@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-import dotfuse as df
 from benchmarks.builds import Case
 from benchmarks.contestants.base import Contestant, Timer
 from benchmarks.results import Kernel, Measure
 from dotfuse.dialects.dtypes import Array
 from dotfuse.runtime import timing
+from dotfuse.runtime.executable import load
 
 _PROFILE_SECONDS = 0.3
 
@@ -16,7 +16,7 @@ class Loaded(Contestant):
     def __init__(self, case: Case, path: Path, threads: int | None, will_profile: bool) -> None:
         self._inputs = case.inputs()
         super().__init__()
-        self._executable = df.load(path, threads=threads)
+        self._executable = load(path, threads=threads)
         self._api, self.device = self._executable.device.api, self._executable.device.name
         dispatches = timing.dispatches(self._executable)
         self.dispatches = None if dispatches is None else len(dispatches)
