@@ -43,12 +43,23 @@ class Output:
 
 
 @dataclass(frozen=True)
+class MlirOpRecord:
+    """Which nodes of the model an `mlir_op` computes, and which dispatches it became."""
+
+    name: str
+    root: str
+    origin: tuple[str, ...]
+    dispatches: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Specialization:
     """One exported function: the model at one set of input shapes."""
 
     function: str
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
+    mlir_ops: tuple[MlirOpRecord, ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.input_shapes) != len(self.inputs):
