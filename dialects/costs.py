@@ -1,0 +1,45 @@
+"""The least work that an instruction needs, which turns a time into a rate."""
+
+from __future__ import annotations
+
+import math
+
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.elementwise import Elementwise
+from dotfuse.dialects.ops.linear import Convolution, Dot
+from dotfuse.dialects.ops.networks import Attention
+from dotfuse.dialects.ops.reductions import Reduce
+from dotfuse.dialects.ops.windows import Pooling
+
+
+def operation_count(instruction: Instruction) -> int:
+    """Arithmetic operations, those of a submodule included. A multiply-add is two."""
+    inputs, elements = [value.shape for value in instruction.inputs], instruction.shape.elements
+    match instruction.op:
+        case Dot():
+            return 2 * elements * inputs[0].lens[-1]
+        case Convolution():
+            return 2 * elements * math.prod(inputs[1].lens[1:])
+        case Attention():
+            return 2 * inputs[1].lens[-2] * (inputs[0].elements + elements)
+        case Pooling(lengths=lengths):
+            return elements * math.prod(lengths)
+        case Reduce():
+            return inputs[0].elements
+        case Elementwise():
+            return elements
+    return sum(operation_count(inner) for module in instruction.modules for inner in module)
+
+
+def byte_count(instruction: Instruction) -> int:
+    """Bytes that a fused group reads and writes. A slice or a gather reads only what it takes."""
+    total = instruction.shape.bytes
+    for parameter in instruction.modules[0].bound_parameters:
+        taken = sum(
+            user.shape.bytes
+            if user.name in ("slice", "gather") and user.inputs[0] is parameter
+            else parameter.shape.bytes
+            for user in parameter.users
+        )
+        total += min(taken, parameter.shape.bytes)
+    return total
