@@ -144,15 +144,15 @@ class Assembly:
     def _loop(
         self, value: Instruction, carried: int, flag: ir.Value, *inputs: ir.Value
     ) -> list[ir.Value]:
-        first, kinds = _holds(flag), [x.type for x in inputs[:carried]]
-        loop = scf.WhileOp(kinds, [first, *inputs[:carried]])
-        with ir.InsertionPoint(test := loop.before.blocks.append(first.type, *kinds)):
-            going, *state = test.arguments
-            scf.condition(going, state)
+        initial = [_holds(flag), *inputs[:carried]]
+        kinds = [x.type for x in initial]
+        loop = scf.WhileOp(kinds, initial)
+        with ir.InsertionPoint(test := loop.before.blocks.append(*kinds)):
+            scf.condition(test.arguments[0], list(test.arguments))
         with ir.InsertionPoint(body := loop.after.blocks.append(*kinds)):
-            flag, *state = self._emit(value.modules[0], [*body.arguments, *inputs[carried:]])
+            flag, *state = self._emit(value.modules[0], [*body.arguments[1:], *inputs[carried:]])
             scf.yield_([_holds(flag), *state])
-        return list(loop.results)
+        return list(loop.results[1:])
 
     def _new_symbol(self, name: str) -> str:
         symbol = symbol_for(name)

@@ -9,25 +9,29 @@ and generates code. The third gets the replay functions too, and writes the file
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
+from dotfuse.dialects.instruction import Instruction
 from dotfuse.lowering.tensors import parts_of
 from dotfuse.lowering.weights import embed, externalize
 from dotfuse.pipelines.iree import command_line, iree_compile, write_module
 from dotfuse.pipelines.iree_target import flags_for
-from dotfuse.pipelines.lowered import Lowered
+from dotfuse.pipelines.lowered import Lowered, mlir_ops
 from dotfuse.pipelines.parameters import write_archive
 from dotfuse.pipelines.replay import add_replays
-from dotfuse.runtime.signature import Signature, needs_of
+from dotfuse.runtime.signature import MlirOpRecord, Signature, needs_of
 
 Progress: TypeAlias = Callable[[str], None]
 
 EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
 """More bytes of weights go beside the file, since IREE needs thrice their size to embed them."""
+# Loops become branches, since IREE's stream phase crashes on an scf.while that carries tensors.
+_FLATTEN = "builtin.module(inline{default-pipeline=},symbol-dce,util.func(convert-scf-to-cf))"
 _BYTECODE = "--emit-mlir-bytecode"
 
 
@@ -45,12 +49,11 @@ class Build:
         formed = self.run(source, "formed.mlirbc", "--compile-to=flow", _BYTECODE)
         with ir.Context(), ir.Location.unknown():
             module = ir.Module.parse(formed.read_bytes())
-            functions, dispatched = _functions(module), {}
-            for name in set(self.lowered.assembly.functions.values()) & set(functions):
-                dispatched[name] = _dispatched_in(functions[name])
-                del functions[name].attributes["inlining_policy"]
-            inline = "builtin.module(inline{default-pipeline=},symbol-dce)"
-            PassManager.parse(inline).run(module.operation)
+            portable = set(self.lowered.assembly.functions.values())
+            dispatched = {
+                name: _open_up(op) for name, op in _functions(module).items() if name in portable
+            }
+            PassManager.parse(_FLATTEN).run(module.operation)
             _put_globals_first(module)
             _reflect(module, "main", _signature(self.lowered, dispatched).reflection())
         return module
@@ -93,7 +96,19 @@ def _signature(lowered: Lowered, dispatched: Mapping[str, list[str]]) -> Signatu
     modules = (module for program in lowered.programs for module in program.modules)
     types = {part.dtype for module in modules for x in module for part in parts_of(x.shape)}
     needs = tuple(needs_of(device, types) for device in lowered.settings.devices)
-    return Signature(tuple(lowered.entries), needs, _has_large_weights(lowered))
+
+    def record(op: Instruction) -> MlirOpRecord:
+        function = lowered.assembly.functions.get(op, "")
+        names = lowered.assembly.kernels.get(op) or dispatched.get(function, ())
+        return MlirOpRecord(
+            op.modules[0].name, op.op.attributes()["op"].name, op.origin, tuple(names)
+        )
+
+    entries = tuple(
+        replace(entry, mlir_ops=tuple(map(record, mlir_ops(program))))
+        for entry, program in zip(lowered.entries, lowered.programs, strict=True)
+    )
+    return Signature(entries, needs, _has_large_weights(lowered))
 
 
 def _functions(module: ir.Module) -> dict[str, ir.OpView]:
@@ -110,12 +125,17 @@ def _put_globals_first(module: ir.Module) -> None:
             op.move_before(first)
 
 
-def _dispatched_in(function: ir.OpView) -> list[str]:
+def _open_up(function: ir.OpView) -> list[str]:
+    """Removes what kept a portable function's dispatches apart, and gives their names."""
+    del function.attributes["inlining_policy"]
     names = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
         if op.name == "flow.dispatch":
             names.append(op.attributes["entry_points"][0].value[-1])
+        elif op.name == "util.optimization_barrier":
+            op.result.replace_all_uses_with(op.operands[0])
+            op.erase()
         return ir.WalkResult.ADVANCE
 
     function.operation.walk(visit)

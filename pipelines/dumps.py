@@ -70,7 +70,7 @@ class Dump:
         text = format_program(program, origins=True)
         if text != self._graph:
             self._graph = text
-            self._write(self._next(f"{symbol_for(name)}.txt"), text)
+            self._write(self._next(f"{symbol_for(name)}.dfir"), text)
 
     def after_pass(self, applied: Pass, program: Program) -> None:
         self.graph(applied.name, program)

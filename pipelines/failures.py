@@ -56,7 +56,7 @@ def _write_reproducer(lowered: Lowered, error: IreeError) -> Path:
     folder = Path(tempfile.mkdtemp(prefix="dotfuse-failure-"))
     command = command_line("module.mlir", flags_for(lowered.settings.device), "module.vmfb")
     files = {
-        "program.txt": format_program(lowered.program, origins=True),
+        "program.dfir": format_program(lowered.program, origins=True),
         "module.mlir": lowered.mlir,
         "reproduce.sh": f"{command}\n",
         "iree.log": error.log,

@@ -95,15 +95,16 @@ def _factor(group: Group, value: Instruction) -> Reader:
 
 
 def _operand(group: Group, value: Instruction) -> ir.Value:
-    """A tensor that IREE can contract: bf16 and fp8 are f32 unless a matrix instruction has them."""
+    """What IREE can contract: bf16 and fp8 become f32, unless a matrix instruction has them."""
     dtype = value.shape.dtype
-    stored = group.tensor(value)
+    stored = group.operand(value)
     if storage_type(dtype) == native_type(dtype):
         return stored
     if has_matrix_instruction(group.device, dtype):
         return bitcast(stored, native_type(dtype))
     with Loops(value.shape.lens) as loops:
-        return loops.collect([Held(stored, dtype)(loops, loops.index).value])[0]
+        (widened,) = loops.collect([Held(stored, dtype)(loops, loops.index).value])
+    return group.apart(widened)
 
 
 def has_matrix_instruction(device: Device, dtype: DType) -> bool:

@@ -12,7 +12,6 @@ from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.builtins import Literal, Parameter, Return
 from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.module import Module
@@ -64,6 +63,7 @@ class _Body:
     def __init__(self, group: Group, module: Module) -> None:
         self.group, self.module = group, module
         self.tuples: dict[Instruction, list[Reader]] = {}
+        self.reduces = any(isinstance(found.op, Reduce | ArgExtreme | Pooling) for found in module)
         # IREE makes one dispatch of separate ops only if they form a plain chain.
         chained = Parameter | Literal | Return | Contraction | MultiBroadcast | Reshape | Transpose
         self.is_chain = (
@@ -98,12 +98,7 @@ class _Body:
         if isinstance(value.op, Literal):
             return Held(arith.ConstantOp(dense_attribute(value.op.value), None).result, dtype)
         if isinstance(value.op, Reshape):
-            (x,) = value.inputs
-            exact = group.existing_tensor(x, dtype) is not None or all(
-                isinstance(user.op, Return | Contraction | Reshape) for user in value.users
-            )
-            held = DType.F32 if dtype.is_narrow_float and not exact else dtype
-            return Held(reshape(group.tensor(x, held), value.shape.lens), held)
+            return self._reshape(value)
         if (custom := registry.lowering_of(value.op)) is not None:
             results = custom(value.op, *map(group.tensor, value.inputs))
             return _held(value.shape, _checked(value, results))
@@ -111,6 +106,13 @@ class _Body:
             if kind in ROOTS:
                 return ROOTS[kind](group, value)
         raise registry.missing(value.op)
+
+    def _reshape(self, value: Instruction) -> Held:
+        (x,), group = value.inputs, self.group
+        held = group.readers.get(x)
+        if not isinstance(held, Held):
+            held = Held(group.operand(x) if self.reduces else group.tensor(x), x.shape.dtype)
+        return Held(reshape(held.tensor, value.shape.lens), held.dtype)
 
 
 def _simplified(module: Module) -> Module:

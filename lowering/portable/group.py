@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 import numpy as np
 from iree.compiler import ir
+from iree.compiler.dialects import util
 
 from dotfuse.dialects.builtins import Literal
 from dotfuse.dialects.device import Device
@@ -59,6 +60,20 @@ class Group:
         dtype = dtype or value.shape.dtype
         return self.existing_tensor(value, dtype) or self.compute([value], [dtype])[0]
 
+    def operand(self, value: Instruction, dtype: DType | None = None) -> ir.Value:
+        """Like `tensor`, for an op that reads it other than element by element."""
+        dtype = dtype or value.shape.dtype
+        return self.existing_tensor(value, dtype) or self.apart(self.tensor(value, dtype))
+
+    def apart(self, computed: ir.Value) -> ir.Value:
+        """Keeps a tensor out of the dispatch that reads it, on Vulkan.
+
+        There IREE would compute it into workgroup memory, and read it back with no barrier.
+        """
+        if self.device.api != "vulkan":
+            return computed
+        return util.optimization_barrier([computed.type], [computed])
+
     def existing_tensor(self, value: Instruction, dtype: DType) -> ir.Value | None:
         held = self.readers.get(value)
         return held.tensor if isinstance(held, Held) and held.dtype is dtype else None
@@ -71,6 +86,9 @@ class Group:
         with Loops(lens) as loops:
             elements = [self.read(loops, value, loops.index) for value in values]
             return loops.collect(list(map(_stored, elements, dtypes)))
+
+    def reader(self, value: Instruction) -> Reader:
+        return lambda loops, index: self.read(loops, value, index)
 
     def read(self, loops: Loops, value: Instruction, index: Index) -> Number:
         """One element in its register type. Each element that it needs is emitted once a nest."""

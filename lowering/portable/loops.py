@@ -81,7 +81,7 @@ class Loops:
     def value_of(self, position: Position) -> ir.Value:
         total = None if position.terms and not position.offset else _index(position.offset)
         for term, factor in position.terms:
-            value = linalg.index(term) if isinstance(term, int) else term
+            value = linalg.IndexOp(term).result if isinstance(term, int) else term
             value = value if factor == 1 else arith.muli(value, _index(factor))
             total = value if total is None else arith.addi(total, value)
         return total

@@ -19,7 +19,8 @@ from dotfuse.lowering.number import Number
 from dotfuse.lowering.portable.group import Group, Held, Reader, nearest_inside
 from dotfuse.lowering.portable.loops import Index, Loops
 
-COMBINERS: dict[str, Callable[[Number, Number], Number]] = {
+_LONGEST_FOLD, _PARTIAL_FOLD = 16384, 512
+_COMBINERS: dict[str, Callable[[Number, Number], Number]] = {
     "sum": operator.add,
     "mean": operator.add,
     "prod": operator.mul,
@@ -58,7 +59,10 @@ def lower_reduce(group: Group, reduction: Instruction) -> Reader:
     if count == 0:
         nothing = math.nan if op.kind == "mean" and dtype.is_float else identity_of(op.kind, dtype)
         return lambda loops, index: Number(scalar.constant(nothing, dtype))
-    totals = sums_as(reduction, _fold(group, x, axes, op.kind))
+    identity = identity_of(op.kind, dtype)
+    totals = sums_as(
+        reduction, _fold(group, group.reader(x), x.shape.lens, axes, op.kind, identity)
+    )
 
     def read(loops: Loops, index: Index) -> Number:
         total = totals(loops, _without(index, axes))
@@ -74,14 +78,19 @@ def lower_arg_extreme(group: Group, search: Instruction) -> Reader:
     op, (x,) = search.op, search.inputs
     assert isinstance(op, ArgExtreme)
     axis = x.shape.axis(op.axis)
-    extremes = _fold(group, x, [axis], op.name.removeprefix("arg"))
+    read, extreme = group.reader(x), op.name.removeprefix("arg")
+    extremes = _fold(
+        group, read, x.shape.lens, [axis], extreme, identity_of(extreme, x.shape.dtype)
+    )
     kind, missing = ("max", -1) if op.select_last_index else ("min", x.shape.lens[axis])
-    with Loops(x.shape.lens) as loops:
-        element = for_summing(group.read(loops, x, loops.index))
-        found = element.equals(Number(loops.load(extremes, _without(loops.index, [axis]))))
+
+    def place_if_extreme(loops: Loops, index: Index) -> Number:
+        element = for_summing(read(loops, index))
+        found = element.equals(Number(loops.load(extremes, _without(index, [axis]))))
         found = found | element.is_nan() if element.is_float else found
-        place = loops.number_of(loops.index[axis]).where(~found, missing)
-        places = Held(loops.fold(place, [axis], missing, COMBINERS[kind]), DType.I32)
+        return loops.number_of(index[axis]).where(~found, missing)
+
+    places = Held(_fold(group, place_if_extreme, x.shape.lens, [axis], kind, missing), DType.I32)
     return lambda loops, index: places(loops, _without(index, [axis])).to_integer(64)
 
 
@@ -95,10 +104,8 @@ def lower_pooling(group: Group, pooling: Instruction) -> Reader:
         batch, *outputs, channel = loops.index[:rank]
         window = zip(outputs, loops.index[rank:], axes, strict=True)
         under = (o * a.stride + tap * a.dilation + -a.before for o, tap, a in window)
-        nearest, inside = nearest_inside(loops, (batch, *under, channel), x.shape.lens)
-        element = for_summing(group.read(loops, x, nearest))
-        element = element if inside is None else element.where(~inside, nothing)
-        folded = loops.fold(element, range(rank, len(loops.lens)), nothing, COMBINERS[kind])
+        element = _read_or(nothing, loops, group.reader(x), (batch, *under, channel), x.shape.lens)
+        folded = loops.fold(element, range(rank, len(loops.lens)), nothing, _COMBINERS[kind])
     totals = sums_as(pooling, folded)
     if op.mode == "max":
         return totals
@@ -121,10 +128,35 @@ def lower_pooling(group: Group, pooling: Instruction) -> Reader:
     return average
 
 
-def _fold(group: Group, x: Instruction, axes: Sequence[int], kind: str) -> ir.Value:
-    with Loops(x.shape.lens) as loops:
-        element = for_summing(group.read(loops, x, loops.index))
-        return loops.fold(element, axes, identity_of(kind, x.shape.dtype), COMBINERS[kind])
+def _fold(
+    group: Group, read: Reader, lens: Sequence[int], axes: Sequence[int], kind: str, nothing: float
+) -> ir.Value:
+    """A long reduction goes in stages: one thread would be slow, and its f32 sum inexact."""
+    lens = list(lens)
+    while math.prod(lens[axis] for axis in axes) > _LONGEST_FOLD:
+        axis = max(axes, key=lens.__getitem__)
+        whole, part = tuple(lens), min(lens[axis], _PARTIAL_FOLD)
+        lens[axis] = -(-lens[axis] // part)
+        with Loops([*lens, part]) as loops:
+            *index, step = loops.index
+            index[axis] = step if lens[axis] == 1 else index[axis] * part + step
+            element = _read_or(nothing, loops, read, tuple(index), whole)
+            partial = loops.fold(element, [len(lens)], nothing, _COMBINERS[kind])
+        read = Held(group.apart(partial), _dtype_of(element))
+    with Loops(lens) as loops:
+        return loops.fold(for_summing(read(loops, loops.index)), axes, nothing, _COMBINERS[kind])
+
+
+def _read_or(
+    nothing: float, loops: Loops, read: Reader, index: Index, lens: Sequence[int]
+) -> Number:
+    nearest, inside = nearest_inside(loops, index, lens)
+    element = for_summing(read(loops, nearest))
+    return element if inside is None else element.like(nothing).where(inside, element)
+
+
+def _dtype_of(element: Number) -> DType:
+    return DType.of(f"{'f' if element.is_float else 'i' if element.signed else 'u'}{element.width}")
 
 
 def _without(index: Index, axes: Sequence[int]) -> Index:

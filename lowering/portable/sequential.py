@@ -38,7 +38,7 @@ def lower_scan(group: Group, scan: Instruction) -> Reader:
     start = filled(lens[:axis] + lens[axis + 1 :], splat(0, element))
     sums, _ = linalg_ext(
         "scan",
-        terms,
+        [group.apart(terms[0])],
         [empty(lens, element), start],
         lambda total, term: (Number(total) + Number(term)).value,
         dimension=_i64(axis),
@@ -65,8 +65,10 @@ def lower_topk(group: Group, topk: Instruction) -> list[Reader]:
         filled(lens, splat(last, storage_type(dtype))),
         filled(lens, splat(_NO_INDEX, storage_type(DType.I32))),
     ]
-    _, found = linalg_ext("topk", [group.tensor(x, dtype)], outputs, precedes, dimension=_i64(axis))
-    places, source = Held(found, DType.I32), Held(group.tensor(x), x.shape.dtype)
+    _, found = linalg_ext(
+        "topk", [group.operand(x, dtype)], outputs, precedes, dimension=_i64(axis)
+    )
+    places, source = Held(found, DType.I32), Held(group.operand(x), x.shape.dtype)
     return [
         lambda loops, index: source(loops, _with(index, axis, position_at(places(loops, index)))),
         lambda loops, index: places(loops, index).to_integer(64),
@@ -78,7 +80,7 @@ def lower_scatter(group: Group, scatter: Instruction) -> Reader:
     assert isinstance(op, Scatter)
     dtype = data.shape.dtype
     if not updates.shape.elements:
-        return Held(group.tensor(data), dtype)
+        return Held(group.operand(data), dtype)
     held = DType.F32 if dtype.is_narrow_float and op.reduction != "none" else dtype
     with Loops([*indices.shape.lens, 1]) as loops:
         row = row_number(group.read(loops, indices, loops.index[:1]), data.shape.lens[0])
@@ -94,8 +96,8 @@ def lower_scatter(group: Group, scatter: Instruction) -> Reader:
 
     (result,) = linalg_ext(
         "scatter",
-        [group.tensor(updates, held), *rows],
-        [group.tensor(data, held)],
+        [group.operand(updates, held), group.apart(rows[0])],
+        [group.operand(data, held)],
         combine,
         dimension_map=ir.DenseI64ArrayAttr.get([0]),
         unique_indices=ir.BoolAttr.get(False),
