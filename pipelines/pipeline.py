@@ -9,15 +9,34 @@ from dotfuse.pipelines.passes import PASSES
 _TIDY = ("simplify", "eliminate_common_subexpression")
 
 
-def _passes(*names: str) -> list[Pass]:
+def named_passes(*names: str) -> list[Pass]:
     return [PASSES[name]() for name in names]
+
+
+def canonical_passes() -> list[Pass]:
+    """What is best done at full precision, and so comes before any quantization."""
+    return named_passes(
+        *("expand_composites", *_TIDY),
+        *("fuse_attention", "fold_into_convolutions", "collapse_dots", "simplify_qdq"),
+        "eliminate_common_subexpression",
+    )
 
 
 def optimization_passes(device: Device | None = None) -> list[Pass]:
     """From any valid program to primitives on tensors, in the form that kernels want."""
-    return _passes("expand_composites", *_TIDY, "channels_last", *_TIDY)
+    on_gpu = device is not None and device.api != "cpu"
+    return canonical_passes() + named_passes(
+        *("channels_last", *_TIDY),
+        # Again, for the pads and scales that a transpose kept from their convolution.
+        "fold_into_convolutions",
+        *(["widen_thin_convolutions"] if on_gpu else []),
+        *("sink_reshapes", "eliminate_common_subexpression", "merge_dots"),
+        *("narrow_storage", "eliminate_common_subexpression"),
+    )
 
 
 def fusion_passes(device: Device | None = None) -> list[Pass]:
     """From an optimized program to one in which all that computes or moves data is an `mlir_op`."""
-    return _passes("fuse_pointwise", "fuse_mlir", "wrap_roots", "fuse_reduce", "wrap_remaining")
+    return named_passes(
+        "fuse_pointwise", "fuse_mlir", "wrap_roots", "fuse_reduce", "wrap_remaining"
+    )

@@ -3,14 +3,20 @@
 from collections.abc import Callable
 
 from dotfuse.dialects.protocols import Pass
+from dotfuse.pipelines.passes.attention import fuse_attention
 from dotfuse.pipelines.passes.cleanup import DeadCodeElimination, EliminateCommonSubexpression
+from dotfuse.pipelines.passes.convolutions import fold_into_convolutions, widen_thin_convolutions
+from dotfuse.pipelines.passes.dots import MergeDots, collapse_dots
 from dotfuse.pipelines.passes.expand_composites import expand_composites
 from dotfuse.pipelines.passes.fusion.pointwise import FusePointwise
 from dotfuse.pipelines.passes.fusion.reduce import FuseReduce
 from dotfuse.pipelines.passes.fusion.remaining import WrapRemaining
 from dotfuse.pipelines.passes.fusion.roots import FuseMlir, WrapRoots
 from dotfuse.pipelines.passes.layout import channels_last
+from dotfuse.pipelines.passes.narrow_storage import narrow_storage
 from dotfuse.pipelines.passes.simplify import simplify, simplify_views
+from dotfuse.pipelines.passes.simplify_qdq import rewrite_quantization, simplify_qdq
+from dotfuse.pipelines.passes.sink_reshapes import sink_reshapes
 
 _FACTORIES: tuple[Callable[..., Pass], ...] = (
     DeadCodeElimination,
@@ -18,7 +24,16 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     expand_composites,
     simplify,
     simplify_views,
+    fuse_attention,
+    fold_into_convolutions,
+    collapse_dots,
+    simplify_qdq,
+    rewrite_quantization,
     channels_last,
+    widen_thin_convolutions,
+    sink_reshapes,
+    MergeDots,
+    narrow_storage,
     FusePointwise,
     FuseMlir,
     WrapRoots,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -83,6 +83,10 @@ def constant_along(value: Instruction, axis: int) -> Array | None:
     if array is None or array.size != array.shape[axis]:
         return None
     return np.broadcast_to(array.reshape(-1), (length,))
+
+
+def origins(instructions: Iterable[Instruction]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for found in instructions for name in found.origin))
 
 
 def either_order(instruction: Instruction) -> Iterator[tuple[Instruction, Instruction]]:

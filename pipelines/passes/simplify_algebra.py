@@ -11,7 +11,7 @@ from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Convert, Where
 from dotfuse.dialects.ops.reductions import Reduce
-from dotfuse.pipelines.passes.matching import either_order, number_of
+from dotfuse.pipelines.passes.matching import either_order, is_constant, number_of, varying_lens
 from dotfuse.pipelines.passes.rewrite import Replacement, rule
 
 _NEUTRAL = {
@@ -43,6 +43,21 @@ def drop_neutral_operand(root: Instruction, build: Builder) -> Replacement:
         if number_of(other) == _NEUTRAL[root.name]:
             return x
     return None
+
+
+@rule("add", "sub")
+def merge_integer_offsets(root: Instruction, build: Builder) -> Replacement:
+    """(x - a) + b -> x - (a - b), for integer constants a and b"""
+    inner, b = root.inputs
+    if not root.shape.dtype.is_integer or inner.name not in ("add", "sub") or inner.user_count > 1:
+        return None
+    x, a = inner.inputs
+    if is_constant(x) or not (is_constant(a) and is_constant(b)):
+        return None
+    lens = np.broadcast_shapes(varying_lens(a), varying_lens(b))
+    if lens not in (varying_lens(a), varying_lens(b)):
+        return None  # A row and a column would make a whole matrix.
+    return build(inner.op, x, build("add" if root.name == inner.name else "sub", a, b))
 
 
 @rule("pow")
@@ -89,6 +104,7 @@ def normalize_reduction(root: Instruction, build: Builder) -> Replacement:
 
 ALGEBRA_RULES = (
     drop_neutral_operand,
+    merge_integer_offsets,
     square_by_multiplying,
     choose_by_constant,
     merge_converts,

@@ -13,6 +13,7 @@ from dotfuse.dialects.ops.nested import MlirOp, Pointwise
 from dotfuse.pipelines.passes.cleanup import erase_if_dead
 from dotfuse.pipelines.passes.expand_composites import inline_pointwise
 from dotfuse.pipelines.passes.fusion.group import Group
+from dotfuse.pipelines.passes.matching import origins
 
 
 class ModuleNames:
@@ -41,10 +42,6 @@ class ModuleNames:
 
 def in_order(instructions: Iterable[Instruction]) -> list[Instruction]:
     return sorted(instructions, key=lambda instruction: instruction.position)
-
-
-def origins(instructions: Iterable[Instruction]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for found in instructions for name in found.origin))
 
 
 class _Body:

@@ -11,9 +11,9 @@ from dotfuse.dialects.module import Module, parameter_name
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.nested import Pointwise
 from dotfuse.pipelines.passes.cleanup import ensure_return, erase_if_dead, remove_dead_code
-from dotfuse.pipelines.passes.fusion.outline import ModuleNames, origins
-from dotfuse.pipelines.passes.fusion.traits import is_load
-from dotfuse.pipelines.passes.matching import scalar_of
+from dotfuse.pipelines.passes.fusion.outline import ModuleNames
+from dotfuse.pipelines.passes.fusion.traits import is_load, is_store
+from dotfuse.pipelines.passes.matching import origins, scalar_of
 
 # Small enough that any one `pointwise` fits in an `mlir_op` beside its root.
 _MAX_INPUTS = 10
@@ -65,7 +65,8 @@ def _host(instruction: Instruction, owner: dict[Instruction, _Expression]) -> li
     users = instruction.users
     hosts = {owner.get(user) for user in users}
     stored_narrow = instruction.shape.dtype is not DType.BOOL and any(map(is_load, users))
-    return [] if len(hosts) > 1 or stored_narrow else [host for host in hosts if host]
+    ends = len(hosts) > 1 or stored_narrow or is_store(instruction)
+    return [] if ends else [host for host in hosts if host]
 
 
 def _outline(module: Module, steps: list[Instruction], name: str) -> None:

@@ -12,19 +12,20 @@ from dotfuse.dialects.ops.elementwise import DequantizeLinear
 from dotfuse.dialects.ops.linear import Convolution, Dot
 from dotfuse.dialects.ops.nested import Pointwise
 from dotfuse.dialects.ops.networks import Attention
-from dotfuse.dialects.ops.views import Reshape, Transpose
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.pipelines.passes.cleanup import ensure_return, remove_dead_code
 from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS, MAX_STEPS, Group, Path, Sweep
-from dotfuse.pipelines.passes.fusion.outline import ModuleNames, in_order, origins, outline
+from dotfuse.pipelines.passes.fusion.outline import ModuleNames, in_order, outline
 from dotfuse.pipelines.passes.fusion.traits import (
     ROOTS,
     is_pointwise,
     is_scalar_literal,
+    is_store,
     loads_directly,
     rejection,
     steps_of,
 )
-from dotfuse.pipelines.passes.matching import source_of, strides_through, view_chain
+from dotfuse.pipelines.passes.matching import origins, source_of, strides_through, view_chain
 
 _ATTENTION_BIAS = 3
 
@@ -115,7 +116,8 @@ def _outline(
     module: Module, group: Group, name: str, input_names: dict[Instruction, str]
 ) -> Instruction:
     def allows(value: Instruction, paths: set[Path]) -> bool:
-        return is_pointwise(value) and paths == {()} and rejection(value) is None
+        in_place = all(isinstance(x.op, MultiBroadcast | Reshape) for path in paths for x in path)
+        return is_pointwise(value) and in_place and not is_store(value) and not rejection(value)
 
     # A name follows its input back through the views that move inside.
     input_names = {source_of(value): wanted for value, wanted in input_names.items()}

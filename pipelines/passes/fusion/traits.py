@@ -5,7 +5,13 @@ from __future__ import annotations
 from dotfuse.dialects.builtins import Parameter, Return
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear, Elementwise, TableOp
+from dotfuse.dialects.ops.elementwise import (
+    Convert,
+    DequantizeLinear,
+    Elementwise,
+    QuantizeLinear,
+    TableOp,
+)
 from dotfuse.dialects.ops.linear import Contraction, Dot
 from dotfuse.dialects.ops.movement import Concat, Gather, Pad
 from dotfuse.dialects.ops.nested import Pointwise
@@ -50,6 +56,16 @@ def is_load(instruction: Instruction) -> bool:
     if isinstance(steps[0].op, Convert) and isinstance(source_of(stored).op, Parameter):
         return True
     return stored.shape.bytes < instruction.shape.bytes and all(map(is_constant, others))
+
+
+def is_store(instruction: Instruction) -> bool:
+    """Whether this only narrows a computed value that has other users: its producer's job."""
+    steps = steps_of(instruction)
+    if len(steps) != 1 or not isinstance(steps[0].op, Convert | QuantizeLinear):
+        return False
+    wide = instruction.inputs[0]
+    narrows = instruction.shape.bytes < wide.shape.bytes
+    return narrows and wide.user_count > 1 and bool(source_of(wide).inputs)
 
 
 def rejection(pointwise: Instruction) -> str | None:

@@ -1,0 +1,144 @@
+"""Folding a convolution's neighbours into it, and shaping thin ones for matrix cores."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.linear import Convolution
+from dotfuse.dialects.ops.movement import Pad
+from dotfuse.dialects.ops.windows import Pooling, spatial_lens
+from dotfuse.pipelines.passes.matching import constant_along, either_order
+from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rebuild, rule
+from dotfuse.pipelines.passes.simplify import SIMPLIFYING_RULES
+
+
+def channel_axis(window: Instruction) -> int:
+    assert isinstance(window.op, Convolution | Pooling)
+    return window.shape.rank - 1 if window.op.channels_last else 1
+
+
+def _with_bias(value: Instruction) -> tuple[Instruction, Array | None] | None:
+    """A convolution by constant weights, and the constant that is added to it to give a value."""
+    if value.user_count != 1:
+        return None
+    if value.name == "convolution":
+        return (value, None) if value.inputs[1].literal is not None else None
+    for x, other in either_order(value) if value.name == "add" else ():
+        bare = x.name == "convolution" and _with_bias(x) is not None
+        if bare and (bias := constant_along(other, channel_axis(x))) is not None:
+            return x, bias
+    return None
+
+
+@rule("add", "sub", "mul", "div")
+def fold_channel_arithmetic(root: Instruction, build: Builder) -> Replacement:
+    """(convolution(x, w) + b) * c -> convolution(x, w * c) + b * c, and so for +, - and /
+
+    A batch norm folds by these steps. Narrow weights would lose too much by a second rounding.
+    """
+    dtype = root.shape.dtype
+    if not dtype.is_float or dtype.is_narrow_float:
+        return None
+    for value, other in either_order(root) if root.name in ("add", "mul") else [root.inputs]:
+        if (found := _with_bias(value)) is None:
+            continue
+        (convolution, bias), axis = found, channel_axis(found[0])
+        vector = constant_along(other, axis)
+        if vector is None or (root.name == "add" and bias is None):
+            return None
+        x, weights = convolution.inputs
+        with np.errstate(all="ignore"):
+            if root.name in ("add", "sub"):
+                bias = root.op.compute(np.zeros_like(vector) if bias is None else bias, vector)
+            else:
+                by_filter = vector.reshape(-1, *[1] * (weights.shape.rank - 1))
+                scaled = root.op.compute(weights.literal, by_filter)
+                if not np.isfinite(scaled).all():
+                    return None
+                convolution = rebuild(build, convolution, x, build.literal(scaled))
+                bias = None if bias is None else root.op.compute(bias, vector)
+        if bias is None:
+            return convolution
+        spread = build.broadcast_at(build.literal(bias), axis, root.shape.lens)
+        return build("add", convolution, spread)
+    return None
+
+
+@rule(Convolution)
+def fold_pad(root: Instruction, build: Builder) -> Replacement:
+    """convolution(pad(x)) -> convolution[more padding](x), for zeros on the spatial axes"""
+    match root:
+        case Instruction(Convolution() as op, [Instruction(Pad(value=0) as pad, [x]) as padded, w]):
+            widths = pad.widths()
+            if any(widths.pop(channel_axis(root))) or any(widths.pop(0)):
+                return None
+            pairs = list(zip(op.window(padded.shape, w.shape), widths, strict=True))
+            before = [axis.before + width[0] for axis, width in pairs]
+            after = [axis.after + width[1] for axis, width in pairs]
+            return build(replace(op, padding=(*before, *after)), x, w)
+    return None
+
+
+@rule(Pooling)
+def global_pooling_as_reduction(root: Instruction, build: Builder) -> Replacement:
+    """A pooling whose one window is the whole image -> reduce_mean or reduce_max"""
+    assert isinstance(root.op, Pooling)
+    (x,) = root.inputs
+    if any(root.op.padding) or root.op.lengths != spatial_lens(x.shape, root.op.channels_last):
+        return None
+    if any(axis.outputs > 1 or axis.dilation > 1 for axis in root.op.window(x.shape)):
+        return None
+    axes = [axis for axis in range(1, x.shape.rank) if axis != channel_axis(root)]
+    return build("reduce_max" if root.op.mode == "max" else "reduce_mean", x, axes=axes)
+
+
+def _pad_axis(build: Builder, x: Instruction, axis: int, before: int, length: int) -> Instruction:
+    """Adds zeros before an axis, then pads or cuts its end to the length."""
+    pads, rank = [0] * (2 * x.shape.rank), x.shape.rank
+    pads[axis % rank], pads[rank + axis % rank] = (
+        before,
+        max(0, length - before - x.shape.lens[axis]),
+    )
+    x = build("pad", x, pads=pads) if any(pads) else x
+    if x.shape.lens[axis] > length:
+        return build("slice", x, axes=[axis], starts=[0], ends=[length])
+    return x
+
+
+@rule(Convolution)
+def widen_thin_convolution(root: Instruction, build: Builder) -> Replacement:
+    """A convolution of a few channels -> one whose channels fill whole vector loads
+
+    With a stride of s along the last spatial axis, s neighbouring pixels become one; zeros fill up
+    the rest. So 7x7 with stride 2 on 3 channels becomes 7x4 with stride (2, 1) on 8.
+    """
+    op, (x, weights) = root.op, root.inputs
+    assert isinstance(op, Convolution)
+    multiple, channels = 16 if x.shape.dtype.size == 1 else 8, x.shape.lens[-1]
+    if not op.channels_last or op.group > 1 or channels % multiple == 0 or channels > 2 * multiple:
+        return None
+    *outer, last = op.window(x.shape, weights.shape)
+    if last.dilation == 1 and 1 < last.stride <= last.taps:
+        taps = -(-last.taps // last.stride)
+        x = _pad_axis(build, x, -2, last.before, (last.outputs + taps - 1) * last.stride)
+        weights = _pad_axis(build, weights, -2, 0, taps * last.stride)
+        channels *= last.stride
+        x, weights = (build.reshape(v, (*v.shape.lens[:-2], -1, channels)) for v in (x, weights))
+        padding = (*(axis.before for axis in outer), 0, *(axis.after for axis in outer), 0)
+        op = replace(op, padding=padding, stride=(*(axis.stride for axis in outer), 1))
+    channels += -channels % multiple
+    return build(op, *(_pad_axis(build, v, -1, 0, channels) for v in (x, weights)))
+
+
+def fold_into_convolutions() -> Rewrite:
+    rules = (fold_channel_arithmetic, fold_pad, global_pooling_as_reduction)
+    return Rewrite("fold_into_convolutions", (*SIMPLIFYING_RULES, *rules))
+
+
+def widen_thin_convolutions() -> Rewrite:
+    return Rewrite("widen_thin_convolutions", (widen_thin_convolution,))

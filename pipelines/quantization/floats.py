@@ -1,0 +1,168 @@
+"""Computing in f16 or bf16, except where that is known to go wrong."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.builtins import Parameter
+from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module
+from dotfuse.dialects.ops.elementwise import (
+    BitCast,
+    Convert,
+    DequantizeLinear,
+    Elementwise,
+    QuantizeLinear,
+)
+from dotfuse.dialects.ops.linear import Contraction
+from dotfuse.dialects.ops.movement import Concat, Gather, Pad
+from dotfuse.dialects.ops.networks import Attention
+from dotfuse.dialects.ops.reductions import Reduce
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape
+from dotfuse.dialects.ops.windows import Pooling
+from dotfuse.pipelines.passes.matching import is_constant, replay, source_of, view_chain
+from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
+from dotfuse.pipelines.quantization.layers import Exemptions, layer_roots
+
+_WIDE = (DType.F32, DType.F64)
+_NARROWABLE = (Elementwise, Contraction, Attention, Pooling, Concat, Pad, Gather)
+_GROWING = ("mul", "pow", "exp", "sqdiff")
+_STANDS_FOR_INFINITY = 1e9
+_MASKING = ("where", "add", "mul", "attention")
+_BOUNDING = ("where", "sub", "min", "max", "clip")
+
+
+@dataclass(frozen=True)
+class NarrowFloats:
+    """Surrounds each operator with converts, which `narrow_storage` then cancels."""
+
+    name = "narrow_floats"
+    dtype: DType
+    exemptions: Exemptions = field(default_factory=Exemptions)
+
+    def apply(self, module: Module) -> None:
+        exempt = self.exemptions.within(module)
+        exempt |= _sensitive(module, self.dtype)
+        decoded = _decoded(module)
+
+        @rule(*_NARROWABLE)
+        def narrow(root: Instruction, build: Builder) -> Replacement:
+            if root in exempt or not narrowable(root):
+                return None
+            inputs = [_with_finite_masks(build, root, x, self.dtype) for x in root.inputs]
+            if root not in decoded or _decodes_weights(root):
+                for position, x in enumerate(inputs):
+                    if x.shape.dtype in _WIDE and not _is_given_bias(root, position):
+                        inputs[position] = build.convert(x, self.dtype)
+            return build.convert(build(root.op, *inputs), root.shape.dtype)
+
+        Rewrite(self.name, (narrow,), revisit=False).apply(module)
+
+
+def narrowable(instruction: Instruction) -> bool:
+    """Whether this has a counterpart in a 16-bit type, and is not that already."""
+    if not isinstance(instruction.op, _NARROWABLE):
+        return False
+    if isinstance(instruction.op, Convert | BitCast | QuantizeLinear | DequantizeLinear):
+        return _decodes_weights(instruction)
+    if isinstance(instruction.op, Attention) and instruction.shape.dtype not in _WIDE:
+        return False
+    return any(x.shape.dtype in _WIDE for x in instruction.inputs)
+
+
+def _decodes_weights(instruction: Instruction) -> bool:
+    """A dot reads 4-bit weights only if they decode straight to its own type."""
+    dequantizes = isinstance(instruction.op, DequantizeLinear)
+    return dequantizes and instruction.inputs[0].shape.dtype in (DType.I4, DType.U4)
+
+
+def _is_given_bias(instruction: Instruction, position: int) -> bool:
+    """Attention takes a bias of any type, so converting a parameter would only add a dispatch."""
+    is_bias = isinstance(instruction.op, Attention) and position == 3
+    return is_bias and isinstance(source_of(instruction.inputs[3]).op, Parameter)
+
+
+def _sensitive(module: Module, dtype: DType) -> set[Instruction]:
+    """Reductions, the powers that they sum, and operators with a constant that the type lacks.
+
+    The arithmetic after those is included, up to where it meets a later layer. That covers any
+    spelling of a norm or a softmax.
+    """
+    roots = layer_roots(module)
+    found: set[Instruction] = set()
+    for instruction in module:
+        follows = isinstance(instruction.op, Elementwise | MultiBroadcast | Reshape) and any(
+            x in found and roots[x] is roots[instruction] for x in instruction.inputs
+        )
+        if follows or isinstance(instruction.op, Reduce) or _has_unfit_constant(instruction, dtype):
+            found.add(instruction)
+    for reduction in [x for x in found if isinstance(x.op, Reduce)]:
+        (summed,) = reduction.inputs
+        if summed.name in _GROWING and summed.user_count == 1:
+            found.add(summed)
+    return found
+
+
+def _decoded(module: Module) -> set[Instruction]:
+    """Arithmetic on floats that were integers: positions, masks, and the sums of int8 layers.
+
+    It costs nothing to do in f32, since only its end is stored: before a reduction at the latest.
+    """
+    found: set[Instruction] = set()
+    for instruction in module:
+        ends = any(isinstance(user.op, Reduce) for user in instruction.users)
+        if isinstance(instruction.op, Elementwise | MultiBroadcast | Reshape) and not ends:
+            floats = [
+                x for x in instruction.inputs if x.shape.dtype.is_float and not is_constant(x)
+            ]
+            if isinstance(instruction.op, DequantizeLinear) or found.issuperset(floats):
+                found.add(instruction)
+    return found
+
+
+def _wide_constant(value: Instruction) -> Array | None:
+    return source_of(value).literal if value.shape.dtype in _WIDE else None
+
+
+def _overflowing(array: Array, dtype: DType) -> Array:
+    """The finite elements that the type cannot hold."""
+    highest = dtype.limits[1]
+    if not array.size or (-highest <= array.min() and array.max() <= highest):
+        return np.empty(0, array.dtype)
+    return np.asarray(array[np.isfinite(array) & (np.abs(array) > highest)])
+
+
+def _are_masks(instruction: Instruction, numbers: Array) -> bool:
+    """Whether these numbers mean "lower than anything", or "no bound"."""
+    if instruction.name in _BOUNDING:
+        return bool((np.abs(numbers) >= _STANDS_FOR_INFINITY).all())
+    return instruction.name in _MASKING and bool((numbers <= -_STANDS_FOR_INFINITY).all())
+
+
+def _has_unfit_constant(instruction: Instruction, dtype: DType) -> bool:
+    if not narrowable(instruction):
+        return False
+    for array in map(_wide_constant, instruction.inputs):
+        if array is None:
+            continue
+        if array.size == 1 and 0 < abs(array.item()) < float(ml_dtypes.finfo(dtype.numpy).tiny):
+            return True
+        if (beyond := _overflowing(array, dtype)).size and not _are_masks(instruction, beyond):
+            return True
+    return False
+
+
+def _with_finite_masks(
+    build: Builder, user: Instruction, value: Instruction, dtype: DType
+) -> Instruction:
+    """The value, or if it is a mask that would round to infinity, the type's largest instead."""
+    array = _wide_constant(value) if user.name in _MASKING + _BOUNDING else None
+    if array is None or not _overflowing(array, dtype).size:
+        return value
+    finite = np.where(np.isfinite(array), np.clip(array, *dtype.limits), array)
+    return replay(build, view_chain(value)[:-1], build.literal(finite))

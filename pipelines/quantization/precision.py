@@ -1,0 +1,215 @@
+"""The precision options, and the functions that apply them to a program in place."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.generate import generate_inputs
+from dotfuse.dialects.program import Program
+from dotfuse.pipelines.pipeline import canonical_passes, named_passes
+from dotfuse.pipelines.quantization import eight_bit
+from dotfuse.pipelines.quantization.budget import Change, Report, meet_budget
+from dotfuse.pipelines.quantization.calibration import (
+    Sample,
+    Statistics,
+    calibrate,
+    checked_samples,
+)
+from dotfuse.pipelines.quantization.epilogues import shorten_epilogues
+from dotfuse.pipelines.quantization.floats import NarrowFloats, narrowable
+from dotfuse.pipelines.quantization.int4 import DEFAULT_BLOCK_SIZE, Int4Weights, has_float_weights
+from dotfuse.pipelines.quantization.layers import (
+    Exemptions,
+    layer_name,
+    layer_roots,
+    mark_matches,
+    name_layers,
+)
+
+_EIGHT_BIT = {"int8": DType.I8, "fp8": DType.F8E4M3FN}
+_SIXTEEN_BIT = {"fp16": DType.F16, "bf16": DType.BF16}
+_INT4 = "int4_weights"
+_SHARE = "eliminate_common_subexpression"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """What to lower. A 16-bit type combines with one of the others, and takes what that leaves."""
+
+    fp16: bool = False
+    bf16: bool = False
+    int8: bool = False
+    fp8: bool = False
+    int4_weights: bool = False
+    calibration: Iterable[Sample] | None = None
+    """Sample inputs, read once: for the ranges of 8-bit types, and for `max_error`."""
+    percentile: float | None = None
+    """The share of magnitudes that an 8-bit range covers, such as 99.99. None covers them all."""
+    block_size: int = DEFAULT_BLOCK_SIZE
+    """How many 4-bit weights share a scale."""
+    keep_float: Sequence[str] = ()
+    """Shell patterns for the names of nodes, or of operators, to leave as they are."""
+    max_error: float | None = None
+    """The relative error that no output may exceed on any sample."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.keep_float, str):
+            object.__setattr__(self, "keep_float", (self.keep_float,))
+        if isinstance(self.calibration, Mapping):
+            object.__setattr__(self, "calibration", [self.calibration])
+        for rivals in (_SIXTEEN_BIT, (*_EIGHT_BIT, _INT4)):
+            flags = [f"--{name.replace('_', '-')}" for name in rivals if name in self.names]
+            if len(flags) > 1:
+                raise InputError(f"{' and '.join(flags)} exclude each other; choose one")
+        if self.percentile is not None and not 50 < self.percentile <= 100:
+            raise InputError(
+                f"--percentile is {self.percentile}; give one such as 99.99, up to 100"
+            )
+        if self.max_error is not None and not self.max_error > 0:
+            raise InputError(f"--max-error is {self.max_error}; give a ratio above 0, such as 0.01")
+        if self.block_size < 1:
+            raise InputError(f"the block size is {self.block_size}; give one such as 32")
+        if not self and (self.max_error is not None or self.keep_float):
+            flag = "--keep-float" if self.keep_float else "--max-error"
+            raise InputError(f"{flag} needs a precision to lower to, such as --fp16 or --int8")
+
+    @property
+    def names(self) -> list[str]:
+        """The chosen precisions, in the order that they are applied."""
+        return [name for name in (*_EIGHT_BIT, *_SIXTEEN_BIT, _INT4) if getattr(self, name)]
+
+    def __bool__(self) -> bool:
+        return bool(self.names)
+
+
+def quantize(program: Program, precision: Precision, target: object = None) -> Report:
+    """Lowers the precision of a program. Its parameters and results keep their types.
+
+    Ranges and errors come from the reference, so the program is the same whatever the `target`.
+    """
+    if not precision:
+        return Report()
+    if program.is_compiled():
+        raise InputError("the program is already compiled; quantize it before compiling it")
+    mark_matches(program, precision.keep_float)
+    program.apply(canonical_passes())
+    name_layers(program)
+    main, calibrates = program.get_main_module(), precision.int8 or precision.fp8
+    if not calibrates and precision.max_error is None:
+        _lower(program, precision, {})
+        return Report()
+
+    samples: Iterable[dict[str, Array]] = checked_samples(main, _samples(program, precision))
+    samples = samples if precision.max_error is None else list(samples)
+    watched = eight_bit.activations(main) if calibrates else ()
+    statistics = calibrate(main, watched, samples, precision.percentile) if watched else {}
+
+    def without(kept: Collection[Change]) -> Program:
+        return _lower(program.copy(), precision, statistics, kept)
+
+    report = Report()
+    if precision.max_error is not None:
+        changes = _changes(program, precision)
+        report = meet_budget(program, changes, without, list(samples), precision.max_error)
+    _lower(program, precision, statistics, [Change(x.precision, x.layer) for x in report.kept])
+    return report
+
+
+def _samples(program: Program, precision: Precision) -> Iterable[Sample]:
+    if precision.calibration is not None:
+        return precision.calibration
+    warnings.warn(
+        "no calibration data was given, so generated inputs stand in for it, and results on real "
+        "inputs may be far off; give samples of real ones with --calibration",
+        stacklevel=3,
+    )
+    return [generate_inputs(program)]
+
+
+def _changes(program: Program, precision: Precision) -> list[Change]:
+    """Each layer that a chosen precision would touch."""
+    changes: dict[Change, None] = {}
+    for module in program.modules:
+        roots, exempt = layer_roots(module), Exemptions(precision.keep_float).within(module)
+        for name in precision.names:
+            if name in _EIGHT_BIT:
+                touched = eight_bit.products(module) if module is program.get_main_module() else []
+            else:
+                touched = list(filter(has_float_weights if name == _INT4 else narrowable, module))
+            layers = (layer_name(roots[found]) for found in touched if found not in exempt)
+            changes.update({Change(name, layer): None for layer in layers})
+    return list(changes)
+
+
+def _lower(
+    program: Program,
+    precision: Precision,
+    statistics: Mapping[int, Statistics],
+    kept: Collection[Change] = (),
+) -> Program:
+    main = program.get_main_module()
+    for name in precision.names:
+        layers = frozenset(change.layer for change in kept if change.precision == name)
+        exemptions = Exemptions(precision.keep_float, layers)
+        if name in _EIGHT_BIT:
+            eight_bit.insert_pairs(main, _EIGHT_BIT[name], statistics, exemptions.within(main))
+            program.apply(named_passes(_SHARE, "simplify_qdq", _SHARE, "narrow_storage", _SHARE))
+        elif name in _SIXTEEN_BIT:
+            narrowing = NarrowFloats(_SIXTEEN_BIT[name], exemptions)
+            program.apply([narrowing, *named_passes(_SHARE, "narrow_storage", _SHARE)])
+        else:
+            program.apply([Int4Weights(precision.block_size, exemptions)])
+    if precision.int8 or precision.fp8:
+        program.apply([shorten_epilogues()])
+    return program
+
+
+def quantize_fp16(program: Program, *, keep_float: Sequence[str] = ()) -> None:
+    """Computes and stores in f16. Norms, softmax and sums stay in f32, and masks stay finite."""
+    quantize(program, Precision(fp16=True, keep_float=keep_float))
+
+
+def quantize_bf16(program: Program, *, keep_float: Sequence[str] = ()) -> None:
+    """As `quantize_fp16`, in bf16."""
+    quantize(program, Precision(bf16=True, keep_float=keep_float))
+
+
+def quantize_int8(
+    program: Program,
+    target: object = None,
+    calibration: Iterable[Sample] | None = None,
+    *,
+    percentile: float | None = None,
+    keep_float: Sequence[str] = (),
+) -> None:
+    """Multiplies in int8 in every dot and convolution, with ranges from the calibration inputs."""
+    chosen = Precision(
+        int8=True, calibration=calibration, percentile=percentile, keep_float=keep_float
+    )
+    quantize(program, chosen, target)
+
+
+def quantize_fp8(
+    program: Program,
+    target: object = None,
+    calibration: Iterable[Sample] | None = None,
+    *,
+    percentile: float | None = None,
+    keep_float: Sequence[str] = (),
+) -> None:
+    """As `quantize_int8`, in f8e4m3fn."""
+    chosen = Precision(
+        fp8=True, calibration=calibration, percentile=percentile, keep_float=keep_float
+    )
+    quantize(program, chosen, target)
+
+
+def quantize_int4_weights(
+    program: Program, *, block_size: int = DEFAULT_BLOCK_SIZE, keep_float: Sequence[str] = ()
+) -> None:
+    """Stores the constant weights of each dot in 4 bits, to be decoded as they are loaded."""
+    quantize(program, Precision(int4_weights=True, block_size=block_size, keep_float=keep_float))
