@@ -10,7 +10,8 @@ from pathlib import Path
 from benchmarks.results import Kernel, Measure, Result
 from dotfuse.dialects.files import write_atomically
 
-_NAME_WIDTH = 30
+_NAME_WIDTH = 34
+_LABEL_LENGTH = 90
 _REASON_LENGTH = 600
 
 
@@ -86,10 +87,12 @@ def _format_profile(contestant: str, kernels: list[Kernel], count: int) -> Itera
     by_name: defaultdict[str, list[float]] = defaultdict(list)
     for kernel in kernels:
         by_name[kernel.name].append(kernel.seconds * 1e6)
+    nodes = {kernel.name: kernel.node for kernel in kernels}
     total = sum(map(sum, by_name.values()))
     yield f" {contestant}: {len(kernels)} kernels, {total:,.1f} us"
     for name, times in sorted(by_name.items(), key=lambda item: -sum(item[1]))[:count]:
-        yield f"  {sum(times):8.1f} ={len(times):3} x{statistics.mean(times):7.1f} {name[:80]}"
+        label = f"{name} {nodes[name]}"[:_LABEL_LENGTH].rstrip()
+        yield f"  {sum(times):8.1f} ={len(times):3} x{statistics.mean(times):7.1f} {label}"
 
 
 def _row(name: str, cells: Sequence[str]) -> str:

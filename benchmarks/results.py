@@ -15,6 +15,8 @@ Status: TypeAlias = Literal["ok", "wrong", "failed", "skipped"]
 class Kernel:
     name: str
     seconds: float
+    node: str = ""
+    """For dotfuse, where the first `mlir_op` that runs this kernel begins in the model."""
 
 
 @dataclass

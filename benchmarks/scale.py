@@ -23,7 +23,7 @@ from benchmarks.workers import Call, Failed, kill_tree
 
 _PARTS = ("help", "passes", "compile", "cache", "weights")
 _TARGETS = "cpu,vulkan:rdna3,cuda:sm_90,rocm:gfx942,rocm:gfx1100"
-_DOTFUSE = (sys.executable, "-c", "from dotfuse.tools.cli import main; main()")
+_DOTFUSE = (sys.executable, "-m", "dotfuse")
 _SAMPLING_SECONDS = 0.02
 
 

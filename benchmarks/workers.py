@@ -4,12 +4,16 @@ import contextlib
 import faulthandler
 import multiprocessing
 import pkgutil
+import signal
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
+
+_STACK_SECONDS = 0.2
+"""Left to a worker that hangs, to print where."""
 
 
 class Failed(Exception):
@@ -52,6 +56,8 @@ class Worker:
         try:
             self._pipe.send(request)
             if not self._pipe.poll(timeout):
+                psutil.Process(self._process.pid).send_signal(signal.SIGUSR1)
+                self._process.join(_STACK_SECONDS)
                 self.kill()
                 raise Failed(f"no answer in {timeout:g} s")
             answer = self._pipe.recv()
@@ -74,6 +80,7 @@ def kill_tree(pid: int) -> None:
 
 def _serve(pipe: Connection) -> None:
     faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
     served: object = None
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while True:

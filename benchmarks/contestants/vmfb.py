@@ -1,5 +1,6 @@
 """dotfuse, loaded from a `.vmfb` in a process that never held the compiler."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.builds import Case
@@ -35,6 +36,15 @@ class Loaded(Contestant):
         }
 
     def profile(self) -> list[Kernel]:
+        (specialization,) = self._executable.signature.specializations
+        nodes = {
+            name: "".join(op.origin[:1])
+            for op in reversed(specialization.mlir_ops)
+            for name in op.dispatches
+        }
+        return [replace(k, node=nodes.get(k.name, "")) for k in self._time_kernels()]
+
+    def _time_kernels(self) -> list[Kernel]:
         if self._api == "cuda":  # By the same instrument as the peers.
             from benchmarks.contestants.cupti import profile_kernels
 
