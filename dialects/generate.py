@@ -21,12 +21,19 @@ def generate_argument(shape: Shape, seed: int = 0) -> Array:
 
     Integers span the range of i8, or of u8 if they are unsigned, or their own if that is smaller.
     """
-    if shape == shape.standard() or not shape.elements:
-        return _values(shape.dtype, shape.elements, seed).reshape(shape.lens)
-    span = 1 + sum((n - 1) * stride for n, stride in zip(shape.lens, shape.strides, strict=True))
+    return with_strides(_values(shape.dtype, span(shape), seed), shape)
+
+
+def span(shape: Shape) -> int:
+    """How many elements of memory lie between a shape's first and last, both counted."""
+    reach = sum((n - 1) * stride for n, stride in zip(shape.lens, shape.strides, strict=True))
+    return reach + 1 if shape.elements else 0
+
+
+def with_strides(memory: Array, shape: Shape) -> Array:
+    """A vector of `span(shape)` elements, seen with the shape's lengths and strides."""
     strides = [stride * shape.dtype.size for stride in shape.strides]
-    memory = _values(shape.dtype, span, seed).view(np.uint8)
-    return np.ndarray(shape.lens, shape.dtype.numpy, memory.data, strides=strides)
+    return np.ndarray(shape.lens, memory.dtype, memory.view(np.uint8).data, strides=strides)
 
 
 def generate_literal(shape: Shape, seed: int = 0) -> Array:

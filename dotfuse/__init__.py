@@ -24,6 +24,7 @@ if typing.TYPE_CHECKING:
     from dotfuse.dialects.onnx import parse_onnx as parse_onnx
     from dotfuse.dialects.operator import Operator as Operator
     from dotfuse.dialects.operator import make_op as make_op
+    from dotfuse.dialects.ops.elementwise import Elementwise as Elementwise
     from dotfuse.dialects.program import Program as Program
     from dotfuse.dialects.protocols import Pass as Pass
     from dotfuse.dialects.protocols import Target as Target
@@ -33,7 +34,19 @@ if typing.TYPE_CHECKING:
     from dotfuse.pipelines.compiler import compile as compile
     from dotfuse.pipelines.compiler import lower as lower
     from dotfuse.pipelines.compiler import read_stage as read_stage
+    from dotfuse.pipelines.quantization import Precision as Precision
+    from dotfuse.pipelines.quantization import quantize as quantize
+    from dotfuse.pipelines.quantization import quantize_bf16 as quantize_bf16
+    from dotfuse.pipelines.quantization import quantize_fp8 as quantize_fp8
+    from dotfuse.pipelines.quantization import quantize_fp16 as quantize_fp16
+    from dotfuse.pipelines.quantization import quantize_int4_weights as quantize_int4_weights
+    from dotfuse.pipelines.quantization import quantize_int8 as quantize_int8
     from dotfuse.pipelines.targets import get_target as get_target
+    from dotfuse.runtime.arrays import DeviceArray as DeviceArray
+    from dotfuse.runtime.executable import Executable as Executable
+    from dotfuse.runtime.executable import load as load
+    from dotfuse.session import InferenceSession as InferenceSession
+    from dotfuse.tools.verification.verify import verify as verify
 
 __version__ = "0.1.0"
 
@@ -64,7 +77,20 @@ _LAZY = {
     "lower": "pipelines.compiler",
     "read_stage": "pipelines.compiler",
     "get_target": "pipelines.targets",
+    "InferenceSession": "session",
     "register_lowering": "lowering.registry",
+    "Precision": "pipelines.quantization",
+    "quantize": "pipelines.quantization",
+    "quantize_bf16": "pipelines.quantization",
+    "quantize_fp8": "pipelines.quantization",
+    "quantize_fp16": "pipelines.quantization",
+    "quantize_int4_weights": "pipelines.quantization",
+    "quantize_int8": "pipelines.quantization",
+    "DeviceArray": "runtime.arrays",
+    "Executable": "runtime.executable",
+    "load": "runtime.executable",
+    "verify": "tools.verification.verify",
+    "Elementwise": "dialects.ops.elementwise",
 }
 
 if not typing.TYPE_CHECKING:  # Type checkers read the imports above, and so see a misspelled name.

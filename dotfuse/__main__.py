@@ -1,0 +1,5 @@
+"""`python -m dotfuse`."""
+
+from dotfuse.tools.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,58 @@
+"""Random graphs on the reference: each pass keeps the result, and the stored forms round-trip."""
+
+import io
+
+import pytest
+from hypothesis import given
+
+import dotfuse as df
+from dotfuse.dialects.operator import OPERATORS
+from dotfuse.dialects.storage import read_program, write_program
+from dotfuse.dialects.text.printer import format_program
+from dotfuse.pipelines.passes import PASSES
+from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
+from tests.fuzz.rules import case_of, cases, seeded
+
+
+def assert_round_trips(program):
+    assert df.parse_text(format_program(program, full=True)) == program
+    saved = io.BytesIO()
+    write_program(program, saved)
+    assert read_program(saved.getvalue(), "saved") == program
+
+
+def assert_pipeline_keeps_results(case):
+    def check(applied, program):
+        assert not case.complaint(program.eval(case.inputs)), f"after {applied.name}"
+
+    program = case.program.copy()
+    program.apply([*optimization_passes(), *fusion_passes()], check)
+    return program
+
+
+@seeded(60)
+@given(cases())
+def test_the_pipeline_keeps_the_result_at_every_step(case):
+    assert_round_trips(case.program)
+    assert_round_trips(assert_pipeline_keeps_results(case))
+
+
+@seeded(30)
+@given(cases())
+def test_each_pass_alone_keeps_the_result(case):
+    for name, make_pass in PASSES.items():
+        if name != "fp_to_double":  # It exists to round differently.
+            program = case.program.copy()
+            program.apply([make_pass()])
+            assert not case.complaint(program.eval(case.inputs)), f"after {name}"
+
+
+@pytest.mark.slow
+def test_the_rules_reach_every_operator():
+    reached = {found.name for seed in range(1000) for found in case_of(seed).graph.module}
+    built_in = {name for name, make in OPERATORS.items() if _is_built_in(make)}
+    assert built_in - reached == {"pointwise", "mlir_op"}  # Fusion makes those.
+
+
+def _is_built_in(make):
+    return getattr(make, "func", make).__module__.startswith("dotfuse.dialects")

@@ -1,0 +1,92 @@
+"""Files as people have them give the same result as clean ones."""
+
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from safetensors.numpy import save_file
+
+from tests.tools.support import BIAS, embed
+
+IDS, VALUES = np.array([[1, 9, 3], [0, 2, 2]]), np.float32([0.5, -1, 0, 2])
+
+
+def save_npy(path, array):
+    with Path(path).open("wb") as file:
+        np.save(file, array)
+
+
+def save_npz(path, **arrays):
+    with Path(path).open("wb") as file:
+        np.savez_compressed(file, **arrays)
+
+
+def save_pb(path, array, name=""):
+    Path(path).write_bytes(onnx.numpy_helper.from_array(array, name).SerializeToString())
+
+
+def result(dotfuse, *arguments):
+    return np.array(dotfuse("run --ref --json", *arguments).json["outputs"]["y"]["values"])
+
+
+@pytest.mark.parametrize(
+    ("path", "save"),
+    [
+        ("ids.npy", save_npy),
+        ("IDS.NPY", save_npy),
+        ('it\'s "my" 入力 a=b.npy', save_npy),
+        ("fortran.npy", lambda path, ids: save_npy(path, np.asfortranarray(ids))),
+        ("big-endian.npy", lambda path, ids: save_npy(path, ids.astype(">i8"))),
+        ("narrow.npy", lambda path, ids: save_npy(path, ids.astype(np.int32))),
+        ("unnamed.npz", lambda path, ids: save_npz(path, arr_0=ids)),
+        ("SEVERAL.NPZ", lambda path, ids: save_npz(path, other=-ids, ids=ids)),
+        ("input_0.pb", save_pb),
+        ("ids.safetensors", lambda path, ids: save_file({"ids": ids}, path)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_one_tensor_for_a_named_input(dotfuse, path, save):
+    save(path, IDS)
+    save_npy("bias.npy", VALUES.astype(np.float64))
+    got = result(dotfuse, "model.onnx", "--input", f"ids={path}", "--input", f"{BIAS}=bias.npy")
+    np.testing.assert_allclose(got, embed(IDS, VALUES), atol=1e-5)
+
+
+def test_files_that_name_their_tensors(dotfuse):
+    Path("model.onnx").rename("My Model (1).ONNX")
+    save_pb("0.pb", IDS, "ids")
+    save_file({BIAS: VALUES.astype(ml_dtypes.bfloat16)}, "1.safetensors")
+    got = result(dotfuse, "My Model (1).ONNX", "--input", "0.pb", "--input", "1.safetensors")
+    np.testing.assert_allclose(got, embed(IDS, VALUES), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["PROGRAM.DFIR", "program.txt"])
+def test_text_from_windows_and_the_only_input_needs_no_name(dotfuse, name):
+    text = 'x = @param:"入力 1" -> bf16[4]\r\ny = neg(x)\r\n@return[names={y}](y)\r\n'
+    Path(name).write_bytes(text.encode("utf-8-sig"))
+    save_npy("x.npy", VALUES.astype(ml_dtypes.bfloat16))
+    assert result(dotfuse, name, "--input", "x.npy").tolist() == (-VALUES).tolist()
+
+
+def test_outputs_keep_any_name_and_value(dotfuse):
+    Path("p.dfir").write_text("""
+        a = @literal{1.5, nan} -> f8e5m2[2]
+        b = @literal{-3} -> i4[]
+        @return[names={file, "../a b:0"}](a, b)""")
+    outputs = dotfuse("run p.dfir --ref --json").json["outputs"]
+    assert [found["values"] for found in outputs.values()] == [[1.5, "nan"], -3]
+    dotfuse("run p.dfir --ref -o OUT.NPZ")
+    with np.load("OUT.NPZ") as stored:
+        np.testing.assert_equal(dict(stored), {"file": [1.5, np.nan], "../a b:0": -3})
+
+
+def test_an_input_that_decides_a_shape_becomes_a_constant(dotfuse):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 18]>
+        reshape (float[4] x, int64[2] lens) => (float[?, ?] y) { y = Reshape(x, lens) }""")
+    onnx.save(model, "reshape.onnx")
+    assert "--input lens=FILE" in dotfuse("run reshape.onnx --ref", code=2).err
+    save_npz("in.npz", x=VALUES, lens=np.array([2, 2]))
+    assert result(dotfuse, "reshape.onnx", "--input", "in.npz").tolist() == [[0.5, -1], [0, 2]]

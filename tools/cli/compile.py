@@ -1,0 +1,31 @@
+"""`dotfuse compile`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from dotfuse.runtime.archive import WEIGHTS_SUFFIX
+from dotfuse.tools.cli.console import Console
+from dotfuse.tools.cli.request import Request
+
+
+def run(options: Namespace, console: Console) -> None:
+    request = Request(options, console)
+    output = options.output or Path(f"{options.model.stem}.vmfb")
+    programs = request.programs
+    request.check_output(output)
+    target = request.target
+    executable = request.compile([request.quantized(p) for p in programs], options.dump)
+    executable.save(output)
+    signature = executable.signature
+    files = [output, *([output.with_suffix(WEIGHTS_SUFFIX)] if signature.external_weights else [])]
+    sizes = {str(file): file.stat().st_size for file in files}
+    written = " and ".join(f"{name} ({size / 1e6:.3g} MB)" for name, size in sizes.items())
+    shapes = [
+        {
+            "inputs": {x.name: str(x.shape) for x in entry.inputs},
+            "outputs": {x.name: str(x.shape) for x in entry.outputs},
+        }
+        for entry in signature.specializations
+    ]
+    record = {"files": sizes, "target": signature.target, "specializations": shapes}
+    console.result(f"wrote {written} for {target}", record)

@@ -1,0 +1,32 @@
+"""`dotfuse report`."""
+
+from argparse import Namespace
+
+from dotfuse.dialects.arguments import bind_arguments
+from dotfuse.dialects.files import write_atomically
+from dotfuse.dialects.generate import generate_inputs
+from dotfuse.tools.cli.console import Console
+from dotfuse.tools.cli.request import Request
+from dotfuse.tools.report.measure import measure
+from dotfuse.tools.verification.compare import default_tolerances
+
+
+def run(options: Namespace, console: Console) -> None:
+    request = Request(options, console)
+    request.check_output(options.output)
+    program = request.program
+    shapes = program.get_parameter_shapes()
+    inputs = generate_inputs(program, request.given_inputs(shapes), options.seed)
+    report = measure(
+        options.model.name,
+        program,
+        request.quantized(program),
+        request.target,
+        bind_arguments(shapes, inputs),
+        build=lambda chosen: request.compile([chosen]),
+        tolerances=default_tolerances(program, request.precision(program)),
+        seconds=options.seconds,
+        progress=console.phase,
+    )
+    write_atomically(options.output, report.html())
+    console.result(f"wrote {options.output}", {"file": str(options.output), **report.summary})

@@ -1,0 +1,247 @@
+"""What the shared flags ask for: the model, its inputs, the precision and the target."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dotfuse.dialects.arguments import bind_arguments
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.errors import DeviceError, InputError
+from dotfuse.dialects.generate import generate_arguments
+from dotfuse.dialects.program import Program
+from dotfuse.dialects.protocols import Pass
+from dotfuse.dialects.shape import Shape
+from dotfuse.tools.arrays import TENSOR_SUFFIXES, fit_inputs, read_arrays, read_inputs
+from dotfuse.tools.cli.console import Console
+from dotfuse.tools.cuts import trim
+from dotfuse.tools.models import Sizes, kind_of, open_model
+
+if TYPE_CHECKING:  # Running a .vmfb must not need the compiler.
+    from dotfuse.pipelines.quantization import Precision
+    from dotfuse.pipelines.targets import DeviceTarget, ReferenceTarget
+    from dotfuse.runtime.executable import Executable
+
+_PRECISION_FLAGS = ("fp16", "bf16", "int8", "fp8", "int4_weights")
+_PRECISION_OPTIONS = ("calibration", "percentile", "keep_float", "max_error")
+_MODEL_FLAGS = ("dim", "batch", "trim", "apply_pass", "arch", "portable")
+
+
+class Request:
+    def __init__(self, options: Namespace, console: Console) -> None:
+        self.options, self.console = options, console
+        self.is_compiled = kind_of(options.model) == "vmfb"
+        self.input_shapes = _input_shapes(options.input_dim)
+        self._given = read_inputs(options.input)
+
+    @cached_property
+    def programs(self) -> list[Program]:
+        """One for each combination of sizes, trimmed and with the named passes applied."""
+        return self._open(self.input_shapes)
+
+    @property
+    def program(self) -> Program:
+        if len(self.programs) > 1 and not self._given:
+            raise InputError(f"{self.options.command} takes one size for each --dim")
+        return self.choose(self.programs)
+
+    def programs_like(self, executable: Executable) -> list[Program]:
+        """The model at each shape that the file has, unless the flags give shapes."""
+        options = self.options
+        pinned = options.dim or options.batch or options.input_dim or options.input
+        if pinned or kind_of(options.model) != "onnx":
+            return self.programs
+        entries = executable.signature.specializations
+        return [self._open({x.name: x.shape.lens for x in e.inputs})[0] for e in entries]
+
+    def choose(self, programs: Sequence[Program]) -> Program:
+        """The one that the given inputs fit."""
+        return programs[self._fitting([program.get_parameter_shapes() for program in programs])]
+
+    def quantized(self, program: Program) -> Program:
+        """A copy at the precision that the flags ask for."""
+        from dotfuse.pipelines.quantization import quantize
+
+        copy, precision = program.copy(), self.precision(program)
+        if precision:
+            self.console.phase("quantizing")
+            if report := str(quantize(copy, precision)):
+                self.console.note(report)
+        return copy
+
+    def precision(self, program: Program) -> Precision:
+        from dotfuse.pipelines.quantization import Precision
+
+        options, files = self.options, _sample_files(self.options.calibration)
+        flags = {name: getattr(options, name) for name in _PRECISION_FLAGS}
+        if not any(flags.values()):
+            self._refuse(
+                _PRECISION_OPTIONS, "needs --fp16, --bf16, --int8, --fp8 or --int4-weights"
+            )
+        return Precision(
+            **flags,
+            calibration=_Samples(files, program.get_parameter_shapes()) if files else None,
+            percentile=options.percentile,
+            keep_float=options.keep_float,
+            max_error=options.max_error,
+        )
+
+    @cached_property
+    def target(self) -> DeviceTarget | ReferenceTarget:
+        from dotfuse.pipelines.targets import get_target
+        from dotfuse.runtime import devices
+
+        options, name = self.options, self.options.target
+        if options.gpu and not options.arch:
+            name = next((device.api for device in devices.probe() if device.api != "cpu"), None)
+            if name is None:
+                raise DeviceError(
+                    "no GPU was found; `dotfuse devices` says why, and --cpu needs none"
+                )
+        limit = {} if options.time_limit is None else {"time_limit": options.time_limit}
+        target = get_target(name, arch=options.arch, portable=options.portable, **limit)
+        self.console.note(f"target: {target}")
+        return target
+
+    def compile(self, programs: Sequence[Program], dump: Path | None = None) -> Executable:
+        from dotfuse.pipelines.compiler import compile
+
+        cache, progress = not self.options.no_cache, self.console.phase
+        return compile(programs, self.target, dump=dump, cache=cache, progress=progress)
+
+    def load(self) -> Executable:
+        """MODEL, which is a `.vmfb`."""
+        from dotfuse.runtime.executable import load
+
+        path, asked = self.options.model, self.options.target
+        flags = (*_MODEL_FLAGS, *_PRECISION_FLAGS, *_PRECISION_OPTIONS)
+        self._refuse(flags, f"is for compiling, and {path} is compiled already")
+        executable = load(path)
+        built_for = executable.signature.target
+        if asked not in (None, built_for) or (self.options.gpu and built_for == "cpu"):
+            raise InputError(f"{path} is for {built_for}; compile the model for the other target")
+        return executable
+
+    def given_inputs(self, shapes: Mapping[str, Shape]) -> dict[str, Array]:
+        """Those of `--input`, `--fill0` and `--fill1`."""
+        inputs = fit_inputs(self._given, shapes)
+        for value, names in enumerate((self.options.fill0, self.options.fill1)):
+            for name in (name.removeprefix("@") for name in names):
+                if name not in shapes or name in inputs:
+                    free = ", ".join(other for other in shapes if other not in inputs) or "none"
+                    raise InputError(
+                        f"--fill{value} cannot set {name}; the inputs left are: {free}"
+                    )
+                inputs[name] = np.full(shapes[name].lens, value, shapes[name].dtype.numpy)
+        if self.options.trim:  # An input may have been trimmed away with its users.
+            inputs = {name: array for name, array in inputs.items() if name in shapes}
+        return inputs
+
+    def not_given(self, inputs: Mapping[str, Array]) -> list[str]:
+        """The names of those that were generated."""
+        given = self.given_inputs({name: Shape.of(array) for name, array in inputs.items()})
+        return [name for name in inputs if name not in given]
+
+    def inputs_for(self, executable: Executable) -> dict[str, Array]:
+        """Those that were given, and valid ones for the rest."""
+        entries = executable.signature.specializations
+        entry = entries[self._fitting([found.input_shapes for found in entries])]
+        inputs = generate_arguments(
+            entry.input_shapes,
+            self.given_inputs(entry.input_shapes),
+            self.options.seed,
+            limits={x.name: x.safe_limit for x in entry.inputs if x.safe_limit is not None},
+            positive=[x.name for x in entry.inputs if x.positive],
+        )
+        return bind_arguments(entry.input_shapes, inputs)
+
+    def check_output(self, path: Path) -> None:
+        """Refuses now, before long work, a path that could not or should not be written."""
+        if path.is_dir() or not path.parent.is_dir():
+            problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+            raise InputError(f"cannot write {path}: {problem}")
+        if path.exists() and path.samefile(self.options.model):
+            raise InputError(f"{path} is the model itself; write to another file")
+
+    def _open(self, input_shapes: Mapping[str, Sequence[int]]) -> list[Program]:
+        options, passes = self.options, _passes(self.options.apply_pass)
+        dims: dict[str, list[int]] = {}
+        for name, sizes in options.dim:
+            dims.setdefault(name, []).extend(sizes)
+        self.console.phase(f"reading {options.model}")
+        opened = open_model(options.model, Sizes(dims, input_shapes, options.batch), self._given)
+        programs = [trim(program, options.trim) if options.trim else program for program in opened]
+        for program in programs:
+            program.apply(passes)
+        return programs
+
+    def _fitting(self, choices: Sequence[Mapping[str, Shape]]) -> int:
+        for position, shapes in enumerate(choices):
+            given = {name: array.shape for name, array in fit_inputs(self._given, shapes).items()}
+            asked = {**self.input_shapes, **given}
+            if all(shapes[name].lens == asked[name] for name in asked.keys() & shapes.keys()):
+                return position
+        if len(choices) == 1 and not self.input_shapes:
+            return 0  # Binding the inputs will say which one is wrong.
+        listed = (", ".join(f"{name} {shape}" for name, shape in s.items()) for s in choices)
+        raise InputError(
+            f"the inputs have other shapes than the model takes: {'; or '.join(listed)}"
+        )
+
+    def _refuse(self, flags: Sequence[str], reason: str) -> None:
+        for flag in flags:
+            if getattr(self.options, flag):
+                raise InputError(f"--{flag.replace('_', '-')} {reason}")
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """Reads one file at a time, and can be read again."""
+
+    files: Sequence[Path]
+    shapes: Mapping[str, Shape]
+
+    def __iter__(self) -> Iterator[dict[str, Array]]:
+        for file in self.files:
+            arrays = read_arrays(file)
+            try:
+                yield bind_arguments(self.shapes, fit_inputs(arrays, self.shapes))
+            except InputError as error:
+                raise InputError(f"{file}: {error}") from error
+
+
+def _passes(names: Sequence[str]) -> list[Pass]:
+    from dotfuse.pipelines.passes import PASSES
+
+    if unknown := [name for name in names if name not in PASSES]:
+        raise InputError(f"unknown pass {unknown[0]!r}; use one of {', '.join(PASSES)}")
+    return [PASSES[name]() for name in names]
+
+
+def _sample_files(paths: Sequence[Path]) -> list[Path]:
+    files: list[Path] = []
+    for path in paths:
+        inside = sorted(p for p in path.glob("[!.]*") if p.suffix.lower() in TENSOR_SUFFIXES)
+        if path.is_dir() and not inside:
+            raise InputError(f"the folder {path} holds no {', '.join(TENSOR_SUFFIXES)} file")
+        files += inside or [path]
+    return files
+
+
+def _input_shapes(words: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    """From `@name 1 3 @other 2`."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for word in words:
+        if word.startswith("@"):
+            shapes[word[1:]] = ()
+        elif shapes and word.isdecimal():
+            shapes[next(reversed(shapes))] += (int(word),)
+        else:
+            raise InputError(f"--input-dim takes @NAME and then lengths, not {word!r}")
+    return shapes

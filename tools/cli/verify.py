@@ -1,0 +1,68 @@
+"""`dotfuse verify`."""
+
+import shlex
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from dotfuse.dialects.files import make_directory
+from dotfuse.runtime.executable import load
+from dotfuse.tools.cli import FAILED_VERIFICATION
+from dotfuse.tools.cli.console import Console
+from dotfuse.tools.cli.request import Request
+from dotfuse.tools.verification.results import Reproducer
+from dotfuse.tools.verification.verify import verify
+
+_TOLERANCES = ("rms_tol", "rel_tol", "atol", "rtol")
+
+
+def run(options: Namespace, console: Console) -> int:
+    request = Request(options, console)
+    compiled = load(options.compiled) if options.compiled else None
+    programs = request.programs_like(compiled) if compiled else request.programs
+    if options.input and len(programs) > 1:
+        programs = [request.choose(programs)]
+    if options.reproducer:
+        make_directory(options.reproducer)
+    texts, records = [], []
+    for program in programs:
+        result = verify(
+            program,
+            None if compiled else request.target,
+            request.given_inputs(program.get_parameter_shapes()),
+            mode=options.mode or "whole",
+            precision=request.precision(program),
+            compiled=compiled,
+            ref_use_double=options.ref_use_double,
+            seed=options.seed,
+            cache=not options.no_cache,
+            progress=console.phase,
+            **{name: getattr(options, name) for name in _TOLERANCES},
+        )
+        texts.append(str(result))
+        records.append(result.to_json())
+        if result.fault and result.fault.reproducer:
+            limits = result.tolerances
+            flags = [f"--target={result.target}", f"--rms-tol={limits.rms}"]
+            flags += [f"--rel-tol={limits.relative}"]
+            flags += [f"--atol={limits.atol}", f"--rtol={limits.rtol}"] * limits.elementwise
+            records[-1]["reproduce"] = command = _save(result.fault.reproducer, options, flags)
+            texts.append(f"To reproduce it alone: {command}")
+            break
+    passed = all(record["passed"] for record in records)
+    several = {"passed": passed, "specializations": records}
+    console.result("\n".join(texts), records[0] if len(programs) == 1 else several)
+    return 0 if passed else FAILED_VERIFICATION
+
+
+def _save(reproducer: Reproducer, options: Namespace, flags: list[str]) -> str:
+    """Gives the command that verifies it as the whole was verified."""
+    folder = options.reproducer or Path(tempfile.mkdtemp(prefix="dotfuse-reproducer-"))
+    model, inputs = map(str, reproducer.save(folder))
+    switches = ("fp16", "bf16", "int8", "fp8", "int4_weights", "portable", "ref_use_double")
+    flags = flags + [f"--{name.replace('_', '-')}" for name in switches if getattr(options, name)]
+    for name in ("arch", "percentile"):
+        flags += [f"--{name}={value}"] if (value := getattr(options, name)) else []
+    flags += [f"--keep-float={pattern}" for pattern in options.keep_float]
+    flags += ["--calibration", inputs] if options.int8 or options.fp8 else []
+    return shlex.join(["dotfuse", "verify", model, "--input", inputs, *flags])

@@ -1,0 +1,1 @@
+"""What `dotfuse.migraphx` needs to speak in MIGraphX's terms. Classes keep their names there."""

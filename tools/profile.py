@@ -1,0 +1,69 @@
+"""Where a call's time goes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.errors import UnsupportedError
+from dotfuse.runtime import timing
+from dotfuse.runtime.executable import Executable
+from dotfuse.runtime.signature import MlirOpRecord
+
+
+@dataclass(frozen=True)
+class OpTime:
+    op: MlirOpRecord
+    seconds: float
+
+    @property
+    def teraflops(self) -> float:
+        return self.op.operations / self.seconds / 1e12
+
+    @property
+    def gigabytes_per_second(self) -> float:
+        return self.op.bytes / self.seconds / 1e9
+
+
+@dataclass(frozen=True)
+class Profile:
+    host_to_host: timing.Timing
+    latency: timing.Timing
+    """One call in flight, with its data on the device."""
+    throughput: timing.Timing
+    """The time for each call, with several in flight."""
+    ops: tuple[OpTime, ...]
+    dispatch_seconds: tuple[float, ...]
+    """Of every dispatch and transfer, whether an `mlir_op` accounts for it or not."""
+
+
+def profile(executable: Executable, inputs: Mapping[str, Array], seconds: float) -> Profile:
+    """Spends half of the time on whole calls, and half on the kernels."""
+    calls = [
+        measure(executable, inputs, seconds / 6)
+        for measure in (timing.host_to_host, timing.latency, timing.throughput)
+    ]
+    try:
+        kernels = timing.kernel_times(executable, inputs, seconds / 2)
+    except UnsupportedError as error:
+        warnings.warn(str(error), stacklevel=2)
+        kernels = []
+    lens = {name: array.shape for name, array in inputs.items()}
+    [entry] = (
+        found
+        for found in executable.signature.specializations
+        if all(x.shape.lens == lens[x.name] for x in found.inputs)
+    )
+    by_name = {kernel.name: kernel.seconds for kernel in kernels}
+    totals = ((op, sum(by_name.get(name, 0) for name in op.dispatches)) for op in entry.mlir_ops)
+    ops = tuple(OpTime(op, total) for op, total in totals if total > 0)
+    return Profile(calls[0], calls[1], calls[2], ops, tuple(kernel.seconds for kernel in kernels))
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, size in (("us", 1e-6), ("ms", 1e-3)):
+        if seconds < 999.5 * size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds:.3g} s"

@@ -1,0 +1,1 @@
+"""Comparing a target with the reference, and tracing a wrong result to one node."""

@@ -1,0 +1,154 @@
+"""What a verification found, as objects, as text and as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.files import PathLike, make_directory, write_atomically
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.program import Program
+from dotfuse.dialects.text.printer import format_program
+from dotfuse.tools.arrays import write_arrays
+from dotfuse.tools.verification.compare import Comparison, Tolerances
+
+_LARGEST_AS_TEXT = 1 << 20
+
+
+@dataclass(frozen=True)
+class Check:
+    """One program, or one part of it, compiled and compared with the reference."""
+
+    label: str
+    outputs: tuple[Comparison, ...] = ()
+    error: str = ""
+    """Why there is nothing to compare, if that is so."""
+
+    @property
+    def passed(self) -> bool:
+        return not self.error and all(output.passed for output in self.outputs)
+
+    def __str__(self) -> str:
+        lines = [f"{'ok' if self.passed else 'FAILED'}: {self.label}"]
+        lines += [f"  {line}" for line in self.error.splitlines()]
+        for output in self.outputs:
+            figures = f"relative error {output.relative_error:.3g}, rms {output.rms:.3g}"
+            compared = not math.isnan(output.rms)
+            lines.append(f"  {output.name} {output.shape}" + (f": {figures}" if compared else ""))
+            lines += [f"    {problem}" for problem in output.problems]
+            lines += [f"    warning: {warning}" for warning in output.warnings]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    """A small program, and inputs on which it fails alone."""
+
+    program: Program
+    inputs: dict[str, Array]
+
+    def save(self, directory: PathLike) -> tuple[Path, Path]:
+        """Writes the program, as text unless its weights are large, and the inputs."""
+        folder = make_directory(directory)
+        literals = (found.literal for module in self.program.modules for found in module)
+        if sum(value.nbytes for value in literals if value is not None) > _LARGEST_AS_TEXT:
+            model = folder / "program.dfp"
+            self.program.save(model)
+        else:
+            model = folder / "program.dfir"
+            write_atomically(model, format_program(self.program, full=True, origins=True) + "\n")
+        write_arrays(folder / "inputs.npz", self.inputs)
+        return model, folder / "inputs.npz"
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The instruction where a failure starts or, if it was not searched for, where it shows."""
+
+    instruction: Instruction
+    mlir_ops: tuple[str, ...]
+    """The fused groups that hold it when the whole program is compiled."""
+    reproducer: Reproducer | None = None
+    """Present exactly when the start was searched for."""
+
+    def __str__(self) -> str:
+        heading = "Failure starts at:" if self.reproducer else "The wrong output is computed by:"
+        lines = [f"{heading} {self.instruction}"]
+        for label, names in (("node", self.instruction.origin), ("mlir_op", self.mlir_ops)):
+            lines += [f"  {label}: {', '.join(names)}"] if names else []
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The first check is of the whole program."""
+
+    target: str
+    tolerances: Tolerances
+    checks: tuple[Check, ...]
+    fault: Fault | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    @property
+    def outputs(self) -> tuple[Comparison, ...]:
+        """The comparison of each output of the whole program."""
+        return self.checks[0].outputs
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        whole, *parts = self.checks
+        failed = [check for check in parts if not check.passed]
+        lines = [str(whole), *map(str, failed)]
+        lines += [f"{len(parts) - len(failed)} of {len(parts)} parts passed"] if parts else []
+        lines += [str(self.fault)] if self.fault else []
+        limits = f"relative error {self.tolerances.relative:g}, rms {self.tolerances.rms:g}"
+        if self.tolerances.elementwise:
+            limits += f", atol {self.tolerances.atol:g}, rtol {self.tolerances.rtol:g}"
+        verdict = f"{'PASSED' if self.passed else 'FAILED'} on {self.target} (limits: {limits})"
+        return "\n".join([*lines, *self.notes, verdict])
+
+    def to_json(self) -> dict[str, Any]:
+        fault = self.fault and {
+            "instruction": str(self.fault.instruction),
+            "nodes": list(self.fault.instruction.origin),
+            "mlir_ops": list(self.fault.mlir_ops),
+            "is_start": self.fault.reproducer is not None,
+        }
+        return {
+            "passed": self.passed,
+            "target": self.target,
+            "tolerances": dataclasses.asdict(self.tolerances),
+            "checks": [
+                {
+                    "label": check.label,
+                    "passed": check.passed,
+                    "error": check.error or None,
+                    "outputs": [_output_json(output) for output in check.outputs],
+                }
+                for check in self.checks
+            ],
+            "fault": fault,
+            "notes": list(self.notes),
+        }
+
+
+def _output_json(output: Comparison) -> dict[str, Any]:
+    figures = ("rms", "relative_error", "largest_difference")
+    return {
+        "name": output.name,
+        "shape": str(output.shape),
+        "passed": output.passed,
+        **{key: n if math.isfinite(n := getattr(output, key)) else None for key in figures},
+        "problems": list(output.problems),
+        "warnings": list(output.warnings),
+    }
