@@ -1,16 +1,26 @@
-"""The bodies that ONNX itself gives for some of its operators."""
+"""Functions: a model's own, and the bodies that ONNX gives for some of its operators."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 
 from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.onnx.model import type_code
 from dotfuse.dialects.onnx.node import Bounded, Value
+from dotfuse.dialects.onnx.tensors import type_code
+
+FunctionKey: TypeAlias = tuple[str, str, str]
+
+
+def local_functions(model: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionProto]:
+    return {(f.domain, f.name, f.overload): f for f in model.functions}
+
+
+def callee_key(call: onnx.NodeProto) -> FunctionKey:
+    return call.domain, call.op_type, call.overload
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -37,7 +47,7 @@ def standard_body(
             raise UnsupportedError(f"the attribute '{name}' is not supported")
     if schema.has_function:
         version = _nearest(schema.function_opset_versions, opset)
-        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+        return _parsed(schema.get_function_with_opset_version(version))
     # Inside a function, an input may have a name and yet be absent.
     names = [name if x is not None else "" for name, x in zip(call.input, inputs, strict=False)]
     resolved = onnx.NodeProto(op_type=call.op_type, input=names, output=call.output)
@@ -51,7 +61,13 @@ def standard_body(
     )
     if not body:
         raise InputError("ONNX does not define it for these attributes and types")
-    return onnx.FunctionProto.FromString(body)
+    return _parsed(body)
+
+
+def _parsed(body: bytes) -> onnx.FunctionProto:
+    function = onnx.FunctionProto()
+    function.ParseFromString(body)
+    return function
 
 
 def _nearest(versions: Sequence[int], opset: int) -> int:

@@ -14,21 +14,37 @@ from dotfuse.dialects.module import Module
 from dotfuse.dialects.onnx import registry
 from dotfuse.dialects.onnx.bounded import apply_to_bounded
 from dotfuse.dialects.onnx.constants import Constants
-from dotfuse.dialects.onnx.functions import call_attributes, opsets_of, standard_body
+from dotfuse.dialects.onnx.functions import (
+    FunctionKey,
+    call_attributes,
+    callee_key,
+    local_functions,
+    opsets_of,
+    standard_body,
+)
+from dotfuse.dialects.onnx.limits import (
+    LimitError,
+    check_expanded_size,
+    check_nesting,
+    check_node_count,
+)
 from dotfuse.dialects.onnx.model import Model
 from dotfuse.dialects.onnx.node import Bounded, Node, Value, supported
 from dotfuse.dialects.onnx.order import label_of, running_order, subgraphs
+from dotfuse.dialects.onnx.tensors import StorageError
 
-MAX_NODES = 1_000_000
-MAX_NESTING = 24
 _FOLDED_ELEMENTS = 256
 
 # What converting a malformed node raises, such as one whose attribute has the wrong type or length.
-_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, MemoryError)
-
-
-class LimitError(InputError):
-    """The model is past a limit, so the import stops at once."""
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    AttributeError,
+    MemoryError,
+    RuntimeError,
+)
 
 
 class AlreadyRefusedError(Exception):
@@ -42,9 +58,6 @@ class Refusal:
     opset: int
     error: Exception
 
-    def __str__(self) -> str:
-        return f"node '{self.node}' ({self.operator}, opset {self.opset}): {self.error}"
-
 
 @dataclass
 class Import:
@@ -53,15 +66,12 @@ class Import:
     model: Model
     constants: Constants = field(default_factory=Constants)
     refusals: dict[tuple[str, str], Refusal] = field(default_factory=dict)
-    nodes_left: int = MAX_NODES
+    nodes_converted: int = 0
+    checked_functions: set[FunctionKey] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self.functions = {(f.domain, f.name, f.overload): f for f in self.model.proto.functions}
-
-    def spend(self, nodes: int) -> None:
-        self.nodes_left -= nodes
-        if self.nodes_left < 0:
-            raise LimitError(f"it has more than {MAX_NODES:,} nodes, with functions expanded")
+        self.functions = local_functions(self.model.proto)
+        check_expanded_size(self.model.proto.graph.node, self.functions)
 
 
 @dataclass
@@ -89,12 +99,12 @@ class Scope:
         return self._run(graph.node, [info.name for info in graph.output])
 
     def nested(self, **changes: Any) -> Scope:
-        if self.depth >= MAX_NESTING:
-            raise LimitError(f"its functions and subgraphs nest more than {MAX_NESTING} deep")
+        check_nesting(self.depth + 1)
         return replace(self, depth=self.depth + 1, weights={}, refused=set(), **changes)
 
     def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
-        self.shared.spend(len(nodes) + 1)
+        self.shared.nodes_converted += max(len(nodes), 1)
+        check_node_count(self.shared.nodes_converted)
         for proto in running_order(nodes, outputs):
             self._visit(proto, convert=True)
         return [self._lookup(name) for name in outputs]
@@ -106,7 +116,7 @@ class Scope:
             raise AlreadyRefusedError
         if name not in self.values and name in self.weights:
             build = Node(self.module, self.shared.constants, [name])
-            self.values[name] = build.literal(self.shared.model.array(self.weights[name]))
+            self.values[name] = build.literal(self.shared.model.tensors.array(self.weights[name]))
         if name in self.values:
             return self.values[name]
         if self.outer is None:
@@ -127,22 +137,33 @@ class Scope:
                 node = Node(self.module, self.shared.constants, [label], opset, wanted)
                 self._bind(proto.output, self._convert(proto, method, node))
                 return
-        except LimitError:
+        except (LimitError, StorageError):
             raise
         except AlreadyRefusedError:
-            for graph in subgraphs(proto):
-                for inner in graph.node:
-                    self.nested(values={})._visit(inner, convert=False)
+            pass
         except _MALFORMED as error:
             operator = f"{domain}.{proto.op_type}".lstrip(".")
             refusal = Refusal(label, operator, opset, error)
             self.shared.refusals.setdefault((label, operator), refusal)
         self.refused.update(proto.output)
+        self._check_inside(proto, label)
+
+    def _check_inside(self, proto: onnx.NodeProto, label: str) -> None:
+        """Looks for more to refuse in the subgraphs, or the function, of a node that failed."""
+        for graph in subgraphs(proto):
+            for inner in graph.node:
+                self.nested(values={})._visit(inner, convert=False)
+        key = callee_key(proto)
+        if key in self.shared.functions and key not in self.shared.checked_functions:
+            self.shared.checked_functions.add(key)
+            body = self._body(proto, self.shared.functions[key], self.shared.functions[key], label)
+            for inner in self.shared.functions[key].node:
+                body._visit(inner, convert=False)
 
     def _method(
         self, proto: onnx.NodeProto, domain: str, opset: int
     ) -> registry.Converter | onnx.FunctionProto | onnx.defs.OpSchema:
-        if local := self.shared.functions.get((proto.domain, proto.op_type, proto.overload)):
+        if local := self.shared.functions.get(callee_key(proto)):
             return local
         if not domain:
             supported(proto.op_type not in registry.RANDOM, "random numbers are not supported")
@@ -194,24 +215,34 @@ class Scope:
         node: Node,
         inputs: Sequence[Value],
     ) -> list[Value]:
-        given = self._attributes(proto)
         if isinstance(method, onnx.FunctionProto):
             function = method
         else:
-            plain = {name: attribute for name, (attribute, _) in given.items()}
-            function = standard_body(method, proto, plain, inputs, node.opset)
-        defaults = {a.name: (a, self) for a in call_attributes(method)}
-        padded = [*inputs, *[None] * len(function.input)]
-        body = self.nested(
-            opsets={**self.opsets, **opsets_of(function.opset_import)},
-            outer=None,
-            attributes=defaults | given,
-            caller=node.origin[0],
-            opaque=self.opaque or function is not method,
-            values=dict(zip(function.input, padded, strict=False)),
+            given = {name: attribute for name, (attribute, _) in self._attributes(proto).items()}
+            function = standard_body(method, proto, given, inputs, node.opset)
+        body = self._body(proto, method, function, node.origin[0])
+        body.values = dict.fromkeys(function.input) | dict(
+            zip(function.input, inputs, strict=False)
         )
         outputs = zip(function.output, node.wanted, strict=False)
         return body._run(function.node, [name if wanted else "" for name, wanted in outputs])
+
+    def _body(
+        self,
+        call: onnx.NodeProto,
+        callee: onnx.FunctionProto | onnx.defs.OpSchema,
+        function: onnx.FunctionProto,
+        label: str,
+    ) -> Scope:
+        defaults = {a.name: (a, self) for a in call_attributes(callee)}
+        return self.nested(
+            opsets={**self.opsets, **opsets_of(function.opset_import)},
+            outer=None,
+            attributes=defaults | self._attributes(call),
+            caller=label,
+            opaque=self.opaque or function is not callee,
+            values={},
+        )
 
     def _bind(self, names: Sequence[str], results: Sequence[Value]) -> None:
         supported(not any(names[len(results) :]), f"only {len(results)} output(s) are supported")
@@ -224,7 +255,7 @@ class Scope:
             case [bytes(), *_]:
                 return [text.decode(errors="replace") for text in value]
             case onnx.TensorProto() | onnx.SparseTensorProto():
-                return self.shared.model.array(value)
+                return self.shared.model.tensors.array(value)
             case onnx.GraphProto():
                 return Subgraph(value, self)
         return value

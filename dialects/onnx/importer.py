@@ -24,8 +24,6 @@ from dotfuse.dialects.onnx.node import Bounded, Node, Value
 from dotfuse.dialects.onnx.submodules import remove_unused
 from dotfuse.dialects.program import Program
 
-_NAMES_LISTED = 5
-
 
 def parse_onnx(
     model: ModelSource,
@@ -71,10 +69,7 @@ def _translate(
     input_values: Mapping[str, Any],
 ) -> Program:
     graph, main, shared = model.proto.graph, Module("main"), Import(model)
-    opsets = opsets_of(model.proto.opset_import)
-    if not opsets:
-        raise InputError("it names no opset, so it may be truncated; download or export it again")
-    scope = Scope(shared, main, opsets)
+    scope = Scope(shared, main, opsets_of(model.proto.opset_import))
     fixed = {name: np.shape(value) for name, value in input_values.items()}
     for name, shape in pin_inputs(graph, dims, {**input_shapes, **fixed}).items():
         build = Node(main, shared.constants, [name])
@@ -118,9 +113,8 @@ def _summary(refusals: Sequence[Refusal]) -> InputError:
         groups.setdefault((refusal.operator, refusal.opset, reason), []).append(refusal.node)
     lines = [f"{len(refusals)} node(s) cannot be imported; `dotfuse ops` lists what can"]
     for (operator, opset, reason), nodes in groups.items():
-        more = f" and {len(nodes) - _NAMES_LISTED} more" if len(nodes) > _NAMES_LISTED else ""
-        named = ", ".join(f"'{node}'" for node in nodes[:_NAMES_LISTED])
-        lines.append(f"  {operator} (opset {opset}) at {named}{more}: {reason}")
+        named = ", ".join(f"'{node}'" for node in nodes)
+        lines.append(f"  {operator} (opset {opset}): {reason}. At {named}")
     message, errors = "\n".join(lines), [refusal.error for refusal in refusals]
     needed = [error.inputs for error in errors if isinstance(error, NeedsValuesError)]
     if len(needed) == len(errors):

@@ -11,7 +11,7 @@ import onnx
 
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import InputError, UnsupportedError
-from dotfuse.dialects.onnx.model import element_type
+from dotfuse.dialects.onnx.tensors import element_type
 from dotfuse.dialects.shape import Shape
 
 
@@ -40,6 +40,9 @@ class Declared:
             for axis, dim in enumerate(declared_dims(info))
         )
         return Declared(info.name, dtype, tuple(dim for dim in dims if dim is not None))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{'...' if self.dims is None else ','.join(map(str, self.dims))}]"
 
     def check(self, lens: Sequence[int]) -> None:
         if self.dims is not None and (

@@ -7,7 +7,7 @@ from functools import partial
 
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.onnx.node import Node, Tensor, one_of, supported
-from dotfuse.dialects.onnx.ops.arithmetic import log1p
+from dotfuse.dialects.onnx.ops.arithmetic import log1p, log_sum_exp
 from dotfuse.dialects.onnx.registry import converter
 
 
@@ -74,12 +74,24 @@ def thresholded_relu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return node.where(node.less(alpha, x), x, 0)
 
 
-def _softmax(op: str, node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
-    axis = x.shape.axis(axis)
-    if op != "hardmax":
-        return node(op, x, axis=axis)
+@converter("Softmax", since=13)
+def softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
+    return node("softmax", x, axis=x.shape.axis(axis))
+
+
+@converter("LogSoftmax", since=13)
+def log_softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
+    """Unlike the IR's `logsoftmax`, it keeps the digits of a result that is close to 0."""
+    wide = node.widen(x)
+    shifted = node.sub(wide, node.reduce("max", wide, [axis]))
+    return node.convert(node.sub(shifted, log_sum_exp(node, shifted, [axis])), x.shape.dtype)
+
+
+@converter("Hardmax", since=13)
+def hardmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
     if not x.shape.elements:
         return x
+    axis = x.shape.axis(axis)
     positions = node.iota(x.shape.lens[axis], x.shape.rank - 1 - axis)
     return node.convert(node.equal(node("argmax", x, axis=axis), positions), x.shape.dtype)
 
@@ -92,9 +104,8 @@ def _over_trailing_axes(
     return node.reshape(rule(node, rows), x.shape.lens)
 
 
-for _name in ("Softmax", "LogSoftmax", "Hardmax"):
-    converter(_name)(partial(_over_trailing_axes, partial(_softmax, _name.lower())))
-    converter(_name, since=13)(partial(_softmax, _name.lower()))
+for _name, _rule in (("Softmax", softmax), ("LogSoftmax", log_softmax), ("Hardmax", hardmax)):
+    converter(_name)(partial(_over_trailing_axes, _rule))
 
 
 @converter("Dropout", since=7, note="not in training mode, unless the ratio is 0")

@@ -6,11 +6,13 @@ import math
 from functools import partial
 
 from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.onnx.model import element_type
-from dotfuse.dialects.onnx.node import Node, Tensor, one_of
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
 from dotfuse.dialects.onnx.registry import converter
+from dotfuse.dialects.onnx.tensors import element_type
+from dotfuse.dialects.ops.reductions import Reduce
 
-_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Neg Not"
+_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Neg Not"
 UNARY = {
     **{name: name.lower() for name in _SAME_NAME.split()},
     **{name: name.lower() for name in ("Relu", "Sigmoid", "Sign", "Sin", "Sinh", "Sqrt", "Tan")},
@@ -111,6 +113,25 @@ def log1p(node: Node, x: Tensor) -> Tensor:
         series = node.add(node.mul(square, series), 1 / order)
     near = node.mul(x, node.div(node.mul(series, 2), node.add(x, 2)))
     return node.where(node.less(node("abs", x), 0.5), near, node("log", node.add(x, 1)))
+
+
+def log_sum_exp(node: Node, x: Tensor, axes: Ints) -> Tensor:
+    """Sums the terms other than the largest apart from it, so that small ones are not lost."""
+    top = node.reduce("max", x, axes)
+    is_top = node.equal(x, top)
+    others = node.reduce("sum", node.where(is_top, 0, node("exp", node.sub(x, top))), axes)
+    ties = node.sub(node.reduce("sum", node.convert(is_top, x.shape.dtype), axes), 1)
+    return node.add(top, log1p(node, node.add(others, ties)))
+
+
+@converter("Log")
+def log(node: Node, x: Tensor) -> Tensor:
+    match x:
+        case Instruction(Reduce(name="reduce_sum", axes=axes), [Instruction(op, [powers])]) if (
+            op.name == "exp"
+        ):
+            return node.convert(log_sum_exp(node, node.widen(powers), axes), x.shape.dtype)
+    return node("log", x)
 
 
 @converter("IsInf")

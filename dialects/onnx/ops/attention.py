@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable
 
 from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.onnx.model import element_type
 from dotfuse.dialects.onnx.node import Node, Tensor, one_of
 from dotfuse.dialects.onnx.registry import converter
+from dotfuse.dialects.onnx.tensors import element_type
 from dotfuse.dialects.operator import require
 
 

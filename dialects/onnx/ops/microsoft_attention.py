@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of, supported
@@ -97,16 +99,29 @@ def packed_attention(
     one_of("do_rotary", do_rotary, 0)
     one_of("past_present_share_buffer", past_present_share_buffer, 0)
     projected = node.add(node.matmul(x, weights), *([bias] if bias else []))
-    q, k, v = node.split(projected, 2, qkv_hidden_sizes or 3)
-    pasts = [node.at(past, 0, i) for i in range(2)] if past else []
-    result, *present = multi_head_attention(
+    return attend_to_projections(
         node,
-        *(q, k, v, None, mask, score_bias),
-        *pasts,
+        *(node.split(projected, 2, qkv_hidden_sizes or 3), mask, past, score_bias),
         num_heads=num_heads,
         mask_filter_value=mask_filter_value,
         scale=scale,
         unidirectional=unidirectional,
+    )
+
+
+def attend_to_projections(
+    node: Node,
+    projections: list[Tensor],
+    mask: Tensor | None,
+    past: Tensor | None,
+    score_bias: Tensor | None,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    """Attention whose past, and present, hold the keys and the values in one tensor."""
+    q, k, v = projections
+    keys, values = (past and node.at(past, 0, i) for i in range(2))
+    result, *present = multi_head_attention(
+        node, q, k, v, None, mask, score_bias, keys, values, **attributes
     )
     return (result, node.stack(present, 0)) if node.wants(1) else (result,)
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.onnx.model import element_type
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of, supported
 from dotfuse.dialects.onnx.registry import converter
+from dotfuse.dialects.onnx.tensors import element_type
 
 
 def scale_and_shift(node: Node, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.onnx.model import element_type
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor
-from dotfuse.dialects.onnx.ops.shapes import pad
 from dotfuse.dialects.onnx.ops.windows import add_bias, window_geometry
 from dotfuse.dialects.onnx.registry import MICROSOFT, converter
+from dotfuse.dialects.onnx.tensors import element_type
 from dotfuse.dialects.operator import require
+from dotfuse.dialects.ops.linear import QuantConvolution, QuantDot
+from dotfuse.dialects.zero_points import centred_product
 
 
 def spread(node: Node, parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -82,14 +85,9 @@ def dynamic_quantize(node: Node, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         for kind in ("min", "max")
     )
     span = node.sub(high, low)
-    scale = node.div(node.where(node.equal(span, 0), 1, span), 255)
+    scale = node.where(node.equal(span, 0), 1, node.div(span, 255))
     zero = node("quantizelinear", node("neg", low), scale, out_type=DType.U8)
     return quantize(node, x, scale, zero), scale, zero
-
-
-def _offset(node: Node, zero: Tensor | None) -> Tensor | None:
-    """A zero point as i32, unless it is known to change nothing."""
-    return None if zero is None or node.is_always(zero, 0) else node.convert(zero, DType.I32)
 
 
 def _per_row(node: Node, parameter: Tensor) -> Tensor:
@@ -109,18 +107,15 @@ def _as_matrices(node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, list
 def integer_matmul(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    """(a - p)(b - q) = a b - q sum(a) - p sum(b - q), so the product itself stays in 8 bits."""
     a, b, added = _as_matrices(node, a, b)
-    product, p, q = node.matmul(a, b, "quant_dot"), _offset(node, a_zero), _offset(node, b_zero)
-    if q:
-        row_sums = node.reduce("sum", node.convert(a, DType.I32), [-1])
-        product = node.sub(product, node.mul(row_sums, q))
-    if p:
-        column_sums = node.reduce("sum", node.convert(b, DType.I32), [-2])
-        if q:
-            column_sums = node.sub(column_sums, node.mul(q, a.shape.lens[-1]))
-        product = node.sub(product, node.mul(_per_row(node, p), column_sums))
-    return node.squeeze(product, *added)
+    batch = np.broadcast_shapes(a.shape.lens[:-2], b.shape.lens[:-2])
+    lens, a_zero = (*batch, a.shape.lens[-2], b.shape.lens[-1]), a_zero and _per_row(node, a_zero)
+    if b.shape.rank == 2 and not (a_zero and a_zero.shape.rank):
+        a = node.regroup(a, 0, a.shape.rank - 1)
+    else:
+        a, b = (node.broadcast(x, batch + x.shape.lens[-2:]) for x in (a, b))
+    product = centred_product(node, QuantDot(), a, b, a_zero, b_zero)
+    return node.squeeze(node.reshape(product, lens), *added)
 
 
 def requantize(node: Node, sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
@@ -166,26 +161,11 @@ def integer_convolution(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    """As MatMulInteger. The input is padded with its zero point, which stands for 0."""
-    filters, *window = weights.shape.lens
-    pads, strides, dilations = window_geometry(x, window[1:], auto_pad, pads, strides, dilations)
-    p, q, rank = _offset(node, x_zero), _offset(node, w_zero), x.shape.rank
-    if p:
-        x, pads = pad(node, x, pads, x_zero, node.constant(range(2, rank))), []
-    geometry = {"padding": pads, "stride": strides, "dilation": dilations, "group": group}
-    sums = node("quant_convolution", x, weights, **geometry)
-    centred = node.convert(weights, DType.I32)
-    if q:
-        ones = node.full([group, *window], 1, weights.shape.dtype)
-        totals = node.unsqueeze(node("quant_convolution", x, ones, **geometry), 2)
-        lens = node.regroup(sums, 1, 1, [group, filters // group]).shape.lens
-        totals = node.reshape(node.broadcast(totals, lens), sums.shape.lens)
-        sums = node.sub(sums, node.mul(totals, node.along(q, 1, rank)))
-        centred = node.sub(centred, node.along(q, 0, rank))
-    if p:
-        per_filter = node.reduce("sum", centred, range(1, rank), keep=False)
-        sums = node.sub(sums, node.along(node.mul(per_filter, node.reshape(p, ())), 1, rank))
-    return sums
+    taps = weights.shape.lens[2:]
+    pads, strides, dilations = window_geometry(x, taps, auto_pad, pads, strides, dilations)
+    op = QuantConvolution(tuple(pads), tuple(strides), tuple(dilations), group)
+    zeros = (zero and node.along(zero, 1, x.shape.rank) for zero in (x_zero, w_zero))
+    return centred_product(node, op, x, weights, *zeros)
 
 
 @converter("QLinearConv")

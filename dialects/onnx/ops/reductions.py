@@ -7,6 +7,7 @@ from functools import partial
 
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor
+from dotfuse.dialects.onnx.ops.arithmetic import log_sum_exp
 from dotfuse.dialects.onnx.registry import converter
 
 _Rule = Callable[[Node, Tensor, Ints], Tensor]
@@ -38,10 +39,7 @@ def _log_sum(node: Node, x: Tensor, axes: Ints) -> Tensor:
 
 
 def _log_sum_exp(node: Node, x: Tensor, axes: Ints) -> Tensor:
-    x = _as_float(node, x)
-    top = node.reduce("max", x, axes)
-    top = node.where(node("isinf", top), 0, top)
-    return node.add(_log_sum(node, node("exp", node.sub(x, top)), axes), top)
+    return log_sum_exp(node, _as_float(node, x), axes)
 
 
 REDUCTIONS: dict[str, _Rule] = {

@@ -10,9 +10,9 @@ import numpy as np
 
 from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.onnx.constants import check_folded_size
-from dotfuse.dialects.onnx.model import element_type
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, Value, index_type, one_of
 from dotfuse.dialects.onnx.registry import converter
+from dotfuse.dialects.onnx.tensors import element_type
 from dotfuse.dialects.operator import make_op, require
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.onnx.constants import check_folded_size
-from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
+from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of, supported
 from dotfuse.dialects.onnx.registry import converter
-from dotfuse.dialects.operator import require
+from dotfuse.dialects.operator import make_op, require
 from dotfuse.dialects.ops.windows import Pooling, WindowAxis, window_axes
 
 
@@ -67,8 +67,8 @@ def convolution(
     taps = weights.shape.lens[2:]
     require(tuple(kernel_shape) in ((), taps), f"kernel_shape does not match {weights.shape}")
     pads, strides, dilations = window_geometry(x, taps, auto_pad, pads, strides, dilations)
-    geometry = {"padding": pads, "stride": strides, "dilation": dilations, "group": group}
-    return add_bias(node, node("convolution", x, weights, **geometry), bias)
+    op = make_op("convolution", padding=pads, stride=strides, dilation=dilations, group=group)
+    return add_bias(node, node(op, x, weights), bias)
 
 
 @converter("ConvTranspose")
@@ -155,7 +155,14 @@ def _pooling(
 
 @converter("AveragePool")
 def average_pool(node: Node, x: Tensor, **window: Any) -> Tensor:
-    return node(_pooling(x, "average", **window), x)
+    op = _pooling(x, "average", **window)
+    overhangs = any(axis.dilation > 1 and axis.reach > axis.after for axis in op.window(x.shape))
+    supported(
+        not (overhangs and op.count_include_pad),
+        "ONNX's tests and its runtimes disagree on the divisor of a dilated window that overhangs "
+        "in ceil_mode with count_include_pad",
+    )
+    return node(op, x)
 
 
 @converter("LpPool", since=2, widen=True)
@@ -216,12 +223,10 @@ def max_unpool(
     pads, strides, _ = window_geometry(x, kernel_shape, "NOTSET", pads, strides, ())
     spatial = zip(x.shape.lens[2:], strides, kernel_shape, pads, pads[len(strides) :], strict=False)
     lens = [*x.shape.lens[:2], *((n - 1) * s + k - a - b for n, s, k, a, b in spatial)]
+    lens = node.ints(output_shape, "output shape") or lens
     zeros = node.full([math.prod(lens)], 0, x.shape.dtype)
     flat = node("scatter", zeros, node.reshape(indices, [-1]), node.reshape(x, [-1]))
-    result = node.reshape(flat, lens)
-    for axis, length in enumerate(node.ints(output_shape, "output shape")):
-        result = node.pad(result, axis, 0, length - lens[axis])
-    return result
+    return node.reshape(flat, lens)
 
 
 @converter("Col2Im", widen=True)

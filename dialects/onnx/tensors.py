@@ -1,0 +1,116 @@
+"""Element types, and the values of tensors wherever they are stored."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.errors import InputError, UnsupportedError
+
+
+def element_type(code: int) -> DType:
+    """The type that a `TensorProto.DataType` number stands for."""
+    try:
+        return DType.of(onnx.helper.tensor_dtype_to_np_dtype(code))
+    except (KeyError, UnsupportedError):
+        known = code in onnx.TensorProto.DataType.values()
+        name = onnx.TensorProto.DataType.Name(code).lower() if known else code
+        raise UnsupportedError(f"the element type {name} is not supported") from None
+
+
+def type_code(dtype: DType) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy))
+
+
+class StorageError(InputError):
+    """A tensor's values cannot be read: a fault of the files, and of no node."""
+
+
+class Tensors:
+    """Reads the tensors of one file. Their external data may lie only in its folder."""
+
+    def __init__(self, file: Path | None, folder: Path | None = None) -> None:
+        self.folder = folder or (file and file.absolute().parent)
+        # A model hub's cache links both the model and its data into one folder of blobs.
+        homes = (self.folder, file and file.resolve().parent)
+        self._homes = [home.resolve() for home in homes if home]
+        self._mapped: dict[str, Array] = {}
+
+    def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+        """A tensor's values. External data is mapped, not read."""
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return self._dense(tensor)
+        dtype = element_type(tensor.data_type)
+        try:
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                return self._external(tensor, dtype)
+            return numpy_helper.to_array(tensor)
+        except StorageError:
+            raise
+        except (ValueError, TypeError, OverflowError) as error:
+            raise StorageError(f"tensor '{tensor.name}' is damaged: {error}") from error
+
+    def _dense(self, sparse: onnx.SparseTensorProto) -> Array:
+        values, indices = self.array(sparse.values), self.array(sparse.indices)
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else (*indices.T,)] = (
+            values
+        )
+        return dense
+
+    def _external(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, lens = entries.get("location", ""), tuple(tensor.dims)
+        packed = dtype in (DType.I4, DType.U4)
+        size = (math.prod(lens) + 1) // 2 if packed else math.prod(lens) * dtype.size
+        if not size:
+            return np.empty(lens, dtype.numpy)
+        start = int(entries.get("offset") or 0)
+        content = self._map(location)[start : start + size]
+        if start < 0 or content.size < size or int(entries.get("length") or size) < size:
+            raise StorageError(
+                f"the external data file '{location}' is too short for tensor '{tensor.name}'; "
+                "download or export it again"
+            )
+        if packed:
+            content = np.stack([content & 15, content >> 4], -1).reshape(-1)[: math.prod(lens)]
+        return content.view(dtype.numpy).reshape(lens)
+
+    def _map(self, location: str) -> Array:
+        if location in self._mapped:
+            return self._mapped[location]
+        if self.folder is None:
+            raise StorageError(
+                f"the weights are in the external file '{location}'; "
+                "give the model as a path, or name their folder with data_folder"
+            )
+        path = self.folder / location
+        if not any(path.resolve().is_relative_to(home) for home in self._homes):
+            raise StorageError(
+                f"the external data path '{location}' leaves the model's folder; "
+                "keep the data beside the model"
+            )
+        try:
+            mapped = np.memmap(path, np.uint8, "r") if path.stat().st_size else b""
+        except OSError as error:
+            raise StorageError(
+                f"cannot read the external data file {path}: {error.strerror}; "
+                "keep it beside the model"
+            ) from error
+        self._mapped[location] = np.frombuffer(mapped, np.uint8)
+        return self._mapped[location]
+
+
+def read_tensor_file(path: Path) -> tuple[str, Array]:
+    """The name, which may be empty, and the values of a tensor that is alone in a `.pb` file."""
+    try:
+        tensor = onnx.load_tensor_from_string(path.read_bytes())
+        return tensor.name, Tensors(path).array(tensor)
+    except (DecodeError, InputError) as error:
+        raise InputError(f"{path} does not hold an ONNX tensor: {error}") from error

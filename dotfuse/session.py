@@ -1,0 +1,156 @@
+"""onnxruntime's InferenceSession, for models whose inputs vary in shape."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from dotfuse.dialects.arguments import as_argument, check_names
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.onnx.importer import parse_for_inputs
+from dotfuse.dialects.onnx.interface import Declared, declared_dims, required_inputs
+from dotfuse.dialects.onnx.model import Model, ModelSource
+from dotfuse.dialects.program import Program
+from dotfuse.dialects.protocols import Target
+from dotfuse.dialects.shape import Shape
+from dotfuse.pipelines.compiler import compile
+from dotfuse.pipelines.targets import get_target
+from dotfuse.runtime.devices import probe
+
+_PROVIDERS = {
+    "CPUExecutionProvider": "cpu",
+    "CUDAExecutionProvider": "cuda",
+    "TensorrtExecutionProvider": "cuda",
+    "MIGraphXExecutionProvider": "rocm",
+    "ROCMExecutionProvider": "rocm",
+    "DmlExecutionProvider": "vulkan",
+    "WebGpuExecutionProvider": "vulkan",
+}
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output, as onnxruntime describes one."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+    @staticmethod
+    def of(info: onnx.ValueInfoProto) -> NodeArg:
+        element = onnx.TensorProto.DataType.Name(info.type.tensor_type.elem_type).lower()
+        return NodeArg(info.name, f"tensor({element})", declared_dims(info))
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """The model compiled for one set of shapes, and for the values that decide other shapes."""
+
+    shapes: Hashable
+    fixed: Mapping[str, bytes]
+    run: Callable[[Mapping[str, Array]], list[Array]]
+
+    def fits(self, shapes: Hashable, inputs: Mapping[str, Array]) -> bool:
+        values = (inputs[name].tobytes() == value for name, value in self.fixed.items())
+        return shapes == self.shapes and all(values)
+
+
+class InferenceSession:
+    """Runs an ONNX model at any shape, compiling for each one when it is first seen.
+
+    `prepare` may change each imported program first, as `quantize_fp16` does. The `keep` latest
+    shapes stay loaded; the others come back from the compile cache. `options` are those of
+    `get_target`. With no `target`, onnxruntime's `providers` choose one; its `sess_options` are
+    accepted and have no effect. Threads may share a session.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        sess_options: object = None,
+        providers: Sequence[str | tuple[str, Any]] | None = None,
+        *,
+        target: str | Target | None = None,
+        prepare: Callable[[Program], object] | None = None,
+        keep: int = 16,
+        data_folder: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        self._model = Model.open(model, data_folder)
+        if target is None or isinstance(target, str):
+            target = get_target(target or _first_present(providers or ()), **options)
+        elif options:
+            raise InputError(f"give {', '.join(options)} to get_target when you make the target")
+        self._target: Target = target
+        self._prepare, self._keep = prepare, max(keep, 1)
+        graph = self._model.proto.graph
+        self._inputs = {info.name: Declared.of(info) for info in graph.input}
+        self._required = required_inputs(graph)
+        self._outputs = [info.name for info in graph.output]
+        self._variants: list[_Variant] = []
+        self._lock = threading.Lock()
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [NodeArg.of(info) for info in self._required]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [NodeArg.of(info) for info in self._model.proto.graph.output]
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
+        """The outputs with these names, or with none given all of them."""
+        for name in output_names or ():
+            if name not in self._outputs:
+                known = ", ".join(self._outputs)
+                raise InputError(f"there is no output named {name}; the outputs are {known}")
+        inputs = self._arrays(input_feed)
+        variant = self._variant(inputs)
+        results = variant.run({name: x for name, x in inputs.items() if name not in variant.fixed})
+        return [results[self._outputs.index(name)] for name in output_names or self._outputs]
+
+    def _arrays(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        """The inputs in the model's order and types. One that has an initializer is optional."""
+        required = {info.name for info in self._required}
+        taken = {name: x for name, x in self._inputs.items() if name in required or name in feed}
+        check_names(taken, feed)
+        arrays = {}
+        for name, declared in taken.items():
+            try:
+                lens = np.shape(feed[name])
+            except ValueError as error:
+                raise InputError(f"input '{name}' is not an array: {error}") from error
+            arrays[name] = as_argument(name, Shape(declared.dtype, lens), feed[name])
+        return arrays
+
+    def _variant(self, inputs: Mapping[str, Array]) -> _Variant:
+        shapes = tuple((name, x.shape) for name, x in inputs.items())
+        with self._lock:
+            found = next((known for known in self._variants if known.fits(shapes, inputs)), None)
+            found = found or self._compile(shapes, inputs)
+            others = (known for known in self._variants if known is not found)
+            self._variants = [found, *others][: self._keep]
+        return found
+
+    def _compile(self, shapes: Hashable, inputs: Mapping[str, Array]) -> _Variant:
+        program = parse_for_inputs(self._model, inputs)
+        fixed = {name: x.tobytes() for name, x in inputs.items() if not program.get_parameter(name)}
+        if self._prepare is not None:
+            self._prepare(program)
+        if self._target.name == "ref":
+            return _Variant(shapes, fixed, program.eval)
+        return _Variant(shapes, fixed, compile(program, self._target).run)
+
+
+def _first_present(providers: Sequence[str | tuple[str, Any]]) -> str | None:
+    """The target of the first provider that has a device here. The CPU is always the last."""
+    if not providers:
+        return None
+    targets = (_PROVIDERS.get(x if isinstance(x, str) else x[0]) for x in providers)
+    present = {device.api for device in probe()}
+    return next((target for target in targets if target in present), "cpu")

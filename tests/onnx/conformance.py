@@ -1,0 +1,201 @@
+"""Runs ONNX's node cases: `python -m tests.onnx.conformance --target cpu`.
+
+A compile has a fixed cost, so many cases are merged into one program. With `--results FILE` the
+outcomes are kept, and a later run goes on where this one stopped.
+"""
+
+import argparse
+import json
+import re
+import sys
+import time
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
+
+import dotfuse
+from dotfuse.dialects.errors import UnsupportedError
+from dotfuse.dialects.files import write_atomically
+from dotfuse.dialects.lengths import trim_results
+from dotfuse.dialects.onnx.importer import parse_for_inputs
+from dotfuse.dialects.onnx.model import Model
+from dotfuse.dialects.structure import structure_key
+
+_BATCH_INSTRUCTIONS = 1500
+_BATCH_PROGRAMS = 60
+
+
+@dataclass
+class Case:
+    name: str
+    model: onnx.ModelProto | Path
+    inputs: dict
+    outputs: list
+    rtol: float = 1e-3
+    atol: float = 1e-7
+
+    def judge(self, results):
+        """By the comparison that ONNX's own test runner makes."""
+        got = results[: len(self.outputs)]
+        try:
+            Runner.assert_similar_outputs(self.outputs, got, self.rtol, self.atol)
+        except AssertionError as error:
+            verdict = "closer" if self._is_closer_than_stored(got) else "wrong"
+            return verdict, " ".join(str(error).split())[:400]
+        return "passed", ""
+
+    def _is_closer_than_stored(self, results):
+        """A few stored outputs carry rounding errors as large as their own tolerance. This tells
+        whether the results are within it of ONNX's reference in f64, and nearer than those."""
+        plain = {case.name: case for case in node_cases()}.get(self.name.split("_expanded")[0])
+        if plain is None:
+            return False
+        wide = {
+            k: x.astype(np.float64) if x.dtype.kind == "f" else x for k, x in self.inputs.items()
+        }
+        exact = ReferenceEvaluator(plain.model).run(None, wide)
+        rows = list(zip(results, self.outputs, exact, strict=True))
+        return all(
+            (got.dtype, got.shape) == (stored.dtype, stored.shape)
+            and got.dtype.kind == "f"
+            and np.allclose(got, true, self.rtol, self.atol)
+            for got, stored, true in rows
+        ) and np.linalg.norm(rows[0][0] - rows[0][2]) < np.linalg.norm(rows[0][1] - rows[0][2])
+
+
+@cache
+def node_cases():
+    """The cases whose inputs and outputs are all numeric tensors."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = collect_testcases()
+    cases = []
+    for case in found:
+        graph, ((inputs, outputs),) = case.model.graph, case.data_sets
+        types = [info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)]
+        if not {onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING}.intersection(types):
+            named = {info.name: _array(x) for info, x in zip(graph.input, inputs, strict=False)}
+            expected = list(map(_array, outputs))
+            cases.append(Case(case.name, case.model, named, expected, case.rtol, case.atol))
+    return sorted(cases, key=lambda case: case.name)
+
+
+def _array(x):
+    return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+
+
+def outcomes(cases, target, **options):
+    """Yields each case's name, its verdict (passed, closer, refused, wrong or failed) and why."""
+    batch, size = {}, 0
+    for case in cases:
+        try:
+            program = parse_for_inputs(Model.open(case.model), case.inputs)
+            if target == "ref":
+                arguments = {name: case.inputs[name] for name in program.get_parameter_shapes()}
+                yield case.name, *case.judge(program.eval(arguments))
+                continue
+        except dotfuse.DotfuseError as error:
+            yield case.name, *_stopped_by(error)
+            continue
+        key = structure_key(program.get_main_module())
+        size += 0 if key in batch else sum(map(len, program.modules))
+        batch.setdefault(key, (program, []))[1].append(case)
+        if size >= _BATCH_INSTRUCTIONS or len(batch) >= _BATCH_PROGRAMS:
+            yield from _run_together(list(batch.values()), target, options)
+            batch, size = {}, 0
+    if batch:
+        yield from _run_together(list(batch.values()), target, options)
+
+
+def assert_all_pass(cases, target):
+    found = list(outcomes(cases, target))
+    faults = [": ".join(outcome) for outcome in found if outcome[1] != "passed"]
+    assert len(found) == len(cases) > 0 and not faults, "\n".join(faults)
+
+
+def _stopped_by(error):
+    verdict = "refused" if isinstance(error, UnsupportedError) else "failed"
+    return verdict, " ".join(str(error).split())[:600]
+
+
+def _run_together(batch, target, options):
+    """Each entry is a program and the cases that import to it. A batch that fails is halved."""
+    try:
+        executable = dotfuse.compile(_merged(p for p, _ in batch), target, cache=False, **options)
+        found = [
+            outcome
+            for turn in range(max(len(cases) for _, cases in batch))
+            for outcome in _run_once(executable, batch, turn)
+        ]
+    except Exception as error:
+        found = [(case.name, *_stopped_by(error)) for case in batch[0][1]]
+        if half := len(batch) // 2:
+            halves = (batch[:half], batch[half:])
+            found = [outcome for part in halves for outcome in _run_together(part, target, options)]
+    return found
+
+
+def _merged(programs):
+    main, results = dotfuse.Module("main"), []
+    for position, program in enumerate(programs):
+        module = program.get_main_module().copy()
+        shapes = module.get_parameter_shapes()
+        inputs = [main.add_parameter(f"{position}/{name}", shapes[name]) for name in sorted(shapes)]
+        results += dotfuse.Builder(main).inline(module, inputs)
+    main.add_return(results)
+    return dotfuse.Program(main)
+
+
+def _run_once(executable, batch, turn):
+    arguments = {
+        f"{position}/{name}": cases[turn % len(cases)].inputs[name]
+        for position, (program, cases) in enumerate(batch)
+        for name in program.get_parameter_shapes()
+    }
+    results = iter(executable.run(arguments))
+    for program, cases in batch:
+        names = program.get_main_module().result_names
+        own = trim_results(names, [next(results) for _ in names])
+        if turn < len(cases):
+            yield cases[turn].name, *cases[turn].judge(own)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", default="ref")
+    parser.add_argument("--portable", action="store_true")
+    parser.add_argument("--match", default="", help="only cases whose name matches this pattern")
+    parser.add_argument("--results", type=Path, help="keep outcomes here, and skip those it has")
+    parser.add_argument("--seconds", type=float, default=np.inf, help="stop after about this long")
+    flags = parser.parse_args()
+    deadline = time.monotonic() + flags.seconds
+    cases = [case for case in node_cases() if re.search(flags.match, case.name)]
+    kept = json.loads(flags.results.read_text()) if flags.results and flags.results.exists() else {}
+    done = {
+        name: outcome for name, outcome in kept.items() if outcome[0] not in ("wrong", "failed")
+    }
+    waiting = (case for case in cases if case.name not in done and time.monotonic() < deadline)
+    options = {"portable": True} if flags.portable else {}
+    try:
+        for name, *outcome in outcomes(waiting, flags.target, **options):
+            kept[name] = outcome
+            if outcome[0] != "passed":
+                print(name, *outcome, sep=": ", flush=True)
+    finally:
+        if flags.results:
+            write_atomically(flags.results, json.dumps(kept, indent=0, sort_keys=True))
+    counts = Counter(kept.get(case.name, ["not run"])[0] for case in cases)
+    print(f"{flags.target}: {len(cases)} cases,", ", ".join(f"{n} {k}" for k, n in counts.items()))
+    return 1 if counts["wrong"] or counts["failed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
