@@ -1,3 +1,5 @@
+import signal
+
 import typer
 
 from benchmarks.cpu import cpu
@@ -15,4 +17,5 @@ for command in (models, dots, cpu, scale):
     app.command()(command)
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the workers are ended.
     app(prog_name="python -m benchmarks")

@@ -36,7 +36,7 @@ def dots(
     seconds: options.Seconds = 0.1,
     rounds: options.Rounds = 1,
     timeout: options.Timeout = 120,
-    run_timeout: options.RunTimeout = 20,
+    run_timeout: options.RunTimeout = 45,
 ) -> None:
     """relu(A B + bias) against cuBLASLt's f16."""
     builds = every_build(options.names("--targets", targets, TARGETS), [""], tuning, portable)

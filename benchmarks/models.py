@@ -38,7 +38,7 @@ def models(
     seconds: options.Seconds = 0.15,
     rounds: options.Rounds = 1,
     timeout: options.Timeout = 240,
-    run_timeout: options.RunTimeout = 20,
+    run_timeout: options.RunTimeout = 45,
 ) -> None:
     """Whole models against torch.compile, ncnn and ONNX Runtime's WebGPU provider."""
     builds = every_build(

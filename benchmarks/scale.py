@@ -140,7 +140,7 @@ def _run(name: str, arguments: Sequence[str], cache: Path, timeout: float) -> Co
         process = psutil.Popen([*_DOTFUSE, *arguments], stdout=log, stderr=log, env=environment)
         while process.poll() is None:
             if time.perf_counter() - started > timeout:
-                kill_tree(process.pid)
+                kill_tree(process)
                 return Cost(name, timeout, note="it ran out of time", failed=True)
             with contextlib.suppress(psutil.NoSuchProcess):
                 uses = [p.memory_info() for p in (process, *process.children(recursive=True))]

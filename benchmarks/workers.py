@@ -33,11 +33,14 @@ class Call:
 
 
 class Worker:
+    """It is stopped between requests: some engines have threads that spin while idle."""
+
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")  # No GPU runtime survives a fork.
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs,))
         self._process.start()
+        self._handle = psutil.Process(self._process.pid)
         theirs.close()
 
     def create(self, call: Call, timeout: float) -> None:
@@ -49,19 +52,20 @@ class Worker:
         return self._request((method, arguments), timeout)
 
     def kill(self) -> None:
-        if self._process.is_alive() and self._process.pid:
-            kill_tree(self._process.pid)
+        kill_tree(self._handle)
 
     def _request(self, request: object, timeout: float) -> Any:
         try:
+            self._handle.resume()
             self._pipe.send(request)
             if not self._pipe.poll(timeout):
-                psutil.Process(self._process.pid).send_signal(signal.SIGUSR1)
+                self._handle.send_signal(signal.SIGUSR1)
                 self._process.join(_STACK_SECONDS)
                 self.kill()
                 raise Failed(f"no answer in {timeout:g} s")
             answer = self._pipe.recv()
-        except (EOFError, ConnectionError):
+            self._handle.suspend()
+        except (EOFError, ConnectionError, psutil.NoSuchProcess):
             self._process.join(timeout)
             raise Failed(f"the process died with exit code {self._process.exitcode}") from None
         if isinstance(answer, Failed):
@@ -69,10 +73,9 @@ class Worker:
         return answer
 
 
-def kill_tree(pid: int) -> None:
+def kill_tree(root: psutil.Process) -> None:
     """Ends a process and whatever it started, such as a compiler."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
         for process in (root, *root.children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
