@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import mmap
 import os
+import struct
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import iree.runtime as ireert
+import numpy as np
 
+from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike, open_atomically
-from dotfuse.runtime.drivers import vm_instance
-from dotfuse.runtime.failures import IREE_ERRORS, summary
-from dotfuse.runtime.plan import REPLAY_SUFFIX, Plan
+from dotfuse.runtime.failures import FAILURES, summary
+from dotfuse.runtime.hal.queue import vm_instance
+from dotfuse.runtime.plan import REPLAY_SUFFIX, Constant, Plan
 from dotfuse.runtime.signature import IREE_RELEASE, Signature
+from dotfuse.runtime.weights import Weights
 
-WEIGHTS_SCOPE = "weights"
 WEIGHTS_SUFFIX = ".irpa"
 
 
@@ -28,72 +31,59 @@ class Archive:
         self.name = os.fspath(path)
         self._code = _map(Path(path))
         try:
+            self._members = _list_members(self._code)
             self.module, self.signature = _read(self._code)
         except InputError as error:
             raise InputError(f"cannot load {self.name}: {error}") from error
-        self._weights_path = Path(path).with_suffix(WEIGHTS_SUFFIX)
-        self._weights = _map(self._weights_path) if self.signature.external_weights else None
+        self.weights: Weights | None = None
+        if self.signature.external_weights:
+            beside = Path(path).with_suffix(WEIGHTS_SUFFIX)
+            self.weights = Weights(beside, _map(beside), self.name)
 
     def plan(self, function: str) -> Plan | None:
         replay = self.module.lookup_function(function + REPLAY_SUFFIX)
         try:
             return Plan.from_reflection(replay.reflection) if replay else None
         except (ValueError, TypeError) as error:
-            raise InputError(f"{self.name} is damaged ({error}); compile it again") from error
+            raise self._damaged(str(error)) from error
 
-    def member(self, name: str) -> bytes:
-        """One file of the ZIP archive that a `.vmfb` also is."""
-        with zipfile.ZipFile(_Seekable(self._code)) as archive:
-            return archive.read(name)
+    def read_member(self, name: str) -> bytes:
+        start, size = self._locate(name)
+        return self._code[start : start + size]
 
-    def instantiate(self, hal_device: Any) -> Any:
-        """A VM context, with the kernels and the weights on the device."""
-        instance = vm_instance()
-        modules = [ireert.create_hal_module(instance, hal_device), self.module]
-        if self._weights is None:
-            return ireert.VmContext(instance, modules)
-        mismatch = f"{self._weights_path} is not the weights of {self.name}; compile it again"
-        index = ireert.ParameterIndex()
-        try:
-            index.load_from_file_handle(ireert.FileHandle.wrap_memory(self._weights), "irpa")
-        except IREE_ERRORS as error:
-            raise InputError(mismatch) from error
-        provider = index.create_provider(scope=WEIGHTS_SCOPE)
-        try:
-            weights = ireert.create_io_parameters_module(instance, provider)
-            return ireert.VmContext(instance, [weights, *modules])
-        except IREE_ERRORS as error:
-            if "NOT_FOUND" in str(error) and "parameter" in str(error):
-                raise InputError(mismatch) from error
-            raise
+    def read_constant(self, constant: Constant) -> Array:
+        """A view of the mapped file."""
+        if constant.external and self.weights:
+            mapping, start = self.weights.mapping, self.weights.offset_of(constant.name)
+        else:
+            mapping, start = self._code, self._locate(constant.name)[0]
+        return np.frombuffer(mapping, np.uint8, constant.size, start + constant.offset)
 
     def release_pages(self) -> None:
         """Lets the host forget what a GPU now holds. Pages come back from the file if needed."""
-        for mapping in (self._code, self._weights):
-            if mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
+        for mapping in (self._code, self.weights and self.weights.mapping):
+            if mapping and hasattr(mmap, "MADV_DONTNEED"):
                 mapping.madvise(mmap.MADV_DONTNEED)
 
     def save(self, path: PathLike) -> None:
         """Both files are written in full before either takes its place."""
-        weights_path = Path(path).with_suffix(WEIGHTS_SUFFIX) if self._weights else None
+        weights_path = Path(path).with_suffix(WEIGHTS_SUFFIX) if self.weights else None
         if weights_path == Path(path):
             raise InputError(f"{os.fspath(path)} is where the weights go; end the name in .vmfb")
         with open_atomically(path) as code:
             code.write(self._code)
             code.flush()
-            if weights_path and self._weights:
+            if weights_path and self.weights:
                 with open_atomically(weights_path) as weights:
-                    weights.write(self._weights)
+                    weights.write(self.weights.mapping)
 
+    def _locate(self, name: str) -> tuple[int, int]:
+        if name not in self._members:
+            raise self._damaged(f"it lacks {name}")
+        return self._members[name]
 
-class _Seekable:
-    """An mmap as zipfile wants it: before Python 3.13 it lacks `seekable`."""
-
-    def __init__(self, mapping: mmap.mmap) -> None:
-        self.read, self.seek, self.tell = mapping.read, mapping.seek, mapping.tell
-
-    def seekable(self) -> bool:
-        return True
+    def _damaged(self, how: str) -> InputError:
+        return InputError(f"{self.name} is damaged ({how}); compile the model again")
 
 
 def _map(path: Path) -> mmap.mmap:
@@ -106,16 +96,27 @@ def _map(path: Path) -> mmap.mmap:
         raise InputError(f"cannot load {path}: it is empty; compile the model again") from error
 
 
-def _read(code: mmap.mmap) -> tuple[Any, Signature]:
+def _list_members(code: mmap.mmap) -> dict[str, tuple[int, int]]:
+    """A `.vmfb` is also a ZIP archive, with no compression. Gives each member's start and size."""
     if code[:4] != b"PK\x03\x04":
         raise InputError("it is not a .vmfb; make one with `dotfuse compile`")
-    if not zipfile.is_zipfile(_Seekable(code)):
-        raise InputError("it is cut short; copy it again, or compile the model again")
+    members = {}
+    try:
+        for entry in zipfile.ZipFile(code).infolist():  # type: ignore[call-overload]
+            name_and_extra = struct.unpack_from("<HH", code, entry.header_offset + 26)
+            start = entry.header_offset + 30 + sum(name_and_extra)
+            members[entry.filename] = start, entry.file_size
+    except (zipfile.BadZipFile, struct.error, ValueError, OverflowError, RuntimeError) as error:
+        raise InputError("it is cut short or damaged; copy it again, or compile again") from error
+    return members
+
+
+def _read(code: mmap.mmap) -> tuple[Any, Signature]:
     try:
         module = ireert.VmModule.wrap_buffer(vm_instance(), code)
         main = module.lookup_function("main")
         reflection = main.reflection if main else {}
-    except IREE_ERRORS as error:
+    except FAILURES as error:
         raise InputError(
             f"it is damaged, or for another IREE than {IREE_RELEASE} ({summary(error)}); "
             "compile the model again"

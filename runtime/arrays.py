@@ -9,37 +9,15 @@ import numpy as np
 
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.errors import DeviceError
 from dotfuse.dialects.shape import Shape
 from dotfuse.runtime.cuda import dlpack
 from dotfuse.runtime.cuda.queue import DEFAULT_STREAM, CudaQueue, address
 from dotfuse.runtime.drivers import open_queue
-from dotfuse.runtime.failures import IREE_ERRORS, device_error
 from dotfuse.runtime.memory import Region
 from dotfuse.runtime.queues import Queue
 
 _BYTE = np.dtype(np.uint8)
 _HELD_AS = {DType.I4.numpy: np.dtype(np.int8), DType.U4.numpy: _BYTE}
-
-
-class Using:
-    """Holds a queue for one thread, and reports what goes wrong meanwhile as a DeviceError."""
-
-    __slots__ = ("_queue",)
-
-    def __init__(self, queue: Queue) -> None:
-        self._queue = queue
-
-    def __enter__(self) -> None:
-        self._queue.enter()
-        self._queue.lock.acquire()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._queue.lock.release()
-        if isinstance(error, (*IREE_ERRORS, DeviceError)):
-            reported = device_error(self._queue.found.device.name, error)
-            if reported is not error:
-                raise reported from error
 
 
 class DeviceArray:
@@ -53,14 +31,14 @@ class DeviceArray:
     @staticmethod
     def empty(shape: Shape, device: Device) -> DeviceArray:
         queue = open_queue(device)
-        with Using(queue):
+        with queue:
             return DeviceArray(shape.standard(), queue, queue.pool.take(shape.bytes))
 
     @staticmethod
     def from_host(array: Any, device: Device) -> DeviceArray:
         array = np.asarray(array)
         shape, queue = Shape.of(array), open_queue(device)
-        with Using(queue):
+        with queue:
             (region,) = upload(queue, [array.astype(shape.dtype.numpy, copy=False)])
         return DeviceArray(shape, queue, region)
 
@@ -71,7 +49,7 @@ class DeviceArray:
     def numpy(self) -> Array:
         """A copy on the host, once the work that was queued on its device is done."""
         array = np.empty(self.shape.lens, self.shape.dtype.numpy)
-        with Using(self._queue):
+        with self._queue:
             download(self._queue, [self._region], [array])
         return array
 
@@ -87,7 +65,7 @@ class DeviceArray:
         queue = self._cuda_queue()
         if stream not in (None, -1, DEFAULT_STREAM):
             assert stream is not None
-            with Using(queue):
+            with queue:
                 queue.make_stream_wait(stream)
             self._region.lease.keep_from_pool()  # We cannot tell when that stream is done with it.
         return dlpack.make(address(self._region), self.shape, queue.found.ordinal, self)

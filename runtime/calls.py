@@ -1,134 +1,98 @@
-"""The ways to call a compiled function. Each takes regions of a queue and returns new ones."""
+"""The ways to call a compiled function, and the choice among them.
+
+With a plan, CUDA and Vulkan launch its commands themselves, and IREE replays them elsewhere.
+Without one, IREE calls the function as it is.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, TypeAlias
+from functools import cached_property, partial
+from typing import TypeAlias
 
-import iree.runtime as ireert
-
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.shape import Shape
 from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.cuda.graph import Graph
-from dotfuse.runtime.cuda.kernels import Kernels
+from dotfuse.runtime.cuda.kernels import CudaKernels
 from dotfuse.runtime.cuda.queue import CudaQueue
-from dotfuse.runtime.memory import Region
-from dotfuse.runtime.plan import RECORDED_SUFFIX, REPEAT_SUFFIX, REPLAY_SUFFIX, Plan, Stage
+from dotfuse.runtime.hal.bridge import Bridge
+from dotfuse.runtime.hal.context import Context
+from dotfuse.runtime.hal.queue import HalQueue
+from dotfuse.runtime.memory import Launcher, Region
+from dotfuse.runtime.plan import Constant, Launch, Plan, Stage
 from dotfuse.runtime.queues import Queue
+from dotfuse.runtime.replay import FixedReplay, Replay
 from dotfuse.runtime.signature import Specialization
+from dotfuse.runtime.vulkan.kernels import VulkanKernels
+from dotfuse.runtime.vulkan.queue import VulkanQueue
+from dotfuse.runtime.vulkan.recording import Recording
 
 Call: TypeAlias = Callable[[Sequence[Region]], list[Region]]
-Launcher: TypeAlias = Callable[[Sequence[Region]], None]
+
+_UPLOAD_BYTES = 8 << 20
 
 
 class Loaded:
-    """An archive on a device. Callers hold the queue's lock."""
+    """An archive on a device. Use it inside `with queue:`."""
 
     def __init__(self, archive: Archive, queue: Queue) -> None:
         self.queue, self._archive = queue, archive
-        self._context = archive.instantiate(queue.hal)
         self._calls: dict[str, Call] = {}
-        self._kernels = Kernels(queue, archive.member) if isinstance(queue, CudaQueue) else None
-        if queue.found.device.api != "cpu":
-            archive.release_pages()
+        self._constants: dict[Constant, Region] = {}
+        self._runner: CudaKernels | VulkanKernels | Context
+        if isinstance(queue, CudaQueue):
+            self._runner = CudaKernels(queue, archive.read_member)
+        elif isinstance(queue, VulkanQueue):
+            self._runner = VulkanKernels(queue, archive.read_member)
+        else:
+            assert isinstance(queue, HalQueue)
+            self._runner = Context(archive, queue)
+        self.call_of(archive.signature.specializations[0])
 
     def call_of(self, specialization: Specialization) -> Call:
-        name = specialization.function
-        if name not in self._calls:
-            if plan := self._archive.plan(name):
-                launch = self.launcher(name, plan.stages)
-                self._calls[name] = Replay(self.queue, plan, specialization, launch)
-            else:
-                function = self._archive.module.lookup_function(name)
-                call = partial(_call_plainly, self.queue, self._context, function, specialization)
-                self._calls[name] = call
-        return self._calls[name]
+        if specialization.function not in self._calls:
+            self._calls[specialization.function] = self._prepare(specialization)
+            if self.queue.found.device.api != "cpu":
+                self._archive.release_pages()
+        return self._calls[specialization.function]
 
-    def launcher(
-        self, name: str, stages: Sequence[Stage], repeat: tuple[int, int] | None = None
-    ) -> Launcher:
-        """What queues `stages`: all of a function, or what its `repeat` records for these."""
-        lookup = self._archive.module.lookup_function
-        recorded = _invoke(self._context, lookup(name + RECORDED_SUFFIX), [])
-        if self._kernels is not None:
-            buffers = [recorded.get_as_object(i, ireert.HalBuffer) for i in range(1, len(recorded))]
-            return Graph(self._kernels, stages, buffers).launch
-        if repeat is not None:
-            recorded = _invoke(self._context, lookup(name + REPEAT_SUFFIX), repeat)
-        commands = recorded.get_as_object(0, ireert.HalCommandBuffer)
-        return partial(self.queue.submit, self._context, lookup(name + REPLAY_SUFFIX), commands)
+    def _prepare(self, specialization: Specialization) -> Call:
+        runner, plan = self._runner, self._archive.plan(specialization.function)
+        if isinstance(runner, Context):
+            if plan is None:
+                return partial(runner.call, specialization)
+            record = partial(runner.record, specialization.function)
+            return Replay(self.queue, plan, specialization, record)
+        if plan is None or plan.constants is None:
+            return partial(self._bridge.call, specialization)
+        runner.load(command for command in plan.commands if isinstance(command, Launch))
+        constants = [self._upload(constant) for constant in plan.constants]
+        kind = Replay if isinstance(runner, CudaKernels) else FixedReplay
+        return kind(self.queue, plan, specialization, partial(_record, runner, plan, constants))
 
+    @cached_property
+    def _bridge(self) -> Bridge:
+        return Bridge(self._archive, self.queue)
 
-class Replay:
-    """Results get blocks of their own. Temporaries are kept: the next call runs after this one."""
-
-    def __init__(
-        self, queue: Queue, plan: Plan, specialization: Specialization, launch: Launcher
-    ) -> None:
-        self.plan, self._queue, self._launch = plan, queue, launch
-        first = len(specialization.inputs)
-        sizes = [output.shape.bytes for output in specialization.outputs]
-        self._results = [(p.slot, p.offset, n) for p, n in zip(plan.results, sizes, strict=True)]
-        returned = {place.slot for place in plan.results}
-        self._blocks = [
-            (size, None if slot in returned else queue.pool.take_for_good(size))
-            for slot, size in enumerate(plan.blocks, first)
-        ]
-        self._echoes = [i for i, place in enumerate(plan.results) if place.slot < first]
-
-    def slots(self, inputs: Sequence[Region]) -> list[Region]:
-        take = self._queue.pool.take
-        return [*inputs, *[kept or take(size) for size, kept in self._blocks]]
-
-    def __call__(self, inputs: Sequence[Region]) -> list[Region]:
-        slots = self.slots(inputs)
-        self._launch(slots)
-        results = [
-            Region(slots[slot].lease, slots[slot].offset + offset, size)
-            for slot, offset, size in self._results
-        ]
-        for position in self._echoes:
-            results[position] = _copy_of(self._queue, results[position])
-        return results
+    def _upload(self, constant: Constant) -> Region:
+        """Specializations share their weights."""
+        if constant not in self._constants:
+            data = self._archive.read_constant(constant)
+            region = self.queue.pool.take_for_good(constant.size)
+            for start in range(0, constant.size, _UPLOAD_BYTES):
+                piece = data[start : start + _UPLOAD_BYTES]
+                self.queue.upload([piece], [region.part(start, piece.size)])
+            self._constants[constant] = region
+        return self._constants[constant]
 
 
-def _call_plainly(
-    queue: Queue,
-    context: Any,
-    function: Any,
-    specialization: Specialization,
-    inputs: Sequence[Region],
-) -> list[Region]:
-    """As iree-run-module would: the function allocates what it needs, and returns when done."""
-    inputs = [_copy_of(queue, region) if region.offset else region for region in inputs]
-    queue.finish()
-    views = [
-        ireert.HalBufferView(queue.buffer_of(region), tensor.shape.lens, _element(tensor.shape))
-        for region, tensor in zip(inputs, specialization.inputs, strict=True)
-    ]
-    results = _invoke(context, function, views)
-    return queue.adopt(
-        [results.get_as_object(i, ireert.HalBufferView) for i in range(len(results))]
-    )
-
-
-def _invoke(context: Any, function: Any, values: Sequence[Any]) -> Any:
-    arguments, results = ireert.VmVariantList(len(values)), ireert.VmVariantList(1)
-    for value in values:
-        (arguments.push_int if isinstance(value, int) else arguments.push_ref)(value)
-    context.invoke(function, arguments, results)
-    return results
-
-
-def _copy_of(queue: Queue, region: Region) -> Region:
-    copied = queue.pool.take(region.size)
-    queue.copy([region], [copied])
-    return copied
-
-
-def _element(shape: Shape) -> Any:
-    """Only IEEE's own floats keep their type in a `.vmfb`; all else is signless bits."""
-    kind = "FLOAT" if shape.dtype in (DType.F16, DType.F32, DType.F64) else "INT"
-    return getattr(ireert.HalElementType, f"{kind}_{shape.dtype.size * 8}")
+def _record(
+    kernels: CudaKernels | VulkanKernels,
+    plan: Plan,
+    constants: Sequence[Region],
+    slots: Sequence[Region],
+    repeat: tuple[int, int] | None,
+) -> Launcher:
+    stages = [Stage.of([plan.commands[repeat[0]]])] * repeat[1] if repeat else plan.stages
+    if isinstance(kernels, CudaKernels):
+        return Graph(kernels, stages, slots, constants).launch
+    return Recording(kernels, stages, [*slots, *constants]).launch

@@ -16,7 +16,7 @@ from dotfuse.dialects.lengths import trim_results
 from dotfuse.dialects.shape import Shape
 from dotfuse.runtime import devices
 from dotfuse.runtime.archive import Archive
-from dotfuse.runtime.arrays import DeviceArray, Using, download
+from dotfuse.runtime.arrays import DeviceArray, download
 from dotfuse.runtime.binding import Entry, bind_inputs, bind_outputs, check_host_outputs
 from dotfuse.runtime.calls import Loaded
 from dotfuse.runtime.drivers import open_queue
@@ -75,7 +75,7 @@ class Executable:
         if outputs is not None:
             check_host_outputs(entry, outputs)
         queue = loaded.queue
-        with Using(queue):
+        with queue:
             regions = loaded.call_of(entry.specialization)(bind_inputs(entry, inputs, queue))
             arrays = list(outputs or [np.empty(*layout) for layout in entry.output_layouts])
             download(queue, regions, arrays)
@@ -92,7 +92,7 @@ class Executable:
         inputs = inputs or {}
         entry, loaded = self._select(inputs), self._open()
         queue = loaded.queue
-        with Using(queue):
+        with queue:
             targets = None if outputs is None else bind_outputs(entry, outputs, queue)
             regions = loaded.call_of(entry.specialization)(bind_inputs(entry, inputs, queue))
             if targets is not None:
@@ -103,7 +103,7 @@ class Executable:
     def wait(self) -> None:
         """Returns when the work that was queued on its device so far is done."""
         queue = self._open().queue
-        with Using(queue):
+        with queue:
             queue.finish()
 
     def to_device(self, array: Any) -> DeviceArray:
@@ -146,7 +146,7 @@ class Executable:
             except InputError as error:
                 raise InputError(f"cannot load {self._archive.name}: {error}") from error
             queue = open_queue(device, self._threads)
-            with Using(queue):
+            with queue:
                 self._loaded = self._loaded or Loaded(self._archive, queue)
         return self._loaded
 

@@ -1,4 +1,4 @@
-"""Turning the exceptions of IREE's runtime into ours."""
+"""Turning what IREE and the drivers raise into messages for the user."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import re
 
 from dotfuse.dialects.errors import DeviceError, DotfuseError
 
-IREE_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
-"""What a status of IREE can be raised as."""
+FAILURES = (RuntimeError, ValueError, IndexError, MemoryError, DeviceError)
+"""What a status of IREE, or of a driver, can be raised as."""
 
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:c|cc|h):\d+: ")
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|OUT_OF_(DEVICE_|HOST_)?MEMORY|out of memory")

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.errors import DeviceError
-from dotfuse.runtime.failures import IREE_ERRORS
+from dotfuse.runtime.failures import FAILURES
 
 ALIGNMENT = 64
 """What compiled code assumes of the start of every buffer."""
@@ -17,18 +16,16 @@ ALIGNMENT = 64
 _IDLE_BYTES = 256 << 20
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Block:
     """One allocation."""
 
     buffer: Any
-    """IREE's HalBuffer."""
+    """IREE's HalBuffer, a VkBuffer, or a CUDA address."""
     host: Array | None = None
     """Its bytes, if the host can reach them."""
-    address: int = 0
-    """Its device pointer, on CUDA."""
-    read_until: int = 0
-    """The last submission that reads it. The host must not write to it before that is done."""
+    busy_until: int = 0
+    """The last submission that uses it. The host must not write to it before that is done."""
 
 
 class Lease:
@@ -52,15 +49,31 @@ class Region(NamedTuple):
     offset: int
     size: int
 
+    @property
+    def buffer(self) -> Any:
+        return self.lease.block.buffer
+
+    def part(self, offset: int, size: int) -> Region:
+        return Region(self.lease, self.offset + offset, size)
+
+    def host_bytes(self) -> Array:
+        host = self.lease.block.host
+        assert host is not None
+        return host[self.offset : self.offset + self.size]
+
+
+Launcher: TypeAlias = Callable[[Sequence[Region]], None]
+"""Queues recorded commands, given a region for each slot of their plan but the constants."""
+
 
 class Pool:
     """Blocks by size. A device runs its work in order, so a block is free to take at once.
 
-    Callers of `take` hold their queue's lock. A lease may end on any thread.
+    A lease may end on any thread.
     """
 
-    def __init__(self, allocate: Callable[[int], Block]) -> None:
-        self._allocate = allocate
+    def __init__(self, allocate: Callable[[int], Block], clean_up: Callable[[], None]) -> None:
+        self._allocate, self._clean_up = allocate, clean_up
         self._idle: defaultdict[int, list[Block]] = defaultdict(list)
 
     def take(self, size: int) -> Region:
@@ -77,13 +90,14 @@ class Pool:
             self._free_idle()
         try:
             return self._allocate(size)
-        except (*IREE_ERRORS, DeviceError):
+        except FAILURES:
             self._free_idle()
             return self._allocate(size)
 
     def _free_idle(self) -> None:
         for blocks in self._idle.values():
             blocks.clear()
+        self._clean_up()
 
 
 def _padded(size: int) -> int:

@@ -2,7 +2,7 @@
 
 For such a function `f` the compiler adds three more:
 
-- `f.recorded()` gives the command buffer of `f`, then the constant buffers that it reads.
+- `f.recorded()` gives the command buffer of `f`.
 - `f.replay(wait, signal, commands, buffer, offset, ...)` submits a command buffer on the caller's
   buffers, and returns at once. Its reflection holds the Plan.
 - `f.repeat(index, count)` records one of the commands `count` times over, for timing it.
@@ -15,6 +15,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from dotfuse.runtime.records import from_json, to_json
@@ -38,6 +39,8 @@ class Launch:
     kernel: str
     grid: tuple[int, ...]
     buffers: tuple[Place, ...]
+    sizes: tuple[int, ...]
+    """How much of each buffer it may touch."""
     constants: tuple[int, ...] = ()
 
 
@@ -81,13 +84,25 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Constant:
+    """Bytes of a member of the `.vmfb` archive, or if `external` of a parameter in the `.irpa`."""
+
+    name: str
+    offset: int
+    size: int
+    external: bool = False
+
+
+@dataclass(frozen=True)
 class Plan:
     blocks: tuple[int, ...]
     """The size of each buffer that the function would allocate, for results or temporaries."""
     results: tuple[Place, ...]
     stages: tuple[Stage, ...]
+    constants: tuple[Constant, ...] | None
+    """None if one is computed at load, which only IREE can do."""
 
-    @property
+    @cached_property
     def commands(self) -> list[Command]:
         """In the order by which `f.repeat` counts them."""
         return [command for stage in self.stages for command in stage.commands]

@@ -50,6 +50,8 @@ class MlirOpRecord:
     root: str
     origin: tuple[str, ...]
     dispatches: tuple[str, ...]
+    operations: int = 0
+    bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ import numpy as np
 
 from dotfuse.dialects.arguments import bind_arguments
 from dotfuse.dialects.errors import UnsupportedError
-from dotfuse.runtime.arrays import DeviceArray, Using
+from dotfuse.runtime.arrays import DeviceArray
 from dotfuse.runtime.binding import bind_inputs
-from dotfuse.runtime.calls import Replay
 from dotfuse.runtime.executable import Executable
-from dotfuse.runtime.plan import Launch, Stage
+from dotfuse.runtime.plan import Launch
+from dotfuse.runtime.replay import Replay
 
 _MIN_CALLS = 3
 _BURST_SECONDS = 0.05
@@ -92,7 +92,7 @@ def kernel_times(
     """
     entry, loaded = executable._select(inputs), executable._open()
     queue = loaded.queue
-    with Using(queue):
+    with queue:
         call = loaded.call_of(entry.specialization)
     if not isinstance(call, Replay):
         raise UnsupportedError("a program with control flow can only be timed as a whole")
@@ -101,12 +101,11 @@ def kernel_times(
     keys = [c.kernel if isinstance(c, Launch) else c for c in commands]
     share = seconds / max(1, len({k for k, name in zip(keys, names, strict=True) if only(name)}))
     measured: dict[object, float] = {}
-    with Using(queue):
+    with queue:
         slots = call.slots(bind_inputs(entry, inputs, queue))
 
         def chain(index: int, length: int) -> Callable[[int], None]:
-            stages = [Stage.of([commands[index]])] * length
-            launch = loaded.launcher(entry.specialization.function, stages, (index, length))
+            launch = call.record(slots, (index, length))
 
             def run(times: int) -> None:
                 for _ in range(times):

@@ -11,7 +11,8 @@ from pathlib import Path
 from iree.compiler import ir
 
 from dotfuse.pipelines.replay.emitter import emit_replay
-from dotfuse.pipelines.replay.reader import Irregular, Reader
+from dotfuse.pipelines.replay.reader import Reader
+from dotfuse.pipelines.replay.values import Irregular
 
 
 def add_replays(source: Path, target: Path) -> None:

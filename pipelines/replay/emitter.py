@@ -19,10 +19,9 @@ def emit_replay(recording: Recording) -> None:
 
 
 def _emit_recorded(recording: Recording) -> None:
-    loads = [recording.submit.operands[4].owner, *recording.constants]
-    types = [load.results[0].type for load in loads]
-    with _function(recording.name + RECORDED_SUFFIX, [], types):
-        ir.Operation.create("util.return", operands=[_clone(load, {}).result for load in loads])
+    commands = recording.submit.operands[4]
+    with _function(recording.name + RECORDED_SUFFIX, [], [commands.type]):
+        ir.Operation.create("util.return", operands=[_clone(commands.owner, {}).result])
 
 
 def _emit_submission(recording: Recording) -> None:

@@ -6,14 +6,14 @@ IREE launches kernels one by one from a worker thread, at several times the cost
 from __future__ import annotations
 
 import ctypes
-import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint, c_uint8, c_uint64, c_void_p
+from functools import partial
 from typing import Any
 
-from dotfuse.runtime.cuda.kernels import Kernels
-from dotfuse.runtime.cuda.queue import STREAM, CudaQueue
+from dotfuse.runtime.cuda.kernels import CudaKernels
+from dotfuse.runtime.cuda.queue import STREAM, address
 from dotfuse.runtime.memory import Region
 from dotfuse.runtime.plan import Command, Copy, Fill, Launch, Place, Stage
 
@@ -62,7 +62,7 @@ class _CopyParameters(ctypes.Structure):
 class _Node:
     """One command, with the driver's parameters for it."""
 
-    def __init__(self, command: Command, kernels: Kernels) -> None:
+    def __init__(self, command: Command, kernels: CudaKernels) -> None:
         self.handle = c_void_p()
         self.starts_early = False
         self.places: Sequence[Place]
@@ -71,7 +71,7 @@ class _Node:
         match command:
             case Launch():
                 self.kind, self.places = "Kernel", command.buffers
-                function, export = kernels.load(command.file, command.kernel)
+                function, export = kernels.find(command)
                 self.starts_early = export.waits_for_itself
                 count = len(command.buffers) + len(command.constants)
                 values = (c_uint64 * count)(*[0] * len(command.buffers), *command.constants)
@@ -103,27 +103,29 @@ class _Node:
 
 
 class Graph:
-    def __init__(self, kernels: Kernels, stages: Sequence[Stage], constants: Sequence[Any]) -> None:
-        """`constants` are the HalBuffers of the last slots."""
-        self._kernels, self._constants = kernels, constants
-        self._queue = kernels.queue
-        self._constant_addresses = [self._queue.address_of(buffer) for buffer in constants]
+    def __init__(
+        self,
+        kernels: CudaKernels,
+        stages: Sequence[Stage],
+        slots: Sequence[Region],
+        constants: Sequence[Region],
+    ) -> None:
+        self._kernels, self._constants, self._queue = kernels, constants, kernels.queue
+        self._addresses = list(map(address, slots))
+        self._constant_addresses = list(map(address, constants))
         nodes = ([_Node(c, kernels) for c in stage.commands if _has_work(c)] for stage in stages)
         self._stages = [stage for stage in nodes if stage]
         self._users: defaultdict[int, set[_Node]] = defaultdict(set)
         for node in (node for stage in self._stages for node in stage):
             for place in node.places:
                 self._users[place.slot].add(node)
-        self._addresses: list[int] = []
-        self._executable: c_void_p | None = None
+        self._executable = self._instantiate(self._addresses + self._constant_addresses)
 
     def launch(self, slots: Sequence[Region]) -> None:
-        addresses = [region.lease.block.address + region.offset for region in slots]
-        if self._executable is None:
-            self._executable = self._instantiate(addresses + self._constant_addresses)
-        elif addresses != self._addresses:
+        addresses = list(map(address, slots))
+        if addresses != self._addresses:
             self._repoint(addresses)
-        self._addresses = addresses
+            self._addresses = addresses
         self._queue.cuda.cuGraphLaunch(self._executable, STREAM)
 
     def _repoint(self, addresses: list[int]) -> None:
@@ -139,6 +141,7 @@ class Graph:
     def _instantiate(self, addresses: Sequence[int]) -> c_void_p:
         cuda = self._queue.cuda
         graph = cuda.handle("cuGraphCreate", 0)
+        self._queue.free_with(self, partial(cuda.cuGraphDestroy, graph))
         previous: list[_Node] = []
         for stage in self._stages:
             before = [(node.handle, node.kind == "Kernel") for node in previous]
@@ -156,8 +159,7 @@ class Graph:
                     )
             previous = stage
         executable = cuda.handle("cuGraphInstantiateWithFlags", graph, c_uint64(0))
-        keep = (self._kernels, self._constants)
-        weakref.finalize(self, _destroy, self._queue, graph, executable, keep).atexit = False
+        self._queue.free_with(self, partial(cuda.cuGraphExecDestroy, executable))
         return executable
 
 
@@ -167,10 +169,3 @@ def _has_work(command: Command) -> bool:
 
 def _array(handles: Sequence[c_void_p]) -> tuple[Any, c_size_t]:
     return (c_void_p * len(handles))(*handles) if handles else None, c_size_t(len(handles))
-
-
-def _destroy(queue: CudaQueue, graph: c_void_p, executable: c_void_p, keep: object) -> None:
-    """`keep` is what a launch that is still running needs."""
-    with queue.cleaning_up():
-        queue.cuda.cuGraphExecDestroy(executable)
-        queue.cuda.cuGraphDestroy(graph)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from ctypes import c_size_t, c_uint64, c_void_p
+from functools import partial
 from typing import Any
 
-import iree.runtime as ireert
-
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.errors import DeviceError, InputError
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.shape import Shape
 from dotfuse.runtime.cuda import dlpack
 from dotfuse.runtime.devices.cuda import driver
@@ -29,21 +27,16 @@ class _Borrowed(Lease):
     __slots__ = ("capsule",)
 
     def __init__(self, address: int, capsule: Any) -> None:
-        super().__init__(Block(None, address=address))
+        super().__init__(Block(address))
         self.capsule = capsule
 
 
 class CudaQueue(Queue):
-    """IREE has a stream of its own. Whoever uses that one finishes this one first, and waits."""
-
-    def __init__(self, found: Found, hal: Any) -> None:
-        super().__init__(found, hal)
+    def __init__(self, found: Found) -> None:
+        super().__init__(found)
         self.cuda = driver()
         device = self.cuda.integer("cuDeviceGet", found.ordinal)
         self.context = self.cuda.handle("cuDevicePrimaryCtxRetain", device)
-
-    def enter(self) -> None:
-        self.cuda.cuCtxSetCurrent(self.context)
 
     def upload(self, arrays: Sequence[Array], targets: Sequence[Region]) -> None:
         for array, target in zip(arrays, targets, strict=True):
@@ -63,19 +56,6 @@ class CudaQueue(Queue):
     def finish(self) -> None:
         self.cuda.cuStreamSynchronize(STREAM)
 
-    def buffer_of(self, region: Region) -> Any:
-        block = region.lease.block
-        if block.buffer is not None:
-            return block.buffer
-        capsule = dlpack.make(
-            block.address, Shape(DType.U8, [region.size]), self.found.ordinal, None
-        )
-        return self.hal.from_dlpack_capsule(capsule).get_buffer()
-
-    def address_of(self, buffer: Any) -> int:
-        view = ireert.HalBufferView(buffer, [buffer.byte_length()], ireert.HalElementType.UINT_8)
-        return dlpack.read(self.hal.create_dlpack_capsule(view, dlpack.CUDA, self.found.ordinal))[0]
-
     def borrow(self, tensor: Any) -> tuple[Region, Shape]:
         """Another library's tensor, in place. Work on its current stream comes before ours."""
         if (ordinal := tensor.__dlpack_device__()[1]) != self.found.ordinal:
@@ -89,11 +69,7 @@ class CudaQueue(Queue):
 
     def aligned(self, region: Region) -> Region:
         """The region, or a copy of it if kernels could not take it where it is."""
-        if region.size and region.lease.block.address % ALIGNMENT == 0:
-            return region
-        copied = self.pool.take(region.size)
-        self.copy([region], [copied])
-        return copied
+        return region if address(region) % ALIGNMENT == 0 else self.copies_of([region])[0]
 
     def make_stream_wait(self, stream: int) -> None:
         """Holds back another stream until the work queued here is done."""
@@ -102,23 +78,18 @@ class CudaQueue(Queue):
         self.cuda.cuStreamWaitEvent(c_void_p(stream), event, 0)
         self.cuda.cuEventDestroy_v2(event)
 
-    @contextmanager
-    def cleaning_up(self) -> Iterator[None]:
-        """For finalizers, which run on any thread. A failed device has nothing left to free."""
-        with suppress(DeviceError):
-            self.enter()
-            self.finish()
-        with suppress(DeviceError):
-            yield
+    def _attach(self) -> None:
+        self.cuda.cuCtxSetCurrent(self.context)
 
     def _allocate(self, size: int) -> Block:
-        block = super()._allocate(size)
-        block.address = self.address_of(block.buffer)
+        pointer = self.cuda.handle("cuMemAlloc_v2", c_size_t(size))
+        block = Block(pointer.value)
+        self.free_with(block, partial(self.cuda.cuMemFree_v2, pointer))
         return block
 
 
 def address(region: Region) -> int:
-    return region.lease.block.address + region.offset
+    return int(region.buffer + region.offset)
 
 
 def _pointer(region: Region) -> c_uint64:

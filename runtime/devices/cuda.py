@@ -11,7 +11,8 @@ from functools import cache
 from dotfuse.dialects.device import Device, MatrixShape
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import DeviceError
-from dotfuse.runtime.devices.found import Found, Kind, open_library
+from dotfuse.runtime.devices.found import Found, Kind
+from dotfuse.runtime.libraries import open_library
 
 _MAX_THREADS, _MULTIPROCESSORS, _MAJOR, _MINOR, _MAX_SHARED_MEMORY = 1, 16, 75, 76, 97
 _WMMA = {

@@ -9,7 +9,8 @@ from ctypes import byref, c_int
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import DeviceError
-from dotfuse.runtime.devices.found import Found, Kind, open_library
+from dotfuse.runtime.devices.found import Found, Kind
+from dotfuse.runtime.libraries import open_library
 
 _MAX_THREADS, _MULTIPROCESSORS, _MAX_SHARED_MEMORY, _WARP_SIZE = 56, 63, 74, 87
 _PROPERTIES_BYTES = 4096

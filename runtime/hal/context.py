@@ -1,0 +1,70 @@
+"""A `.vmfb` as IREE loads it: a VM context, with its kernels and weights on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import iree.runtime as ireert
+
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.shape import Shape
+from dotfuse.runtime.archive import Archive
+from dotfuse.runtime.hal.queue import HalQueue, vm_instance
+from dotfuse.runtime.memory import Block, Launcher, Lease, Region
+from dotfuse.runtime.plan import RECORDED_SUFFIX, REPEAT_SUFFIX, REPLAY_SUFFIX
+from dotfuse.runtime.signature import Specialization
+
+
+class Context:
+    def __init__(self, archive: Archive, queue: HalQueue) -> None:
+        self.queue, self._module = queue, archive.module
+        instance = vm_instance()
+        modules = [ireert.create_hal_module(instance, queue.hal), archive.module]
+        if archive.weights is not None:
+            modules.insert(
+                0, ireert.create_io_parameters_module(instance, archive.weights.provider)
+            )
+        try:
+            self._context = ireert.VmContext(instance, modules)
+        except RuntimeError as error:
+            if archive.weights is not None and "no parameter found" in str(error):
+                raise archive.weights.mismatch() from error
+            raise
+
+    def record(
+        self, name: str, slots: Sequence[Region], repeat: tuple[int, int] | None
+    ) -> Launcher:
+        """What queues a function's commands, or one of them many times. Any slots will do."""
+        recorded = self._invoke(name + (REPEAT_SUFFIX if repeat else RECORDED_SUFFIX), repeat or ())
+        commands = recorded.get_as_object(0, ireert.HalCommandBuffer)
+        replay = self._module.lookup_function(name + REPLAY_SUFFIX)
+        return partial(self.queue.replay, self._context, replay, commands)
+
+    def call(self, specialization: Specialization, inputs: Sequence[Region]) -> list[Region]:
+        """As iree-run-module would: the function allocates what it needs, and returns when done."""
+        inputs = [self.queue.copies_of([part])[0] if part.offset else part for part in inputs]
+        self.queue.finish()
+        views = [
+            ireert.HalBufferView(region.buffer, tensor.shape.lens, _element_type(tensor.shape))
+            for region, tensor in zip(inputs, specialization.inputs, strict=True)
+        ]
+        results = self._invoke(specialization.function, views)
+        views = [results.get_as_object(i, ireert.HalBufferView) for i in range(len(results))]
+        # They are copied, since they may share memory with an input or a weight.
+        regions = [Region(Lease(Block(view.get_buffer())), 0, view.byte_length) for view in views]
+        return self.queue.copies_of(regions)
+
+    def _invoke(self, name: str, values: Sequence[Any]) -> Any:
+        arguments, results = ireert.VmVariantList(len(values)), ireert.VmVariantList(1)
+        for value in values:
+            (arguments.push_int if isinstance(value, int) else arguments.push_ref)(value)
+        self._context.invoke(self._module.lookup_function(name), arguments, results)
+        return results
+
+
+def _element_type(shape: Shape) -> Any:
+    """Only IEEE's own floats keep their type in a `.vmfb`; all else is signless bits."""
+    kind = "FLOAT" if shape.dtype in (DType.F16, DType.F32, DType.F64) else "INT"
+    return getattr(ireert.HalElementType, f"{kind}_{shape.dtype.size * 8}")

@@ -1,0 +1,145 @@
+"""A Vulkan device. What one call queues goes to the driver as one submission."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from ctypes import addressof, byref, c_uint64, c_void_p
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+from dotfuse.runtime.devices.found import Found
+from dotfuse.runtime.devices.vulkan import physical_devices
+from dotfuse.runtime.memory import Block, Region
+from dotfuse.runtime.queues import MAX_IN_FLIGHT, StagedQueue
+from dotfuse.runtime.vulkan import api
+from dotfuse.runtime.vulkan.device import LogicalDevice
+
+COMPUTE, TRANSFER, HOST = 0x800, 0x1000, 0x4000
+"""Pipeline stages."""
+
+_READS = {COMPUTE: 0x20, TRANSFER: 0x800, HOST: 0x2000}
+_WRITES = {COMPUTE: 0x40, TRANSFER: 0x1000}
+_ONE_TIME = api.BeginInfo(flags=0x1)
+_Extent = c_uint64 * 3
+
+
+@dataclass
+class _Batch:
+    """One submission. There is a ring of them, each with the command buffers for its copies."""
+
+    fence: c_void_p
+    own: list[c_void_p] = field(default_factory=list)
+    used: int = 0
+    is_pending: bool = False
+
+
+class VulkanQueue(StagedQueue):
+    """Each command buffer ends in a barrier, which orders it before the next."""
+
+    def __init__(self, found: Found) -> None:
+        super().__init__(found)
+        self.device = LogicalDevice(physical_devices()[1][found.ordinal])
+        self._vk = self.device.vk
+        fences = (self.device.create("Fence", api.FenceInfo()) for _ in range(MAX_IN_FLIGHT))
+        self._ring = [_Batch(fence) for fence in fences]
+        self._held: list[c_void_p] = []
+        self._copying: c_void_p | None = None
+        self._submission = api.SubmitInfo()
+
+    def execute(self, commands: c_void_p) -> None:
+        self._end_copies()
+        self._batch()
+        self._held.append(commands)
+
+    def copy(self, sources: Sequence[Region], targets: Sequence[Region]) -> None:
+        commands = self._copying or self._begin_copies()
+        after = COMPUTE | TRANSFER
+        for source, target in zip(sources, targets, strict=True):
+            record_copy(commands, source, target)
+            if target.lease.block.host is not None:
+                after |= HOST
+        record_barrier(commands, TRANSFER, after)
+
+    def _batch(self) -> _Batch:
+        """The batch that is being gathered, which has the number `_last`."""
+        if not self._held:
+            self._wait(self._last + 1 - MAX_IN_FLIGHT)
+            self._last += 1
+            self._ring[self._last % MAX_IN_FLIGHT].used = 0
+        return self._ring[self._last % MAX_IN_FLIGHT]
+
+    def _begin_copies(self) -> c_void_p:
+        batch = self._batch()
+        if batch.used == len(batch.own):
+            batch.own.append(self.device.new_commands())
+        commands = batch.own[batch.used]
+        batch.used += 1
+        api.check("vkBeginCommandBuffer", commands, byref(_ONE_TIME))
+        self._copying = commands
+        self._held.append(commands)
+        return commands
+
+    def _end_copies(self) -> None:
+        commands, self._copying = self._copying, None
+        if commands:
+            api.check("vkEndCommandBuffer", commands)
+
+    def _flush(self) -> None:
+        if not self._held:
+            return
+        batch, held = self._ring[self._last % MAX_IN_FLIGHT], api.array(c_void_p, self._held)
+        self._held = []
+        self._end_copies()
+        self._submission.commands_count, self._submission.commands = len(held), addressof(held)
+        api.check("vkResetFences", self.device.handle, 1, byref(batch.fence))
+        batch.is_pending = True
+        try:
+            api.check("vkQueueSubmit", self.device.queue, 1, byref(self._submission), batch.fence)
+        except Exception:
+            batch.is_pending = False
+            raise
+
+    def _is_done(self, submission: int, timeout: int) -> bool:
+        if submission <= self._last - MAX_IN_FLIGHT:
+            return True
+        if submission == self._last:
+            self._flush()
+        batch, device = self._ring[submission % MAX_IN_FLIGHT], self.device.handle
+        if batch.is_pending and timeout:
+            fence, limit = byref(batch.fence), c_uint64(timeout)
+            batch.is_pending = bool(api.check("vkWaitForFences", device, 1, fence, 1, limit))
+        elif batch.is_pending:
+            batch.is_pending = bool(api.check("vkGetFenceStatus", device, batch.fence))
+        return not batch.is_pending
+
+    def _allocate(self, size: int, *, on_host: bool = False) -> Block:
+        buffer, memory = self.device.new_buffer(size, on_host=on_host)
+        block = Block(buffer)
+        self.free_with(block, partial(self.device.free_buffer, buffer, memory))
+        block.host = self.device.map(memory, size) if on_host else None
+        return block
+
+    def _allocate_staging(self, size: int) -> Block:
+        return self._allocate(size, on_host=True)
+
+
+def record_copy(commands: c_void_p, source: Region, target: Region) -> None:
+    if source.size:
+        extent = _Extent(source.offset, target.offset, source.size)
+        api.loader().vkCmdCopyBuffer(commands, source.buffer, target.buffer, 1, extent)
+
+
+def record_barrier(commands: c_void_p, before: int, after: int) -> None:
+    """What the stages `before` wrote is seen by the stages `after`."""
+    barrier = _barrier(before, after)
+    api.loader().vkCmdPipelineBarrier(commands, before, after, 0, 1, barrier, 0, None, 0, None)
+
+
+@cache
+def _barrier(before: int, after: int) -> Any:
+    """Names each kind of access: on NVIDIA, `MEMORY_WRITE` costs 3 us more for every dispatch."""
+    written = sum(access for stage, access in _WRITES.items() if before & stage)
+    kinds = (*_READS.items(), *_WRITES.items())
+    accessed = sum(access for stage, access in kinds if after & stage)
+    return byref(api.Barrier(written=written, accessed=accessed))
