@@ -1,0 +1,169 @@
+"""A kernel's bindings: the flat buffers that it reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, hal, memref, vector
+
+from dotfuse.dialects.builtins import Parameter
+from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module
+from dotfuse.dialects.shape import Shape
+from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.emitter import Kernel, assembly
+from dotfuse.lowering.kernels.index import Index
+from dotfuse.lowering.kernels.views import constant_chain
+from dotfuse.lowering.types import storage_type
+
+WORD = 16
+"""Bytes in the widest access of a GPU thread."""
+
+Repack: TypeAlias = Callable[[Array], Array]
+
+
+def word_type() -> ir.Type:
+    return ir.VectorType.get([4], ir.IntegerType.get_signless(32))
+
+
+class Buffer:
+    """Loads and stores take an offset in elements, and are vectors if the offset has lanes."""
+
+    def __init__(self, kernel: Kernel, shape: Shape, *, writable: bool) -> None:
+        self.kernel = kernel
+        self.dtype: DType = shape.dtype
+        self.elements = shape.elements
+        self.writable = writable
+        self.subspans: dict[ir.Type, ir.OpView] = {}
+
+    def load(self, offset: Index) -> ir.Value:
+        lanes = offset.lanes
+        if (place := self._place(offset)) is None:
+            return vectors.by_lane(lanes, lambda lane: self.load(offset.at_lane(lane)))
+        if lanes > 1 and self.kernel.on_cpu:
+            return vector.load(vectors.with_lanes(storage_type(self.dtype), lanes), *place)
+        return memref.load(*place)
+
+    def store(self, offset: Index, value: ir.Value) -> None:
+        lanes = offset.lanes
+        if (place := self._place(offset)) is None:
+            for lane in range(lanes):
+                self.store(offset.at_lane(lane), vectors.lane_of(value, lane))
+        elif lanes > 1 and self.kernel.on_cpu:
+            vector.store(vectors.spread(value, lanes), *place)
+        else:
+            memref.store(vectors.spread(value, lanes), *place)
+
+    def load_word(self, number: Index) -> ir.Value:
+        words = self._view(word_type(), WORD // self.dtype.size)
+        return memref.load(words, [self.kernel.subscript(number)])
+
+    def scalars(self) -> ir.Value:
+        """The buffer as a memref of its elements."""
+        return self._view(storage_type(self.dtype), 1)
+
+    def keep_coherent(self) -> None:
+        """Lets the address escape, so that its loads are ordinary ones, which stay in order.
+
+        LLVM would mark them as loads of memory that never changes, free to run before the wait for
+        the kernel that writes it.
+        """
+        scalars = self.scalars()
+        with ir.InsertionPoint.after(scalars.owner):
+            pointer = memref.extract_aligned_pointer_as_index(scalars)
+            assembly("", ["l"], [arith.index_cast(ir.IntegerType.get_signless(64), pointer)])
+
+    def _place(self, offset: Index) -> tuple[ir.Value, list[ir.Value]] | None:
+        """The memref and subscript of an access that one instruction can make."""
+        if offset.lanes == 1 or self.kernel.on_cpu:
+            first = offset.first_of_run()
+            return None if first is None else (self.scalars(), [self.kernel.subscript(first)])
+        if (number := offset.vector_number()) is None:
+            return None
+        element = vectors.with_lanes(storage_type(self.dtype), offset.lanes)
+        return self._view(element, offset.lanes), [self.kernel.subscript(number)]
+
+    def _view(self, element: ir.Type, width: int) -> ir.Value:
+        if element not in self.subspans:
+            index = ir.IndexType.get()
+            with ir.InsertionPoint.at_block_begin(self.kernel.entry):
+                # The layout and the binding's number are filled in once all bindings are known.
+                self.subspans[element] = hal.InterfaceBindingSubspanOp(
+                    ir.MemRefType.get([self.elements // width], element),
+                    _layout([]),
+                    ir.IntegerAttr.get(index, 0),
+                    [],
+                    alignment=ir.IntegerAttr.get(index, 64),
+                )
+        return self.subspans[element].result
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One of the `mlir_op`'s inputs, to be repacked at compile time if `repack` is given."""
+
+    position: int
+    repack: Repack | None = None
+
+
+class Bindings:
+    """Binds a buffer when the kernel first asks for it. Results come after the arguments."""
+
+    def __init__(self, kernel: Kernel, module: Module, constants: Collection[Instruction]) -> None:
+        self.kernel = kernel
+        self.results = [Buffer(kernel, value.shape, writable=True) for value in module.results]
+        self._arguments = {value: Argument(i) for i, value in enumerate(module.bound_parameters)}
+        self._constants = constants
+        self._inputs: dict[Instruction, Buffer] = {}
+        self._repacked: dict[Hashable, Instruction] = {}
+
+    def input(self, parameter: Instruction) -> Buffer:
+        if parameter not in self._inputs:
+            self._inputs[parameter] = Buffer(self.kernel, parameter.shape, writable=False)
+            if self.kernel.starts_early and not self.is_constant(parameter):
+                self._inputs[parameter].keep_coherent()
+        return self._inputs[parameter]
+
+    def is_constant(self, parameter: Instruction) -> bool:
+        return parameter in self._constants or parameter in self._repacked.values()
+
+    def repack(
+        self, value: Instruction, lens: Sequence[int], arrange: Repack
+    ) -> Instruction | None:
+        """For a constant seen through views, a new parameter that holds `arrange` of it."""
+        chain = constant_chain(value, self._constants)
+        if chain is None:
+            return None
+        key = (value, tuple(lens))
+        if key not in self._repacked:
+            parameter = Instruction(Parameter("repacked", value.shape.with_lens(lens)))
+            self._arguments[parameter] = Argument(
+                self._arguments[chain.parameter].position, lambda array: arrange(chain.apply(array))
+            )
+            self._repacked[key] = parameter
+        return self._repacked[key]
+
+    def finish(self) -> list[Argument]:
+        """Completes the kernel, and gives the arguments that a dispatch must pass."""
+        used = [
+            (self._arguments[p], buffer) for p, buffer in self._inputs.items() if buffer.subspans
+        ]
+        buffers = [buffer for _, buffer in used] + self.results
+        layout = _layout([buffer.writable for buffer in buffers])
+        for binding, buffer in enumerate(buffers):
+            for subspan in buffer.subspans.values():
+                subspan.attributes["layout"] = layout
+                subspan.attributes["binding"] = ir.IntegerAttr.get(ir.IndexType.get(), binding)
+        self.kernel.finish(layout)
+        return [argument for argument, _ in used]
+
+
+def _layout(writable: list[bool]) -> ir.Attribute:
+    """Indirect bindings let IREE record a model's dispatches once, and replay them."""
+    flags = ("Indirect" if flag else '"ReadOnly|Indirect"' for flag in writable or [True])
+    bindings = ", ".join(f"#hal.pipeline.binding<storage_buffer, {flag}>" for flag in flags)
+    return ir.Attribute.parse(f"#hal.pipeline.layout<bindings = [{bindings}], flags = Indirect>")

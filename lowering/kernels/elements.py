@@ -1,0 +1,222 @@
+"""Code for any element of any value in an `mlir_op`.
+
+This one evaluator serves as operand loader, prologue and epilogue for every kernel. Views cost
+only index arithmetic, and coordinates with lanes give vector code wherever memory allows it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from dotfuse.dialects.builtins import Literal, Parameter
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module
+from dotfuse.dialects.operator import Operator, make_op
+from dotfuse.dialects.ops.elementwise import Convert, Elementwise
+from dotfuse.dialects.ops.movement import Concat, Gather, Pad
+from dotfuse.lowering import scalar
+from dotfuse.lowering.kernels import serial, vectors, views
+from dotfuse.lowering.kernels.buffers import Bindings
+from dotfuse.lowering.kernels.emitter import Unschedulable
+from dotfuse.lowering.kernels.index import (
+    Coordinates,
+    Guard,
+    Index,
+    Variable,
+    flatten,
+    guards,
+    lanes_of,
+    unflatten,
+)
+from dotfuse.lowering.types import register_type
+
+
+class Elements:
+    """Values are in their register type, and are scalars unless they differ between lanes."""
+
+    def __init__(self, module: Module, bindings: Bindings) -> None:
+        self.module = module
+        self.bindings = bindings
+        self.kernel = bindings.kernel
+        self.supplied: set[Instruction] = set()
+        """Values that the kernel computes cooperatively, and hands over through `supply`."""
+        self._sources: dict[tuple[Instruction, Coordinates], Coordinates] = {}
+
+    def value(self, instruction: Instruction, at: Coordinates) -> ir.Value:
+        return self.kernel.once((instruction, at), lambda: self._emit(instruction, at))
+
+    def supply(self, instruction: Instruction, at: Coordinates, value: ir.Value) -> None:
+        self.supplied.add(instruction)
+        self.kernel.once((instruction, at), lambda: value)
+
+    def value_or(
+        self, instruction: Instruction, at: Coordinates, fill: float, *conditions: Guard
+    ) -> ir.Value:
+        """The element if the coordinates are in range and the conditions hold, else `fill`."""
+        lens, dtype = instruction.shape.lens, instruction.shape.dtype
+        inside = self.value(instruction, views.confined(at, lens))
+        return self.masked(inside, conditions + views.within(at, lens), fill, dtype)
+
+    def masked(
+        self, inside: ir.Value, conditions: Sequence[Guard], fill: float, dtype: DType
+    ) -> ir.Value:
+        """A value in the lanes where the conditions hold, and `fill` in the others."""
+        if not conditions:
+            return inside
+        lanes = lanes_of(guard.index for guard in conditions)
+        keep = vectors.by_lane(
+            lanes,
+            lambda lane: self.kernel.holds(
+                [Guard(g.index.at_lane(lane), g.extent) for g in conditions]
+            ),
+        )
+        lanes = max(lanes, vectors.lanes_in(inside))
+        choices = (keep, inside, scalar.constant(fill, dtype))
+        return arith.select(*(vectors.spread(choice, lanes) for choice in choices))
+
+    def apply(self, op: Operator | str, dtype: DType, *operands: ir.Value) -> ir.Value:
+        """An elementwise operator on operands of one type, giving that type."""
+        op = make_op(op) if isinstance(op, str) else op
+        return self._elementwise(op, operands, [dtype] * len(operands), dtype)
+
+    def convert(self, value: ir.Value, source: DType, target: DType) -> ir.Value:
+        if source is target:
+            return value
+        return self._elementwise(Convert(target), [value], [source], target)
+
+    def follow(self, seeds: Mapping[Instruction, Coordinates]) -> dict[Instruction, Coordinates]:
+        """Where the seeds' elements end up in the values that are computed from them."""
+        places = dict(seeds)
+        for instruction in self.module:
+            known = [places[value] for value in instruction.inputs if value in places]
+            if not known or instruction in places:
+                continue
+            if isinstance(instruction.op, Elementwise):
+                places[instruction] = known[0]
+            elif (shown := views.shown_by(instruction, known[0])) is not None:
+                places[instruction] = shown
+                self._sources[instruction, shown] = known[0]
+        return places
+
+    def finish(self, root: Instruction, at: Coordinates, value: ir.Value) -> list[Store]:
+        """The epilogue of one element of the root: the stores to make."""
+        self.supply(root, at, value)
+        if any(result.shape.elements != root.shape.elements for result in self.module.results):
+            raise Unschedulable("a result has another size than the root")
+        return self.stores(
+            flatten(at, root.shape.lens), root.shape.elements, self.follow({root: at})
+        )
+
+    def stores(
+        self, position: Index, count: int, places: Mapping[Instruction, Coordinates]
+    ) -> list[Store]:
+        """One element of each result that has `count`: at its place, else at the flat position.
+
+        The caller writes them once it has emitted all its loads, which can then overlap.
+        """
+        stores = []
+        for number, result in enumerate(self.module.results):
+            if result.shape.elements == count:
+                at = places[result] if result in places else unflatten(position, result.shape.lens)
+                stored = scalar.narrow(self.value(result, at), result.shape.dtype)
+                stores.append((number, flatten(at, result.shape.lens), stored))
+        return stores
+
+    def write(self, stores: Sequence[Store]) -> None:
+        for number, offset, value in stores:
+            self.bindings.results[number].store(offset, value)
+
+    def by_lane(self, instruction: Instruction, at: Coordinates) -> ir.Value:
+        return vectors.by_lane(
+            lanes_of(at), lambda lane: self.value(instruction, tuple(i.at_lane(lane) for i in at))
+        )
+
+    def _emit(self, instruction: Instruction, at: Coordinates) -> ir.Value:
+        op, inputs, shape = instruction.op, instruction.inputs, instruction.shape
+        if instruction in self.supplied:
+            raise Unschedulable(f"{op.name} is read at more than one place")
+        match op:
+            case Parameter():
+                stored = self.bindings.input(instruction).load(flatten(at, shape.lens))
+                return scalar.widen(stored, shape.dtype)
+            case Literal() if shape.elements == 1:
+                return scalar.constant(op.value.item(), shape.dtype)
+            case _ if isinstance(op, views.VIEWS):
+                source = self._sources.get((instruction, at))
+                return self.value(
+                    inputs[0], views.read_by(instruction, at) if source is None else source
+                )
+            case Elementwise():
+                operands = [self.value(value, at) for value in inputs]
+                return self._elementwise(op, operands, [x.shape.dtype for x in inputs], shape.dtype)
+            case Pad():
+                return self.value_or(inputs[0], views.read_by(instruction, at), op.value)
+            case Concat():
+                return self._concat(instruction, shape.axis(op.axis), at)
+            case Gather():
+                return self._gather(instruction, inputs[0].shape.axis(op.axis), at)
+        return serial.element(self, instruction, at)
+
+    def _elementwise(
+        self, op: Operator, operands: Sequence[ir.Value], types: list[DType], result: DType
+    ) -> ir.Value:
+        lanes = max(map(vectors.lanes_in, operands))
+        return scalar.emit(op, [vectors.spread(x, lanes) for x in operands], types, result)
+
+    def _concat(self, concat: Instruction, axis: int, at: Coordinates) -> ir.Value:
+        lanes, parts = lanes_of(at), concat.inputs
+        if at[axis].lanes > 1 and (
+            at[axis].vector_number() is None or any(p.shape.lens[axis] % lanes for p in parts)
+        ):
+            return self.by_lane(concat, at)
+        kind = vectors.with_lanes(register_type(concat.shape.dtype), lanes)
+
+        def among(parts: Sequence[Instruction], index: Index) -> list[ir.Value]:
+            if len(parts) == 1:
+                inside = index.confined(parts[0].shape.lens[axis])
+                return [
+                    vectors.spread(
+                        self.value(parts[0], (*at[:axis], inside, *at[axis + 1 :])), lanes
+                    )
+                ]
+            first, second = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+            boundary = sum(part.shape.lens[axis] for part in first)
+            return self.kernel.choose(
+                guards(index, boundary),
+                [kind],
+                lambda: among(first, index),
+                lambda: among(second, index - boundary),
+            )
+
+        return among(parts, at[axis])[0]
+
+    def _gather(self, gather: Instruction, axis: int, at: Coordinates) -> ir.Value:
+        data, indices = gather.inputs
+        end = axis + indices.shape.rank
+        if lanes_of(at[axis:end]) > 1:
+            return self.by_lane(gather, at)
+        chosen = self.kernel.once(
+            (gather, "row", at[axis:end]),
+            lambda: self._row(indices, at[axis:end], data.shape.lens[axis]),
+        )
+        return self.value(data, (*at[:axis], chosen, *at[end:]))
+
+    def _row(self, indices: Instruction, at: Coordinates, length: int) -> Index:
+        """A gathered index, counted from the end if negative, and clamped so that it is safe."""
+        dtype = indices.shape.dtype
+        wide = dtype if dtype.size >= 4 else DType.I32
+        index = self.convert(self.value(indices, at), dtype, wide)
+        zero, count, last = (scalar.constant(n, wide) for n in (0, length, length - 1))
+        if not wide.is_unsigned:
+            negative = arith.cmpi(arith.CmpIPredicate.slt, index, zero)
+            index = arith.maxsi(arith.select(negative, arith.addi(index, count), index), zero)
+        native = DType.I64 if self.kernel.on_cpu else DType.I32
+        return Index.of(Variable(length, self.convert(arith.minui(index, last), wide, native)))
+
+
+Store = tuple[int, Index, ir.Value]
+"""The number of a result, an offset in it, and a value in its storage type."""

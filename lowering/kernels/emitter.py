@@ -1,0 +1,266 @@
+"""Emitting one kernel function: its indices, loops and branches, and the export around it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any, TypeAlias, TypeVar
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, builtin, func, gpu, hal, llvm, scf
+
+from dotfuse.dialects.device import Device
+from dotfuse.lowering.kernels.index import Atom, Derived, Guard, Index, Variable
+
+Values: TypeAlias = list[ir.Value]
+T = TypeVar("T")
+
+MAX_GRID_AXIS = 65535
+_INSTRUCTIONS = {"//": arith.divui, "%": arith.remui, "^": arith.xori}
+
+
+class Unschedulable(Exception):
+    """The generator has no kernel for this `mlir_op`, so it takes the portable route."""
+
+
+def compute_capability(device: Device) -> int:
+    """90 for `sm_90`; 0 for a device that is not driven through CUDA."""
+    return int(device.arch.removeprefix("sm_").rstrip("af")) if device.api == "cuda" else 0
+
+
+def is_emulated(device: Device) -> bool:
+    """Whether a GPU is really a CPU's vector lanes, where long kernels take minutes to load."""
+    return device.api == "vulkan" and device.subgroup_size <= 8
+
+
+class Kernel:
+    """A function under construction, inside a `hal.executable.source` of its own.
+
+    IREE translates it as written. Unlike a `stream.executable`, this wrapper starts every binding
+    at offset 0.
+    """
+
+    def __init__(self, name: str, device: Device) -> None:
+        self.name = name
+        self.device = device
+        self.on_cpu = device.api == "cpu"
+        self.starts_early = compute_capability(device) >= 90
+        """Whether it may be launched before the previous kernel ends. See `await_inputs`."""
+        self.threads = 1
+        self.integer = ir.IntegerType.get_signless(64 if self.on_cpu else 32)
+        self.source = hal.ExecutableSourceOp(name, sym_visibility="private")
+        with ir.InsertionPoint(self.source.regions[0].blocks.append()):
+            self._inner = builtin.ModuleOp()
+            hal.ExecutableSourceEndOp()
+        with ir.InsertionPoint(self._inner.body):
+            self._function = func.FuncOp(name, ([], []))
+        self.entry = self._function.add_entry_block()
+        self._grid = (1, 1, 1)
+        self._known: ChainMap[Hashable, Any] = ChainMap()
+
+    def launch(
+        self, workgroups: int, threads: int = 1, *, wait: bool = True
+    ) -> tuple[Index, Index]:
+        """Sets the size of the dispatch, and gives the numbers of this workgroup and thread.
+
+        A grid too long for one axis is folded onto two; its surplus repeats the last workgroup.
+        """
+        rows = 1 if self.device.api in ("cpu", "cuda") else -(-workgroups // MAX_GRID_AXIS)
+        columns = -(-workgroups // rows)
+        self._grid, self.threads = (columns, rows, 1), threads
+        x, y = (
+            self._counter(hal.InterfaceWorkgroupIDOp(axis).result, self._grid[axis])
+            for axis in (0, 1)
+        )
+        thread = Index() if threads == 1 else self._counter(gpu.thread_id(gpu.Dimension.x), threads)
+        if wait:
+            self.await_inputs()
+        return (y * columns + x).confined(workgroups), thread
+
+    def await_inputs(self) -> None:
+        """Until this, a kernel may read only constants. After it, the next one may start."""
+        if self.starts_early:
+            self.once(
+                "inputs", lambda: assembly("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+            )
+
+    def finish(self, layout: ir.Attribute) -> None:
+        with ir.InsertionPoint(self.entry):
+            func.ReturnOp([])
+        size = (
+            f"workgroup_size = [{self.threads}, 1, 1] subgroup_size = {self.device.subgroup_size}"
+        )
+        self._function.attributes["translation_info"] = ir.Attribute.parse(
+            "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline "
+            f"{'' if self.on_cpu else size}>"
+        )
+        index = ir.IndexType.get()
+        with ir.InsertionPoint(self._inner):
+            export = hal.ExecutableExportOp(self.name, layout, ordinal=ir.IntegerAttr.get(index, 0))
+        with ir.InsertionPoint(export.regions[0].blocks.append(ir.Type.parse("!hal.device"))):
+            hal.ReturnOp([arith.constant(index, count) for count in self._grid])
+
+    def once(self, key: Hashable, emit: Callable[[], T]) -> T:
+        """What was emitted for the key in this block or one around it, else `emit()`."""
+        if key not in self._known:
+            self._known[key] = emit()
+        known: T = self._known[key]
+        return known
+
+    def constant(self, number: int) -> ir.Value:
+        return self.once(number, lambda: arith.constant(self.integer, number))
+
+    def number(self, index: Index) -> ir.Value:
+        """An index that has no lanes, as an integer."""
+        return self.once(index, lambda: self._sum(index))
+
+    def subscript(self, index: Index) -> ir.Value:
+        """The same with MLIR's index type. The constant is added last, to fold into the address."""
+        kind = ir.IndexType.get()
+        if not index.terms:
+            return self.once(("subscript", index), lambda: arith.constant(kind, index.offset))
+        if index.offset:
+            return arith.addi(
+                self.subscript(index - index.offset), self.subscript(Index(index.offset))
+            )
+        return self.once(("subscript", index), lambda: arith.index_cast(kind, self.number(index)))
+
+    def holds(self, conditions: Sequence[Guard]) -> ir.Value:
+        """Whether all of some guards, which have no lanes, hold."""
+        tests = (
+            arith.cmpi(arith.CmpIPredicate.ult, self.number(g.index), self.constant(g.extent))
+            for g in conditions
+        )
+        return reduce(arith.andi, tests)
+
+    def loop(
+        self, count: int, body: Callable[[Index, Values], Values], carried: Sequence[ir.Value] = ()
+    ) -> Values:
+        """`carried = body(i, carried)` for each i in `range(count)`."""
+        if count <= 1:
+            return body(Index(), list(carried)) if count == 1 else list(carried)
+        loop = scf.ForOp(self.constant(0), self.constant(count), self.constant(1), list(carried))
+        with self._inside(loop.body):
+            step = Index.of(Variable(count, loop.induction_variable))
+            scf.YieldOp(body(step, list(loop.inner_iter_args)))
+        return list(loop.results)
+
+    def unroll(self, copies: int) -> int:
+        """How many copies of a loop's body to make, given how many would be fastest."""
+        return 1 if is_emulated(self.device) else copies
+
+    def nest(
+        self,
+        extents: Sequence[int],
+        body: Callable[[tuple[Index, ...], Values], Values],
+        carried: Sequence[ir.Value] = (),
+        unroll: int = 1,
+    ) -> Values:
+        """Nested loops. The innermost are unrolled while they make at most `unroll` copies."""
+        if math.prod(extents) <= unroll:
+            values = list(carried)
+            for at in itertools.product(*map(range, extents)):
+                values = body(tuple(map(Index, at)), values)
+            return values
+
+        def inner(outer: Index, values: Values) -> Values:
+            return self.nest(extents[1:], lambda at, v: body((outer, *at), v), values, unroll)
+
+        return self.loop(extents[0], inner, carried)
+
+    @contextmanager
+    def when(self, conditions: Sequence[Guard]) -> Iterator[None]:
+        if not conditions:
+            yield
+            return
+        with self._inside(scf.IfOp(self.holds(conditions)).then_block):
+            yield
+            scf.YieldOp([])
+
+    def choose(
+        self,
+        conditions: Sequence[Guard],
+        types: Sequence[ir.Type],
+        if_true: Callable[[], Values],
+        if_false: Callable[[], Values],
+    ) -> Values:
+        if not conditions:
+            return if_true()
+        branch = scf.IfOp(self.holds(conditions), list(types), has_else=True)
+        for block, emit in ((branch.then_block, if_true), (branch.else_block, if_false)):
+            with self._inside(block):
+                scf.YieldOp(emit())
+        return list(branch.results)
+
+    def barrier(self) -> None:
+        if self.device.api == "cuda":
+            # IREE removes a gpu.barrier whose accesses it cannot see, such as those in assembly.
+            assembly("bar.sync 0;")
+        else:
+            gpu.BarrierOp(address_spaces=ir.Attribute.parse("[#gpu.address_space<workgroup>]"))
+
+    @contextmanager
+    def _inside(self, block: ir.Block) -> Iterator[None]:
+        self._known = self._known.new_child()
+        with ir.InsertionPoint(block):
+            yield
+        self._known = self._known.parents
+
+    def _counter(self, value: ir.Value, extent: int) -> Index:
+        return Index.of(Variable(extent, arith.index_cast(self.integer, value)))
+
+    def _sum(self, index: Index) -> ir.Value:
+        """Adds the newest term last, so that the rest is shared and hoisted out of loops."""
+        if not index.terms:
+            return self.constant(index.offset)
+        if index.offset:
+            return arith.addi(self.number(index - index.offset), self.constant(index.offset))
+        newest = max(index.terms, key=lambda atom: atom.age)
+        factor = index.terms[newest]
+        if len(index.terms) > 1:
+            term = Index(0, {newest: factor})
+            older = Index(0, {atom: n for atom, n in index.terms.items() if atom is not newest})
+            return arith.addi(self.number(older), self.number(term))
+        if factor != 1:
+            return arith.muli(self.number(Index(0, {newest: 1})), self.constant(factor))
+        return self._atom(newest)
+
+    def _atom(self, atom: Atom) -> ir.Value:
+        if isinstance(atom, Variable):
+            return atom.value
+        assert isinstance(atom, Derived), "a lane has no single value"
+        left = self.number(atom.left)
+        if atom.operation != "clamp":
+            return _INSTRUCTIONS[atom.operation](left, self.number(atom.right))
+        if atom.left.low < 0:
+            left = arith.maxsi(left, self.constant(0))
+        return arith.minsi(left, self.constant(atom.right.offset - 1))
+
+
+def assembly(
+    text: str,
+    constraints: Sequence[str] = (),
+    operands: Sequence[ir.Value] = (),
+    results: Sequence[ir.Type] = (),
+    *,
+    pure: bool = False,
+) -> Values:
+    """Inline PTX. Unless it is pure, it keeps its order with memory accesses and other such PTX."""
+    struct = f"!llvm.struct<({', '.join(map(str, results))})>"
+    result = ir.Type.parse(struct) if len(results) > 1 else next(iter(results), None)
+    clobbers = [] if pure else ["~{memory}"]
+    op = llvm.InlineAsmOp(
+        result,
+        list(operands),
+        text,
+        ",".join([*constraints, *clobbers]),
+        has_side_effects=not pure,
+        convergent=not pure,
+    )
+    if len(results) <= 1:
+        return list(op.results)
+    return [llvm.extractvalue(kind, op.result, [i]) for i, kind in enumerate(results)]

@@ -1,0 +1,281 @@
+"""Integer index expressions that simplify as they are built.
+
+Views, tiles and im2col all become arithmetic on these. Because each expression knows its range, a
+reshape followed by its inverse costs nothing, and a kernel can prove that an access is contiguous
+and aligned, or that a guard always holds.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from dotfuse.dialects.shape import standard_strides
+
+_SERIALS = itertools.count(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """An integer in `range(extent)` that the kernel holds in `value` at run time."""
+
+    extent: int
+    value: Any = None
+    age: int = field(default_factory=lambda: next(_SERIALS))
+
+    low = 0
+    lanes = 1
+
+    @property
+    def high(self) -> int:
+        return self.extent - 1
+
+
+@dataclass(frozen=True)
+class Lane:
+    """The position within a vector: an expression that holds it stands for `lanes` indices."""
+
+    lanes: int
+
+    low = 0
+    age = 0
+
+    @property
+    def high(self) -> int:
+        return self.lanes - 1
+
+
+@dataclass(frozen=True)
+class Derived:
+    """`left // right`, `left % right`, `left ^ right`, or `left` clamped to `range(right)`.
+
+    Except when it is clamped, `left` is never negative, so unsigned instructions compute these.
+    """
+
+    operation: str
+    left: Index
+    right: Index
+    low: int
+    high: int
+
+    @cached_property
+    def lanes(self) -> int:
+        return max(self.left.lanes, self.right.lanes)
+
+    @cached_property
+    def age(self) -> int:
+        return max(self.left.age, self.right.age)
+
+
+Atom: TypeAlias = Variable | Lane | Derived
+
+
+class Index:
+    """A constant plus a sum of atoms with integer coefficients. Division rounds down."""
+
+    __slots__ = ("_hash", "age", "high", "lanes", "low", "offset", "terms")
+
+    def __init__(self, offset: int = 0, terms: Mapping[Atom, int] | None = None) -> None:
+        self.offset = self.low = self.high = offset
+        self.terms: dict[Atom, int] = {atom: n for atom, n in (terms or {}).items() if n}
+        self.lanes: int = 1
+        self.age: int = 0
+        """Grows with the newest variable involved; older parts can be hoisted out of loops."""
+        for atom, factor in self.terms.items():
+            self.low += min(atom.low * factor, atom.high * factor)
+            self.high += max(atom.low * factor, atom.high * factor)
+            self.lanes, self.age = max(self.lanes, atom.lanes), max(self.age, atom.age)
+        self._hash = hash((offset, frozenset(self.terms.items())))
+
+    @staticmethod
+    def of(atom: Atom) -> Index:
+        return Index(atom.low) if atom.low == atom.high else Index(0, {atom: 1})
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and (self.offset, self.terms) == (other.offset, other.terms)
+
+    def __repr__(self) -> str:
+        return f"Index({self.offset}, {self.terms})"
+
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.offset + other, self.terms) if other else self
+        terms = dict(self.terms)
+        for atom, factor in other.terms.items():
+            terms[atom] = terms.get(atom, 0) + factor
+        return _recombined(Index(self.offset + other.offset, terms))
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + other * -1
+
+    def __mul__(self, factor: int) -> Index:
+        return Index(self.offset * factor, {atom: n * factor for atom, n in self.terms.items()})
+
+    def __floordiv__(self, divisor: int) -> Index:
+        return divmod(self, divisor)[0]
+
+    def __mod__(self, divisor: int) -> Index:
+        return divmod(self, divisor)[1]
+
+    def __xor__(self, other: Index) -> Index:
+        if not (self.terms or other.terms):
+            return Index(self.offset ^ other.offset)
+        high = (1 << max(self.high, other.high).bit_length()) - 1
+        return Index.of(Derived("^", self, other, 0, high))
+
+    def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+        whole, rest = self._split(divisor)
+        blocks = rest.low // divisor
+        if blocks == rest.high // divisor:
+            return whole + blocks, rest - blocks * divisor
+        if blocks < 0:
+            whole, rest = whole + blocks, rest - blocks * divisor
+        for unit in _common_factors(rest, divisor):
+            coarse, fine = rest._split(unit)
+            if fine.low >= 0 and fine.high < unit:
+                quotient, remainder = divmod(coarse, divisor // unit)
+                return whole + quotient, remainder * unit + fine
+        quotient, remainder = _divided(rest, divisor)
+        return whole + quotient, remainder
+
+    def _split(self, unit: int) -> tuple[Index, Index]:
+        """(a, b) such that this is `a * unit + b`, with all that `unit` divides in `a`."""
+        whole = {atom: n // unit for atom, n in self.terms.items() if n % unit == 0}
+        rest = {atom: n for atom, n in self.terms.items() if n % unit}
+        return Index(self.offset // unit, whole), Index(self.offset % unit, rest)
+
+    def is_within(self, extent: int) -> bool:
+        return self.low >= 0 and self.high < extent
+
+    def vector_number(self) -> Index | None:
+        """If the lanes are one whole aligned vector, its number: this is `it * lanes + lane`."""
+        number, lane = self._split(self.lanes)
+        return number if number.lanes == 1 and lane == lane_index(self.lanes) else None
+
+    def first_of_run(self) -> Index | None:
+        """If the lanes are consecutive, aligned or not, the first of them."""
+        first = self - lane_index(self.lanes)
+        return first if first.lanes == 1 else None
+
+    def confined(self, extent: int) -> Index:
+        """The same where it lies in `range(extent)`, and some index in that range elsewhere."""
+        if self.is_within(extent):
+            return self
+        if self.lanes > 1 and extent % self.lanes == 0:
+            number = self.vector_number()
+            if number is not None:
+                return number.confined(extent // self.lanes) * self.lanes + lane_index(self.lanes)
+        low, high = (min(max(bound, 0), extent - 1) for bound in (self.low, self.high))
+        return Index.of(Derived("clamp", self, Index(extent), low, high))
+
+    def at_lane(self, lane: int) -> Index:
+        if self.lanes == 1:
+            return self
+        total = Index(self.offset)
+        for atom, factor in self.terms.items():
+            total += _atom_at_lane(atom, lane) * factor
+        return total
+
+
+Coordinates: TypeAlias = tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class Guard:
+    """The condition that an index lies in `range(extent)`."""
+
+    index: Index
+    extent: int
+
+
+def guards(index: Index, extent: int) -> tuple[Guard, ...]:
+    """No guard if it always holds; otherwise one, the same for all lanes if it can be."""
+    if index.is_within(extent):
+        return ()
+    number = index.vector_number() if extent % index.lanes == 0 else None
+    return (Guard(index, extent) if number is None else Guard(number, extent // index.lanes),)
+
+
+def lane_index(lanes: int) -> Index:
+    return Index.of(Lane(lanes))
+
+
+def lanes_of(indices: Iterable[Index]) -> int:
+    return max((index.lanes for index in indices), default=1)
+
+
+def flatten(at: Sequence[Index], lens: Sequence[int]) -> Index:
+    """The row-major position of some coordinates."""
+    scaled = (index * stride for index, stride in zip(at, standard_strides(lens), strict=True))
+    return sum(scaled, Index())
+
+
+def unflatten(position: Index, lens: Sequence[int]) -> Coordinates:
+    """The inverse of `flatten`. A position out of range shows in the outermost axis above 1."""
+    outermost = next((axis for axis, length in enumerate(lens) if length > 1), 0)
+    at = [Index()] * len(lens)
+    for axis in range(len(lens) - 1, outermost, -1):
+        position, at[axis] = divmod(position, lens[axis])
+    if lens and lens[outermost] > 1:
+        at[outermost] = position
+    return tuple(at)
+
+
+def _common_factors(index: Index, divisor: int) -> Iterable[int]:
+    """What the divisor shares with the largest coefficient, the two largest, and so on."""
+    for factor in sorted(map(abs, index.terms.values()), reverse=True):
+        divisor = math.gcd(divisor, factor)
+        if divisor > 1:
+            yield divisor
+
+
+def _divided(index: Index, divisor: int) -> tuple[Index, Index]:
+    """Quotient and remainder of an index that is not negative and has no part to split off."""
+    right = Index(divisor)
+    quotient = Index.of(Derived("//", index, right, index.low // divisor, index.high // divisor))
+    remainder = Index.of(Derived("%", index, right, 0, divisor - 1))
+    (atom, factor), *others = index.terms.items()
+    if others or factor != 1 or index.offset or not isinstance(atom, Derived):
+        return quotient, remainder
+    inner = atom.right.offset
+    if atom.operation == "//":
+        return atom.left // (inner * divisor), remainder
+    if atom.operation == "%" and inner % divisor == 0:
+        return atom.left // divisor % (inner // divisor), atom.left % divisor
+    return quotient, remainder
+
+
+def _recombined(index: Index) -> Index:
+    """(x // d) * d + x % d -> x"""
+    for atom, factor in index.terms.items():
+        if isinstance(atom, Derived) and atom.operation == "%" and len(index.terms) > 1:
+            divisor = atom.right.offset
+            partner = (atom.left // divisor) * (divisor * factor)
+            if partner.terms and partner.terms.items() <= index.terms.items():
+                kept = {
+                    a: n for a, n in index.terms.items() if a != atom and a not in partner.terms
+                }
+                return Index(index.offset - partner.offset, kept) + atom.left * factor
+    return index
+
+
+def _atom_at_lane(atom: Atom, lane: int) -> Index:
+    if isinstance(atom, Lane):
+        return Index(lane)
+    if isinstance(atom, Variable) or atom.lanes == 1:
+        return Index.of(atom)
+    left, right = atom.left.at_lane(lane), atom.right.at_lane(lane)
+    if atom.operation == "^":
+        return left ^ right
+    if atom.operation == "clamp":
+        return left.confined(right.offset)
+    return left // right.offset if atom.operation == "//" else left % right.offset

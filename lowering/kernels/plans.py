@@ -1,0 +1,253 @@
+"""The ways to tile a product that a device allows, and the resources that each takes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.elementwise import Elementwise, TableOp
+from dotfuse.lowering.kernels.buffers import WORD
+from dotfuse.lowering.kernels.emitter import is_emulated
+from dotfuse.lowering.kernels.epilogue import scratch_layout
+from dotfuse.lowering.kernels.problem import Operand, Product
+from dotfuse.lowering.kernels.shared import Layout
+from dotfuse.lowering.kernels.staging import copies_asynchronously
+from dotfuse.lowering.kernels.units import UNITS
+from dotfuse.lowering.kernels.units.base import Fragment, Tiling, Unit
+
+_MAX_SUMS = 128
+"""Accumulator registers in one thread."""
+_MAX_PREFETCH = 16
+"""Words that a thread holds in registers on their way to workgroup memory."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that the choice of a tiling depends on, besides the device."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: DType
+    b: DType
+    a_runs: str
+    b_runs: str
+    """Along which axes whole words can be copied: `k` the depth, `r` the rows."""
+    windowed: bool
+    """Whether A is read through a convolution's windows."""
+    epilogue_bytes: int
+    """What the epilogue reads and writes for each element."""
+    epilogue_ops: int
+
+    @staticmethod
+    def of(product: Product, constants: Collection[Instruction]) -> Problem:
+        a, b, root = product.a, product.b, product.root
+        module = root.module
+        assert module is not None
+        after = {root}
+        for found in module:
+            if after.intersection(found.inputs):
+                after.add(found)
+        sides = {x for found in after - {root} for x in found.inputs if not x.inputs}
+        moved = [x for x in [*sides, *module.results] if x.shape.elements == root.shape.elements]
+        return Problem(
+            a.batch,
+            a.rows,
+            b.rows,
+            a.depth,
+            a.dtype,
+            b.dtype,
+            _runs(a, constants),
+            _runs(b, constants),
+            windowed=a.depth > a.value.shape.lens[-1] // a.batch and bool(a.padded_axes),
+            epilogue_bytes=sum(x.shape.dtype.size for x in moved),
+            epilogue_ops=sum(_cost_of(found) for found in after - {root}),
+        )
+
+    @property
+    def key(self) -> str:
+        """Its name in a tuning record."""
+        return (
+            f"{'windows' if self.windowed else 'dot'} {self.batch}x{self.m}x{self.n}x{self.k} "
+            f"{self.a}:{self.a_runs or '-'} {self.b}:{self.b_runs or '-'} "
+            f"epilogue {self.epilogue_bytes}B {self.epilogue_ops}ops"
+        )
+
+
+def _runs(operand: Operand, constants: Collection[Instruction]) -> str:
+    if operand.is_constant(constants):
+        return "kr"
+    return "k" * operand.is_copyable(along_depth=True) + "r" * operand.is_copyable(
+        along_depth=False
+    )
+
+
+def _cost_of(instruction: Instruction) -> int:
+    if not isinstance(instruction.op, Elementwise):
+        return 0
+    return 10 if isinstance(instruction.op, TableOp) and instruction.op.row.transcendental else 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    problem: Problem
+    device: Device
+    tiling: Tiling
+    fragment: Fragment
+
+    @property
+    def unit(self) -> type[Unit]:
+        return UNITS[self.tiling.unit]
+
+    @cached_property
+    def a(self) -> Layout:
+        return self._layout(self.tiling.m, self.fragment.a, self.problem.a_runs, is_b=False)
+
+    @cached_property
+    def b(self) -> Layout:
+        return self._layout(self.tiling.n, self.fragment.b, self.problem.b_runs, is_b=True)
+
+    @property
+    def threads(self) -> int:
+        return self.tiling.groups * self.fragment.threads
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return -(-self.problem.m // self.tiling.m), -(-self.problem.n // self.tiling.n)
+
+    @property
+    def workgroups(self) -> int:
+        return self.problem.batch * self.grid[0] * self.grid[1]
+
+    @property
+    def steps(self) -> int:
+        return -(-self.problem.k // self.tiling.k)
+
+    @property
+    def sums_per_thread(self) -> int:
+        return self.tiling.group_m * self.tiling.group_n // self.fragment.threads
+
+    @property
+    def words_per_thread(self) -> float:
+        """What each thread loads at each step."""
+        tiling = self.tiling
+        return (tiling.m + tiling.n) * tiling.k * self.fragment.a.size / (WORD * self.threads)
+
+    @cached_property
+    def scratch(self) -> Layout:
+        return scratch_layout(self.tiling, self.fragment, self._operand_words)
+
+    @property
+    def words(self) -> int:
+        """Of workgroup memory."""
+        return max(self._operand_words, self.scratch.words)
+
+    def is_valid(self) -> bool:
+        """Whether the kernel would be correct and would fit the device."""
+        tiling, fragment = self.tiling, self.fragment
+        whole = (
+            tiling.m % (tiling.groups_m * fragment.m) == 0
+            and tiling.n % (tiling.groups_n * fragment.n) == 0
+            and tiling.k % (tiling.groups_k * fragment.k) == 0
+        )
+        ring = copies_asynchronously(self.device)
+        return (
+            whole
+            and self.threads <= self.device.max_workgroup_threads
+            and self.threads % self.device.subgroup_size == 0
+            and (tiling.stages >= min(2, self.steps) if ring else tiling.stages <= 2)
+            and self.unit.accepts(tiling, self.a, self.b)
+            and self.words * WORD <= self.device.workgroup_memory
+        )
+
+    @property
+    def _operand_words(self) -> int:
+        return (self.a.words + self.b.words) * self.tiling.stages
+
+    def _layout(self, rows: int, dtype: DType, runs: str, *, is_b: bool) -> Layout:
+        readable = self.unit.orientations(self.fragment, is_b)
+        copyable = (along for along in readable if ("k" if along else "r") in runs)
+        return Layout(rows, self.tiling.k, dtype, next(copyable, readable[0]), self.unit.padding)
+
+
+def plan_with(problem: Problem, device: Device, tiling: Tiling) -> Plan | None:
+    """The plan for a tiling from outside, such as a tuning record's, if it is valid."""
+    unit = UNITS.get(tiling.unit)
+    fragment = unit.fragment_for(device, problem.a, problem.b) if unit else None
+    plan = Plan(problem, device, tiling, fragment) if fragment else None
+    return plan if plan and plan.is_valid() else None
+
+
+def candidate_plans(problem: Problem, device: Device) -> list[Plan]:
+    """Every sensible plan, on matrix cores if the device has them for these types."""
+    plans: list[Plan] = []
+    for name, unit in UNITS.items():
+        fragment = unit.fragment_for(device, problem.a, problem.b)
+        if fragment is not None and not (plans and fragment.threads == 1):
+            found = (
+                Plan(problem, device, t, fragment)
+                for t in _tilings(name, problem, device, fragment)
+            )
+            plans += [plan for plan in found if _is_sensible(plan) and plan.is_valid()]
+    return plans
+
+
+def _is_sensible(plan: Plan) -> bool:
+    if is_emulated(plan.device):
+        sums = 16 if plan.fragment.threads == 1 else 32
+        return plan.words_per_thread <= 4 and plan.sums_per_thread <= sums
+    prefetch = 2 * _MAX_PREFETCH if copies_asynchronously(plan.device) else _MAX_PREFETCH
+    return plan.words_per_thread <= prefetch
+
+
+def _sizes(choices: tuple[int, ...], unit: int, extent: int) -> list[int]:
+    """Multiples of a unit, up to the first that covers the extent."""
+    usable = [size for size in choices if size % unit == 0]
+    return [size for size, smaller in zip(usable, [0, *usable], strict=False) if smaller < extent]
+
+
+def _tilings(name: str, problem: Problem, device: Device, fragment: Fragment) -> Iterator[Tiling]:
+    per_word = WORD // fragment.a.size
+    depths = tuple(words * per_word for words in (4, 8, 16, 32, 64))
+    if UNITS[name].padding == 0:
+        depths = depths[1:]
+    for m, n, k in itertools.product(
+        _sizes((16, 32, 64, 128, 256), fragment.m, problem.m),
+        _sizes((16, 32, 64, 96, 128, 192, 256), fragment.n, problem.n),
+        _sizes(depths, fragment.k, problem.k),
+    ):
+        steps = -(-problem.k // k)
+        rings = (2, 3, 4, 6) if copies_asynchronously(device) else (1, 2)
+        for grid in _grids(m, n, k, fragment, device):
+            for stages in sorted({min(stages, steps) for stages in rings}):
+                yield Tiling(name, m, n, k, *grid, stages)
+
+
+def _grids(
+    m: int, n: int, k: int, fragment: Fragment, device: Device
+) -> Iterator[tuple[int, int, int]]:
+    """For each size of workgroup and split of k, the squarest share for a group."""
+    most = 64 if fragment.threads == 1 else _MAX_SUMS
+    sizes = (32, 64) if is_emulated(device) else (128, 256)
+    for threads, slices in itertools.product(sizes, (1, 2, 4, 8)):
+        groups = threads // fragment.threads // slices
+        fitting = [
+            (down, groups // down, slices)
+            for down in (1, 2, 4, 8, 16, 32)
+            if down <= groups
+            and m % (down * fragment.m) == 0
+            and n % (groups // down * fragment.n) == 0
+            and k % (slices * fragment.k) == 0
+            and m * n // (groups * fragment.threads) <= most
+            and (slices == 1 or m * n <= 64 * 64)
+        ]
+        if fitting and fragment.m == 64:
+            yield fitting[-1]  # A warpgroup reads A once and B for every 64 rows: it wants width.
+        elif fitting:
+            yield min(fitting, key=lambda grid: m // grid[0] + n // grid[1])

@@ -1,0 +1,233 @@
+"""The kernel for reductions with their neighbours: norms, softmax, global pooling.
+
+Some threads share each row. A short row stays in their registers, so that it is read once however
+many reductions pass over it; a long one is read again for each.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, gpu, memref
+
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.numerics import identity_of
+from dotfuse.dialects.ops.reductions import Reduce
+from dotfuse.dialects.ops.views import MultiBroadcast
+from dotfuse.lowering import scalar
+from dotfuse.lowering.kernels import serial, vectors
+from dotfuse.lowering.kernels.elements import Elements, Store
+from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable, Values
+from dotfuse.lowering.kernels.index import (
+    Coordinates,
+    Index,
+    flatten,
+    guards,
+    lane_index,
+    unflatten,
+)
+from dotfuse.lowering.kernels.maps import native_lanes, workgroup_threads
+from dotfuse.lowering.kernels.shared import allocate_shared
+
+_STEPS_IN_REGISTERS = 8
+_CPU_ELEMENTS_PER_TASK = 16384
+
+
+def shuffle_fold(
+    kernel: Kernel, value: ir.Value, sharing: int, combine: Callable[[ir.Value, ir.Value], ir.Value]
+) -> ir.Value:
+    """Folds a scalar over each `sharing` neighbouring threads of a subgroup; all get the result."""
+    i32 = ir.IntegerType.get_signless(32)
+    width = arith.constant(i32, kernel.device.subgroup_size)
+    mode = ir.Attribute.parse("#gpu.shuffle_mode<xor>")
+    for bit in range(sharing.bit_length() - 1):
+        other = gpu.ShuffleOp(value, arith.constant(i32, 1 << bit), width, mode).results[0]
+        value = combine(value, other)
+    return value
+
+
+@dataclass(frozen=True)
+class _Domain:
+    """The reductions' input, as rows of equal length."""
+
+    lens: tuple[int, ...]
+    axes: tuple[int, ...]
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.lens[axis] for axis in self.axes)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.lens) // self.length
+
+    @property
+    def rows_are_contiguous(self) -> bool:
+        innermost = max((axis for axis, n in enumerate(self.lens) if n > 1), default=None)
+        return innermost in self.axes
+
+    def at(self, row: Index, column: Index) -> Coordinates:
+        kept = [1 if axis in self.axes else n for axis, n in enumerate(self.lens)]
+        reduced = [n if axis in self.axes else 1 for axis, n in enumerate(self.lens)]
+        return tuple(map(Index.__add__, unflatten(row, kept), unflatten(column, reduced)))
+
+
+def emit_rows(elements: Elements) -> None:
+    reductions = [found for found in elements.module if isinstance(found.op, Reduce)]
+    domains = {_domain(reduction) for reduction in reductions}
+    sizes = {result.shape.elements for result in elements.module.results}
+    domain = domains.pop()
+    if domains or not sizes <= {domain.rows, domain.rows * domain.length}:
+        raise Unschedulable("the reductions or the results do not share their rows")
+    _Rows(elements, domain, reductions).emit()
+
+
+def _domain(reduction: Instruction) -> _Domain:
+    shape = reduction.inputs[0].shape
+    return _Domain(shape.lens, tuple(sorted(shape.axes(reduction.op.attributes()["axes"]))))
+
+
+def _threads_per_row(device: Device, rows: int, columns: int, most: int) -> int:
+    """Enough to keep a row in registers, and more while the device would otherwise idle."""
+    sharing = 1
+    while sharing < min(columns, most) and (
+        sharing * _STEPS_IN_REGISTERS < columns
+        or sharing < min(device.subgroup_size, columns // 2)
+        or rows * sharing < 256 * device.compute_units
+    ):
+        sharing *= 2
+    return sharing
+
+
+class _Rows:
+    def __init__(self, elements: Elements, domain: _Domain, reductions: list[Instruction]) -> None:
+        self.elements, self.kernel = elements, elements.kernel
+        self.domain, self.reductions = domain, reductions
+        device, along = self.kernel.device, domain.rows_are_contiguous
+        lanes = math.gcd(domain.length if along else domain.rows, native_lanes(device))
+        self.row_lanes, self.column_lanes = (1, lanes) if along else (lanes, 1)
+        self.rows, self.columns = domain.rows // self.row_lanes, domain.length // self.column_lanes
+        self.threads = 1 if self.kernel.on_cpu else workgroup_threads(device)
+        most = self.threads if along else max(1, self.threads // min(8, self.rows))
+        most = 1 << most.bit_length() - 1
+        self.sharing = _threads_per_row(device, self.rows, self.columns, most)
+        self.steps = -(-self.columns // self.sharing)
+        self.unroll = 1 if self.kernel.on_cpu else self.kernel.unroll(_STEPS_IN_REGISTERS)
+        self.slot = self.member = Index()
+
+    def emit(self) -> None:
+        kernel, sharing = self.kernel, self.sharing
+        if kernel.on_cpu:
+            share = max(1, _CPU_ELEMENTS_PER_TASK // (self.domain.length * self.row_lanes))
+            tasks = -(-self.rows // share)
+            share = -(-self.rows // tasks)
+            task, _ = kernel.launch(tasks)
+            kernel.loop(share, lambda step, _: self._row(task * share + step))
+            return
+        slots = self.threads // sharing
+        workgroup, thread = kernel.launch(-(-self.rows // slots), self.threads)
+        if self.domain.rows_are_contiguous:
+            self.slot, self.member = divmod(thread, sharing)
+        else:
+            self.member, self.slot = divmod(thread, slots)
+        self._row(workgroup * slots + self.slot)
+
+    def _row(self, number: Index) -> Values:
+        elements, domain = self.elements, self.domain
+        row = number.confined(self.rows) * self.row_lanes + lane_index(self.row_lanes)
+        head = domain.at(row, Index())
+        for reduction in self.reductions:
+            elements.supply(reduction, head, self._reduce(reduction, row))
+        seeds = dict.fromkeys(self.reductions, head)
+        if domain.length > 1:
+            self._write_full(row, seeds)
+        stores = elements.stores(row, domain.rows, elements.follow(seeds))
+        if stores:
+            with self.kernel.when(guards(self.member, 1)):
+                elements.write(stores)
+        return []
+
+    def _column(self, step: Index) -> Index:
+        """Past the row's end for the last step of some threads, if `sharing` does not divide it."""
+        return (step * self.sharing + self.member) * self.column_lanes + lane_index(
+            self.column_lanes
+        )
+
+    def _write_full(self, row: Index, seeds: dict[Instruction, Coordinates]) -> None:
+        elements, domain = self.elements, self.domain
+        per_row = elements.follow(seeds)
+        spreading = [
+            found
+            for found in elements.module
+            if isinstance(found.op, MultiBroadcast)
+            and found.shape.lens == domain.lens
+            and found.inputs[0] in per_row
+        ]
+
+        def stores(step: Index) -> list[Store]:
+            at = domain.at(row, self._column(step).confined(domain.length))
+            places = elements.follow(dict.fromkeys(spreading, at))
+            return elements.stores(flatten(at, domain.lens), math.prod(domain.lens), places)
+
+        def body(step: Index, _: Values) -> Values:
+            elements.write(stores(step))
+            return []
+
+        if self.steps <= self.unroll:
+            elements.write([store for step in range(self.steps) for store in stores(Index(step))])
+        else:
+            self.kernel.loop(self.steps, body)
+
+    def _reduce(self, reduction: Instruction, row: Index) -> ir.Value:
+        op, elements, length = reduction.op, self.elements, self.domain.length
+        assert isinstance(op, Reduce)
+        dtype = DType.F32 if reduction.shape.dtype.is_narrow_float else reduction.shape.dtype
+        neutral = identity_of(op.kind, dtype)
+
+        def combine(a: ir.Value, b: ir.Value) -> ir.Value:
+            return elements.apply(op.combiner, dtype, a, b)
+
+        def body(step: Sequence[Index], totals: Values) -> Values:
+            column = self._column(step[0])
+            at = self.domain.at(row, column.confined(length))
+            value = elements.value_or(reduction.inputs[0], at, neutral, *guards(column, length))
+            return [combine(totals[0], value)]
+
+        start = vectors.spread(scalar.constant(neutral, dtype), self.row_lanes * self.column_lanes)
+        (total,) = self.kernel.nest([self.steps], body, [start], self.unroll)
+        if self.column_lanes > 1:
+            total = vectors.fold(total, combine)
+        return serial.conclude(elements, reduction, self._across_threads(total, dtype, combine))
+
+    def _across_threads(
+        self, value: ir.Value, dtype: DType, combine: Callable[[ir.Value, ir.Value], ir.Value]
+    ) -> ir.Value:
+        kernel, device, folded = self.kernel, self.kernel.device, 1
+        shuffles = "subgroup_shuffle" in device.features and dtype.size == 4
+        if shuffles and self.domain.rows_are_contiguous:
+            folded = min(self.sharing, device.subgroup_size)
+            value = shuffle_fold(kernel, value, folded, combine)
+        partials = self.sharing // folded
+        if partials == 1:
+            return value
+        stored = scalar.narrow(value, dtype)
+        exchange = allocate_shared(kernel, stored.type, self.threads // folded)
+        first = self.slot * partials
+        with kernel.when(guards(self.member % folded, 1)):
+            memref.store(stored, exchange, [kernel.subscript(first + self.member // folded)])
+        kernel.barrier()
+
+        def partial(number: Index) -> ir.Value:
+            return scalar.widen(memref.load(exchange, [kernel.subscript(first + number)]), dtype)
+
+        return kernel.nest(
+            [partials - 1],
+            lambda at, totals: [combine(totals[0], partial(at[0] + 1))],
+            [partial(Index())],
+            unroll=kernel.unroll(32),
+        )[0]

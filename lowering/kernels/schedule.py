@@ -1,0 +1,67 @@
+"""Choosing the kernel for an `mlir_op`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any, TypeAlias
+
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module
+from dotfuse.dialects.ops.linear import Contraction, Convolution
+from dotfuse.dialects.ops.networks import Attention
+from dotfuse.dialects.ops.reductions import Reduce
+from dotfuse.lowering.kernels.attention import emit_attention
+from dotfuse.lowering.kernels.costs import ranked_plans
+from dotfuse.lowering.kernels.elements import Elements
+from dotfuse.lowering.kernels.emitter import Unschedulable
+from dotfuse.lowering.kernels.maps import emit_map
+from dotfuse.lowering.kernels.plans import Plan, Problem, plan_with
+from dotfuse.lowering.kernels.problem import Product
+from dotfuse.lowering.kernels.products import emit_product
+from dotfuse.lowering.kernels.rows import emit_rows
+from dotfuse.lowering.kernels.units.base import Tiling
+
+Tuning: TypeAlias = Mapping[str, Mapping[str, Any]]
+"""The fields of a `Tiling`, by `Problem.key`."""
+
+_FEWEST_TILED_FILTERS = 8
+
+
+def constant_parameters(mlir_op: Instruction) -> frozenset[Instruction]:
+    """The parameters of its submodule that are bound to literals."""
+    bound = zip(mlir_op.modules[0].bound_parameters, mlir_op.inputs, strict=True)
+    return frozenset(parameter for parameter, value in bound if value.literal is not None)
+
+
+def tiled_product(module: Module) -> Product | None:
+    """The module's contraction, unless each result is better off in a loop of its own."""
+    root = next((found for found in module if isinstance(found.op, Contraction)), None)
+    if root is None:
+        return None
+    product = Product.of(root)
+    depthwise = isinstance(root.op, Convolution) and root.op.group > 1
+    return None if depthwise and product.b.rows < _FEWEST_TILED_FILTERS else product
+
+
+def choose_plan(problem: Problem, device: Device, tuning: Tuning) -> Plan | None:
+    tuned = tuning.get(problem.key)
+    plan = plan_with(problem, device, Tiling(**tuned)) if tuned else None
+    return plan or next(iter(ranked_plans(problem, device)), None)
+
+
+def emit_kernel(elements: Elements, constants: Collection[Instruction], tuning: Tuning) -> None:
+    """Raises Unschedulable if no kernel suits."""
+    module, device = elements.module, elements.kernel.device
+    attention = next((found for found in module if isinstance(found.op, Attention)), None)
+    product = tiled_product(module)
+    if device.api == "cpu" and (attention or product):
+        raise Unschedulable("there is no tiled kernel for a CPU")
+    if attention is not None:
+        emit_attention(elements, attention)
+    elif product and (plan := choose_plan(Problem.of(product, constants), device, tuning)):
+        emit_product(elements, product, plan)
+    elif any(isinstance(found.op, Reduce) for found in module):
+        emit_rows(elements)
+    else:
+        emit_map(elements)

@@ -1,0 +1,191 @@
+"""Roots whose every element is one short loop in one thread.
+
+This is the main loop of pooling, of depthwise convolution and of small reductions, and the
+fallback for contractions in types that have no tiled kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import math as math_dialect
+
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.linear import Convolution, Dot
+from dotfuse.dialects.ops.numerics import identity_of
+from dotfuse.dialects.ops.reductions import Reduce
+from dotfuse.dialects.ops.windows import Pooling, WindowAxis
+from dotfuse.lowering import scalar
+from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.emitter import Unschedulable
+from dotfuse.lowering.kernels.index import Coordinates, Index, guards, lanes_of
+
+if TYPE_CHECKING:
+    from dotfuse.lowering.kernels.elements import Elements
+
+_UNROLL = 9
+
+
+def element(elements: Elements, root: Instruction, at: Coordinates) -> ir.Value:
+    match root.op:
+        case Pooling(channels_last=True):
+            return _pooled(elements, root, root.op, at)
+        case Convolution(channels_last=True):
+            return _convolved(elements, root, root.op, at)
+        case Dot():
+            return _dotted(elements, root, at)
+        case Reduce():
+            return _reduced(elements, root, root.op, at)
+    raise Unschedulable(f"{root.name} has no scheduled kernel")
+
+
+def window_position(
+    axes: Sequence[WindowAxis], outputs: Sequence[Index], taps: Sequence[Index]
+) -> Coordinates:
+    """The input position, perhaps in the padding, that one tap of one output reads."""
+    return tuple(
+        output * axis.stride + tap * axis.dilation - axis.before
+        for axis, output, tap in zip(axes, outputs, taps, strict=True)
+    )
+
+
+def conclude(elements: Elements, reduction: Instruction, total: ir.Value) -> ir.Value:
+    """A reduction's value, given the fold of all its elements."""
+    dtype = reduction.shape.dtype
+    if reduction.name != "reduce_mean":
+        return total
+    if not dtype.is_float:
+        raise Unschedulable("the count of an integer mean may not fit its type")
+    count = reduction.inputs[0].shape.elements // reduction.shape.elements
+    return elements.apply("div", dtype, total, scalar.constant(count, _arithmetic(dtype)))
+
+
+def _arithmetic(dtype: DType) -> DType:
+    return DType.F32 if dtype.is_narrow_float else dtype
+
+
+def _fold(
+    elements: Elements,
+    extents: Sequence[int],
+    initial: ir.Value,
+    lanes: int,
+    step: Callable[[Coordinates, ir.Value], ir.Value],
+) -> ir.Value:
+    start = [vectors.spread(initial, lanes)]
+    return elements.kernel.nest(
+        extents, lambda at, v: [step(at, v[0])], start, elements.kernel.unroll(_UNROLL)
+    )[0]
+
+
+def _reduced(elements: Elements, root: Instruction, op: Reduce, at: Coordinates) -> ir.Value:
+    (x,), dtype = root.inputs, root.shape.dtype
+    axes = x.shape.axes(op.axes)
+
+    def step(inner: Coordinates, total: ir.Value) -> ir.Value:
+        moving = dict(zip(axes, inner, strict=True))
+        value = elements.value(x, tuple(moving.get(axis, i) for axis, i in enumerate(at)))
+        return elements.apply(op.combiner, dtype, total, value)
+
+    initial = scalar.constant(identity_of(op.kind, dtype), _arithmetic(dtype))
+    total = _fold(elements, [x.shape.lens[axis] for axis in axes], initial, lanes_of(at), step)
+    return conclude(elements, root, total)
+
+
+def _pooled(elements: Elements, root: Instruction, op: Pooling, at: Coordinates) -> ir.Value:
+    (x,), dtype = root.inputs, _arithmetic(root.shape.dtype)
+    axes, lanes = op.window(x.shape), lanes_of(at)
+    if lanes_of(at[1:-1]) > 1:
+        return elements.by_lane(root, at)
+    neutral = identity_of("max", dtype) if op.mode == "max" else 0
+
+    def step(taps: Coordinates, total: ir.Value) -> ir.Value:
+        read = (at[0], *window_position(axes, at[1:-1], taps), at[-1])
+        value = elements.value_or(x, read, neutral)
+        return elements.apply("max" if op.mode == "max" else "add", dtype, total, value)
+
+    total = _fold(elements, op.lengths, scalar.constant(neutral, dtype), lanes, step)
+    if op.mode == "max":
+        return total
+    divisors = op.divisors(x.shape)
+    if np.all(divisors == divisors.flat[0]):
+        return elements.apply("div", dtype, total, scalar.constant(int(divisors.flat[0]), dtype))
+    for axis, output in zip(axes, at[1:-1], strict=True):
+        total = elements.apply(
+            "div", dtype, total, _counted_taps(elements, op, axis, output, dtype)
+        )
+    return total
+
+
+def _counted_taps(
+    elements: Elements, op: Pooling, axis: WindowAxis, output: Index, dtype: DType
+) -> ir.Value:
+    counted, one = op.counted(axis), scalar.constant(1, dtype)
+
+    def step(taps: Coordinates, count: ir.Value) -> ir.Value:
+        (position,) = window_position([axis], [output], taps)
+        return elements.kernel.choose(
+            guards(position - counted.start, len(counted)),
+            [count.type],
+            lambda: [elements.apply("add", dtype, count, one)],
+            lambda: [count],
+        )[0]
+
+    return _fold(elements, [axis.taps], scalar.constant(0, dtype), 1, step)
+
+
+def _contracted(
+    elements: Elements,
+    root: Instruction,
+    extents: Sequence[int],
+    lanes: int,
+    factors: Callable[[Coordinates], tuple[ir.Value, ir.Value]],
+) -> ir.Value:
+    dtype = _arithmetic(root.shape.dtype)
+
+    def step(inner: Coordinates, total: ir.Value) -> ir.Value:
+        a, b = (
+            vectors.spread(elements.convert(factor, _arithmetic(x.shape.dtype), dtype), lanes)
+            for factor, x in zip(factors(inner), root.inputs, strict=True)
+        )
+        if dtype.is_float:
+            return math_dialect.fma(a, b, total)
+        return elements.apply("add", dtype, total, elements.apply("mul", dtype, a, b))
+
+    return _fold(elements, extents, scalar.constant(0, dtype), lanes, step)
+
+
+def _dotted(elements: Elements, root: Instruction, at: Coordinates) -> ir.Value:
+    a, b = root.inputs
+
+    def factors(k: Coordinates) -> tuple[ir.Value, ir.Value]:
+        return elements.value(a, (*at[:-1], *k)), elements.value(b, (*at[:-2], *k, at[-1]))
+
+    return _contracted(elements, root, a.shape.lens[-1:], lanes_of(at), factors)
+
+
+def _convolved(elements: Elements, root: Instruction, op: Convolution, at: Coordinates) -> ir.Value:
+    x, weights = root.inputs
+    axes = op.window(x.shape, weights.shape)
+    filters, *window = weights.shape.lens
+    first_channel = at[-1] // (filters // op.group) * window[-1]
+
+    def factors(inner: Coordinates) -> tuple[ir.Value, ir.Value]:
+        read = (at[0], *window_position(axes, at[1:-1], inner[:-1]), first_channel + inner[-1])
+        return elements.value_or(x, read, 0), _weight(elements, weights, at[-1], inner)
+
+    return _contracted(elements, root, window, lanes_of(at), factors)
+
+
+def _weight(elements: Elements, weights: Instruction, channel: Index, at: Coordinates) -> ir.Value:
+    """Constant weights are repacked with the filters last, as the lanes run."""
+    filters, *window = weights.shape.lens
+    packed = elements.bindings.repack(weights, [*window, filters], lambda w: np.moveaxis(w, 0, -1))
+    return (
+        elements.value(packed, (*at, channel))
+        if packed
+        else elements.value(weights, (channel, *at))
+    )

@@ -1,0 +1,206 @@
+"""Moving operand tiles into workgroup memory, ahead of the loop that multiplies them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from iree.compiler import ir
+
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.lowering import scalar
+from dotfuse.lowering.kernels import ptx, vectors
+from dotfuse.lowering.kernels.buffers import word_type
+from dotfuse.lowering.kernels.elements import Elements
+from dotfuse.lowering.kernels.emitter import Values, compute_capability
+from dotfuse.lowering.kernels.index import Guard, Index, guards, lane_index
+from dotfuse.lowering.kernels.problem import Operand
+from dotfuse.lowering.kernels.shared import Layout, Shared, Tile
+
+Step: TypeAlias = Callable[[Index, Sequence[Tile], Values], Values]
+
+
+def copies_asynchronously(device: Device) -> bool:
+    return compute_capability(device) >= 80
+
+
+@dataclass(frozen=True, eq=False)
+class Loader:
+    """All threads together fill one tile of an operand at each step.
+
+    Whole aligned words are copied raw. Anything else is evaluated element by element, so every
+    view, pad, conversion or dequantization works. Rows past the edge repeat a real row, and depth
+    past the edge is zero.
+    """
+
+    elements: Elements
+    shared: Shared
+    thread: Index
+    operand: Operand
+    layout: Layout
+    batch: Index
+    corner: Callable[[Index], tuple[Index, Index]]
+    """The first row and depth of the tile at a step."""
+
+    @property
+    def is_constant(self) -> bool:
+        return self.elements.bindings.is_constant(self.operand.value)
+
+    def fetch(self, step: Index) -> Values:
+        """This thread's words of the tile."""
+        return [self._word(row, k) for _, row, k in self._slots(step)]
+
+    def commit(self, words: Values, start: Index) -> None:
+        for (place, _, _), word in zip(self._slots(Index()), words, strict=True):
+            self.shared.store(start + place, word)
+
+    def begin(self, step: Index, start: Index) -> None:
+        """Starts filling the tile, without passing through registers where the device can."""
+        if not copies_asynchronously(self.shared.kernel.device):
+            self.commit(self.fetch(step), start)
+            return
+        evaluated = []
+        for place, row, k in self._slots(step):
+            if (raw := self._raw(row, k)) is None:
+                evaluated.append((start + place, self._evaluated(row, k)))
+            else:
+                parameter, number, conditions = raw
+                buffer = self.elements.bindings.input(parameter)
+                ptx.copy_async(self.shared, start + place, buffer, number, conditions)
+        for place, word in evaluated:
+            self.shared.store(place, word)
+
+    def _slots(self, step: Index) -> Iterator[tuple[Index, Index, Index]]:
+        """For each of this thread's words: its place in the tile, and its first row and depth."""
+        layout, threads = self.layout, self.shared.kernel.threads
+        count = layout.lines * layout.line_words
+        first_row, first_k = self.corner(step)
+        for first in range(0, count, threads):
+            line, column = divmod((self.thread + first).confined(count), layout.line_words)
+            along = column * layout.per_word
+            row, k = (line, along) if layout.along_depth else (along, line)
+            yield layout.word(line, column), first_row + row, first_k + k
+
+    def _run(self, row: Index, k: Index, lanes: int, skip: int = 0) -> tuple[Index, Index]:
+        run = lane_index(lanes) + skip
+        row, k = (row, k + run) if self.layout.along_depth else (row + run, k)
+        return row.confined(self.operand.rows), k
+
+    def _raw(self, row: Index, k: Index) -> tuple[Instruction, Index, tuple[Guard, ...]] | None:
+        if self.operand.dtype is not self.layout.dtype:
+            return None
+        return self.operand.word_at(self.batch, *self._run(row, k, self.layout.per_word))
+
+    def _word(self, row: Index, k: Index) -> ir.Value:
+        if (raw := self._raw(row, k)) is None:
+            return self._evaluated(row, k)
+        parameter, number, conditions = raw
+        buffer = self.elements.bindings.input(parameter)
+        return self.shared.kernel.choose(
+            conditions,
+            [word_type()],
+            lambda: [buffer.load_word(number)],
+            lambda: [vectors.zeros(word_type())],
+        )[0]
+
+    def _evaluated(self, row: Index, k: Index) -> ir.Value:
+        operand, elements = self.operand, self.elements
+        quads = []
+        for skip in range(0, self.layout.per_word, 4):
+            rows, depths = self._run(row, k, 4, skip)
+            at = operand.place(self.batch, rows, depths)
+            value = elements.value_or(operand.value, at, 0, *guards(depths, operand.depth))
+            quads.append(
+                elements.convert(vectors.spread(value, 4), operand.dtype, self.layout.dtype)
+            )
+        return word_of(quads, self.layout)
+
+
+def word_of(quads: Sequence[ir.Value], layout: Layout) -> ir.Value:
+    """One word of a tile, from the vectors of four register values that fill it."""
+    i32 = ir.IntegerType.get_signless(32)
+    parts = [vectors.reinterpret(scalar.narrow(quad, layout.dtype), i32) for quad in quads]
+    if len(parts) == 1:
+        return parts[0]
+    return vectors.pack(
+        [vectors.lane_of(part, i) for part in parts for i in range(4 // len(parts))]
+    )
+
+
+def stream_tiles(
+    loaders: Sequence[Loader],
+    steps: int,
+    stages: int,
+    consume: Step,
+    carried: Values,
+    *,
+    first_word: int = 0,
+    lag: int = 0,
+) -> Values:
+    """`carried = consume(step, tiles, carried)` for each step, while later tiles are loading.
+
+    The tiles take `stages` turns in memory from `first_word`. With a `lag` of 1, `consume` may
+    still be reading one step's tiles during the next step.
+    """
+    kernel = loaders[0].shared.kernel
+    stage_words = sum(loader.layout.words for loader in loaders)
+
+    def tiles(step: Index) -> list[Tile]:
+        start, found = step % stages * stage_words + first_word, []
+        for loader in loaders:
+            found.append(Tile(loader.layout, start))
+            start += loader.layout.words
+        return found
+
+    def begin(step: Index, chosen: Sequence[Loader]) -> None:
+        for loader, tile in zip(loaders, tiles(step), strict=True):
+            if loader in chosen:
+                loader.begin(step, tile.start)
+
+    def prefetching(step: Index, values: Values) -> Values:
+        fetched = [loader.fetch(step + 1) for loader in loaders]
+        values = consume(step, tiles(step), values)
+        if stages == 1:
+            kernel.barrier()
+        for loader, words, tile in zip(loaders, fetched, tiles(step + 1), strict=True):
+            loader.commit(words, tile.start)
+        kernel.barrier()
+        return values
+
+    if not copies_asynchronously(kernel.device):
+        fetched = [loader.fetch(Index()) for loader in loaders]
+        for loader, words, tile in zip(loaders, fetched, tiles(Index()), strict=True):
+            loader.commit(words, tile.start)
+        kernel.barrier()
+        last = Index(steps - 1)
+        return consume(last, tiles(last), kernel.loop(steps - 1, prefetching, carried))
+
+    ahead = steps if steps <= stages else stages - 1 - lag
+
+    def copying(step: Index, values: Values) -> Values:
+        ptx.await_copies(ahead - 1)
+        ptx.publish_copies(kernel.device)
+        kernel.barrier()
+        if ahead < steps:
+            with kernel.when(guards(step + ahead, steps)):
+                begin((step + ahead).confined(steps), loaders)
+        ptx.commit_copies()
+        return consume(step, tiles(step), values)
+
+    early = [loader for loader in loaders if kernel.starts_early and loader.is_constant]
+
+    def starting_early(step: Index, values: Values) -> Values:
+        begin(step, early)
+        return values
+
+    def starting(step: Index, values: Values) -> Values:
+        begin(step, [loader for loader in loaders if loader not in early])
+        ptx.commit_copies()
+        return values
+
+    kernel.loop(ahead, starting_early)
+    kernel.await_inputs()
+    kernel.loop(ahead, starting)
+    return kernel.loop(steps, copying, carried)

@@ -1,0 +1,124 @@
+"""What every main loop offers, and how a workgroup's tile is shared out."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.dtypes import DType
+from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.index import Index, unflatten
+from dotfuse.lowering.kernels.shared import Layout, Shared, Tile
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A workgroup computes `m` by `n` results, `k` deep at each step, from `stages` buffers.
+
+    Its groups (threads, subgroups or warpgroups, by the unit) form a grid over that tile. Groups
+    along k sum apart and are added in the epilogue, which gives thin problems their parallelism.
+    """
+
+    unit: str
+    m: int
+    n: int
+    k: int
+    groups_m: int
+    groups_n: int
+    groups_k: int = 1
+    stages: int = 1
+
+    @property
+    def groups(self) -> int:
+        return self.groups_m * self.groups_n * self.groups_k
+
+    @property
+    def group_m(self) -> int:
+        return self.m // self.groups_m
+
+    @property
+    def group_n(self) -> int:
+        return self.n // self.groups_n
+
+    @property
+    def group_k(self) -> int:
+        return self.k // self.groups_k
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The smallest product that one group computes, and the types that it reads and sums in."""
+
+    m: int
+    n: int
+    k: int
+    threads: int
+    a: DType
+    b: DType
+
+    @property
+    def sums(self) -> DType:
+        return DType.F32 if self.a.is_float else DType.I32
+
+
+def matrix_type(dtype: DType) -> DType:
+    """fp8 widens exactly to f16, whose matrix instructions keep full f32 sums."""
+    return DType.F16 if dtype.is_float and dtype.size == 1 else dtype
+
+
+class Unit(ABC):
+    name: ClassVar[str]
+    padding: ClassVar[int] = 1
+    """Of the lines of operand tiles."""
+
+    def __init__(self, shared: Shared, thread: Index, tiling: Tiling, fragment: Fragment) -> None:
+        self.shared, self.kernel = shared, shared.kernel
+        self.tiling, self.fragment = tiling, fragment
+        group, self.member = divmod(thread, fragment.threads)
+        self.slice, self.band, self.strip = unflatten(
+            group, (tiling.groups_k, tiling.groups_m, tiling.groups_n)
+        )
+        self.first_row = self.band * tiling.group_m
+        self.first_column = self.strip * tiling.group_n
+        self.first_k = self.slice * tiling.group_k
+        self.down, self.across = tiling.group_m // fragment.m, tiling.group_n // fragment.n
+
+    @staticmethod
+    @abstractmethod
+    def fragment_for(device: Device, a: DType, b: DType) -> Fragment | None:
+        """How this unit multiplies operands of these types on a device, if it can."""
+
+    @staticmethod
+    def orientations(fragment: Fragment, is_b: bool) -> tuple[bool, ...]:
+        """The values of `Layout.along_depth` that it can read, the preferred one first."""
+        return (True, False) if fragment.a.size == 2 else (True,)
+
+    @staticmethod
+    def accepts(tiling: Tiling, a: Layout, b: Layout) -> bool:
+        """Any limit on tiles, beyond being made of whole fragments."""
+        return True
+
+    @classmethod
+    def lag(cls, tiling: Tiling) -> int:
+        """How many steps after `multiply` its tiles may still be read."""
+        return 0
+
+    @abstractmethod
+    def zeros(self) -> Values:
+        """This group's accumulators."""
+
+    @abstractmethod
+    def multiply(self, a: Tile, b: Tile, sums: Values) -> Values: ...
+
+    def settle(self, sums: Values) -> Values:
+        """Waits for products that are still in flight."""
+        return sums
+
+    @abstractmethod
+    def spill(self, sums: Values, to: Tile, fragments: range) -> None:
+        """Writes some rows of fragments: each group's in a block, in the order (slice, band)."""
+
+    def _spill_row(self, fragments: range) -> Index:
+        return (self.slice * self.tiling.groups_m + self.band) * (len(fragments) * self.fragment.m)

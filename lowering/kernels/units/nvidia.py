@@ -1,0 +1,167 @@
+"""The main loops on CUDA's tensor cores: mma.sync from Ampere on, and Hopper's wgmma.
+
+Both leave a warp with blocks of 16 rows by 8 columns. In each, lane `l` holds four sums: columns
+`2 * (l % 4)` and the next, of row `l // 4` and then of the row 8 below.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.dtypes import DType
+from dotfuse.lowering import scalar
+from dotfuse.lowering.kernels import ptx
+from dotfuse.lowering.kernels.buffers import WORD
+from dotfuse.lowering.kernels.emitter import Values, assembly, compute_capability
+from dotfuse.lowering.kernels.index import Index
+from dotfuse.lowering.kernels.shared import PANEL, Layout, Tile
+from dotfuse.lowering.kernels.units.base import Fragment, Tiling, Unit, matrix_type
+
+_OPERAND_TYPES = {DType.F16, DType.BF16, DType.I8, DType.U8}
+
+
+def _fragment(m: int, threads: int, a: DType, b: DType) -> Fragment | None:
+    a, b = matrix_type(a), matrix_type(b)
+    return Fragment(m, 16, 32 // a.size, threads, a, b) if {a, b} <= _OPERAND_TYPES else None
+
+
+class _TensorCores(Unit):
+    """Accumulators are scalars, ordered by fragment row, then block of 8 columns."""
+
+    def zeros(self) -> Values:
+        return [scalar.constant(0, self.fragment.sums)] * (self.down * self.across * 8)
+
+    def spill(self, sums: Values, to: Tile, fragments: range) -> None:
+        warp, lane = divmod(self.member, 32)
+        top = self._spill_row(fragments) + warp * 16 + lane // 4
+        left = (self.first_column + lane % 4 * 2) * 4
+        for offset, i in enumerate(fragments):
+            for pair in range(self.across * 4):
+                row = top + offset * self.fragment.m + pair % 2 * 8
+                byte = to.word(row, Index()) * WORD + left + pair // 2 * 32
+                first = (i * self.across * 4 + pair) * 2
+                ptx.store_pair(self.shared, byte, sums[first : first + 2], self.fragment.sums)
+
+    def _types(self) -> str:
+        fragment = self.fragment
+        return ".".join(ptx.TYPE_NAMES[dtype] for dtype in (fragment.sums, fragment.a, fragment.b))
+
+    def _update(
+        self, text: str, sums: Sequence[ir.Value], operands: Sequence[ir.Value] = ()
+    ) -> Values:
+        """Assembly that changes the sums in place. Operands are numbered from twice their count."""
+        constraints = [f"={ptx.register_class(self.fragment.sums)}"] * len(sums)
+        constraints += [*map(str, range(len(sums))), *["r"] * len(operands)]
+        return assembly(text, constraints, [*sums, *operands], [sums[0].type] * len(sums))
+
+
+class MmaSync(_TensorCores):
+    name = "mma_sync"
+
+    @staticmethod
+    def fragment_for(device: Device, a: DType, b: DType) -> Fragment | None:
+        return _fragment(16, 32, a, b) if compute_capability(device) >= 80 else None
+
+    def multiply(self, a: Tile, b: Tile, sums: Values) -> Values:
+        for depth in range(0, self.tiling.group_k, self.fragment.k):
+            k = self.first_k + depth
+            rows = [
+                self._load(a, self.first_row + i * 16, k, rows_first=True) for i in range(self.down)
+            ]
+            sums = self.multiply_registers(rows, b, k, sums)
+        return sums
+
+    def multiply_registers(self, rows: Sequence[Values], b: Tile, k: Index, sums: Values) -> Values:
+        """One fragment's depth, with A's fragments already in registers."""
+        sums = list(sums)
+        text = (
+            f"mma.sync.aligned.m16n8k{self.fragment.k}.row.col.{self._types()}."
+            f"{ptx.TYPE_NAMES[self.fragment.sums]} {ptx.registers(0, 4)}, {ptx.registers(8, 4)}, "
+            f"{ptx.registers(12, 2)}, {ptx.registers(0, 4)};"
+        )
+        for j in range(self.across):
+            columns = self._load(b, self.first_column + j * 16, k, rows_first=False)
+            for i, row in enumerate(rows):
+                for half in range(2):
+                    first = (i * self.across + j) * 8 + half * 4
+                    block, operands = (
+                        slice(first, first + 4),
+                        [*row, *columns[half * 2 : half * 2 + 2]],
+                    )
+                    sums[block] = self._update(text, sums[block], operands)
+        return sums
+
+    def _load(self, tile: Tile, row: Index, k: Index, *, rows_first: bool) -> Values:
+        """A fragment's quarters. A lists both halves of its rows first; B both of its depth."""
+        major, minor, line = self.member // 16, self.member // 8 % 2, self.member % 8
+        lower, deeper = (minor, major) if rows_first else (major, minor)
+        row, k = row + lower * 8, k + deeper * (self.fragment.k // 2)
+        along_depth = tile.layout.along_depth
+        word = tile.word(row + line, k) if along_depth else tile.word(row, k + line)
+        return ptx.load_matrices(self.shared, word, transposed=not along_depth)
+
+
+# The upper half of a matrix descriptor: groups of eight lines 1024 bytes apart, 128-byte swizzle.
+_DESCRIPTOR_HIGH = 1 << 30 | PANEL * PANEL
+
+
+class Wgmma(_TensorCores):
+    """A warpgroup multiplies straight out of shared memory, while its threads go on."""
+
+    name = "wgmma"
+    padding = 0
+
+    @staticmethod
+    def fragment_for(device: Device, a: DType, b: DType) -> Fragment | None:
+        return _fragment(64, 128, a, b) if compute_capability(device) == 90 else None
+
+    @staticmethod
+    def accepts(tiling: Tiling, a: Layout, b: Layout) -> bool:
+        whole_panels = a.line_words % PANEL == 0 and b.line_words % PANEL == 0
+        return whole_panels and (b.along_depth or tiling.group_n % 64 == 0)
+
+    @classmethod
+    def lag(cls, tiling: Tiling) -> int:
+        return int(tiling.stages >= 4)
+
+    def multiply(self, a: Tile, b: Tile, sums: Values) -> Values:
+        count, result = self.across * 8, []
+        right = self._descriptor(b, self.first_column)
+        for i in range(self.down):
+            left = self._descriptor(a, self.first_row + i * 64)
+            lines = ["wgmma.fence.sync.aligned;"] if i == 0 else []
+            for depth in range(0, self.tiling.group_k, self.fragment.k):
+                for name, tile, operand in (("a", a, 2 * count), ("b", b, 2 * count + 1)):
+                    advance = tile.layout.word_holding(Index(), Index(depth)).offset
+                    lines += [f"add.s32 low, ${operand}, {advance};"]
+                    lines += [f"mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"]
+                lines.append(self._instruction(a.layout, b.layout))
+            declarations = ".reg .b64 a, b; .reg .b32 low; .reg .pred p; setp.eq.u32 p, 1, 1;"
+            text = "\n".join(["{", declarations, *lines, "}"])
+            result += self._update(text, sums[i * count : (i + 1) * count], [left, right])
+        pending = self.lag(self.tiling)
+        assembly(f"wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned {pending};")
+        return result
+
+    def settle(self, sums: Values) -> Values:
+        """The wait takes the sums as operands, so that no use of them moves above it."""
+        return self._update("wgmma.wait_group.sync.aligned 0;", sums)
+
+    def _instruction(self, a: Layout, b: Layout) -> str:
+        shape = f"m64n{self.tiling.group_n}k{self.fragment.k}"
+        options = f", 1, 1, {int(not a.along_depth)}, {int(not b.along_depth)}"
+        return (
+            f"wgmma.mma_async.sync.aligned.{shape}.{self._types()} "
+            f"{ptx.registers(0, self.across * 8)}, a, b, p{options if a.dtype.is_float else ''};"
+        )
+
+    def _descriptor(self, tile: Tile, row: Index) -> ir.Value:
+        """The lower half: the first word's address, and the distance between panels."""
+        kernel = self.kernel
+        address = ptx.shared_address(self.shared, tile.word(row, self.first_k) * WORD)
+        word = arith.andi(arith.shrui(address, kernel.constant(4)), kernel.constant(0x3FFF))
+        return arith.ori(word, kernel.constant(tile.layout.lines * PANEL << 16))

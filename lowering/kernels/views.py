@@ -1,0 +1,100 @@
+"""Views and pads as maps between coordinates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from dotfuse.dialects.builtins import Parameter
+from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.movement import Pad
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
+from dotfuse.lowering.kernels.index import Coordinates, Guard, Index, flatten, guards, unflatten
+
+VIEWS = (Transpose, Reshape, MultiBroadcast, Slice)
+
+
+def read_by(view: Instruction, at: Coordinates) -> Coordinates:
+    """The element of its input that a view, or a pad, shows at some coordinates."""
+    source = view.inputs[0].shape
+    match view.op:
+        case Transpose(permutation):
+            return tuple(at[permutation.index(axis)] for axis in range(len(at)))
+        case MultiBroadcast():
+            aligned = zip(at[len(at) - source.rank :], source.lens, strict=True)
+            return tuple(Index() if length == 1 else index for index, length in aligned)
+        case Slice():
+            kept = view.op.ranges(source)
+            return tuple(i * part.step + part.start for i, part in zip(at, kept, strict=True))
+        case Pad(pads):
+            return tuple(index - before for index, before in zip(at, pads, strict=False))
+    return unflatten(flatten(at, view.shape.lens), source.lens)
+
+
+def shown_by(view: Instruction, at: Coordinates) -> Coordinates | None:
+    """Where a view that only rearranges its input puts one element of it."""
+    source = view.inputs[0].shape
+    if isinstance(view.op, Transpose):
+        return tuple(at[axis] for axis in view.op.permutation)
+    if isinstance(view.op, Reshape | MultiBroadcast) and source.elements == view.shape.elements:
+        return unflatten(flatten(at, source.lens), view.shape.lens)
+    return None
+
+
+def within(at: Coordinates, lens: tuple[int, ...]) -> tuple[Guard, ...]:
+    return tuple(guard for index, n in zip(at, lens, strict=True) for guard in guards(index, n))
+
+
+def confined(at: Coordinates, lens: tuple[int, ...]) -> Coordinates:
+    return tuple(index.confined(length) for index, length in zip(at, lens, strict=True))
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A parameter seen through views and zero pads, listed from the parameter outward."""
+
+    parameter: Instruction
+    steps: tuple[Instruction, ...]
+
+    @staticmethod
+    def ending_at(value: Instruction) -> Chain | None:
+        steps = []
+        while isinstance(value.op, VIEWS) or _pads_with_zero(value):
+            steps.append(value)
+            value = value.inputs[0]
+        return Chain(value, tuple(reversed(steps))) if isinstance(value.op, Parameter) else None
+
+    @property
+    def broadcasts(self) -> bool:
+        return any(
+            isinstance(step.op, MultiBroadcast)
+            and step.shape.elements > step.inputs[0].shape.elements
+            for step in self.steps
+        )
+
+    def locate(self, at: Coordinates) -> tuple[Index, tuple[Guard, ...]]:
+        """The offset in the parameter, and the guards outside which the element is zero."""
+        conditions: tuple[Guard, ...] = ()
+        for step in reversed(self.steps):
+            at = read_by(step, at)
+            if isinstance(step.op, Pad):
+                conditions += within(at, step.inputs[0].shape.lens)
+        return flatten(at, self.parameter.shape.lens), conditions
+
+    def apply(self, constant: Array) -> Array:
+        for step in self.steps:
+            constant = step.op.compute(constant)
+        return constant
+
+
+def constant_chain(value: Instruction, constants: Collection[Instruction]) -> Chain | None:
+    """The chain to a value, if it starts at a constant and is worth applying at compile time."""
+    chain = Chain.ending_at(value)
+    return chain if chain and chain.parameter in constants and not chain.broadcasts else None
+
+
+def _pads_with_zero(value: Instruction) -> bool:
+    op = value.op
+    return isinstance(op, Pad) and op.value == 0 and math.copysign(1, op.value) > 0

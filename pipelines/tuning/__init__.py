@@ -1,0 +1,1 @@
+"""Measuring the tilings of each product on a device, and keeping the winners."""

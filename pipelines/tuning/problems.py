@@ -1,0 +1,22 @@
+"""Finding what there is to tune in a program."""
+
+from __future__ import annotations
+
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.program import Program
+from dotfuse.lowering.kernels.plans import Problem
+from dotfuse.lowering.kernels.schedule import constant_parameters, tiled_product
+from dotfuse.pipelines.lowered import mlir_ops
+from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
+
+
+def tunable_ops(program: Program, device: Device) -> dict[Problem, Instruction]:
+    """For each distinct tiled product in the fused program, one `mlir_op` that holds it."""
+    fused = program.copy()
+    fused.apply([*optimization_passes(device), *fusion_passes(device)])
+    found: dict[Problem, Instruction] = {}
+    for op in mlir_ops(fused):
+        if (product := tiled_product(op.modules[0])) is not None:
+            found.setdefault(Problem.of(product, constant_parameters(op)), op)
+    return found

@@ -1,0 +1,52 @@
+"""Kernels without a matrix product: reductions, pooling and data movement."""
+
+import numpy as np
+import pytest
+
+from tests.kernels.support import assert_scheduled
+from tests.support import Cases
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+def test_reductions(target, dtype):
+    cases = Cases()
+    build = cases.build
+    total = build("add", cases.random(dtype, 2, 9, 384), cases.random(dtype, 2, 9, 384))
+    cases.add("norm", build.elementwise("mul", build("layernorm", total), cases.random(dtype, 384)))
+    cases.add("its input", total)
+    cases.add("odd rows", build("softmax", cases.random(dtype, 5, 197), axis=1))
+    cases.add("long rows", build("logsoftmax", cases.random(dtype, 2, 20004), axis=1))
+    cases.add("columns", build("softmax", cases.random(dtype, 3, 50, 12), axis=1))
+    cases.add("global pool", build("reduce_mean", cases.random(dtype, 2, 7, 7, 40), axes=[1, 2]))
+    cases.add("apart", build("reduce_max", cases.random(dtype, 6, 5, 7), axes=[0, 2]))
+    assert_scheduled(cases, target)
+
+
+def test_integer_and_logical_reductions(target):
+    cases = Cases()
+    for name, dtype in [("sum", "i64"), ("min", "i8"), ("max", "u32"), ("all", "bool")]:
+        cases.add(
+            name,
+            cases.build(
+                f"reduce_{name}", cases.random(dtype, 30, 3 if name == "all" else 300), axes=[1]
+            ),
+        )
+    assert_scheduled(cases, target)
+
+
+def test_pooling_and_movement(target):
+    cases = Cases()
+    build, image = cases.build, cases.random("f16", 2, 8, 11, 10)
+    window = {"lengths": [3, 3], "stride": [2, 2], "padding": [1, 1]}
+    cases.add("max", build("pooling", image, mode="max", **window))
+    cases.add("average", build("pooling", image, mode="average", ceil_mode=True, **window))
+    parts = [cases.random("f32", 3, n) for n in (4, 8, 4, 5)]
+    cases.add("aligned concat", build("concat", *parts[:3], axis=1))
+    cases.add("ragged concat", build("concat", *parts[1:], build("exp", parts[0]), axis=1))
+    cases.add(
+        "pad", build("pad", build("reverse", parts[1], axes=[1]), pads=[1, 3, 0, 1], value=2.5)
+    )
+    rows = cases.given(np.array([[2, -1], [0, -3]], np.int64))
+    cases.add("gathered rows", build("gather", parts[1], rows, axis=0))
+    cases.add("gathered columns", build("gather", parts[3], rows, axis=1))
+    assert_scheduled(cases, target)

@@ -1,0 +1,103 @@
+"""Dots and convolutions on awkward shapes, through every main loop that the device has."""
+
+import random
+from dataclasses import asdict
+
+import pytest
+
+from dotfuse import DType, Shape
+from dotfuse.dialects.generate import generate_argument
+from dotfuse.lowering.kernels.costs import ranked_plans
+from dotfuse.pipelines.tuning.problems import tunable_ops
+from tests.kernels.support import assert_scheduled
+from tests.support import Cases, require
+
+
+def weights(cases, dtype, *lens):
+    return cases.build.literal(generate_argument(Shape(dtype, lens), seed=sum(lens)))
+
+
+def with_epilogue(cases, x, axis=-1):
+    build = cases.build
+    bias = weights(cases, x.shape.dtype, x.shape.lens[axis])
+    return build(
+        "relu", build("add", x, build.broadcast_at(bias, x.shape.axis(axis), x.shape.lens))
+    )
+
+
+def contraction(name, dtype):
+    return f"quant_{name}" if DType.of(dtype).is_integer else name
+
+
+def add_dots(cases, dtype):
+    build, dot = cases.build, contraction("dot", dtype)
+    for m, n, k in [(1, 40, 72), (197, 50, 27), (33, 7, 200)]:
+        product = build(dot, cases.random(dtype, m, k), weights(cases, dtype, k, n))
+        cases.add(f"{m}x{n}x{k}", with_epilogue(cases, product))
+    a, b = cases.random(dtype, 3, 48, 40), cases.random(dtype, 3, 24, 48)
+    cases.add("both transposed", build(dot, *(build.transpose(x, [0, 2, 1]) for x in (a, b))))
+    product = build(dot, cases.random(dtype, 2, 20, 32), cases.random(dtype, 2, 32, 64))
+    heads = build.transpose(build.reshape(product, [2, 20, 4, 16]), [0, 2, 1, 3])
+    cases.add("into heads", build("add", heads, cases.random(heads.shape.dtype, *heads.shape.lens)))
+    cases.add("and raw", product)
+
+
+def add_convolutions(cases, dtype):
+    for name, image, filters, attributes in [
+        ("3 channels", (1, 3, 19, 17), (16, 3, 7, 7), {"padding": [3, 3], "stride": [2, 2]}),
+        ("dilated", (2, 16, 9, 11), (24, 16, 3, 3), {"padding": [2, 0, 1, 2], "dilation": [2, 1]}),
+        ("grouped", (1, 32, 8, 8), (32, 16, 3, 1), {"group": 2, "stride": [1, 2]}),
+        ("depthwise", (2, 12, 9, 9), (12, 1, 3, 3), {"group": 12, "padding": [1, 1]}),
+        ("one axis", (1, 5, 30), (9, 5, 4), {"padding": [1]}),
+    ]:
+        operands = cases.random(dtype, *image), weights(cases, dtype, *filters)
+        result = cases.build(contraction("convolution", dtype), *operands, **attributes)
+        cases.add(name, with_epilogue(cases, result, axis=1))
+
+
+@pytest.mark.parametrize(
+    "dtype", ["f16", "f32", "i8", pytest.param("bf16", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("add", [add_dots, add_convolutions])
+def test_awkward_shapes(target, dtype, add):
+    cases = Cases()
+    add(cases, dtype)
+    assert_scheduled(cases, target)
+
+
+def check_tilings(target, dtype, count, seed):
+    """Gives each of some problems another of its candidate tilings."""
+    if target in ("cpu", "rocm"):
+        pytest.skip(f"{target} has no tilings to choose from")
+    cases, rng = Cases(), random.Random(seed)
+    for number in range(count):
+        if number % 3 == 2:
+            operands = (
+                cases.random(dtype, 2, 64, 13, 9 + number),
+                weights(cases, dtype, 200, 64, 3, 3),
+            )
+            result = cases.build(contraction("convolution", dtype), *operands, padding=[1, 1])
+        else:
+            a = cases.random(dtype, 260 + number, 592)
+            b = cases.random(dtype, 592, 272) if number % 3 else weights(cases, dtype, 592, 268)
+            result = cases.build(contraction("dot", dtype), a, b)
+        cases.add(f"problem {number}", with_epilogue(cases, result, axis=1))
+    device, tuning = require(target), {}
+    for problem in tunable_ops(cases.program, device):
+        plans = ranked_plans(problem, device)
+        unit = rng.choice(sorted({plan.tiling.unit for plan in plans}))
+        tuning[problem.key] = asdict(rng.choice([p for p in plans if p.tiling.unit == unit]).tiling)
+    assert len(tuning) == count
+    print(tuning)
+    assert_scheduled(cases, target, tuning=tuning)
+
+
+def test_some_tilings(target):
+    check_tilings(target, "f16", count=3, seed=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32", "i8"])
+@pytest.mark.parametrize("seed", range(3))
+def test_many_tilings(target, dtype, seed):
+    check_tilings(target, dtype, count=9, seed=seed + 1)
