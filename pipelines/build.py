@@ -16,10 +16,12 @@ from typing import TypeAlias
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
+from dotfuse.dialects.costs import byte_count, operation_count
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.lowering.tensors import parts_of
 from dotfuse.lowering.weights import embed, externalize
 from dotfuse.pipelines.iree import command_line, iree_compile, write_module
+from dotfuse.pipelines.iree_faults import avoid_faults, nested_ops
 from dotfuse.pipelines.iree_target import flags_for
 from dotfuse.pipelines.lowered import Lowered, mlir_ops
 from dotfuse.pipelines.parameters import write_archive
@@ -30,8 +32,7 @@ Progress: TypeAlias = Callable[[str], None]
 
 EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
 """More bytes of weights go beside the file, since IREE needs thrice their size to embed them."""
-# Loops become branches, since IREE's stream phase crashes on an scf.while that carries tensors.
-_FLATTEN = "builtin.module(inline{default-pipeline=},symbol-dce,util.func(convert-scf-to-cf))"
+_INLINE = "builtin.module(inline{default-pipeline=},symbol-dce)"
 _BYTECODE = "--emit-mlir-bytecode"
 
 
@@ -53,8 +54,8 @@ class Build:
             dispatched = {
                 name: _open_up(op) for name, op in _functions(module).items() if name in portable
             }
-            PassManager.parse(_FLATTEN).run(module.operation)
-            _put_globals_first(module)
+            PassManager.parse(_INLINE).run(module.operation)
+            avoid_faults(module, self.lowered.settings.device)
             _reflect(module, "main", _signature(self.lowered, dispatched).reflection())
         return module
 
@@ -100,9 +101,8 @@ def _signature(lowered: Lowered, dispatched: Mapping[str, list[str]]) -> Signatu
     def record(op: Instruction) -> MlirOpRecord:
         function = lowered.assembly.functions.get(op, "")
         names = lowered.assembly.kernels.get(op) or dispatched.get(function, ())
-        return MlirOpRecord(
-            op.modules[0].name, op.op.attributes()["op"].name, op.origin, tuple(names)
-        )
+        root, costs = op.op.attributes()["op"].name, (operation_count(op), byte_count(op))
+        return MlirOpRecord(op.modules[0].name, root, op.origin, tuple(names), *costs)
 
     entries = tuple(
         replace(entry, mlir_ops=tuple(map(record, mlir_ops(program))))
@@ -116,29 +116,16 @@ def _functions(module: ir.Module) -> dict[str, ir.OpView]:
     return {op.attributes["sym_name"].value: op for op in found}
 
 
-def _put_globals_first(module: ir.Module) -> None:
-    """The flow phase can leave one after its users, which the stream phase does not accept."""
-    ops = list(module.body.operations)
-    first = next(op for op in ops if op.operation.name != "util.global")
-    for op in ops[ops.index(first) :]:
-        if op.operation.name == "util.global":
-            op.move_before(first)
-
-
 def _open_up(function: ir.OpView) -> list[str]:
     """Removes what kept a portable function's dispatches apart, and gives their names."""
     del function.attributes["inlining_policy"]
     names = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
+    for op in nested_ops(function):
         if op.name == "flow.dispatch":
             names.append(op.attributes["entry_points"][0].value[-1])
         elif op.name == "util.optimization_barrier":
             op.result.replace_all_uses_with(op.operands[0])
             op.erase()
-        return ir.WalkResult.ADVANCE
-
-    function.operation.walk(visit)
     return names
 
 

@@ -16,13 +16,11 @@ from dotfuse.dialects.protocols import Pass
 from dotfuse.dialects.text.printer import format_program
 from dotfuse.lowering.assembly import symbol_for
 from dotfuse.pipelines.build import Build
-from dotfuse.pipelines.iree import scratch_folder
+from dotfuse.pipelines.iree import IreeError, scratch_folder
 from dotfuse.pipelines.lowered import Lowered, as_text
 
 IREE_STAGES = ("flow", "stream", "hal", "asm")
-DUMP_FLAGS = (
-    "--dump-compilation-phases-to=.",
-    "--mlir-elide-elementsattrs-if-larger=64",
+ASSEMBLY_FLAGS = (
     "--iree-hal-dump-executable-intermediates-to=asm",
     "--iree-hal-dump-executable-binaries-to=asm",
 )
@@ -39,9 +37,8 @@ def iree_stage(lowered: Lowered, stage: str) -> str:
             return as_text(module)
         flow = build.write_flow(module)
         if stage != "asm":
-            phases = "--compile-from=flow", f"--compile-to={stage}"
-            return build.run(flow, "out.mlir", *phases, *DUMP_FLAGS).read_text()
-        build.generate_code(flow, *DUMP_FLAGS)
+            return _phase(build, flow, stage)
+        build.generate_code(flow, *ASSEMBLY_FLAGS)
         files = sorted(folder.glob(f"asm/*{_ASSEMBLY[lowered.settings.device.api]}"))
         return "\n".join(f"// {file.name}\n{file.read_text()}" for file in files)
 
@@ -83,20 +80,21 @@ class Dump:
 
     def iree(self, build: Build) -> None:
         """Keeps IREE's phases, as far as it came, and each of its inputs with its command."""
+        commands = dict(build.commands)
         if (flow := build.folder / "flow.mlirbc").exists():
-            module = ir.Module.parseFile(str(flow), context=ir.Context())
-            self._write(self._next("flow.mlir"), as_text(module))
-        for phase in ("stream", "hal"):
-            for found in build.folder.glob(f"*.{phase}.mlir"):
-                shutil.move(found, self._path(self._next(f"{phase}.mlir")))
+            self._write(self._next("flow.mlir"), _read_bytecode(flow))
+            with suppress(IreeError):
+                self._write(self._next("stream.mlir"), _phase(build, flow, "stream"))
+        if (hal := build.folder / "hal.mlirbc").exists():
+            self._write(self._next("hal.mlir"), _read_bytecode(hal))
         folder = self._next("asm")
         for suffix in (_ASSEMBLY[build.lowered.settings.device.api], ".spv"):
             for found in sorted(build.folder.glob(f"asm/*{suffix}")):
                 shutil.move(found, self._path(f"{folder}/{found.name}"))
         folder = self._next("iree")
-        for source in build.commands:
+        for source in commands:
             shutil.move(build.folder / source, self._path(f"{folder}/{source}"))
-        lines = ["set -e", 'cd "$(dirname "$0")"', *build.commands.values()]
+        lines = ["set -e", 'cd "$(dirname "$0")"', *commands.values()]
         self._write(f"{folder}/reproduce.sh", "\n".join(lines) + "\n")
 
     def _next(self, name: str) -> str:
@@ -113,3 +111,16 @@ class Dump:
 
     def _write(self, name: str, text: str) -> None:
         write_atomically(self._path(name), text)
+
+
+def _phase(build: Build, flow: Path, phase: str) -> str:
+    flags = (
+        "--compile-from=flow",
+        f"--compile-to={phase}",
+        "--mlir-elide-elementsattrs-if-larger=64",
+    )
+    return build.run(flow, f"{phase}.mlir", *flags).read_text()
+
+
+def _read_bytecode(path: Path) -> str:
+    return as_text(ir.Module.parseFile(str(path), context=ir.Context()))

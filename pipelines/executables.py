@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dotfuse.pipelines.architectures import ARCHITECTURES
 from dotfuse.pipelines.build import Build, Progress
-from dotfuse.pipelines.dumps import DUMP_FLAGS, Dump
+from dotfuse.pipelines.dumps import ASSEMBLY_FLAGS, Dump
 from dotfuse.pipelines.failures import explain
 from dotfuse.pipelines.iree import IreeError, scratch_folder
 from dotfuse.pipelines.lowered import Lowered, Settings
@@ -26,7 +26,7 @@ def build_file(
             progress("forming dispatches")
             flow = build.add_weights(build.form_dispatches(), path.with_suffix(WEIGHTS_SUFFIX))
             progress("generating code")
-            hal = build.generate_code(flow, *(DUMP_FLAGS if dump else ()))
+            hal = build.generate_code(flow, *(ASSEMBLY_FLAGS if dump else ()))
             progress("writing the file")
             shutil.move(build.write_file(hal), path)
         except IreeError as error:

@@ -42,6 +42,7 @@ _FLAGS = (
 )
 _TARGET_FLAGS = {
     "cpu": ("--iree-llvmcpu-debug-symbols=false",),
+    "vulkan": ("--iree-opt-generalize-matmul",),
     "rocm": (
         "--iree-dispatch-creation-enable-fuse-padding-into-linalg-consumer-ops",
         "--iree-dispatch-creation-enable-aggressive-fusion",

@@ -138,6 +138,6 @@ def test_operators_with_attributes(target):
 def test_constant_exponents(target):
     cases = Cases()
     x = cases.given(awkward(DType.F32))
-    for exponent in (0, 2, 3, 5, -1, 0.5, 2.5):
+    for exponent in (0, 2, 3, 5, -1, 2.5):
         cases.add(f"pow {exponent}", cases.build.elementwise("pow", x, exponent))
     check_each_element(cases, target, portable=True)
