@@ -1,0 +1,143 @@
+"""Recognizing attention, and merging the dots before it."""
+
+import numpy as np
+import pytest
+
+from dotfuse import DType
+from tests.passes.networks import MASK, Network, transformer
+from tests.passes.support import fused, mlir_ops, operators, optimized, roots
+
+LOWEST = DType.F32.limits[0]
+
+
+class Spelling(Network):
+    """Attention of 2 batches and 3 heads, whose scores and weights pass through two functions."""
+
+    def __init__(self, dtype="f32"):
+        super().__init__(dtype)
+        self.q, self.k, self.v = (self.input(2, 3, n, d) for n, d in ((4, 8), (5, 8), (5, 6)))
+        self.bias, self.keep = self.input(2, 1, 1, 5), self.input(4, 5, dtype="bool")
+
+    def attend(self, scores=lambda net, s: s, weights=lambda net, p: p):
+        self.scores = scores(self, self("dot", self.q, self.swapped(self.k)))
+        self.weights = weights(self, self("softmax", self.scores, axis=-1))
+        return self("dot", self.weights, self.v)
+
+    def swapped(self, x):
+        rank = x.shape.rank
+        return self.transpose(x, [*range(rank - 2), rank - 1, rank - 2])
+
+    def do(self, op, *inputs):
+        return self.elementwise(op, *inputs)
+
+
+KEEP = {"x4": np.tri(4, 5, -1, dtype=bool)}  # The first row is wholly masked.
+
+SCORES = {
+    "bare": lambda n, s: s,
+    "divided": lambda n, s: n.do("div", s, 3),
+    "scaled and biased": lambda n, s: n.do("add", n.bias, n.do("mul", 0.3, s)),
+    "biased and scaled": lambda n, s: n.do("mul", n.do("add", s, n.bias), 0.3),
+    "subtracted": lambda n, s: n.do("sub", s, n.bias),
+    "kept": lambda n, s: n.do("where", n.keep, s, LOWEST),
+    "filled": lambda n, s: n.do("where", n("not", n.keep), -1e4, s),
+    "infinite": lambda n, s: n.do("where", n.keep, n.do("add", s, n.bias), -np.inf),
+    "two masks": lambda n, s: n.do("add", n.do("where", n.keep, s, LOWEST), n.bias),
+    "clamped": lambda n, s: n.do("max", n.do("add", s, n.bias), LOWEST),
+}
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_scales_and_masks(name):
+    net = Spelling()
+    found = roots(fused(net.finish(net.attend(SCORES[name])), inputs=KEEP))
+    assert found in (["attention"], ["pointwise", "attention"])
+
+
+def test_a_scale_on_the_operands():
+    net = Spelling()
+    net.q, net.k = net.do("mul", net.q, 0.5), net.do("div", net.k, 4)
+    (op,) = mlir_ops(fused(net.finish(net.attend())))
+    assert op.op.op.scale == 0.125
+
+
+def test_a_guard_against_nan():
+    net = Spelling()
+    result = net.attend(SCORES["infinite"], lambda n, p: n.do("where", n("isnan", p), 0, p))
+    assert mlir_ops(fused(net.finish(result), inputs=KEEP))[-1].op.op.zero_masked_rows
+
+
+def test_f16_with_a_softmax_in_f32():
+    net = Spelling("f16")
+    result = net.attend(lambda n, s: n.widen(s), lambda n, p: n.convert(p, DType.F16))
+    assert roots(fused(net.finish(result), tolerance=2e-3)) == ["attention"]
+
+
+def test_heads_merged_into_the_batch_keep_the_mask_small():
+    net = Spelling()
+    net.q, net.k, net.v = (net.reshape(x, (6, *x.shape.lens[2:])) for x in (net.q, net.k, net.v))
+    result = net.attend(
+        lambda n, s: n.reshape(n.do("add", n.reshape(s, (2, 3, 4, 5)), n.bias), (6, 4, 5))
+    )
+    (op,) = mlir_ops(fused(net.finish(result)))
+    assert min(x.shape.elements for x in op.inputs) == 10
+
+
+def test_grouped_heads_are_not_copied():
+    net = Spelling()
+    net.q = net.input(2, 6, 4, 8)
+    net.k, net.v = (
+        net.reshape(net.broadcast(net.reshape(x, (2, 3, 1, 5, d)), (2, 3, 2, 5, d)), (2, 6, 5, d))
+        for x, d in ((net.k, 8), (net.v, 6))
+    )
+    assert roots(fused(net.finish(net.attend(SCORES["scaled and biased"])))) == ["attention"]
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        lambda n, s: n("tanh", s),
+        lambda n, s: n.do("mul", s, -1),
+        lambda n, s: n.do("mul", s, n.bias),
+        lambda n, s: n.do("sub", n.bias, s),
+        lambda n, s: n.do("where", n.keep, s, -3),
+        lambda n, s: n.do("add", n.do("where", n.keep, s, -1e4), n.bias),
+    ],
+)
+def test_other_scores_are_left_alone(scores):
+    net = Spelling()
+    assert "attention" not in roots(fused(net.finish(net.attend(scores)), inputs=KEEP))
+
+
+@pytest.mark.parametrize("returned", ["scores", "weights"])
+def test_a_value_that_is_used_elsewhere_prevents_it(returned):
+    net = Spelling()
+    result = net.attend()
+    assert "attention" not in roots(fused(net.finish(result, getattr(net, returned))))
+
+
+def test_f64_is_expanded():
+    net = Spelling("f64")
+    assert roots(fused(net.finish(net("attention", net.q, net.k, net.v)))).count("dot") == 2
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_a_transformer_layer_is_seven_mlir_ops_and_the_mask_is_computed_once(dtype):
+    tolerance = 1e-2 if dtype == "f16" else 1e-4
+    found = roots(fused(transformer(2, dtype), inputs=MASK, tolerance=tolerance))
+    found.remove("pointwise")
+    layer = ["dot", "attention", "dot", "reduce_mean", "dot", "dot", "reduce_mean"]
+    assert found == ["reduce_mean", *layer, *layer]
+
+
+def test_a_batch_of_rows_by_one_matrix_is_one_flat_dot():
+    net = Network()
+    program = optimized(net.finish(net.linear(net.input(2, 3, 8), 5)))
+    assert [x.shape.lens for x in program.get_main_module() if x.name == "dot"] == [(6, 5)]
+
+
+def test_dots_with_epilogues_of_their_own_are_not_merged():
+    net = Network()
+    x = net.input(4, 8)
+    gated = net("mul", net("sigmoid", net.linear(x, 8)), net.linear(x, 8))
+    assert operators(optimized(net.finish(gated)))["dot"] == 2
