@@ -104,7 +104,7 @@ def _values(dtype: DType, count: int, seed: int) -> Array:
     if dtype.is_float:
         values = (bits.view("<i4") >> 8).astype(np.float32)
         values *= 2.0**-23
-        return values.astype(dtype.numpy, copy=False)
+        return np.asarray(values, dtype.numpy)
     lowest, highest = dtype.limits
     lowest = max(int(lowest), -128)
     span = min(int(highest) - lowest + 1, 256)

@@ -21,7 +21,7 @@ SENTENCES = [
 
 
 def tokenize(sentences: list[str]) -> dict[str, np.ndarray]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     encoded = tokenizer.encode_batch(sentences)  # Its file pads and cuts each to 128 tokens.
     return {
         "input_ids": np.array([each.ids for each in encoded]),

@@ -80,7 +80,9 @@ def test_a_failure_in_any_mode_exits_with_1(dotfuse, planted, mode):
 
 
 def test_the_reproducer_fails_alone_by_the_command_that_is_printed(dotfuse, planted):
-    out = dotfuse("verify layers.dfir --ref --fp16 --bisect --reproducer 'a folder'", code=1).out
+    out = dotfuse(
+        "verify layers.dfir --ref --fp16 --keep-float last -b --reproducer 'a folder'", code=1
+    ).out
     assert re.search(r"Failure starts at: @5 = dot\(@3, @1\) -> f32\[4,16\]\n  node: up\n", out)
     command = out.partition("To reproduce it alone: dotfuse ")[2]
     assert "--fp16" in shlex.split(command)
@@ -109,7 +111,7 @@ def test_precision_flags_apply_and_calibration_is_read_from_a_folder(dotfuse):
         ("--stage fused --op active", "relu", "reduce_max"),
         ("--stage mlir --portable", "func.func @main", "flow.dispatch"),
         ("--stage mlir --op active", "func.func @mlir_", "@main("),
-        ("--stage flow --op first", "flow.dispatch", "stream."),
+        ("--stage flow --op first", "flow.dispatch", "stream.cmd"),
         ("--trim 6", "dot", "relu"),
         ("-t 1 --apply-pass simplify_views", "add", "transpose"),
     ],

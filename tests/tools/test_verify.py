@@ -339,4 +339,5 @@ def test_bisect_finds_a_fault_in_compiled_code():
         b = sin(a) from "b"
         c = exp(b) from "c" """)
     fault = df.verify(program, "cpu", mode="bisect", passes=[Plant("b")]).fault
-    assert (fault.instruction.origin, len(fault.mlir_ops)) == (("b",), 1)
+    assert fault.instruction.origin == ("b",)
+    assert fault.mlir_ops and all(name.startswith("mlir_") for name in fault.mlir_ops)

@@ -82,6 +82,7 @@ def _precision(parser: _Parser) -> None:
     for name in ("fp16", "bf16", "int8", "fp8"):
         flag(f"--{name}", action="store_true", help=f"quantize to {name}")
     flag("--int4-weights", action="store_true", help="store weights in 4 bits")
+    flag("--block-size", metavar="N", type=_count, help="how many 4-bit weights share a scale")
     flag("--calibration", metavar="FILE", type=_path, nargs="+", action="extend", default=[],
          help="sample inputs: .npz or .safetensors files, or a folder of them")  # fmt: skip
     flag("--percentile", metavar="P", type=_amount, help="clip 8-bit ranges here, such as 99.99")

@@ -38,5 +38,4 @@ def _ir() -> _Section:
 def _passes() -> _Section:
     from dotfuse.pipelines.passes import PASSES
 
-    summaries = {name: (make.__doc__ or "").partition("\n")[0] for name, make in PASSES.items()}
-    return table([("pass", "what it does"), *summaries.items()]), summaries
+    return "\n".join(["pass", *PASSES]), list(PASSES)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # Running a .vmfb must not need the compiler.
     from dotfuse.runtime.executable import Executable
 
 _PRECISION_FLAGS = ("fp16", "bf16", "int8", "fp8", "int4_weights")
-_PRECISION_OPTIONS = ("calibration", "percentile", "keep_float", "max_error")
+_PRECISION_OPTIONS = ("calibration", "percentile", "block_size", "keep_float", "max_error")
 _MODEL_FLAGS = ("dim", "batch", "trim", "apply_pass", "arch", "portable")
 
 
@@ -84,6 +84,8 @@ class Request:
             self._refuse(
                 _PRECISION_OPTIONS, "needs --fp16, --bf16, --int8, --fp8 or --int4-weights"
             )
+        if options.block_size is not None:
+            flags["block_size"] = options.block_size
         return Precision(
             **flags,
             calibration=_Samples(files, program.get_parameter_shapes()) if files else None,

@@ -10,6 +10,7 @@ from dotfuse.runtime.executable import load
 from dotfuse.tools.cli import FAILED_VERIFICATION
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cli.request import Request
+from dotfuse.tools.verification.checker import matching_patterns
 from dotfuse.tools.verification.results import Reproducer
 from dotfuse.tools.verification.verify import verify
 
@@ -61,8 +62,10 @@ def _save(reproducer: Reproducer, options: Namespace, flags: list[str]) -> str:
     model, inputs = map(str, reproducer.save(folder))
     switches = ("fp16", "bf16", "int8", "fp8", "int4_weights", "portable", "ref_use_double")
     flags = flags + [f"--{name.replace('_', '-')}" for name in switches if getattr(options, name)]
-    for name in ("arch", "percentile"):
-        flags += [f"--{name}={value}"] if (value := getattr(options, name)) else []
-    flags += [f"--keep-float={pattern}" for pattern in options.keep_float]
+    for name in ("arch", "percentile", "block_size"):
+        value = getattr(options, name)
+        flags += [f"--{name.replace('_', '-')}={value}"] if value else []
+    kept = matching_patterns(reproducer.program, options.keep_float)
+    flags += [f"--keep-float={pattern}" for pattern in kept]
     flags += ["--calibration", inputs] if options.int8 or options.fp8 else []
     return shlex.join(["dotfuse", "verify", model, "--input", inputs, *flags])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.program import Program
@@ -28,6 +29,8 @@ def import_onnx(
         if info.name in overrides:
             info.type.tensor_type.ClearField("shape")
         dims = overrides.get(info.name, Declared.of(info).dims or ())
-        named = ((dim_params or {}).get(d, default) if isinstance(d, str) else d for d in dims)
+        named: Iterable[Any] = (
+            (dim_params or {}).get(d, default) if isinstance(d, str) else d for d in dims
+        )
         shapes[info.name] = [d.size() if isinstance(d, dynamic_dimension) else d for d in named]
     return parse_onnx(model, input_shapes=shapes)

@@ -90,7 +90,7 @@ class shape:
         return self._shape.with_lens(()) if is_scalar else self._shape
 
     def type(self) -> IntEnum:
-        return type_t[self.type_string()]
+        return type_t.__members__[self.type_string()]
 
     def type_string(self) -> str:
         return "tuple_type" if self._shape.is_tuple else f"{self._shape.dtype.long_name}_type"
@@ -215,6 +215,7 @@ def generate_argument(s: shape, seed: int = 0) -> argument:
     ours = s.native()
     draws = np.fromiter(itertools.islice(_xorshift(seed), span(ours)), np.uint64, span(ours))
     modulus = 1 << 5 * ours.dtype.size
+    values: Array
     if ours.dtype.is_float:
         values = draws % 32 / 16 - 1
     elif ours.dtype is DType.BOOL or ours.dtype.is_unsigned:

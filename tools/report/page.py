@@ -50,7 +50,8 @@ class Report:
     def _node(self, box: Box) -> dict[str, Any]:
         found = box.instruction
         name = found.modules[0].name if box.kind == "mlir_op" else box.title
-        facts, sections = {"Result": str(box.shape)}, {}
+        facts = {"Result": str(box.shape)}
+        sections: dict[str, str] = {}
         node = {"kind": box.kind, "name": name, "title": box.title, "shape": str(box.shape)}
         if box.kind in ("input", "output"):
             return node | {"facts": {box.kind.title(): str(box.shape)}, "sections": sections}

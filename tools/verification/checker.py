@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.errors import DeviceError, DotfuseError
+from dotfuse.dialects.errors import DeviceError, DotfuseError, InputError
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.protocols import Target
 from dotfuse.dialects.text.parser import parse_text
@@ -18,6 +18,7 @@ from dotfuse.pipelines.compiler import compile
 from dotfuse.pipelines.lowered import mlir_ops
 from dotfuse.pipelines.passes import PASSES
 from dotfuse.pipelines.quantization import Precision, quantize
+from dotfuse.pipelines.quantization.layers import mark_matches
 from dotfuse.pipelines.targets import DeviceTarget
 from dotfuse.tools.verification.compare import Tolerances, compare, without_masks
 from dotfuse.tools.verification.results import Check
@@ -54,8 +55,8 @@ class Checker:
         self.progress(f"checking {label}")
         want = self.reference(program, inputs)
         try:
-            quantized = program.copy()
-            quantize(quantized, replace(self.precision, calibration=[inputs]))
+            quantized, kept = program.copy(), matching_patterns(program, self.precision.keep_float)
+            quantize(quantized, replace(self.precision, calibration=[inputs], keep_float=kept))
             got = self._run(quantized, inputs, cache=False)
         except Exception as error:
             return self._failure(label, error)
@@ -99,3 +100,13 @@ class Checker:
         if isinstance(error, DeviceError):  # If nothing runs, this program is not at fault.
             self._run(parse_text("x = @param:x -> i32[1]\ny = add(x, x)"), {"x": [1]})
         return Check(label, error=str(error) if isinstance(error, DotfuseError) else repr(error))
+
+
+def matching_patterns(part: Program, keep_float: Sequence[str]) -> list[str]:
+    """Quantization refuses a pattern that matches nothing, as most do in a part of a program."""
+    matching = []
+    for pattern in keep_float:
+        with suppress(InputError):
+            mark_matches(part.copy(), [pattern])
+            matching.append(pattern)
+    return matching

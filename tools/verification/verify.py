@@ -64,8 +64,7 @@ def verify(
         checker = Checker(get_target("ref"), tolerances, precision, ref_use_double, cache, progress)
         want, got = checker.reference(program, arguments), executable.run(arguments)
         check = checker.compare(WHOLE, program.get_output_names(), got, want)
-        device = f"{executable.signature.target} ({executable.device.name})"
-        return Verification(device, tolerances, (check,))
+        return Verification(executable.signature.target, tolerances, (check,))
     if target is None or isinstance(target, str):
         target = get_target(target, **options)
     elif options:

@@ -1,0 +1,146 @@
+"""The package as it is installed: what it loads, what its wheel holds, and how it stops."""
+
+import ast
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import venv
+import zipfile
+from importlib.metadata import distribution
+from pathlib import Path
+
+import psutil
+import pytest
+
+import dotfuse as df
+from tests.tools.support import LAYERS
+
+ROOT = Path(__file__).parents[2]
+FOLDERS = ("dialects", "lowering", "pipelines", "runtime", "tools")
+
+
+def run(*command, cwd=None, code=0):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == code, done.stdout + done.stderr
+    return done.stdout
+
+
+def loaded_by(statement):
+    script = f"import sys\ntry:\n {statement}\nfinally:\n print(*sys.modules)"
+    return set(run(sys.executable, "-c", script).splitlines()[-1].split())
+
+
+def test_help_loads_nothing_heavy():
+    loaded = loaded_by("from dotfuse.tools.cli import main; main(['compile', '--help'])")
+    assert not loaded & {"numpy", "onnx", "iree", "rich"}
+
+
+def test_running_a_vmfb_needs_only_the_runtime(vmfb):
+    loaded = loaded_by(
+        f"from dotfuse.tools.cli import main; assert not main(['run', {str(vmfb)!r}])"
+    )
+    assert "iree.runtime" in loaded
+    assert not loaded & {"iree.compiler", "onnx", "rich", "platformdirs", "safetensors"}
+
+
+def test_type_checkers_see_the_names_that_are_loaded_lazily():
+    nodes = ast.walk(ast.parse(Path(df.__file__).read_text()))
+    imports = (node for node in nodes if isinstance(node, ast.ImportFrom))
+    declared = {alias.asname: node.module for node in imports for alias in node.names}
+    assert declared == {name: f"dotfuse.{module}" for name, module in df._LAZY.items()}
+    assert all(callable(getattr(df, name)) for name in df.__all__)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a child with its parent")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_the_old_file_and_no_process(number, tmp_path):
+    (tmp_path / "layers.dfir").write_text(LAYERS)
+    (tmp_path / "layers.vmfb").write_text("old")
+    process = psutil.Popen(
+        [sys.executable, "-m", "dotfuse", "compile", "layers.dfir", "--cpu", "--no-cache", "-q"],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    children = []
+    while not children or process.status() != psutil.STATUS_SLEEPING:  # It waits for IREE.
+        assert process.poll() is None
+        time.sleep(0.01)
+        children = process.children()
+    process.send_signal(number)
+    assert b"Traceback" not in process.communicate()[1]
+    assert process.returncode == 128 + number
+    assert not psutil.wait_procs(children, timeout=10)[1]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["layers.dfir", "layers.vmfb"]
+    assert (tmp_path / "layers.vmfb").read_text() == "old"
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """The sources in a repository of their own."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in (*FOLDERS, "dotfuse"):
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=ignore)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (("init",), ("add", "."), (*identity, "commit", "-m", "Sources")):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+def environment(folder, requirement, dependencies):
+    """A new environment with dotfuse, and links to just these of the packages installed here."""
+    venv.create(folder, symlinks=True)
+    python = folder / "bin" / "python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
+    [site] = folder.glob("lib/*/site-packages")
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"dotfuse"}
+    for name in dependencies:
+        installed = distribution(name)
+        for file in (file for file in installed.files if file.parts[0] != ".."):
+            (site / file).parent.mkdir(parents=True, exist_ok=True)
+            if not (site / file).is_symlink():
+                (site / file).symlink_to(installed.locate_file(file))
+    return folder / "bin"
+
+
+@pytest.mark.slow
+def test_a_wheel_and_a_git_url_install_and_work_outside_the_checkout(checkout, vmfb, tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, checkout)  # By way of an sdist.
+    [wheel] = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        held = {name for name in archive.namelist() if ".dist-info/" not in name}
+    sources = (path for name in FOLDERS for path in (checkout / name).rglob("*") if path.is_file())
+    faces = (path for path in (checkout / "dotfuse").iterdir() if not path.is_symlink())
+    assert held == {f"dotfuse/{path.relative_to(checkout).as_posix()}" for path in sources} | {
+        f"dotfuse/{path.name}" for path in faces
+    }
+
+    runtime = ("numpy", "ml_dtypes", "iree-base-runtime")
+    compiler = ("iree-base-compiler", "platformdirs", "onnx", "protobuf", "typing_extensions")
+    full = environment(tmp_path / "full", f"git+{checkout.as_uri()}", runtime + compiler)
+    model = vmfb.with_suffix(".onnx"), "--cpu", "--input-dim", "@ids", 1, 2
+    run(full / "compile-to-vmfb", *model, cwd=tmp_path)
+    assert "PASSED" in run(full / "dotfuse", "verify", *model, "-c", "model.vmfb", cwd=tmp_path)
+    run(full / "dotfuse", "report", *model, "--seconds", 0, cwd=tmp_path)
+
+    bare = environment(tmp_path / "bare", wheel, runtime)
+    outputs = [run(each / "dotfuse", "run", "model.vmfb", cwd=tmp_path) for each in (bare, full)]
+    assert outputs[0] == outputs[1] and outputs[0].startswith("y f32[1,2,4]")
+    run(bare / "dotfuse", "compile", *model, cwd=tmp_path, code=3)
+
+
+@pytest.mark.slow
+def test_mypy_reads_every_folder(checkout, tmp_path):
+    pytest.importorskip("mypy")
+    copy = shutil.copytree(checkout, tmp_path / "copy", symlinks=True)
+    for name in FOLDERS:
+        (copy / name / "planted.py").write_text("number: int = 'text'\n")
+    found = run(sys.executable, "-m", "mypy", "-p", "dotfuse", cwd=copy, code=1)
+    assert [name for name in FOLDERS if f"{name}/planted.py:1: error" not in found] == []
