@@ -6,6 +6,7 @@ import mmap
 import os
 import struct
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,10 @@ def _map(path: Path) -> mmap.mmap:
 
 
 def _list_members(code: mmap.mmap) -> dict[str, tuple[int, int]]:
-    """A `.vmfb` is also a ZIP archive, with no compression. Gives each member's start and size."""
+    """A `.vmfb` is also a ZIP archive, with no compression. Gives each member's start and size.
+
+    Checksums are verified, since damaged code or weights would crash or give wrong results.
+    """
     if code[:4] != b"PK\x03\x04":
         raise InputError("it is not a .vmfb; make one with `dotfuse compile`")
     members = {}
@@ -106,6 +110,8 @@ def _list_members(code: mmap.mmap) -> dict[str, tuple[int, int]]:
             name_and_extra = struct.unpack_from("<HH", code, entry.header_offset + 26)
             start = entry.header_offset + 30 + sum(name_and_extra)
             members[entry.filename] = start, entry.file_size
+            if zlib.crc32(memoryview(code)[start : start + entry.file_size]) != entry.CRC:
+                raise zipfile.BadZipFile(entry.filename)
     except (zipfile.BadZipFile, struct.error, ValueError, OverflowError, RuntimeError) as error:
         raise InputError("it is cut short or damaged; copy it again, or compile again") from error
     return members

@@ -61,10 +61,18 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self._cuda_queue().found.ordinal
 
-    def __dlpack__(self, *, stream: int | None = None) -> Any:
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: object = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
         queue = self._cuda_queue()
-        if stream not in (None, -1, DEFAULT_STREAM):
-            assert stream is not None
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is shared only in place; .numpy() makes a copy")
+        if stream is not None and stream not in (-1, DEFAULT_STREAM):
             with queue:
                 queue.make_stream_wait(stream)
             self._region.lease.keep_from_pool()  # We cannot tell when that stream is done with it.

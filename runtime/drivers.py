@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Callable
-from functools import cache
+import weakref
 
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.errors import InputError
@@ -20,25 +20,57 @@ MAX_THREADS = 64
 
 _GPU_QUEUES: dict[str, type[Queue]] = {"cuda": CudaQueue, "vulkan": VulkanQueue, "rocm": HalQueue}
 _opening = threading.Lock()
+_shared: dict[tuple[Found, int], Queue] = {}
+_single_threaded: list[Queue] = []
+_unused: list[Queue] = []
 
 
-def open_queue(device: Device, threads: int | None = None) -> Queue:
-    """`threads` is for the CPU, where the default is one for each core."""
+def open_queue(device: Device, threads: int | None = None, owner: object = None) -> Queue:
+    """`threads` is for the CPU, where the default is one for each core.
+
+    An `owner` that asks for one thread gets a queue of its own, and so runs beside others.
+    """
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be between 1 and {MAX_THREADS}, not {threads}")
-    if device.api == "cpu":
-        return _open(HostQueue, locate(device), threads or min(device.compute_units, MAX_THREADS))
-    return _open(_GPU_QUEUES[device.api], locate(device))
-
-
-def _open(kind: type[Queue], found: Found, *options: int) -> Queue:
+    found = locate(device)
+    count = (threads or min(device.compute_units, MAX_THREADS)) if device.api == "cpu" else 0
     try:
         with _opening:
-            return _create(kind, found, *options)
+            if count == 1 and owner is not None:
+                return _lend(found, owner)
+            if (found, count) not in _shared:
+                queue = HostQueue(found, count) if count else _GPU_QUEUES[device.api](found)
+                _shared[found, count] = queue
+            return _shared[found, count]
     except FAILURES as error:
-        raise device_error(found.device.name, error) from error
+        raise device_error(device.name, error) from error
 
 
-@cache
-def _create(kind: Callable[..., Queue], *arguments: object) -> Queue:
-    return kind(*arguments)
+def _lend(found: Found, owner: object) -> Queue:
+    if not _unused:
+        _single_threaded.append(HostQueue(found, 1))
+        _unused.append(_single_threaded[-1])
+    queue = _unused.pop()
+    weakref.finalize(owner, _take_back, queue).atexit = False
+    return queue
+
+
+def _take_back(queue: Queue) -> None:
+    if not queue.is_inherited:
+        queue.pool.free_idle()
+        _unused.append(queue)
+
+
+def _after_fork() -> None:
+    """The CPU can be opened afresh. A GPU's driver cannot, so its queue stays, and refuses work."""
+    global _opening
+    _opening = threading.Lock()
+    for queue in (*_shared.values(), *_single_threaded):
+        queue.is_inherited = True
+    for key in [key for key, queue in _shared.items() if isinstance(queue, HostQueue)]:
+        del _shared[key]
+    _unused.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -70,7 +70,7 @@ class Executable:
 
         An input is anything that numpy takes, a DeviceArray, or a CUDA tensor with DLPack.
         """
-        inputs = inputs or {}
+        inputs = {} if inputs is None else inputs
         entry, loaded = self._select(inputs), self._open()
         if outputs is not None:
             check_host_outputs(entry, outputs)
@@ -89,7 +89,7 @@ class Executable:
         They are new arrays, or `outputs`, which are DeviceArrays or CUDA tensors. One whose
         length depends on the data is not trimmed.
         """
-        inputs = inputs or {}
+        inputs = {} if inputs is None else inputs
         entry, loaded = self._select(inputs), self._open()
         queue = loaded.queue
         with queue:
@@ -120,6 +120,8 @@ class Executable:
         return f"Executable({self.signature.target}, {self._shapes_text()})"
 
     def _select(self, inputs: Mapping[str, Any]) -> Entry:
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            raise InputError(f"give the inputs as a dict by name: {self._shapes_text()}")
         if len(self._entries) == 1:
             return self._entries[0]
         check_names(self._entries[0].input_shapes, inputs)
@@ -140,14 +142,15 @@ class Executable:
         )
 
     def _open(self) -> Loaded:
-        if self._loaded is None:
+        if self._loaded is None or self._loaded.queue.is_inherited:
             try:
                 device = devices.choose(self.signature.devices, self._device)
             except InputError as error:
                 raise InputError(f"cannot load {self._archive.name}: {error}") from error
-            queue = open_queue(device, self._threads)
+            queue = open_queue(device, self._threads, owner=self)
             with queue:
-                self._loaded = self._loaded or Loaded(self._archive, queue)
+                if self._loaded is None or self._loaded.queue.is_inherited:
+                    self._loaded = Loaded(self._archive, queue)
         return self._loaded
 
 

@@ -31,17 +31,19 @@ class Block:
 class Lease:
     """The use of a block, which goes back to its pool when the last reference is dropped."""
 
-    __slots__ = ("_idle", "block")
+    __slots__ = ("_pool", "block")
 
-    def __init__(self, block: Block, idle: list[Block] | None = None) -> None:
-        self.block, self._idle = block, idle
+    def __init__(self, block: Block, pool: Pool | None = None) -> None:
+        self.block, self._pool = block, pool
 
     def keep_from_pool(self) -> None:
-        self._idle = None
+        if self._pool is not None:
+            self._pool.blocks.pop(self.block)
+            self._pool = None
 
     def __del__(self) -> None:
-        if self._idle is not None:
-            self._idle.append(self.block)
+        if self._pool is not None:
+            self._pool.blocks[self.block].append(self.block)
 
 
 class Region(NamedTuple):
@@ -75,11 +77,18 @@ class Pool:
     def __init__(self, allocate: Callable[[int], Block], clean_up: Callable[[], None]) -> None:
         self._allocate, self._clean_up = allocate, clean_up
         self._idle: defaultdict[int, list[Block]] = defaultdict(list)
+        self.blocks: dict[Block, list[Block]] = {}
+        """Each block, and the list that it returns to. Holding them all keeps the collector from
+        freeing one together with a lease that dies in a reference cycle."""
 
     def take(self, size: int) -> Region:
         padded = _padded(size)
         idle = self._idle[padded]
-        return Region(Lease(idle.pop() if idle else self._new(padded), idle), 0, size)
+        if idle:
+            return Region(Lease(idle.pop(), self), 0, size)
+        block = self._new(padded)
+        self.blocks[block] = idle
+        return Region(Lease(block, self), 0, size)
 
     def take_for_good(self, size: int) -> Region:
         """Memory that is freed, not kept, when its holder goes."""
@@ -87,16 +96,17 @@ class Pool:
 
     def _new(self, size: int) -> Block:
         if sum(length * len(blocks) for length, blocks in self._idle.items()) > _IDLE_BYTES:
-            self._free_idle()
+            self.free_idle()
         try:
             return self._allocate(size)
         except FAILURES:
-            self._free_idle()
+            self.free_idle()
             return self._allocate(size)
 
-    def _free_idle(self) -> None:
-        for blocks in self._idle.values():
-            blocks.clear()
+    def free_idle(self) -> None:
+        for idle in list(self._idle.values()):
+            while idle:
+                del self.blocks[idle.pop()]
         self._clean_up()
 
 

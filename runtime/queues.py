@@ -30,12 +30,19 @@ class Queue(ABC):
 
     def __init__(self, found: Found) -> None:
         self.found = found
+        self.is_inherited = False
+        """In a forked process, which has none of the threads that drive the device."""
         self.pool = Pool(self._allocate, self._clean_up)
         self._lock = threading.RLock()
         self._depth = 0
         self._cleanups: list[Callable[[], object]] = []
 
     def __enter__(self) -> None:
+        if self.is_inherited:
+            raise DeviceError(
+                f"{self.found.device.name} was opened before this process was forked; "
+                "open it afterwards, or start processes with `spawn`"
+            )
         self._attach()
         self._lock.acquire()
         self._depth += 1

@@ -24,9 +24,10 @@ class Weights:
         except FAILURES as error:
             raise self.mismatch() from error
         self.provider = index.create_provider(scope=SCOPE)
-        self._offsets = {
-            key: entry.file_storage[1] for key, entry in index.items() if entry.is_file
-        }
+        stored = {key: entry for key, entry in index.items() if entry.is_file}
+        self._offsets = {key: entry.file_storage[1] for key, entry in stored.items()}
+        if any(self._offsets[key] + entry.length > len(mapping) for key, entry in stored.items()):
+            raise self.mismatch()
 
     def offset_of(self, key: str) -> int:
         if key not in self._offsets:

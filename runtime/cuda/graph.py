@@ -142,14 +142,16 @@ class Graph:
         cuda = self._queue.cuda
         graph = cuda.handle("cuGraphCreate", 0)
         self._queue.free_with(self, partial(cuda.cuGraphDestroy, graph))
+        can_overlap = cuda.has("cuGraphAddDependencies_v2")  # Since CUDA 12.3.
         previous: list[_Node] = []
         for stage in self._stages:
             before = [(node.handle, node.kind == "Kernel") for node in previous]
             if len(previous) > 1 and len(previous) * len(stage) > _MAX_EDGES:
                 handles = _array([node.handle for node in previous])
                 before = [(cuda.handle("cuGraphAddEmptyNode", graph, *handles), False)]
+            follows_kernels = all(is_kernel for _, is_kernel in before)
             for node in stage:
-                early = node.starts_early and all(is_kernel for _, is_kernel in before)
+                early = node.starts_early and follows_kernels and can_overlap
                 after = _array([] if early else [handle for handle, _ in before])
                 add = f"cuGraphAdd{node.kind}Node"
                 node.handle = cuda.handle(add, graph, *after, *node.parameters(addresses))

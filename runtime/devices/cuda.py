@@ -41,6 +41,9 @@ class Driver:
         setattr(self, name, checked)
         return checked
 
+    def has(self, name: str) -> bool:
+        return hasattr(self._library, name)
+
     def integer(self, name: str, *arguments: object) -> int:
         """Calls a function whose first argument receives an int."""
         result = c_int()

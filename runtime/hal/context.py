@@ -11,6 +11,7 @@ import iree.runtime as ireert
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.shape import Shape
 from dotfuse.runtime.archive import Archive
+from dotfuse.runtime.failures import FAILURES
 from dotfuse.runtime.hal.queue import HalQueue, vm_instance
 from dotfuse.runtime.memory import Block, Launcher, Lease, Region
 from dotfuse.runtime.plan import RECORDED_SUFFIX, REPEAT_SUFFIX, REPLAY_SUFFIX
@@ -28,7 +29,7 @@ class Context:
             )
         try:
             self._context = ireert.VmContext(instance, modules)
-        except RuntimeError as error:
+        except FAILURES as error:
             if archive.weights is not None and "no parameter found" in str(error):
                 raise archive.weights.mismatch() from error
             raise

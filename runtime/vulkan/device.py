@@ -79,7 +79,7 @@ class LogicalDevice:
 
     def map(self, memory: c_void_p, size: int) -> Array:
         start = api.create("vkMapMemory", self.handle, memory, c_uint64(0), c_uint64(size), 0)
-        return np.frombuffer((c_uint8 * size).from_address(start.value or 0), np.uint8)
+        return np.asarray((c_uint8 * size).from_address(start.value or 0))
 
     def _memory(self, allowed: int, on_host: bool) -> int:
         """Drivers list their memory types best first, and must have one with the needed flags."""

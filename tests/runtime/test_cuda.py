@@ -1,0 +1,70 @@
+"""What can be checked of CUDA without a card, and sharing tensors with torch on one."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import dotfuse as df
+from dotfuse import InputError, Shape
+from dotfuse.runtime.cuda import dlpack
+from dotfuse.runtime.cuda.kernels import read_exports
+from dotfuse.runtime.plan import Launch
+from tests.runtime.programs import assert_layers_right, compiled_layers, layer_inputs, layers
+from tests.support import require
+
+
+def test_the_plan_fits_the_kernels_in_the_file():
+    archive = df.compile(layers(), "cuda", arch="sm_90")._archive
+    launches = [c for c in archive.plan("main").commands if isinstance(c, Launch)]
+    assert len(launches) == 3
+    for launch in launches:
+        export = read_exports(archive.read_member(launch.file))[launch.kernel]
+        entry = export.ptx.decode().partition(f".entry {launch.kernel}(")[2].partition(".entry")[0]
+        parameters, _, body = entry.partition(")")
+        assert parameters.count(".param") == len(launch.buffers) + len(launch.constants)
+        assert ".maxntid {}, {}, {}".format(*export.block) in body
+        assert export.waits_for_itself == ("griddepcontrol.wait" in body)
+
+
+@pytest.mark.parametrize("shape", [Shape("bf16", (2, 3)), Shape("bool"), Shape("i64", (4, 1))])
+def test_a_capsule_describes_memory_and_keeps_its_owner(shape):
+    owner = np.empty(0)
+    alive = weakref.ref(owner)
+    capsule = dlpack.make(0x7000, shape, 0, owner)
+    del owner
+    assert dlpack.read(capsule) == (0x7000, shape)
+    assert alive() is not None
+    del capsule
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_strided_tensor_is_refused():
+    with pytest.raises(InputError, match="must be contiguous"):
+        dlpack.read(np.ones((2, 3)).T.__dlpack__())
+
+
+@pytest.fixture
+def torch():
+    require("cuda")
+    return pytest.importorskip("torch")
+
+
+def test_torch_tensors_go_in_and_out_on_any_stream(torch):
+    executable, inputs = compiled_layers("cuda"), layer_inputs()
+    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            tensors = {name: torch.from_numpy(array).cuda() for name, array in inputs.items()}
+            results = [torch.from_dlpack(output) for output in executable.submit(tensors)]
+            executable.submit(layer_inputs(seed=1))
+            assert_layers_right([result.cpu() for result in results], inputs)
+
+
+def test_torch_tensors_may_be_unaligned_or_receive_outputs(torch):
+    executable, inputs = compiled_layers("cuda"), layer_inputs()
+    unaligned = torch.empty(33, device="cuda")[1:].view(4, 8).copy_(torch.from_numpy(inputs["x"]))
+    outputs = [torch.empty(shape.lens, device="cuda") for shape in executable.get_output_shapes()]
+    executable.submit({**inputs, "x": unaligned}, outputs)
+    assert_layers_right([output.cpu() for output in outputs], inputs)

@@ -1,0 +1,184 @@
+"""Saving and loading, and files that must be refused."""
+
+import dataclasses
+import os
+import platform
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dotfuse as df
+from dotfuse import InputError
+from dotfuse.pipelines import build
+from dotfuse.runtime import archive, devices, timing
+from dotfuse.runtime.executable import Executable, load
+from tests.runtime.programs import assert_layers_right, compiled_layers, layer_inputs, layers
+
+STORED = Path(__file__).with_name("layers-v1.vmfb")
+"""`layers()` for any x86-64 CPU, in version 1 of the format."""
+
+
+@pytest.fixture
+def saved(tmp_path):
+    compiled_layers("cpu").save(path := tmp_path / "a model 模型.vmfb")
+    return path
+
+
+def python(code, *arguments, **environment):
+    command = [sys.executable, "-c", code, *arguments]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, timeout=60)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout.decode()
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_saved_file_runs_after_it_is_gone(saved, threads):
+    saved.chmod(0o444)
+    executable = load(saved, threads=threads)
+    saved.unlink()
+    assert executable.signature == compiled_layers("cpu").signature
+    assert_layers_right(executable.run(layer_inputs()), layer_inputs())
+
+
+def test_saving_over_its_own_file(saved):
+    executable, before = load(saved), saved.read_bytes()
+    executable.save(saved)
+    assert saved.read_bytes() == before
+    assert_layers_right(executable.run(layer_inputs()), layer_inputs())
+
+
+def test_version_1_is_read():
+    executable = Executable(STORED)
+    assert executable.get_parameter_shapes() == layers().get_parameter_shapes()
+    assert executable.get_output_names() == ["y", "picked", "x", "k"]
+    assert len(timing.dispatches(executable)) == 3
+    if platform.machine() == "x86_64":
+        assert_layers_right(executable.run(layer_inputs()), layer_inputs())
+
+
+def test_stock_iree_runs_main(target, tmp_path):
+    compiled_layers(target).save(tmp_path / "model.vmfb")
+    inputs, outputs = layer_inputs(), [tmp_path / f"out{i}.npy" for i in range(4)]
+    for name, array in inputs.items():
+        np.save(tmp_path / name, array)
+    device = {"cpu": "local-sync", "rocm": "hip"}.get(target, target)
+    tool = [sys.executable, "-m", "iree._runtime.scripts.iree_run_module"]
+    flags = ["--module=model.vmfb", "--function=main", f"--device={device}"]
+    flags += [f"--input=@{name}.npy" for name in inputs] + [f"--output=@{p}" for p in outputs]
+    subprocess.run([*tool, *flags], cwd=tmp_path, check=True, timeout=60)
+    assert_layers_right([np.load(path) for path in outputs], inputs)
+
+
+def test_running_needs_no_compiler_and_survives_a_fork(saved):
+    code = """if True:
+        import os, sys, dotfuse
+        model = dotfuse.load(sys.argv[1], threads=2)
+        call = lambda: model.run({"x": [[1] * 8] * 4, "ids": [0, 1, 2]})[0].tolist()
+        first = call()
+        if not os.fork():
+            os._exit(call() != first)
+        assert os.wait()[1] == 0
+        print(*sys.modules)
+    """
+    loaded = set(python(code, saved).split())
+    assert "iree.runtime" in loaded
+    assert not loaded & {"iree.compiler", "onnx", "rich", "platformdirs", "dotfuse.pipelines"}
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: b"", "it is empty"),
+        (lambda data: b"<!DOCTYPE html>", r"it is not a \.vmfb"),
+        (lambda data: data[:10], "cut short"),
+        (lambda data: data[: len(data) // 2], "cut short"),
+        (lambda data: data[:-1], "cut short"),
+        (lambda data: data.replace(b'"picked"', b'"pocked"'), "damaged"),
+    ],
+)
+def test_a_damaged_file_is_refused(saved, damage, message):
+    saved.write_bytes(damage(saved.read_bytes()))
+    with pytest.raises(InputError, match=f"a model .*{message}"):
+        load(saved)
+
+
+def test_any_changed_byte_is_refused_or_harmless(saved):
+    data, chance = saved.read_bytes(), random.Random(0)
+    ends = [*range(0, 140, 2), *range(len(data) - 420, len(data), 2)]
+    refused = 0
+    for position in ends + chance.sample(range(len(data)), 100):
+        changed = bytearray(data)
+        changed[position] ^= chance.randrange(1, 256)
+        saved.unlink()
+        saved.write_bytes(changed)
+        try:
+            outputs = load(saved, threads=1).run(layer_inputs())
+        except InputError:
+            refused += 1
+        else:
+            assert_layers_right(outputs, layer_inputs())
+    assert refused > 100
+
+
+def test_what_is_not_a_file_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"absent\.vmfb: No such file"):
+        load(tmp_path / "absent.vmfb")
+    with pytest.raises(InputError, match="Is a directory"):
+        load(tmp_path)
+
+
+def test_another_iree_release_is_refused(saved, monkeypatch):
+    monkeypatch.setattr(archive, "IREE_RELEASE", "9.9")
+    with pytest.raises(InputError, match=r"compiled with IREE 3\.\d+, and the runtime here is 9.9"):
+        load(saved)
+
+
+def test_a_cpu_without_the_features_is_refused(saved):
+    host = devices.best("cpu")
+    feature = min(host.features)
+    older = dataclasses.replace(host, features=host.features - {feature})
+    with pytest.raises(InputError, match=f"a model .* lacks the features {feature}"):
+        load(saved, device=older)
+
+
+def test_a_missing_driver_is_a_device_error(tmp_path):
+    df.compile(layers(), "vulkan", arch="rdna3").save(tmp_path / "model.vmfb")
+    code = """if True:
+        import sys, dotfuse
+        try:
+            dotfuse.load(sys.argv[1])
+        except dotfuse.DeviceError as error:
+            print(error)
+    """
+    said = python(code, tmp_path / "model.vmfb", VK_DRIVER_FILES=str(tmp_path / "none.json"))
+    assert said.startswith("no vulkan device: ")
+    assert "install" in said
+
+
+def test_large_weights_go_beside_the_file(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "EMBEDDED_WEIGHTS_LIMIT", 0)
+    path, weights = tmp_path / "model.vmfb", tmp_path / "model.irpa"
+    program = df.Program()
+    main, table = program.get_main_module(), np.arange(6000, dtype=np.float32).reshape(3, 2000)
+    x = main.add_parameter("x", df.Shape.of(table))
+    main.add_return([main.add_instruction(df.make_op("add"), x, main.add_literal(table))])
+    df.compile(program, target, cache=False).save(path)
+
+    executable = load(path)
+    np.testing.assert_array_equal(executable.run({"x": table})[0], 2 * table)
+    assert len(timing.dispatches(executable)) == 1
+
+    whole = weights.read_bytes()
+    (key,) = executable._archive.weights._offsets
+    for wrong in (whole[: len(whole) // 2], whole.replace(key.encode(), b"x" * len(key)), b"junk"):
+        weights.unlink()
+        weights.write_bytes(wrong)
+        with pytest.raises(InputError, match=r"model\.irpa does not hold the weights"):
+            load(path)
+    weights.unlink()
+    with pytest.raises(InputError, match=r"model\.irpa: No such file"):
+        load(path)
