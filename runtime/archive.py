@@ -8,7 +8,7 @@ import struct
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import iree.runtime as ireert
 import numpy as np
@@ -23,6 +23,7 @@ from dotfuse.runtime.signature import IREE_RELEASE, Signature
 from dotfuse.runtime.weights import Weights
 
 WEIGHTS_SUFFIX = ".irpa"
+_PIECE_BYTES = 64 << 20
 
 
 class Archive:
@@ -63,8 +64,8 @@ class Archive:
     def release_pages(self) -> None:
         """Lets the host forget what a GPU now holds. Pages come back from the file if needed."""
         for mapping in (self._code, self.weights and self.weights.mapping):
-            if mapping and hasattr(mmap, "MADV_DONTNEED"):
-                mapping.madvise(mmap.MADV_DONTNEED)
+            if mapping:
+                _release(mapping)
 
     def save(self, path: PathLike) -> None:
         """Both files are written in full before either takes its place."""
@@ -72,11 +73,11 @@ class Archive:
         if weights_path == Path(path):
             raise InputError(f"{os.fspath(path)} is where the weights go; end the name in .vmfb")
         with open_atomically(path) as code:
-            code.write(self._code)
+            _write(self._code, code)
             code.flush()
             if weights_path and self.weights:
                 with open_atomically(weights_path) as weights:
-                    weights.write(self.weights.mapping)
+                    _write(self.weights.mapping, weights)
 
     def _locate(self, name: str) -> tuple[int, int]:
         if name not in self._members:
@@ -85,6 +86,18 @@ class Archive:
 
     def _damaged(self, how: str) -> InputError:
         return InputError(f"{self.name} is damaged ({how}); compile the model again")
+
+
+def _release(mapping: mmap.mmap) -> None:
+    if hasattr(mmap, "MADV_DONTNEED"):
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def _write(mapping: mmap.mmap, file: BinaryIO) -> None:
+    """In pieces, so that a large file is never all in this process's memory."""
+    for start in range(0, len(mapping), _PIECE_BYTES):
+        file.write(memoryview(mapping)[start : start + _PIECE_BYTES])
+        _release(mapping)
 
 
 def _map(path: Path) -> mmap.mmap:

@@ -81,6 +81,7 @@ class Loaded:
             for start in range(0, constant.size, _UPLOAD_BYTES):
                 piece = data[start : start + _UPLOAD_BYTES]
                 self.queue.upload([piece], [region.part(start, piece.size)])
+                self._archive.release_pages()
             self._constants[constant] = region
         return self._constants[constant]
 

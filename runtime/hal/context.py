@@ -8,9 +8,11 @@ from typing import Any
 
 import iree.runtime as ireert
 
+from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.shape import Shape
 from dotfuse.runtime.archive import Archive
+from dotfuse.runtime.devices import shortcomings
 from dotfuse.runtime.failures import FAILURES
 from dotfuse.runtime.hal.queue import HalQueue, vm_instance
 from dotfuse.runtime.memory import Block, Launcher, Lease, Region
@@ -23,6 +25,8 @@ class Context:
         self.queue, self._module = queue, archive.module
         instance = vm_instance()
         modules = [ireert.create_hal_module(instance, queue.hal), archive.module]
+        if len(archive.signature.devices) > 1:
+            modules.insert(0, _architecture_module(archive.signature.devices, queue.found.device))
         if archive.weights is not None:
             modules.insert(
                 0, ireert.create_io_parameters_module(instance, archive.weights.provider)
@@ -63,6 +67,17 @@ class Context:
             (arguments.push_int if isinstance(value, int) else arguments.push_ref)(value)
         self._context.invoke(self._module.lookup_function(name), arguments, results)
         return results
+
+
+def _architecture_module(needs: Sequence[Device], device: Device) -> Any:
+    """Answers the import by which a file with several architectures picks its kernels.
+
+    IREE itself would take the first in a format that it knows.
+    """
+    position = next(i for i, need in enumerate(needs) if not shortcomings(device, need))
+    interface = ireert.PyModuleInterface("dotfuse", lambda interface: None)
+    interface.export("architecture", "0v_i", lambda state: position)
+    return interface.create()
 
 
 def _element_type(shape: Shape) -> Any:

@@ -14,6 +14,9 @@ import pytest
 import dotfuse as df
 from dotfuse import InputError
 from dotfuse.pipelines import build
+from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.pipelines.lowered import Settings
+from dotfuse.pipelines.targets import DeviceTarget
 from dotfuse.runtime import archive, devices, timing
 from dotfuse.runtime.executable import Executable, load
 from tests.runtime.programs import assert_layers_right, compiled_layers, layer_inputs, layers
@@ -143,6 +146,14 @@ def test_a_cpu_without_the_features_is_refused(saved):
     older = dataclasses.replace(host, features=host.features - {feature})
     with pytest.raises(InputError, match=f"a model .* lacks the features {feature}"):
         load(saved, device=older)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the architectures are x86-64's")
+def test_the_first_architecture_that_fits_is_run():
+    baseline = ARCHITECTURES["x86-64"]
+    absent = dataclasses.replace(baseline, arch="x86-64-v4", features=frozenset({"xop"}))
+    executable = df.compile(layers(), DeviceTarget(Settings((absent, baseline), portable=True)))
+    assert_layers_right(executable.run(layer_inputs()), layer_inputs())
 
 
 def test_a_missing_driver_is_a_device_error(tmp_path):
