@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 from iree.compiler import ir
@@ -20,6 +20,7 @@ from dotfuse.dialects.ops.views import Reshape
 from dotfuse.dialects.structure import structure_key
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels.library import KernelLibrary
+from dotfuse.lowering.kernels.schedule import Tuning
 from dotfuse.lowering.portable.function import emit_function
 from dotfuse.lowering.tensors import empty_like, location_of, parts_of, reshape
 from dotfuse.lowering.types import storage_dtype, tensor_type
@@ -34,7 +35,7 @@ class Assembly:
         device: Device,
         *,
         portable: bool = False,
-        tuning: Mapping[str, Mapping[str, int]] | None = None,
+        tuning: Tuning | None = None,
     ) -> None:
         self.device = device
         self.context = ir.Context()

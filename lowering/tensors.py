@@ -51,6 +51,11 @@ def reshape(value: ir.Value, lens: Sequence[int]) -> ir.Value:
     return value
 
 
+def block(value: ir.Value, starts: Sequence[int], lens: Sequence[int]) -> ir.Value:
+    kind = tensor_of(lens, value.type.element_type)
+    return tensor.extract_slice(kind, value, [], [], [], starts, lens, [1] * len(lens))
+
+
 def bitcast(value: ir.Value, element: ir.Type) -> ir.Value:
     """The same bytes as another element type of their width. It costs no dispatch."""
     if value.type.element_type == element:

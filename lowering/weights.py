@@ -2,83 +2,105 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
-from collections.abc import Iterator, Mapping
+import tempfile
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import util
 
-from dotfuse.dialects.builtins import Literal
 from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.errors import CompilerError
 from dotfuse.dialects.shape import Shape
+from dotfuse.lowering.tensors import reshape
 from dotfuse.lowering.types import storage_dtype, tensor_type
 
-SCOPE = "weights"
+_SCOPE = "weights"
+_KEY = re.compile(f'"{_SCOPE}"::"([0-9a-f]+)"')
+_KEPT_IN_MEMORY = _CHUNK = 1 << 25
+
+
+@dataclass(frozen=True)
+class _Weight:
+    symbol: str
+    shape: Shape
+    offset: int
 
 
 class Weights:
-    """The constants of one module. Equal arrays share a global, across its functions too."""
+    """The constants of one module. Equal ones share a global, across its functions too.
+
+    Each one's key is a digest, so no other model's archive fits the module. Their bytes wait in a
+    temporary file, so that a model's repacked weights are never all in memory.
+    """
 
     def __init__(self, module: ir.Module) -> None:
+        self.size = 0
+        """Bytes in all."""
         self._module = module
-        self._names: dict[Literal, str] = {}
+        self._weights: dict[str, _Weight] = {}
+        self._spool = tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
 
     @property
-    def literals(self) -> dict[str, Literal]:
-        """By the name of the global."""
-        return {name: literal for literal, name in self._names.items()}
+    def sizes(self) -> dict[str, int]:
+        """Bytes, by key."""
+        return {key: weight.shape.bytes for key, weight in self._weights.items()}
 
     def load(self, array: Array) -> ir.Value:
         """The array as a tensor, at the insertion point."""
-        literal = Literal(array)
-        kind = tensor_type(literal.shape)
-        if literal not in self._names:
-            name = self._names[literal] = f"weight_{len(self._names)}"
-            util.global_(
-                name,
-                kind,
-                sym_visibility="private",
-                initial_value=_parameter(name, kind),
-                ip=ir.InsertionPoint.at_block_begin(self._module.body),
-            )
-        return util.global_load(kind, self._names[literal], is_immutable=True)
+        shape, data = Shape.of(array), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        digest = hashlib.sha256(storage_dtype(shape.dtype).value.encode())
+        digest.update(data)
+        key = digest.hexdigest()[:32]
+        weight = self._weights.get(key) or self._add(key, shape, data)
+        loaded = util.global_load(tensor_type(weight.shape), weight.symbol, is_immutable=True)
+        return reshape(loaded, shape.lens)
 
+    def chunks(self, key: str) -> Iterator[bytes]:
+        weight = self._weights[key]
+        for start in range(0, weight.shape.bytes, _CHUNK):
+            self._spool.seek(weight.offset + start)
+            yield self._spool.read(min(_CHUNK, weight.shape.bytes - start))
 
-def embed(module: ir.Module, literals: Mapping[str, Literal]) -> None:
-    """Gives the globals their values."""
-    for op, literal in _globals(module, literals):
-        op.attributes["initial_value"] = dense_attribute(
-            literal.value.reshape(op.type_.value.shape)
+    def embed(self, module: ir.Module) -> None:
+        """Gives values to the globals of this module, which IREE may have renamed and reshaped."""
+        for op in module.body.operations:
+            if op.operation.name == "util.global" and (key := _KEY.search(str(op.initial_value))):
+                dtype = self._weights[key[1]].shape.dtype.numpy
+                array = np.frombuffer(b"".join(self.chunks(key[1])), dtype)
+                op.attributes["initial_value"] = dense(array.reshape(op.type_.value.shape))
+
+    def _add(self, key: str, shape: Shape, data: memoryview) -> _Weight:
+        try:
+            self._spool.seek(self.size)
+            self._spool.write(data)
+        except OSError as error:
+            raise CompilerError(
+                f"cannot write the weights in {tempfile.gettempdir()}: {error.strerror}; "
+                "free some space, or set TMPDIR"
+            ) from error
+        weight = self._weights[key] = _Weight(f"weight_{len(self._weights)}", shape, self.size)
+        self.size += shape.bytes
+        kind = tensor_type(shape)
+        util.global_(
+            weight.symbol,
+            kind,
+            sym_visibility="private",
+            initial_value=ir.Attribute.parse(
+                f'#flow.parameter.named<"{_SCOPE}"::"{key}"> : {kind}'
+            ),
+            ip=ir.InsertionPoint.at_block_begin(self._module.body),
         )
+        return weight
 
 
-def externalize(module: ir.Module, literals: Mapping[str, Literal]) -> dict[str, Array]:
-    """The parameters that the module now needs. Keys are digests, so no other archive fits it."""
-    parameters = {}
-    for op, literal in _globals(module, literals):
-        key = literal.digest.hex()[:32]
-        op.attributes["initial_value"] = _parameter(key, op.type_.value)
-        parameters[key] = literal.value
-    return parameters
-
-
-def dense_attribute(array: Array) -> ir.Attribute:
+def dense(array: Array) -> ir.Attribute:
     """A copy of the array. A resource attribute would share it, and mishandles some types."""
     shape = Shape.of(array)
     flat = np.ascontiguousarray(array).reshape(-1).view(storage_dtype(shape.dtype).numpy)
     return ir.DenseElementsAttr.get(flat, type=tensor_type(shape))
-
-
-def _parameter(key: str, kind: ir.Type) -> ir.Attribute:
-    return ir.Attribute.parse(f'#flow.parameter.named<"{SCOPE}"::"{key}"> : {kind}')
-
-
-def _globals(
-    module: ir.Module, literals: Mapping[str, Literal]
-) -> Iterator[tuple[ir.OpView, Literal]]:
-    """IREE renames and reshapes the globals as it goes, but keeps the keys of their parameters."""
-    for op in module.body.operations:
-        is_global = op.operation.name == "util.global"
-        if is_global and (key := re.search(f'"{SCOPE}"::"(\\w+)"', str(op.initial_value))):
-            yield op, literals[key[1]]

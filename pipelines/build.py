@@ -19,13 +19,13 @@ from iree.compiler.passmanager import PassManager
 from dotfuse.dialects.costs import byte_count, operation_count
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.lowering.tensors import parts_of
-from dotfuse.lowering.weights import embed, externalize
 from dotfuse.pipelines.iree import command_line, iree_compile, write_module
 from dotfuse.pipelines.iree_faults import avoid_faults, nested_ops
 from dotfuse.pipelines.iree_target import flags_for
 from dotfuse.pipelines.lowered import Lowered, mlir_ops
 from dotfuse.pipelines.parameters import write_archive
 from dotfuse.pipelines.replay import add_replays
+from dotfuse.pipelines.variants import add_conditions, answer_conditions
 from dotfuse.runtime.signature import MlirOpRecord, Signature, needs_of
 
 Progress: TypeAlias = Callable[[str], None]
@@ -33,6 +33,7 @@ Progress: TypeAlias = Callable[[str], None]
 EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
 """More bytes of weights go beside the file, since IREE needs thrice their size to embed them."""
 _INLINE = "builtin.module(inline{default-pipeline=},symbol-dce)"
+_VARIANTS = "executable-sources"
 _BYTECODE = "--emit-mlir-bytecode"
 
 
@@ -61,23 +62,30 @@ class Build:
 
     def add_weights(self, module: ir.Module, archive: Path) -> Path:
         """Embeds them in the module, or if they are large writes them to the archive."""
-        literals = self.lowered.assembly.weights.literals
-        with module.context, ir.Location.unknown():
-            if _has_large_weights(self.lowered):
-                write_archive(archive, externalize(module, literals))
-            else:
-                embed(module, literals)
+        weights = self.lowered.assembly.weights
+        if _has_large_weights(self.lowered):
+            write_archive(archive, weights)
+        else:
+            with module.context, ir.Location.unknown():
+                weights.embed(module)
         return self.write_flow(module)
 
     def write_flow(self, module: ir.Module) -> Path:
         return write_module(module, self.folder / "flow.mlirbc")
 
-    def generate_code(self, flow: Path, *flags: str) -> Path:
-        return self.run(
-            flow, "hal.mlirbc", "--compile-from=flow", "--compile-to=hal", _BYTECODE, *flags
-        )
+    def generate_code(self, source: Path, *flags: str) -> Path:
+        start = "--compile-from=flow"
+        if len(self.lowered.settings.devices) > 1:
+            source = self.run(
+                source, "variants.mlirbc", start, f"--compile-to={_VARIANTS}", _BYTECODE
+            )
+            source = add_conditions(source, self.folder / "conditions.mlirbc")
+            start = f"--compile-from={_VARIANTS}"
+        return self.run(source, "hal.mlirbc", start, "--compile-to=hal", _BYTECODE, *flags)
 
     def write_file(self, hal: Path) -> Path:
+        if len(self.lowered.settings.devices) > 1:
+            hal = answer_conditions(hal, self.folder / "answers.mlirbc")
         add_replays(hal, replays := self.folder / "replays.mlirbc")
         return self.run(replays, "model.vmfb", "--compile-from=hal")
 
@@ -89,8 +97,7 @@ class Build:
 
 
 def _has_large_weights(lowered: Lowered) -> bool:
-    literals = lowered.assembly.weights.literals.values()
-    return sum(literal.shape.bytes for literal in literals) > EMBEDDED_WEIGHTS_LIMIT
+    return lowered.assembly.weights.size > EMBEDDED_WEIGHTS_LIMIT
 
 
 def _signature(lowered: Lowered, dispatched: Mapping[str, list[str]]) -> Signature:

@@ -58,7 +58,7 @@ def _write_reproducer(lowered: Lowered, error: IreeError) -> Path:
     files = {
         "program.dfir": format_program(lowered.program, origins=True),
         "module.mlir": lowered.mlir,
-        "reproduce.sh": f"{command}\n",
+        "reproduce.sh": f'cd "$(dirname "$0")"\n{command}\n',
         "iree.log": error.log,
     }
     for name, text in files.items():

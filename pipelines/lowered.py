@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -15,6 +15,7 @@ from dotfuse.dialects.module import Module
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.assembly import Assembly, standalone
+from dotfuse.lowering.kernels.schedule import Tuning
 from dotfuse.pipelines.iree import DEFAULT_TIME_LIMIT
 from dotfuse.pipelines.iree_target import set_target
 from dotfuse.runtime.signature import Specialization
@@ -27,7 +28,7 @@ class Settings:
     devices: tuple[Device, ...]
     """One, or on ROCm several architectures that share a file."""
     portable: bool = False
-    tuning: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    tuning: Tuning = field(default_factory=dict)
     time_limit: float = DEFAULT_TIME_LIMIT
 
     @property

@@ -13,16 +13,19 @@ from dotfuse.dialects.builtins import Parameter
 from dotfuse.dialects.device import Api, Device
 from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import DeviceError, InputError
+from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.module import Module
 from dotfuse.dialects.operator import Operator
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.protocols import Pass
 from dotfuse.dialects.shape import Shape
+from dotfuse.lowering.kernels.schedule import Tuning
 from dotfuse.pipelines.architectures import ARCHITECTURES
 from dotfuse.pipelines.executables import build_executable
 from dotfuse.pipelines.iree import DEFAULT_TIME_LIMIT
 from dotfuse.pipelines.lowered import Lowered, Settings
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
+from dotfuse.pipelines.tuning.record import read_tuning
 from dotfuse.runtime import devices
 from dotfuse.runtime.arrays import DeviceArray
 from dotfuse.runtime.executable import Executable
@@ -104,7 +107,7 @@ def get_target(
     arch: str | Sequence[str] | None = None,
     device: Device | None = None,
     portable: bool = False,
-    tuning: Mapping[str, Mapping[str, int]] | None = None,
+    tuning: PathLike | Tuning | None = None,
     passes: Sequence[Pass] = (),
     time_limit: float = DEFAULT_TIME_LIMIT,
 ) -> DeviceTarget | ReferenceTarget:
@@ -112,6 +115,7 @@ def get_target(
 
     `arch` names a device that may be absent, or for ROCm several, and `device` describes one.
     `portable` leaves all scheduling to IREE. `time_limit` is in seconds, for each run of IREE.
+    `tuning` is a record that `dotfuse tune` wrote; by default, the user's own.
     """
     if name is not None and name not in TARGET_NAMES:
         raise InputError(f"unknown target {name!r}; use one of {', '.join(TARGET_NAMES)}")
@@ -123,7 +127,8 @@ def get_target(
     if name == "ref":
         return ReferenceTarget(passes=tuple(passes))
     chosen = tuple(map(_completed, chosen or [_best(cast("Api | None", name))]))
-    return DeviceTarget(Settings(chosen, portable, tuning or {}, time_limit), tuple(passes))
+    tilings = tuning if isinstance(tuning, Mapping) else read_tuning(chosen[0], tuning)
+    return DeviceTarget(Settings(chosen, portable, tilings, time_limit), tuple(passes))
 
 
 def _best(api: Api | None) -> Device:

@@ -11,6 +11,7 @@ from tests.support import TARGETS, require
 def _private_cache(tmp_path_factory):
     """No test reads or fills the user's cache, nor do the processes that it starts."""
     os.environ["DOTFUSE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["DOTFUSE_TUNING"] = str(tmp_path_factory.mktemp("tuning") / "tuning.json")
     os.environ.pop("DOTFUSE_CACHE_MB", None)
 
 

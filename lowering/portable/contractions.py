@@ -69,8 +69,8 @@ def lower_convolution(group: Group, convolution: Instruction) -> Reader:
     return sums_as(convolution, reshape(sums, convolution.shape.lens))
 
 
-def _factor(group: Group, value: Instruction) -> Reader:
-    """Reads an operand of a dot. Transposes and batch broadcasts become its indexing map."""
+def contracted(group: Group, value: Instruction) -> tuple[ir.Value, list[int]]:
+    """A tensor, and for each of its axes the value's: transposes and batch broadcasts cost nothing."""
     axes: list[int | None] = list(range(value.shape.rank))
     while value not in group.readers and isinstance(value.op, Transpose | MultiBroadcast):
         source = value.inputs[0].shape
@@ -85,10 +85,14 @@ def _factor(group: Group, value: Instruction) -> Reader:
             axes = narrowed
         value = value.inputs[0]
     lens = [n for n, axis in zip(value.shape.lens, axes, strict=True) if axis is not None]
-    stored = reshape(_operand(group, value), lens)
+    return reshape(_operand(group, value), lens), [axis for axis in axes if axis is not None]
+
+
+def _factor(group: Group, value: Instruction) -> Reader:
+    stored, axes = contracted(group, value)
 
     def read(loops: Loops, index: Index) -> Number:
-        element = loops.operand(stored, tuple(index[axis] for axis in axes if axis is not None))
+        element = loops.operand(stored, tuple(index[axis] for axis in axes))
         return _widened(element, value.shape.dtype, group.device)
 
     return read

@@ -20,20 +20,22 @@ from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Contraction, Convolution, Dot
 from dotfuse.dialects.ops.movement import Scatter
 from dotfuse.dialects.ops.nested import GetTupleElem
+from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import ArgExtreme, PrefixScanSum, Reduce, TopK
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.dialects.shape import Shape
 from dotfuse.lowering import registry
-from dotfuse.lowering.portable import contractions, reductions, sequential, tosa
+from dotfuse.lowering.portable import attention, contractions, reductions, sequential, tosa
 from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred
 from dotfuse.lowering.tensors import empty_like, location_of, parts_of, reshape
 from dotfuse.lowering.types import tensor_type
-from dotfuse.lowering.weights import dense_attribute
+from dotfuse.lowering.weights import dense
 
 ROOTS: dict[type[Operator], Callable[[Group, Instruction], Reader | list[Reader]]] = {
     Dot: contractions.lower_dot,
     Convolution: contractions.lower_convolution,
+    Attention: attention.lower_attention,
     Reduce: reductions.lower_reduce,
     ArgExtreme: reductions.lower_arg_extreme,
     Pooling: reductions.lower_pooling,
@@ -45,7 +47,7 @@ ROOTS: dict[type[Operator], Callable[[Group, Instruction], Reader | list[Reader]
 
 def emit_function(name: str, module: Module, device: Device) -> ir.OpView:
     """A `func.func` at the insertion point, taking the module's parameters as inputs bind them."""
-    module = _simplified(module)
+    module = _simplified(module, device)
     inputs = [tensor_type(parameter.shape) for parameter in module.bound_parameters]
     function = func.FuncOp(name, (inputs, list(map(tensor_type, module.get_output_shapes()))))
     with ir.InsertionPoint(function.add_entry_block()):
@@ -96,7 +98,7 @@ class _Body:
             said = tosa.elementwise(group, value) if self.is_chain else None
             return None if said is None else Held(said, dtype)
         if isinstance(value.op, Literal):
-            return Held(arith.ConstantOp(dense_attribute(value.op.value), None).result, dtype)
+            return Held(arith.ConstantOp(dense(value.op.value), None).result, dtype)
         if isinstance(value.op, Reshape):
             return self._reshape(value)
         if (custom := registry.lowering_of(value.op)) is not None:
@@ -111,11 +113,13 @@ class _Body:
         (x,), group = value.inputs, self.group
         held = group.readers.get(x)
         if not isinstance(held, Held):
-            held = Held(group.operand(x) if self.reduces else group.tensor(x), x.shape.dtype)
+            dtype = x.shape.dtype
+            source = group.operand(x) if self.reduces else group.part(x, dtype) or group.tensor(x)
+            held = Held(source, dtype)
         return Held(reshape(held.tensor, value.shape.lens), held.dtype)
 
 
-def _simplified(module: Module) -> Module:
+def _simplified(module: Module, device: Device) -> Module:
     """A copy with composites expanded, tuple results unpacked and an explicit `@return`."""
     simple = Module(module.name)
     build = Builder(simple)
@@ -124,7 +128,9 @@ def _simplified(module: Module) -> Module:
     simple.add_return(
         [part for x in results for part in (build.unpack(x) if x.shape.is_tuple else [x])]
     )
-    while composites := [found for found in simple if isinstance(found.op, Composite)]:
+    while composites := [
+        x for x in simple if isinstance(x.op, Composite) and not attention.is_one_op(x, device)
+    ]:
         for found in composites:
             assert isinstance(found.op, Composite)
             expansion = found.op.expand(Builder(simple, found, found.origin), *found.inputs)

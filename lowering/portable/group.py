@@ -25,7 +25,7 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.conversions import from_storage
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.portable.loops import START, Index, Loops, position_at
-from dotfuse.lowering.tensors import empty, location_of
+from dotfuse.lowering.tensors import block, empty, location_of, reshape
 from dotfuse.lowering.types import storage_type
 
 Reader: TypeAlias = Callable[[Loops, Index], Number]
@@ -63,7 +63,24 @@ class Group:
     def operand(self, value: Instruction, dtype: DType | None = None) -> ir.Value:
         """Like `tensor`, for an op that reads it other than element by element."""
         dtype = dtype or value.shape.dtype
-        return self.existing_tensor(value, dtype) or self.apart(self.tensor(value, dtype))
+        return self.part(value, dtype) or self.apart(self.tensor(value, dtype))
+
+    def part(self, value: Instruction, dtype: DType) -> ir.Value | None:
+        """The value as a block of an existing tensor, which takes no copy, if it is one."""
+        views = []
+        while value not in self.readers and isinstance(value.op, Reshape | Slice):
+            views.append(value)
+            value = value.inputs[0]
+        found = self.existing_tensor(value, dtype)
+        for view in reversed(views) if found else ():
+            if not isinstance(view.op, Slice):
+                found = reshape(found, view.shape.lens)
+                continue
+            ranges = view.op.ranges(view.inputs[0].shape)
+            if any(kept.step != 1 for kept in ranges):
+                return None
+            found = block(found, [kept.start for kept in ranges], view.shape.lens)
+        return found
 
     def apart(self, computed: ir.Value) -> ir.Value:
         """Keeps a tensor out of the dispatch that reads it, on Vulkan.

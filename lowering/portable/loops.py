@@ -10,8 +10,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
 from dotfuse.lowering.number import Number
-from dotfuse.lowering.tensors import empty, filled, lens_of
-from dotfuse.lowering.types import tensor_of
+from dotfuse.lowering.tensors import block, empty, filled, lens_of
 
 
 @dataclass(frozen=True)
@@ -135,11 +134,8 @@ class Loops:
             return tensor.extract(source, [self.value_of(position) for position in index])
         sizes = tuple(1 if at.loop is None else self.lens[at.loop] for at in index)
         if sizes != lens_of(source):
-            part, offsets = tensor_of(sizes, source.type.element_type), [at.offset for at in index]
             with self.outside:
-                source = tensor.extract_slice(
-                    part, source, [], [], [], offsets, sizes, [1] * len(sizes)
-                )
+                source = block(source, [position.offset for position in index], sizes)
         return self.operand(source, tuple(Position(position.terms) for position in index))
 
     def _finish(

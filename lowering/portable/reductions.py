@@ -60,9 +60,7 @@ def lower_reduce(group: Group, reduction: Instruction) -> Reader:
         nothing = math.nan if op.kind == "mean" and dtype.is_float else identity_of(op.kind, dtype)
         return lambda loops, index: Number(scalar.constant(nothing, dtype))
     identity = identity_of(op.kind, dtype)
-    totals = sums_as(
-        reduction, _fold(group, group.reader(x), x.shape.lens, axes, op.kind, identity)
-    )
+    totals = sums_as(reduction, fold(group, group.reader(x), x.shape.lens, axes, op.kind, identity))
 
     def read(loops: Loops, index: Index) -> Number:
         total = totals(loops, _without(index, axes))
@@ -79,9 +77,7 @@ def lower_arg_extreme(group: Group, search: Instruction) -> Reader:
     assert isinstance(op, ArgExtreme)
     axis = x.shape.axis(op.axis)
     read, extreme = group.reader(x), op.name.removeprefix("arg")
-    extremes = _fold(
-        group, read, x.shape.lens, [axis], extreme, identity_of(extreme, x.shape.dtype)
-    )
+    extremes = fold(group, read, x.shape.lens, [axis], extreme, identity_of(extreme, x.shape.dtype))
     kind, missing = ("max", -1) if op.select_last_index else ("min", x.shape.lens[axis])
 
     def place_if_extreme(loops: Loops, index: Index) -> Number:
@@ -90,7 +86,7 @@ def lower_arg_extreme(group: Group, search: Instruction) -> Reader:
         found = found | element.is_nan() if element.is_float else found
         return loops.number_of(index[axis]).where(~found, missing)
 
-    places = Held(_fold(group, place_if_extreme, x.shape.lens, [axis], kind, missing), DType.I32)
+    places = Held(fold(group, place_if_extreme, x.shape.lens, [axis], kind, missing), DType.I32)
     return lambda loops, index: places(loops, _without(index, [axis])).to_integer(64)
 
 
@@ -128,7 +124,7 @@ def lower_pooling(group: Group, pooling: Instruction) -> Reader:
     return average
 
 
-def _fold(
+def fold(
     group: Group, read: Reader, lens: Sequence[int], axes: Sequence[int], kind: str, nothing: float
 ) -> ir.Value:
     """A long reduction goes in stages: one thread would be slow, and its f32 sum inexact."""

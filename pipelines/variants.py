@@ -1,0 +1,68 @@
+"""Choosing among several architectures in one file.
+
+IREE tells variants apart only by their format, which all ROCm architectures share, so it would
+load the first on any card. Here each gets a condition, which asks the program that loads the file.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, hal, util
+
+from dotfuse.pipelines.iree import write_module
+from dotfuse.pipelines.iree_faults import nested_ops
+
+QUESTION = "dotfuse.architecture"
+"""An optional import that gives a position in the signature's devices. Without it that is 0."""
+_DEFAULT = "first_architecture"
+
+
+def add_conditions(source: Path, target: Path) -> Path:
+    """Edits the bytecode of IREE's phase `executable-sources`."""
+    with ir.Context(), ir.Location.unknown():
+        module = ir.Module.parse(source.read_bytes())
+        for op in module.body.operations:
+            if op.operation.name == "hal.executable":
+                *variants, _ = op.regions[0].blocks[0].operations
+                for position, variant in enumerate(variants):
+                    with ir.InsertionPoint.at_block_begin(variant.regions[0].blocks[0]):
+                        _emit_condition(position)
+        return write_module(module, target)
+
+
+def answer_conditions(source: Path, target: Path) -> Path:
+    """Edits the bytecode of the phase `hal`, where the conditions can reach an import."""
+    with ir.Context(), ir.Location.unknown():
+        module = ir.Module.parse(source.read_bytes())
+        number = ir.IntegerType.get_signless(32)
+        for op in nested_ops(module):
+            if op.name == "hal.device.query" and op.attributes["category"].value == QUESTION:
+                with ir.InsertionPoint(op):
+                    position = arith.constant(number, int(op.attributes["key"].value))
+                    answer = util.call([number], QUESTION, [])
+                    chosen = arith.cmpi(arith.CmpIPredicate.eq, answer, position)
+                op.results[1].replace_all_uses_with(chosen)
+                op.erase()
+        with ir.InsertionPoint.at_block_begin(module.body):
+            _declare_question()
+        return write_module(module, target)
+
+
+def _emit_condition(position: int) -> None:
+    device, flag = ir.Type.parse("!hal.device"), ir.IntegerType.get_signless(1)
+    condition = hal.ExecutableConditionOp(ir.TypeAttr.get(ir.FunctionType.get([device], [flag])))
+    with ir.InsertionPoint(body := condition.regions[0].blocks.append(device)):
+        query = hal.DeviceQueryOp(flag, flag, body.arguments[0], QUESTION, str(position))
+        hal.return_([query.results[1]])
+
+
+def _declare_question() -> None:
+    number = ir.IntegerType.get_signless(32)
+    kind = ir.TypeAttr.get(ir.FunctionType.get([], [number]))
+    question = util.FuncOp(QUESTION, kind, sym_visibility="private")
+    question.attributes["vm.fallback"] = ir.FlatSymbolRefAttr.get(_DEFAULT)
+    default = util.FuncOp(_DEFAULT, kind, sym_visibility="private")
+    with ir.InsertionPoint(default.regions[0].blocks.append()):
+        util.return_([arith.constant(number, 0)])

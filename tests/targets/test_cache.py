@@ -1,0 +1,132 @@
+"""The cache, and the reproducible builds that it relies on."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+import dotfuse as df
+from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.pipelines.cache import Cache, cache_key
+
+CPU = ARCHITECTURES["x86-64-v3"]
+
+
+def scaled(weight=2, length=3, op="mul"):
+    return df.parse_text(f"""
+        x = @param:x -> f32[{length}]
+        w = @literal{{{weight}}} -> f32[{length}]
+        y = {op}(x, w)
+        @return(y)""")
+
+
+def compiles(cache):
+    """Whether IREE had to run. The result is right either way."""
+    phases = []
+    executable = df.compile(scaled(), "cpu", cache=cache, progress=phases.append)
+    assert executable.run({"x": [1, 2, 3]})[0].tolist() == [2, 4, 6]
+    return "generating code" in phases
+
+
+def put(cache, letter, size):
+    return cache.add(letter * 64, lambda path: path.write_bytes(bytes(size)), lambda path: True)
+
+
+def holds(cache, letter):
+    return bool(cache.find(letter * 64, lambda path: True))
+
+
+def test_a_second_compile_is_found_and_a_damaged_entry_is_rebuilt(tmp_path):
+    cache = Cache(tmp_path)
+    with ThreadPoolExecutor() as pool:
+        assert any(pool.map(compiles, [cache, cache]))
+    assert not compiles(cache)
+    (file,) = tmp_path.glob("*/model.vmfb")
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.unlink()
+    file.write_bytes(content)
+    assert compiles(cache)
+    assert not compiles(cache)
+
+
+def test_a_size_of_zero_turns_it_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOTFUSE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("DOTFUSE_CACHE_MB", "0")
+    assert compiles(True)
+    assert not list(tmp_path.iterdir())
+    monkeypatch.setenv("DOTFUSE_CACHE_MB", "lots")
+    with pytest.raises(df.InputError, match="DOTFUSE_CACHE_MB"):
+        Cache.default()
+
+
+def test_the_key_follows_all_that_a_build_depends_on():
+    keys = [
+        cache_key([scaled()], [CPU], [False, {}]),
+        cache_key([scaled(weight=3)], [CPU], [False, {}]),
+        cache_key([scaled(length=4)], [CPU], [False, {}]),
+        cache_key([scaled(op="add")], [CPU], [False, {}]),
+        cache_key([scaled(), scaled(length=4)], [CPU], [False, {}]),
+        cache_key([scaled()], [replace(CPU, features=frozenset({"sse2"}))], [False, {}]),
+        cache_key([scaled()], [CPU], [True, {}]),
+        cache_key([scaled()], [CPU], [False, {"dot": {"rows": 4}}]),
+    ]
+    assert len(set(keys)) == len(keys)
+    assert keys[0] == cache_key([scaled()], [CPU], [False, {}])
+
+
+def test_a_users_operator_is_never_cached():
+    @dataclass(frozen=True)
+    class Changing(df.Operator, name="changing"):
+        def infer(self):
+            return df.Shape("f32")
+
+    program = df.Program()
+    program.get_main_module().add_instruction(Changing())
+    assert cache_key([program], [CPU], None) is None
+
+
+def test_the_entry_used_longest_ago_goes_first(tmp_path):
+    cache = Cache(tmp_path, limit=2500)
+    for age, letter in enumerate("ab"):
+        put(cache, letter, 1000)
+        os.utime(tmp_path / (letter * 64), (age, age))
+    assert holds(cache, "a")
+    assert put(cache, "c", 1000) and put(cache, "d", 5000)
+    assert [holds(cache, letter) for letter in "abcd"] == [True, False, True, False]
+    assert 2000 <= cache.size() <= 2500
+
+
+def test_clearing_removes_only_entries(tmp_path):
+    put(cache := Cache(tmp_path), "a", 10)
+    (other := tmp_path / "photos").mkdir()
+    cache.clear()
+    assert list(tmp_path.iterdir()) == [other]
+
+
+def test_an_interrupted_build_leaves_no_entry(tmp_path):
+    def write(path):
+        path.write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Cache(tmp_path).add("a" * 64, write, print)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_cannot_be_written_does_not_stop_a_build(tmp_path):
+    (tmp_path / "file").touch()
+    assert put(Cache(tmp_path / "file" / "cache"), "a", 10)
+
+
+@pytest.mark.parametrize("arch", ["x86-64-v3", "ampere", "gfx942", "sm_80"])
+def test_builds_are_reproducible(arch, tmp_path):
+    program = df.Program()
+    build = df.Builder(main := program.get_main_module())
+    x = main.add_parameter("x", df.Shape("f32", (8, 8)))
+    build("prefix_scan_sum", build("exp", build("dot", x, build.literal(np.tri(8, dtype="f4")))))
+    for name in "ab":
+        df.compile(program, arch=arch, cache=False).save(tmp_path / name)
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
