@@ -8,6 +8,7 @@ from dotfuse.pipelines.passes.cleanup import DeadCodeElimination, EliminateCommo
 from dotfuse.pipelines.passes.convolutions import fold_into_convolutions, widen_thin_convolutions
 from dotfuse.pipelines.passes.dots import MergeDots, collapse_dots
 from dotfuse.pipelines.passes.expand_composites import expand_composites
+from dotfuse.pipelines.passes.fp_to_double import FpToDouble
 from dotfuse.pipelines.passes.fusion.pointwise import FusePointwise
 from dotfuse.pipelines.passes.fusion.reduce import FuseReduce
 from dotfuse.pipelines.passes.fusion.remaining import WrapRemaining
@@ -34,6 +35,7 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     sink_reshapes,
     MergeDots,
     narrow_storage,
+    FpToDouble,
     FusePointwise,
     FuseMlir,
     WrapRoots,

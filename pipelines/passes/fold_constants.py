@@ -27,7 +27,7 @@ MAX_FOLDED_ELEMENTS = 1 << 22
 """A fold may read or make this many elements, or as many as its literals already hold."""
 MAX_FOLDED_PRODUCTS = 1 << 30
 
-_COMPUTING = (
+COMPUTING = (
     *(Elementwise, Contraction, Pooling, Concat, Pad, Gather, Scatter),
     *(Reduce, ArgExtreme, PrefixScanSum, TopK),
 )
@@ -85,7 +85,7 @@ def fold_view(root: Instruction, build: Builder) -> Replacement:
     return None if array is None else build.literal(root.op.compute(array))
 
 
-@rule(*_COMPUTING)
+@rule(*COMPUTING)
 def fold_computation(root: Instruction, build: Builder) -> Replacement:
     """f(constants) -> a literal. Quantized weights stay quantized."""
     if not all(map(is_constant, root.inputs)) or _is_too_large(root):

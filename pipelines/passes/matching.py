@@ -123,6 +123,22 @@ def reshape_groups(before: Sequence[int], after: Sequence[int]) -> list[tuple[ra
     return groups
 
 
+def varying_axes(chain: Sequence[Instruction]) -> set[int]:
+    """The axes along which the result of a `view_chain` may vary."""
+    axes = set(range(chain[-1].shape.rank))
+    for view in reversed(chain[:-1]):
+        before, after = view.inputs[0].shape.lens, view.shape.lens
+        axes = {axis for axis in axes if before[axis] > 1}
+        if isinstance(view.op, Transpose):
+            axes = set(map(view.op.permutation.index, axes))
+        elif isinstance(view.op, Reshape):
+            groups = reshape_groups(before, after)
+            axes = {axis for taken, given in groups if axes.intersection(taken) for axis in given}
+        else:
+            axes = {axis + len(after) - len(before) for axis in axes}
+    return {axis for axis in axes if chain[0].shape.lens[axis] > 1}
+
+
 def strides_through(chain: Sequence[Instruction]) -> tuple[int, ...] | None:
     """The strides with which a `view_chain` reads its packed source, if strides can say it."""
     strides: tuple[int, ...] | None = standard_strides(chain[-1].shape.lens)

@@ -18,7 +18,7 @@ from dotfuse.pipelines.passes.matching import (
     number_of,
     replay,
     source_of,
-    strides_through,
+    varying_axes,
     view_chain,
 )
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rebuild, rule
@@ -62,12 +62,8 @@ class _Operand:
         return operand if all(map(operand._factors_out, source.inputs[1:])) else None
 
     def _factors_out(self, parameter: Instruction) -> bool:
-        if source_of(parameter).shape.elements == 1:
-            return True
-        strides = strides_through([*self.views, *view_chain(parameter)])
-        lens = self.product.inputs[self.position].shape.lens
-        axes = summed_axes(self.product, self.position)
-        return strides is not None and all(lens[i] == 1 or not strides[i] for i in axes)
+        varying = varying_axes([*self.views, *view_chain(parameter)])
+        return varying.isdisjoint(summed_axes(self.product, self.position))
 
     @property
     def dtype(self) -> DType:

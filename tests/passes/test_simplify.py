@@ -5,6 +5,7 @@ import pytest
 
 from dotfuse import Builder, CompilerError, Program, Shape
 from dotfuse.dialects.text.parser import parse_text
+from dotfuse.pipelines.passes import PASSES
 from dotfuse.pipelines.passes.rewrite import Rewrite, rule
 from dotfuse.pipelines.pipeline import optimization_passes
 from tests.passes.support import (
@@ -211,3 +212,20 @@ def test_a_constant_condition_chooses_its_branch():
 )
 def test_no_kernel_sees_an_empty_tensor(line):
     assert roots(fused(program(f"e = @param:e -> f32[2,0,4]; {line}"))) in ([], ["pointwise"])
+
+
+def test_fp_to_double_rounds_only_the_results():
+    found = parse_text(
+        """
+        x = @param:x -> f32[2]
+        big = @literal{1e10, 1e12} -> f32[2]
+        s = add(x, big)
+        h = convert[target_type=f16](s)
+        w = convert[target_type=f32](h)
+        d = sub(w, big)
+        t = topk[k=2](d)
+        y = get_tuple_elem(t)"""
+    )
+    found.apply([PASSES["fp_to_double"]()])
+    (result,) = found.eval({"x": np.float32([1, 2])})
+    assert result.dtype == np.float32 and result.tolist() == [2, 1]

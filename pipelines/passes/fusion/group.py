@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 from dotfuse.pipelines.passes.fusion.traits import (
@@ -140,6 +141,8 @@ class Group:
         while pending:
             value = heapq.heappop(pending)[1]
             shared = value.user_count > sum(r not in self.copies for r in readers[value])
+            if shared and _is_copied_anyway(value):
+                continue
             free = isinstance(value.op, VIEWS) or is_scalar_literal(value)
             if not free and not (allows(value, paths[value]) and _is_cheap(value, paths[value])):
                 continue
@@ -173,6 +176,14 @@ def _is_cheap(value: Instruction, paths: set[Path]) -> bool:
         for path in paths
     )
     return reads <= max(_FEW_ELEMENTS, 4 * value.shape.elements)
+
+
+def _is_copied_anyway(value: Instruction) -> bool:
+    """Whether this is a transpose that some root cannot read in place."""
+    return isinstance(value.op, Transpose) and any(
+        isinstance(user.op, (MlirOp, *ROOTS)) and not _reads_through(user, value)
+        for user in value.users
+    )
 
 
 def _computes_inputs(reader: Instruction) -> bool:
