@@ -20,6 +20,11 @@ from dotfuse.dialects.onnx.node import Node, Value
 
 NEWEST_OPSET = 29
 MICROSOFT = "com.microsoft"
+RANDOM = frozenset(
+    {"Bernoulli", "Multinomial"}
+    | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
+)
+"""Refused, since a compiled program is a function of its inputs."""
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -134,19 +139,14 @@ def supported_operators() -> list[OperatorSupport]:
         key = (old.domain, old.name)
         first[key] = min(old.since_version, first.get(key, old.since_version))
     rows = []
-    for domain, name in sorted({*_CONVERTERS, *(key for key in first if not key[0])}):
+    standard = (key for key in first if key[0] in ("", "ai.onnx.preview"))
+    for domain, name in sorted({*_CONVERTERS, *standard}):
         since, schema = first.get((domain, name), 1), find_schema(domain, name, NEWEST_OPSET)
         if versions := _CONVERTERS.get((domain, name)):
             usable, note, since = True, versions[0].note, max(since, versions[-1].since)
         else:
             usable = schema is not None and has_body(schema) and name not in RANDOM
             note = "by its ONNX function body" if usable else ""
-        rows.append(OperatorSupport(domain or "ai.onnx", name, since, usable, note))
+        if since <= NEWEST_OPSET:
+            rows.append(OperatorSupport(domain or "ai.onnx", name, since, usable, note))
     return rows
-
-
-RANDOM = frozenset(
-    {"Bernoulli", "Multinomial"}
-    | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
-)
-"""Refused, since a compiled program is a function of its inputs."""

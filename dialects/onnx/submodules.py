@@ -90,7 +90,10 @@ def repeat(
         for x in emitted:
             supported(count is not None, "stacked outputs need a trip count")
             length = max(node.integer(count or 0, "trip count"), 0)
-            supported(length * x.shape.elements < 2**31, f"it stacks up to {length} results")
+            supported(
+                length * x.shape.elements < 2**31,
+                f"it may stack {length:,} results; give it a smaller trip count",
+            )
             initial.append(node.full([max(length, 1), *x.shape.lens], 0, x.shape.dtype))
             stack = _parameter(body, len(results), initial[-1].shape)
             results.append(body("scatter", stack, body.reshape(counter, [1]), body.unsqueeze(x, 0)))

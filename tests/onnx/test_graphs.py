@@ -124,3 +124,9 @@ def test_a_loop_with_only_a_trip_count_ignores_its_bodys_condition():
         y = Loop (n, "", x) <body = b (i, c, v) => (d, w) {
             d = Identity (stop)  w = Add (v, v) }> }""")
     np.testing.assert_array_equal(parse_onnx(model).eval({"x": X, "n": 3})[0], 8 * X)
+
+
+def test_an_open_ended_loop_cannot_stack():
+    text = GRAPHS["loop that stacks and stops early"].replace("{9}", f"{{{2**62}}}")
+    with pytest.raises(UnsupportedError, match="give it a smaller trip count"):
+        parse_onnx(text_model(f"g {text.replace('[2,3]', '[20,30]')}"))

@@ -71,11 +71,11 @@ def test_an_input_that_decides_a_shape_must_be_fixed():
 def test_every_unsupported_node_is_reported_at_once():
     model = text_model(
         """g (float[99] x) => (y) {
-            top = ReduceMax (x)  c = IsNaN (top)
+            ["six"] odd = Cast <to = 14> (x)  top = ReduceMax (x)  c = IsNaN (top)
             ["one"] a = other.Mystery (x)  ["two"] b = RandomUniformLike (a)
             ["three"] d = Relu <novel = 1> (b)  ["four"] e = local.Call (d)
             y = If (c) <then_branch = t () => (p) { ["five"] p = other.Mystery (e) },
-                        else_branch = e () => (q) { ["six"] q = Cast <to = 14> (x) }>
+                        else_branch = e () => (q) { q = Neg (odd) }>
             ["unused"] z = other.Mystery (x) }
         <domain: "local", opset_import: ["": 21]>
         Call (a) => (b) { ["inner"] b = StringSplit (a) }""",
@@ -84,11 +84,11 @@ def test_every_unsupported_node_is_reported_at_once():
     with pytest.raises(UnsupportedError) as raised:
         parse_onnx(model)
     assert str(raised.value).splitlines()[1:] == [
+        "  Cast (opset 21): the element type complex64 is not supported. At 'six'",
         "  other.Mystery (opset 3): the operator is not supported. At 'one', 'five'",
         "  RandomUniformLike (opset 21): random numbers are not supported. At 'two'",
         "  Relu (opset 21): the attribute 'novel' is not supported. At 'three'",
         "  StringSplit (opset 21): the operator is not supported. At 'four/inner'",
-        "  Cast (opset 21): the element type complex64 is not supported. At 'six'",
     ]
 
 

@@ -12,22 +12,22 @@ from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.tensors import element_type
 from dotfuse.dialects.ops.reductions import Reduce
 
-_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Neg Not"
-UNARY = {
+_SAME_NAME = (
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Neg Not Relu Sigmoid "
+    "Sign Sin Sinh Sqrt Tan Tanh"
+)
+_UNARY = {
     **{name: name.lower() for name in _SAME_NAME.split()},
-    **{name: name.lower() for name in ("Relu", "Sigmoid", "Sign", "Sin", "Sinh", "Sqrt", "Tan")},
-    "Tanh": "tanh",
     "BitwiseNot": "bitwise_not",
     "Reciprocal": "recip",
     "Round": "nearbyint",
 }
-BINARY = {
+_BINARY = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Equal", "Greater", "Less")},
     **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor")},
     **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor")},
-    "PRelu": "prelu",
 }
-VARIADIC = {"Max": "max", "Min": "min", "Sum": "add"}
+_VARIADIC = {"Max": "max", "Min": "min", "Sum": "add"}
 
 
 def _unary(op: str, node: Node, x: Tensor) -> Tensor:
@@ -42,10 +42,10 @@ def _variadic(op: str, node: Node, first: Tensor, *rest: Tensor) -> Tensor:
     return node.fold(op, [first, *rest])
 
 
-for _table, _rule in ((UNARY, _unary), (BINARY, _binary), (VARIADIC, _variadic)):
+for _table, _rule in ((_UNARY, _unary), (_BINARY, _binary), (_VARIADIC, _variadic)):
     for _name, _op in _table.items():
-        # Before opset 7, binary operators and PRelu broadcast by other rules.
-        converter(_name, since=7 if _name == "PRelu" else 1)(partial(_rule, _op))
+        converter(_name)(partial(_rule, _op))
+converter("PRelu", since=7)(partial(_binary, "prelu"))  # Earlier, the slope is one a channel.
 
 
 @converter("Mean", widen=True)
@@ -126,6 +126,7 @@ def log_sum_exp(node: Node, x: Tensor, axes: Ints) -> Tensor:
 
 @converter("Log")
 def log(node: Node, x: Tensor) -> Tensor:
+    """log(sum(exp(x))), as in a spelled-out log-softmax, takes the form that keeps its digits."""
     match x:
         case Instruction(Reduce(name="reduce_sum", axes=axes), [Instruction(op, [powers])]) if (
             op.name == "exp"
@@ -185,9 +186,7 @@ def cast_like(
 @converter("BitCast")
 def bit_cast(node: Node, x: Tensor, *, to: int) -> Tensor:
     dtype = element_type(to)
-    if DType.BOOL in (dtype, x.shape.dtype) and dtype.size == x.shape.dtype.size:
-        byte = node.convert(x, DType.U8) if dtype is not DType.BOOL else x
-        return node.convert(x, dtype) if byte is x else node("bit_cast", byte, target_type=dtype)
-    if {dtype, x.shape.dtype} <= {DType.I4, DType.U4}:
+    types = {dtype, x.shape.dtype}
+    if types <= {DType.I4, DType.U4} or types <= {DType.BOOL, DType.I8, DType.U8}:
         return node.convert(x, dtype)
     return node("bit_cast", x, target_type=dtype)

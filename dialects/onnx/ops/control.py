@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import partial
 
 from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.errors import UnsupportedError
+from dotfuse.dialects.onnx.constants import NeedsValuesError
 from dotfuse.dialects.onnx.graph import Subgraph
 from dotfuse.dialects.onnx.node import Bounded, Ints, Node, Tensor, Value, supported
 from dotfuse.dialects.onnx.registry import converter
@@ -40,7 +42,12 @@ def loop(
     rolled = partial(_rolled, node, count, condition, list(state), body)
     if not all(node.constants.could_know(x) for x in (count, condition) if x):
         return tuple(rolled())
-    return tuple(body.attempt(rolled) or _unrolled(node, count, condition, list(state), body))
+    try:
+        return tuple(body.attempt(rolled) or _unrolled(node, count, condition, list(state), body))
+    except NeedsValuesError:
+        raise
+    except UnsupportedError:
+        return tuple(rolled())  # Unrolling was no way out, so the first reason is the one to give.
 
 
 def _rolled(

@@ -42,7 +42,7 @@ def _log_sum_exp(node: Node, x: Tensor, axes: Ints) -> Tensor:
     return log_sum_exp(node, _as_float(node, x), axes)
 
 
-REDUCTIONS: dict[str, _Rule] = {
+_REDUCTIONS: dict[str, _Rule] = {
     **{f"Reduce{kind}": partial(_plain, kind.lower()) for kind in ("Max", "Min", "Mean", "Prod")},
     "ReduceSum": partial(_plain, "sum"),
     "ReduceL1": _l1,
@@ -70,7 +70,7 @@ def _reduction(
     return reduced if keepdims else node.squeeze(reduced, *chosen)
 
 
-for _name, _rule in REDUCTIONS.items():
+for _name, _rule in _REDUCTIONS.items():
     converter(_name)(partial(_reduction, _rule))
 
 

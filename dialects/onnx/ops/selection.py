@@ -126,8 +126,9 @@ def non_max_suppression(
     def step(inner: Node, index: Tensor, state: list[Tensor]) -> Step:
         (alive,) = state
         best = inner("argmax", inner.where(alive, scores, -np.inf), axis=2)
-        found = gather_elements(inner, alive, best, axis=2)
-        best = inner.where(found, best, inner("argmax", inner.convert(alive, DType.I32), axis=2))
+        # If every score left is -inf, that may be a box that is gone, so take the first one left.
+        first_left = inner("argmax", inner.convert(alive, DType.I32), axis=2)
+        best = inner.where(gather_elements(inner, alive, best, axis=2), best, first_left)
         found = inner.reduce("any", alive, [2])
         wanted = inner.broadcast(inner.transpose(best, [0, 2, 1]), [batches, 4, classes])
         chosen = gather_elements(inner, inner.squeeze(edges, 1), wanted, axis=2)
