@@ -41,6 +41,7 @@ from dotfuse.lowering.kernels.units.base import Fragment, Tiling, Unit
 from dotfuse.lowering.kernels.units.cooperative import Cooperative
 from dotfuse.lowering.kernels.units.fma import Fma
 from dotfuse.lowering.kernels.units.nvidia import MmaSync
+from dotfuse.lowering.number import Number
 
 F32 = DType.F32
 _MAX_WIDTH = 256
@@ -221,9 +222,10 @@ class _Attention:
         empty = arith.cmpf(arith.CmpFPredicate.OEQ, raised, scalar.constant(-math.inf, F32))
         shift = arith.select(empty, scalar.constant(0, F32), raised)
         weights = [
-            quick.exp(device, arith.subf(score, vectors.spread(shift, lanes))) for score in scores
+            quick.exp(device, Number(score) - Number(vectors.spread(shift, lanes))).value
+            for score in scores
         ]
-        factor = quick.exp(device, arith.subf(highest, shift))
+        factor = quick.exp(device, Number(highest) - Number(shift)).value
         added = vectors.fold(reduce(arith.addf, weights), arith.addf)
         return weights, factor, raised, math_ops.fma(total, factor, added)
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
+import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, memref, vector
 
@@ -18,6 +20,7 @@ from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.emitter import Kernel, assembly
 from dotfuse.lowering.kernels.index import Index
 from dotfuse.lowering.kernels.views import constant_chain
+from dotfuse.lowering.number import Number
 from dotfuse.lowering.types import storage_type
 
 WORD = 16
@@ -102,6 +105,27 @@ class Buffer:
         return self.subspans[element].result
 
 
+class NibbleBuffer(Buffer):
+    """A constant of a 4-bit type, packed eight to a 32-bit word."""
+
+    def __init__(self, kernel: Kernel, shape: Shape) -> None:
+        super().__init__(kernel, Shape(DType.I32, [-(-shape.elements // 8)]), writable=False)
+
+    def load(self, offset: Index) -> ir.Value:
+        return vectors.by_lane(offset.lanes, lambda lane: self._nibble(offset.at_lane(lane)))
+
+    def _nibble(self, offset: Index) -> ir.Value:
+        kernel, (number, place) = self.kernel, divmod(offset, 8)
+        word = Number(kernel.once((self, number), partial(super().load, number)))
+        shift = Number(kernel.number(place * 4)).to_integer(32)
+        return (word >> shift & 15).to_integer(8).value
+
+    @staticmethod
+    def pack(values: Array) -> Array:
+        nibbles = np.pad(values.astype(np.uint8).reshape(-1) & 15, (0, -values.size % 8))
+        return np.asarray(nibbles[::2] | nibbles[1::2] << 4).view("<i4")
+
+
 @dataclass(frozen=True)
 class Argument:
     """One of the `mlir_op`'s inputs, to be repacked at compile time if `repack` is given."""
@@ -123,10 +147,19 @@ class Bindings:
 
     def input(self, parameter: Instruction) -> Buffer:
         if parameter not in self._inputs:
-            self._inputs[parameter] = Buffer(self.kernel, parameter.shape, writable=False)
-            if self.kernel.starts_early and not self.is_constant(parameter):
-                self._inputs[parameter].keep_coherent()
+            self._inputs[parameter] = self._bind(parameter)
         return self._inputs[parameter]
+
+    def _bind(self, parameter: Instruction) -> Buffer:
+        if parameter in self._constants and parameter.shape.dtype in (DType.I4, DType.U4):
+            self._arguments[parameter] = replace(
+                self._arguments[parameter], repack=NibbleBuffer.pack
+            )
+            return NibbleBuffer(self.kernel, parameter.shape)
+        buffer = Buffer(self.kernel, parameter.shape, writable=False)
+        if self.kernel.starts_early and not self.is_constant(parameter):
+            buffer.keep_coherent()
+        return buffer
 
     def is_constant(self, parameter: Instruction) -> bool:
         return parameter in self._constants or parameter in self._repacked.values()

@@ -60,11 +60,8 @@ def cycles(plan: Plan) -> float:
     load = (tiling.m + tiling.n) * tiling.k * size / 1024 * rates.load
     reloaded = (tiling.m * tiling.groups_n + tiling.n * tiling.groups_m) * tiling.k * size
     busy = (product**3 + load**3 + (reloaded / 1024 * rates.reload) ** 3) ** (1 / 3)
-    ahead = (
-        max(1, tiling.stages - 1 - plan.unit.lag(tiling))
-        if copies_asynchronously(plan.device)
-        else 1
-    )
+    background = plan.unit.background(tiling)
+    ahead = max(1, tiling.stages - 1 - (background.lag if background else 0))
     step = max(together * busy, busy + rates.step, rates.latency / ahead + rates.step)
     per_result = (
         rates.result * tiling.groups_k + 10 * problem.epilogue_ops + 40 * problem.epilogue_bytes

@@ -19,7 +19,7 @@ from dotfuse.dialects.operator import Operator, make_op
 from dotfuse.dialects.ops.elementwise import Convert, Elementwise
 from dotfuse.dialects.ops.movement import Concat, Gather, Pad
 from dotfuse.lowering import scalar
-from dotfuse.lowering.kernels import serial, vectors, views
+from dotfuse.lowering.kernels import quick, serial, vectors, views
 from dotfuse.lowering.kernels.buffers import Bindings
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.index import (
@@ -32,6 +32,7 @@ from dotfuse.lowering.kernels.index import (
     lanes_of,
     unflatten,
 )
+from dotfuse.lowering.number import Number
 from dotfuse.lowering.types import register_type
 
 
@@ -44,6 +45,7 @@ class Elements:
         self.kernel = bindings.kernel
         self.supplied: set[Instruction] = set()
         """Values that the kernel computes cooperatively, and hands over through `supply`."""
+        self._tolerant = set() if self.kernel.on_cpu else quick.tolerant_values(module)
         self._sources: dict[tuple[Instruction, Coordinates], Coordinates] = {}
 
     def value(self, instruction: Instruction, at: Coordinates) -> ir.Value:
@@ -74,9 +76,7 @@ class Elements:
                 [Guard(g.index.at_lane(lane), g.extent) for g in conditions]
             ),
         )
-        lanes = max(lanes, vectors.lanes_in(inside))
-        choices = (keep, inside, scalar.constant(fill, dtype))
-        return arith.select(*(vectors.spread(choice, lanes) for choice in choices))
+        return arith.select(*vectors.spread_together([keep, inside, scalar.constant(fill, dtype)]))
 
     def apply(self, op: Operator | str, dtype: DType, *operands: ir.Value) -> ir.Value:
         """An elementwise operator on operands of one type, giving that type."""
@@ -152,6 +152,9 @@ class Elements:
                 )
             case Elementwise():
                 operands = [self.value(value, at) for value in inputs]
+                if instruction in self._tolerant and op.name in quick.FUNCTIONS:
+                    numbers = map(Number, vectors.spread_together(operands))
+                    return quick.FUNCTIONS[op.name](self.kernel.device, *numbers).value
                 return self._elementwise(op, operands, [x.shape.dtype for x in inputs], shape.dtype)
             case Pad():
                 return self.value_or(inputs[0], views.read_by(instruction, at), op.value)
@@ -164,8 +167,7 @@ class Elements:
     def _elementwise(
         self, op: Operator, operands: Sequence[ir.Value], types: list[DType], result: DType
     ) -> ir.Value:
-        lanes = max(map(vectors.lanes_in, operands))
-        return scalar.emit(op, [vectors.spread(x, lanes) for x in operands], types, result)
+        return scalar.emit(op, vectors.spread_together(operands), types, result)
 
     def _concat(self, concat: Instruction, axis: int, at: Coordinates) -> ir.Value:
         lanes, parts = lanes_of(at), concat.inputs

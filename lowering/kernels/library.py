@@ -46,7 +46,8 @@ class KernelLibrary:
     ) -> list[ir.Value] | None:
         """Emits a call of the kernel at the insertion point, or nothing if there is no kernel."""
         (module,) = mlir_op.modules
-        key = structure_key(module), tuple(value.literal is None for value in mlir_op.inputs)
+        variables = tuple(value.literal is None for value in mlir_op.inputs)
+        key = structure_key(module), variables, module.name if module.name in self._tuning else None
         if key not in self._entries:
             self._entries[key] = self._generate(mlir_op)
         entry = self._entries[key]

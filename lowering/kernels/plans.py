@@ -19,6 +19,7 @@ from dotfuse.lowering.kernels.shared import Layout
 from dotfuse.lowering.kernels.staging import copies_asynchronously
 from dotfuse.lowering.kernels.units import UNITS
 from dotfuse.lowering.kernels.units.base import Fragment, Tiling, Unit
+from dotfuse.lowering.kernels.views import Chain
 
 _MAX_SUMS = 128
 """Accumulator registers in one thread."""
@@ -38,9 +39,9 @@ class Problem:
     b: DType
     a_runs: str
     b_runs: str
-    """Along which axes whole words can be copied: `k` the depth, `r` the rows."""
+    """Along which axes whole words are cheap to load: `k` the depth, `r` the rows."""
     windowed: bool
-    """Whether A is read through a convolution's windows."""
+    """Whether A is read through windows that reach into padding."""
     epilogue_bytes: int
     """What the epilogue reads and writes for each element."""
     epilogue_ops: int
@@ -65,7 +66,7 @@ class Problem:
             b.dtype,
             _runs(a, constants),
             _runs(b, constants),
-            windowed=a.depth > a.value.shape.lens[-1] // a.batch and bool(a.padded_axes),
+            windowed=bool(a.padded_axes),
             epilogue_bytes=sum(x.shape.dtype.size for x in moved),
             epilogue_ops=sum(_cost_of(found) for found in after - {root}),
         )
@@ -76,13 +77,15 @@ class Problem:
         return (
             f"{'windows' if self.windowed else 'dot'} {self.batch}x{self.m}x{self.n}x{self.k} "
             f"{self.a}:{self.a_runs or '-'} {self.b}:{self.b_runs or '-'} "
-            f"epilogue {self.epilogue_bytes}B {self.epilogue_ops}ops"
+            f"epilogue {self.epilogue_bytes}B"
         )
 
 
 def _runs(operand: Operand, constants: Collection[Instruction]) -> str:
     if operand.is_constant(constants):
         return "kr"
+    if Chain.ending_at(operand.value) is None:
+        return "r" if operand.value.shape.lens[-1] == operand.rows else "k"
     return "k" * operand.is_copyable(along_depth=True) + "r" * operand.is_copyable(
         along_depth=False
     )

@@ -34,7 +34,12 @@ def emit_product(elements: Elements, product: Product, plan: Plan) -> None:
 
     loaders = [loader(product.a, plan.a, first_row), loader(product.b, plan.b, first_column)]
     sums = stream_tiles(
-        loaders, plan.steps, tiling.stages, multiply, unit.zeros(), lag=unit.lag(tiling)
+        loaders,
+        plan.steps,
+        tiling.stages,
+        multiply,
+        unit.zeros(),
+        background=unit.background(tiling),
     )
     destination = Destination(
         elements,

@@ -104,8 +104,9 @@ def pack_pair(low: ir.Value, high: ir.Value, dtype: DType) -> ir.Value:
     )[0]
 
 
-def approximate(instruction: str, x: ir.Value) -> ir.Value:
-    """`ex2` or `rcp` of one f32, by the special function unit: within 2 ulps."""
-    return assembly(f"{instruction}.approx.ftz.f32 $0, $1;", ["=f", "f"], [x], [x.type], pure=True)[
+def float_function(instruction: str, operands: Sequence[ir.Value]) -> ir.Value:
+    """An instruction such as `ex2.approx`, on f32 scalars."""
+    text = f"{instruction}.f32 {registers(0, 1 + len(operands))[1:-1]};"
+    return assembly(text, ["=f", *["f"] * len(operands)], operands, [operands[0].type], pure=True)[
         0
     ]

@@ -1,22 +1,90 @@
-"""Functions of f32 by a GPU's special function unit: a few ulps off, and several times as fast."""
+"""Functions of f32 by a GPU's special function unit: a few ulps off, and several times as fast.
+
+They serve where the value goes on, through continuous operators only, to be rounded to 16 bits.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
 
+from dotfuse.dialects.builtins import Return
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
-from dotfuse.lowering import scalar
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Module
 from dotfuse.lowering.kernels import ptx, vectors
+from dotfuse.lowering.number import Number
+
+_CONTINUOUS = {
+    *("add", "sub", "mul", "div", "neg", "abs", "min", "max", "clip", "relu", "leaky_relu"),
+    *("exp", "erf", "tanh", "sigmoid", "recip", "convert", "reduce_sum", "reduce_mean"),
+    *("transpose", "reshape", "multibroadcast", "slice"),
+}
+# log2(erfc(t)) / t on [0, 4], fitted so that erf is within 7e-7.
+_LOG_ERFC = [-1.627904, -0.9184308, -0.14879905, 0.029679695, -0.0029646448]
 
 
-def exp(device: Device, x: ir.Value) -> ir.Value:
-    if device.api == "vulkan":
-        # IREE would replace math.exp by a polynomial.
-        return ir.Operation.create("spirv.GL.Exp", [x.type], [x]).result
-    lanes = vectors.lanes_in(x)
-    power = arith.mulf(x, vectors.spread(scalar.constant(math.log2(math.e), DType.F32), lanes))
-    return vectors.by_lane(lanes, lambda lane: ptx.approximate("ex2", vectors.lane_of(power, lane)))
+def tolerant_values(module: Module) -> set[Instruction]:
+    """The floats in which an error of a few f32 ulps cannot show."""
+    tolerant: set[Instruction] = set()
+    for found in reversed(module):
+        dtype = found.shape.dtype
+        if dtype.is_narrow_float or dtype.value == "f32":
+            rounded = dtype.is_narrow_float
+            if all(
+                rounded
+                if isinstance(user.op, Return)
+                else user in tolerant and user.name in _CONTINUOUS
+                for user in found.users
+            ) and (found.user_count or rounded):
+                tolerant.add(found)
+    return tolerant
+
+
+def exp(device: Device, x: Number) -> Number:
+    return _exp2(device, x * math.log2(math.e))
+
+
+def _exp2(device: Device, x: Number) -> Number:
+    if device.api == "cuda":
+        return _by_lane("ex2.approx.ftz", x)
+    # IREE would replace math.exp by a polynomial.
+    natural = (x * math.log(2)).value
+    return Number(ir.Operation.create("spirv.GL.Exp", [natural.type], [natural]).result)
+
+
+def _divide(device: Device, a: Number, b: Number) -> Number:
+    return _by_lane("div.full", a, b) if device.api == "cuda" else a / b
+
+
+def _sigmoid(device: Device, x: Number) -> Number:
+    denominator = 1 + exp(device, -x)
+    return _by_lane("rcp.approx.ftz", denominator) if device.api == "cuda" else 1 / denominator
+
+
+def _tanh(device: Device, x: Number) -> Number:
+    return (2 * _sigmoid(device, 2 * x) - 1).where(abs(x) < 1 / 128, x)
+
+
+def _erf(device: Device, x: Number) -> Number:
+    size = abs(x).at_most(4)
+    result = (1 - _exp2(device, size * size.polynomial(_LOG_ERFC))).with_sign_of(x)
+    return result.where(size < 1 / 128, x * (2 / math.sqrt(math.pi)))
+
+
+def _by_lane(instruction: str, *operands: Number) -> Number:
+    def scalar(lane: int) -> ir.Value:
+        return ptx.float_function(instruction, [vectors.lane_of(x.value, lane) for x in operands])
+
+    return Number(vectors.by_lane(vectors.lanes_in(operands[0].value), scalar))
+
+
+FUNCTIONS: dict[str, Callable[..., Number]] = {
+    "exp": exp,
+    "div": _divide,
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+    "erf": _erf,
+}

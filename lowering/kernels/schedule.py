@@ -20,10 +20,11 @@ from dotfuse.lowering.kernels.plans import Plan, Problem, plan_with
 from dotfuse.lowering.kernels.problem import Product
 from dotfuse.lowering.kernels.products import emit_product
 from dotfuse.lowering.kernels.rows import emit_rows
+from dotfuse.lowering.kernels.thin import emit_thin, is_thin
 from dotfuse.lowering.kernels.units.base import Tiling
 
 Tuning: TypeAlias = Mapping[str, Mapping[str, Any]]
-"""The fields of a `Tiling`, by `Problem.key`."""
+"""The fields of a `Tiling`, by `Problem.key`, or by the name of one `mlir_op`."""
 
 _FEWEST_TILED_FILTERS = 8
 
@@ -44,8 +45,8 @@ def tiled_product(module: Module) -> Product | None:
     return None if depthwise and product.b.rows < _FEWEST_TILED_FILTERS else product
 
 
-def choose_plan(problem: Problem, device: Device, tuning: Tuning) -> Plan | None:
-    tuned = tuning.get(problem.key)
+def choose_plan(problem: Problem, device: Device, tuning: Tuning, name: str) -> Plan | None:
+    tuned = tuning.get(name) or tuning.get(problem.key)
     plan = plan_with(problem, device, Tiling(**tuned)) if tuned else None
     return plan or next(iter(ranked_plans(problem, device)), None)
 
@@ -59,7 +60,11 @@ def emit_kernel(elements: Elements, constants: Collection[Instruction], tuning: 
         raise Unschedulable("there is no tiled kernel for a CPU")
     if attention is not None:
         emit_attention(elements, attention)
-    elif product and (plan := choose_plan(Problem.of(product, constants), device, tuning)):
+    elif product and is_thin(product):
+        emit_thin(elements, product)
+    elif product and (
+        plan := choose_plan(Problem.of(product, constants), device, tuning, module.name)
+    ):
         emit_product(elements, product, plan)
     elif any(isinstance(found.op, Reduce) for found in module):
         emit_rows(elements)

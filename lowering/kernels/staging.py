@@ -18,6 +18,7 @@ from dotfuse.lowering.kernels.emitter import Values, compute_capability
 from dotfuse.lowering.kernels.index import Guard, Index, guards, lane_index
 from dotfuse.lowering.kernels.problem import Operand
 from dotfuse.lowering.kernels.shared import Layout, Shared, Tile
+from dotfuse.lowering.kernels.units.base import Background
 
 Step: TypeAlias = Callable[[Index, Sequence[Tile], Values], Values]
 
@@ -137,12 +138,11 @@ def stream_tiles(
     carried: Values,
     *,
     first_word: int = 0,
-    lag: int = 0,
+    background: Background | None = None,
 ) -> Values:
     """`carried = consume(step, tiles, carried)` for each step, while later tiles are loading.
 
-    The tiles take `stages` turns in memory from `first_word`. With a `lag` of 1, `consume` may
-    still be reading one step's tiles during the next step.
+    The tiles take `stages` turns in memory from `first_word`.
     """
     kernel = loaders[0].shared.kernel
     stage_words = sum(loader.layout.words for loader in loaders)
@@ -177,16 +177,21 @@ def stream_tiles(
         last = Index(steps - 1)
         return consume(last, tiles(last), kernel.loop(steps - 1, prefetching, carried))
 
-    ahead = steps if steps <= stages else stages - 1 - lag
+    ahead = steps if steps <= stages else stages - 1 - (background.lag if background else 0)
 
     def copying(step: Index, values: Values) -> Values:
         ptx.await_copies(ahead - 1)
         ptx.publish_copies(kernel.device)
         kernel.barrier()
+        if background:
+            values = consume(step, tiles(step), values)
         if ahead < steps:
             with kernel.when(guards(step + ahead, steps)):
                 begin((step + ahead).confined(steps), loaders)
         ptx.commit_copies()
+        if background:
+            background.wait()
+            return values
         return consume(step, tiles(step), values)
 
     early = [loader for loader in loaders if kernel.starts_early and loader.is_constant]

@@ -24,6 +24,11 @@ def spread(value: ir.Value, lanes: int) -> ir.Value:
     return vector.broadcast(with_lanes(value.type, lanes), value)
 
 
+def spread_together(values: Sequence[ir.Value]) -> list[ir.Value]:
+    lanes = max(map(lanes_in, values))
+    return [spread(value, lanes) for value in values]
+
+
 def lane_of(value: ir.Value, lane: int) -> ir.Value:
     return vector.extract(value, [], [lane]) if isinstance(value.type, ir.VectorType) else value
 

@@ -7,6 +7,7 @@ from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.kernels.plans import Problem
 from dotfuse.lowering.kernels.schedule import constant_parameters, tiled_product
+from dotfuse.lowering.kernels.thin import is_thin
 from dotfuse.pipelines.lowered import mlir_ops
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
 
@@ -17,6 +18,6 @@ def tunable_ops(program: Program, device: Device) -> dict[Problem, Instruction]:
     fused.apply([*optimization_passes(device), *fusion_passes(device)])
     found: dict[Problem, Instruction] = {}
     for op in mlir_ops(fused):
-        if (product := tiled_product(op.modules[0])) is not None:
+        if (product := tiled_product(op.modules[0])) is not None and not is_thin(product):
             found.setdefault(Problem.of(product, constant_parameters(op)), op)
     return found

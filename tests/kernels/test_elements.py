@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dotfuse.pipelines.compiler import compile
 from tests.kernels.support import assert_scheduled
 from tests.support import Cases
 
@@ -32,6 +33,18 @@ def test_integer_and_logical_reductions(target):
             ),
         )
     assert_scheduled(cases, target)
+
+
+def test_functions_that_end_in_f16_are_right_to_the_last_place(target):
+    cases = Cases()
+    every_f16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    x = cases.given(every_f16)
+    for name in ("exp", "erf", "tanh", "sigmoid"):
+        cases.add(name, cases.build(name, x))
+    cases.add("div", cases.build.elementwise("div", x, 3))
+    results = compile(cases.program, target).run(cases.inputs)
+    for got, want in zip(results, cases.program.eval(cases.inputs), strict=True):
+        np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=2**-10, atol=2**-24)
 
 
 def test_pooling_and_movement(target):

@@ -8,6 +8,7 @@ import pytest
 from dotfuse import DType, Shape
 from dotfuse.dialects.generate import generate_argument
 from dotfuse.lowering.kernels.costs import ranked_plans
+from dotfuse.pipelines.compiler import lower
 from dotfuse.pipelines.tuning.problems import tunable_ops
 from tests.kernels.support import assert_scheduled
 from tests.support import Cases, require
@@ -63,6 +64,25 @@ def test_awkward_shapes(target, dtype, add):
     cases = Cases()
     add(cases, dtype)
     assert_scheduled(cases, target)
+
+
+def test_four_bit_weights_stay_packed(target):
+    cases = Cases()
+    build = cases.build
+    for dtype, rows, blocks, columns in [("u4", 1, 8, 256), ("i4", 3, 3, 44), ("u4", 20, 2, 48)]:
+        lens = [blocks, 32, columns]
+        scale, zero = (
+            build.broadcast(weights(cases, t, blocks, 1, columns), lens) for t in ("f16", dtype)
+        )
+        matrix = build("dequantizelinear", weights(cases, dtype, *lens), scale, zero)
+        x = cases.random("f16", rows, blocks * 32)
+        cases.add(
+            f"{rows} rows",
+            with_epilogue(cases, build("dot", x, build.reshape(matrix, [-1, columns]))),
+        )
+    assert_scheduled(cases, target)
+    if target in ("cuda", "vulkan"):
+        assert "tensor<8192xi32>" in lower(cases.program, target).mlir
 
 
 def check_tilings(target, dtype, count, seed):

@@ -73,6 +73,7 @@ def _target(parser: _Parser) -> None:
         one(f"--{name}", dest="target", action="store_const", const=name, help=f"--target {name}")
     flag("--arch", help="compile for a device that may be absent, such as gfx942, rdna3 or sm_90")
     flag("--portable", action="store_true", help="only tosa and linalg, scheduled by IREE")
+    flag("--tuning", metavar="FILE", type=_path, help="a tuning record other than the user's own")
     flag("--no-cache", action="store_true", help="neither read nor write the cache")
     flag("--time-limit", metavar="SECONDS", type=_amount, help="for each run of IREE")
 
@@ -142,6 +143,14 @@ def _timing(parser: _Parser) -> None:
     parser.add_argument("--seconds", type=_amount, default=3.0, help="time to spend measuring")
 
 
+def _tune(parser: _Parser) -> None:
+    flag = parser.add_argument
+    flag("--seconds", type=_amount, default=300.0, help="the time budget; 300 by default")
+    flag(
+        "--candidates", metavar="N", type=_count, default=25, help="tilings to try for each problem"
+    )
+
+
 def _report(parser: _Parser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", type=_path, default=Path("report.html"),
                         help="by default, report.html")  # fmt: skip
@@ -165,6 +174,7 @@ _COMMANDS: dict[str, tuple[str, *tuple[_Flags, ...]]] = {
     "verify": ("compare a target with the numpy reference", _verify, _model),
     "read": ("print a model at one stage of compiling", _read, _model),
     "perf": ("time a model or a .vmfb, and each mlir_op", _timing, _model),
+    "tune": ("measure tilings on the device, and record the best", _tune, _model),
     "report": (
         "draw the fused graph, with times and errors, on one page",
         _report,

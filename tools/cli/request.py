@@ -30,7 +30,7 @@ if TYPE_CHECKING:  # Running a .vmfb must not need the compiler.
 
 _PRECISION_FLAGS = ("fp16", "bf16", "int8", "fp8", "int4_weights")
 _PRECISION_OPTIONS = ("calibration", "percentile", "block_size", "keep_float", "max_error")
-_MODEL_FLAGS = ("dim", "batch", "trim", "apply_pass", "arch", "portable")
+_MODEL_FLAGS = ("dim", "batch", "trim", "apply_pass", "arch", "portable", "tuning")
 
 
 class Request:
@@ -107,7 +107,9 @@ class Request:
                     "no GPU was found; `dotfuse devices` says why, and --cpu needs none"
                 )
         limit = {} if options.time_limit is None else {"time_limit": options.time_limit}
-        target = get_target(name, arch=options.arch, portable=options.portable, **limit)
+        target = get_target(
+            name, arch=options.arch, portable=options.portable, tuning=options.tuning, **limit
+        )
         self.console.note(f"target: {target}")
         return target
 

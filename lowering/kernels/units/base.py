@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -63,6 +64,15 @@ class Fragment:
         return DType.F32 if self.a.is_float else DType.I32
 
 
+@dataclass(frozen=True)
+class Background:
+    """Of a unit whose `multiply` only starts the work."""
+
+    lag: int
+    wait: Callable[[], object]
+    """Returns when all but the last `lag` steps are done."""
+
+
 def matrix_type(dtype: DType) -> DType:
     """fp8 widens exactly to f16, whose matrix instructions keep full f32 sums."""
     return DType.F16 if dtype.is_float and dtype.size == 1 else dtype
@@ -100,10 +110,9 @@ class Unit(ABC):
         """Any limit on tiles, beyond being made of whole fragments."""
         return True
 
-    @classmethod
-    def lag(cls, tiling: Tiling) -> int:
-        """How many steps after `multiply` its tiles may still be read."""
-        return 0
+    @staticmethod
+    def background(tiling: Tiling) -> Background | None:
+        return None
 
     @abstractmethod
     def zeros(self) -> Values:

@@ -21,7 +21,7 @@ class Cooperative(Unit):
     @staticmethod
     def fragment_for(device: Device, a: DType, b: DType) -> Fragment | None:
         a, b = matrix_type(a), matrix_type(b)
-        if device.api != "vulkan" or a is not b or a is not DType.F16:
+        if device.api != "vulkan" or a is not b or a not in (DType.F16, DType.I8):
             return None
         fragments = [
             Fragment(shape.m, shape.n, shape.k, device.subgroup_size, a, b)
@@ -84,4 +84,5 @@ class Cooperative(Unit):
 
 
 def _matrix(rows: int, columns: int, dtype: DType, role: str) -> ir.Type:
-    return ir.Type.parse(f'!gpu.mma_matrix<{rows}x{columns}x{dtype}, "{role}">')
+    element = "si8" if dtype is DType.I8 else dtype
+    return ir.Type.parse(f'!gpu.mma_matrix<{rows}x{columns}x{element}, "{role}">')

@@ -19,7 +19,7 @@ from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.emitter import Values, assembly, compute_capability
 from dotfuse.lowering.kernels.index import Index
 from dotfuse.lowering.kernels.shared import PANEL, Layout, Tile
-from dotfuse.lowering.kernels.units.base import Fragment, Tiling, Unit, matrix_type
+from dotfuse.lowering.kernels.units.base import Background, Fragment, Tiling, Unit, matrix_type
 
 _OPERAND_TYPES = {DType.F16, DType.BF16, DType.I8, DType.U8}
 
@@ -124,9 +124,10 @@ class Wgmma(_TensorCores):
         whole_panels = a.line_words % PANEL == 0 and b.line_words % PANEL == 0
         return whole_panels and (b.along_depth or tiling.group_n % 64 == 0)
 
-    @classmethod
-    def lag(cls, tiling: Tiling) -> int:
-        return int(tiling.stages >= 4)
+    @staticmethod
+    def background(tiling: Tiling) -> Background:
+        lag = int(tiling.stages >= 4)
+        return Background(lag, lambda: assembly(f"wgmma.wait_group.sync.aligned {lag};"))
 
     def multiply(self, a: Tile, b: Tile, sums: Values) -> Values:
         count, result = self.across * 8, []
@@ -143,8 +144,7 @@ class Wgmma(_TensorCores):
             declarations = ".reg .b64 a, b; .reg .b32 low; .reg .pred p; setp.eq.u32 p, 1, 1;"
             text = "\n".join(["{", declarations, *lines, "}"])
             result += self._update(text, sums[i * count : (i + 1) * count], [left, right])
-        pending = self.lag(self.tiling)
-        assembly(f"wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned {pending};")
+        assembly("wgmma.commit_group.sync.aligned;")
         return result
 
     def settle(self, sums: Values) -> Values:

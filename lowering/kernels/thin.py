@@ -1,0 +1,91 @@
+"""The kernel for a few rows times weights that must be computed, such as dequantized 4-bit ones.
+
+Each weight is used once or a few times, so it goes from device memory to a register and no
+further. Threads share out the depth, and add their sums at the end.
+"""
+
+from __future__ import annotations
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, math, memref
+
+from dotfuse.dialects.dtypes import DType
+from dotfuse.lowering import scalar
+from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.elements import Elements
+from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.epilogue import Destination
+from dotfuse.lowering.kernels.index import Coordinates, Index, guards, lane_index, unflatten
+from dotfuse.lowering.kernels.maps import workgroup_threads
+from dotfuse.lowering.kernels.problem import Operand, Product
+from dotfuse.lowering.kernels.shared import allocate_shared
+from dotfuse.lowering.kernels.views import Chain
+
+_MAX_ROWS = 4
+_QUADS = 2
+"""Vectors of four columns in a thread: the eight weights of one 32-bit load."""
+_STRIPS = 4
+_RUN = 32
+"""Consecutive depths in a thread: the usual block of weights that share a scale."""
+
+
+def is_thin(product: Product) -> bool:
+    a, b = product.a, product.b
+    floats = b.dtype.is_float and b.dtype is not DType.F64
+    return floats and a.rows <= _MAX_ROWS and b.rows % 4 == 0 and Chain.ending_at(b.value) is None
+
+
+def emit_thin(elements: Elements, product: Product) -> None:
+    kernel, a, b = elements.kernel, product.a, product.b
+    threads, width = workgroup_threads(kernel.device), _STRIPS * _QUADS * 4
+    grid, slices, count = (a.batch, -(-b.rows // width)), threads // _STRIPS, a.rows * _QUADS
+    workgroup, thread = kernel.launch(grid[0] * grid[1], threads)
+    batch, block = unflatten(workgroup, grid)
+    part, strip = divmod(thread, _STRIPS)
+
+    def element(operand: Operand, row: Index, k: Index) -> ir.Value:
+        at = operand.place(batch, row.confined(operand.rows), k.confined(a.depth))
+        value = elements.value_or(operand.value, at, 0, *guards(k, a.depth))
+        return vectors.spread(value, 4)
+
+    def one_depth(at: Coordinates, sums: Values) -> Values:
+        k = (at[0] * slices + part) * _RUN + at[1]
+        left = block * width + strip * _QUADS * 4 + lane_index(4)
+        return [
+            math.fma(element(a, Index(i // _QUADS), k), element(b, left + i % _QUADS * 4, k), total)
+            for i, total in enumerate(sums)
+        ]
+
+    extents = [-(-a.depth // (slices * _RUN)), _RUN]
+    zeros = [scalar.constant(0, DType.F32, 4)] * count
+    sums = kernel.nest(extents, one_depth, zeros, kernel.unroll(_RUN))
+    exchange = allocate_shared(kernel, zeros[0].type, threads * count)
+    for i, total in enumerate(sums):
+        memref.store(total, exchange, [kernel.subscript((part * count + i) * _STRIPS + strip)])
+    kernel.barrier()
+
+    outputs = count * _STRIPS
+    destination = Destination(
+        elements,
+        product.root,
+        a.rows,
+        b.rows,
+        Index(),
+        block * width,
+        lambda m, n: product.place(batch, m, n),
+    )
+    with kernel.when(guards(thread, outputs)):
+        mine = thread.confined(outputs)
+
+        def add_slice(at: Coordinates, total: Values) -> Values:
+            return [
+                arith.addf(
+                    total[0], memref.load(exchange, [kernel.subscript(at[0] * outputs + mine)])
+                )
+            ]
+
+        (total,) = kernel.nest([slices], add_slice, zeros[:1], kernel.unroll(slices))
+        row, quad, strip = unflatten(mine, (a.rows, _QUADS, _STRIPS))
+        destination.write(
+            [destination.stores(row, (strip * _QUADS + quad) * 4 + lane_index(4), total)]
+        )
