@@ -23,6 +23,8 @@ _SUFFIXES: dict[str, Kind] = {".onnx": "onnx", ".dfp": "saved", ".dfir": "text",
 def kind_of(path: Path, *, by_suffix: bool = True) -> Kind:
     """By the suffix, in either case, or else by the first bytes."""
     try:
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            raise InputError(f"{path} is a pipe or a device; save the model as a file")
         with path.open("rb") as file:
             start = file.read(len(storage.MAGIC))
     except OSError as error:
@@ -60,10 +62,15 @@ def open_model(path: Path, sizes: Sizes, inputs: dict[str, Array]) -> list[Progr
         )
     if sizes.dims or sizes.input_shapes or sizes.batch:
         raise InputError(f"the shapes in {path} are fixed; --dim and its kin are for ONNX models")
-    if kind == "saved":
-        return [Program.load(path)]
+    program = Program.load(path) if kind == "saved" else _parse(path)
+    if not program.get_output_shapes():
+        raise InputError(f"{path} has no results; end its first module with @return(VALUE)")
+    return [program]
+
+
+def _parse(path: Path) -> Program:
     try:
-        return [parse_text(path.read_text(encoding="utf-8-sig"), str(path))]
+        return parse_text(path.read_text(encoding="utf-8-sig"), str(path))
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path} is not an ONNX model, a saved program or a text program in UTF-8"

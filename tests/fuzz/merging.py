@@ -1,6 +1,7 @@
 """Compiling many random graphs as one program, and shrinking one that fails."""
 
-from itertools import islice
+import re
+from itertools import chain, islice
 
 import dotfuse as df
 
@@ -15,6 +16,7 @@ def merge(cases):
             name = f"{number}.{parameter.op.parameter}"
             inputs[name] = case.inputs[parameter.op.parameter]
             parameters.append(build.module.add_parameter(name, parameter.shape))
+        build.origin = (f"case {number};",)
         results += build.inline(main.copy(), parameters)
     build.module.add_return(results)
     return program, inputs
@@ -26,21 +28,25 @@ def failures(cases, target):
     try:
         results = iter(df.compile(program, target, cache=False).run(inputs))
     except df.DotfuseError as error:
-        half = len(cases) // 2
-        found = False
-        for part in (cases[:half], cases[half:]) if half else ():
-            for failure in failures(part, target):
-                found = True
-                yield failure
-        if not found:
-            yield (
-                cases[0],
-                f"{error}" if not half else f"merged with {len(cases) - 1} more: {error}",
-            )
+        yield from _failures_apart(cases, target, str(error))
         return
     for case in cases:
         if complaint := case.complaint(list(islice(results, len(case.expected)))):
             yield case, complaint
+
+
+def _failures_apart(cases, target, error):
+    """Blames the case that the error names, or else tries each half."""
+    if len(cases) == 1 or (named := re.search(r"case (\d+);", error)):
+        guilty = int(named[1]) if len(cases) > 1 else 0
+        yield cases[guilty], error
+        if others := cases[:guilty] + cases[guilty + 1 :]:
+            yield from failures(others, target)
+        return
+    half = len(cases) // 2
+    found = chain(failures(cases[:half], target), failures(cases[half:], target))
+    yield next(found, (cases[0], f"only when merged with the next {len(cases) - 1}: {error}"))
+    yield from found
 
 
 def shrink(case, complaint, target):

@@ -67,21 +67,23 @@ def test_verify_checks_every_shape_of_a_shipped_file(dotfuse, vmfb):
     other = embedding_model()
     other.graph.node[-1].op_type = "Abs"
     onnx.save(other, "other.onnx")
-    assert "FAILED on cpu" in dotfuse("verify other.onnx --compiled", vmfb, code=1).out
+    out = dotfuse("verify other.onnx --compiled", vmfb, code=1).out
+    assert re.search(r"node: activate\n  mlir_op: mlir_\S+\nFAILED on cpu", out)
 
 
 @pytest.mark.parametrize(
     "mode", ["", "-i", "-r", "-b", "--per-instruction", "--reduce", "--bisect"]
 )
 def test_a_failure_in_any_mode_exits_with_1(dotfuse, planted, mode):
-    record = dotfuse(f"verify layers.dfir --ref --json --reproducer r {mode}", code=1).json
+    folder = ("--reproducer", "r") if mode else ()
+    record = dotfuse(f"verify layers.dfir --ref --json {mode}", *folder, code=1).json
     assert record["passed"] is False
     assert record["fault"]["nodes"] == (["up"] if mode else ["last"])
 
 
 def test_the_reproducer_fails_alone_by_the_command_that_is_printed(dotfuse, planted):
     out = dotfuse(
-        "verify layers.dfir --ref --fp16 --keep-float last -b --reproducer 'a folder'", code=1
+        "verify layers.dfir --ref --fp16 --keep-float last --reproducer 'a folder'", code=1
     ).out
     assert re.search(r"Failure starts at: @5 = dot\(@3, @1\) -> f32\[4,16\]\n  node: up\n", out)
     command = out.partition("To reproduce it alone: dotfuse ")[2]

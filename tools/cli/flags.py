@@ -41,25 +41,26 @@ def build_parser() -> _Parser:
     return parser
 
 
+# fmt: off
 def _model(parser: _Parser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", type=_path, help=".onnx, a text program or a saved one"
     )
     flag = parser.add_argument_group("model and inputs").add_argument
-    names = {"metavar": "NAME", "nargs": "+", "action": "extend", "default": []}
     flag("--dim", metavar="NAME=N[,N...]", type=_dim, action="append", default=[],
-         help="the size of a symbolic dimension; several go into one file")  # fmt: skip
+         help="the size of a symbolic dimension; several go into one file")
     flag("--batch", metavar="N", type=_count, help="the size of each input's first dimension")
     flag("--input-dim", metavar="@NAME N", nargs="+", action="extend", default=[],
-         help="an input's whole shape")  # fmt: skip
+         help="an input's whole shape")
     flag("--input", metavar="[NAME=]FILE", action="append", default=[],
-         help=".npy, .npz, .pb or .safetensors; its shape pins dimensions too")  # fmt: skip
-    flag("--fill0", **names, help="inputs that are all zeros")  # type: ignore[arg-type]
-    flag("--fill1", **names, help="inputs that are all ones")  # type: ignore[arg-type]
+         help=".npy, .npz, .pb or .safetensors; its shape pins dimensions too")
+    for digit, word in enumerate(("zeros", "ones")):
+        flag(f"--fill{digit}", metavar="NAME", nargs="+", action="extend", default=[],
+             help=f"inputs that are all {word}")
     flag("--seed", metavar="N", type=_count, default=0, help="for the inputs that are generated")
     flag("-t", "--trim", metavar="N", type=_count, default=0, help="drop the last N instructions")
     flag("-p", "--apply-pass", metavar="NAME", action="append", default=[],
-         help="then run this pass; `dotfuse ops --passes` lists them")  # fmt: skip
+         help="then run this pass; `dotfuse ops --passes` lists them")
     _target(parser)
     _precision(parser)
 
@@ -85,12 +86,12 @@ def _precision(parser: _Parser) -> None:
     flag("--int4-weights", action="store_true", help="store weights in 4 bits")
     flag("--block-size", metavar="N", type=_count, help="how many 4-bit weights share a scale")
     flag("--calibration", metavar="FILE", type=_path, nargs="+", action="extend", default=[],
-         help="sample inputs: .npz or .safetensors files, or a folder of them")  # fmt: skip
+         help="sample inputs: .npz or .safetensors files, or a folder of them")
     flag("--percentile", metavar="P", type=_amount, help="clip 8-bit ranges here, such as 99.99")
     flag("--keep-float", metavar="PATTERN", action="append", default=[],
-         help="exempt the nodes or operators that match")  # fmt: skip
+         help="exempt the nodes or operators that match")
     flag("--max-error", metavar="E", type=_amount,
-         help="keep the fewest layers wide that meet this relative error")  # fmt: skip
+         help="keep the fewest layers wide that meet this relative error")
 
 
 def _messages(parser: _Parser) -> None:
@@ -125,7 +126,7 @@ def _verify(parser: _Parser) -> None:
     for name in ("--atol", "--rtol"):
         flag(name, metavar="X", type=_amount, help="also compare each element")
     flag("--ref-use-double", action="store_true", help="run the reference in f64")
-    flag("--reproducer", metavar="DIR", type=_path, help="by default, a new temporary folder")
+    flag("--reproducer", metavar="DIR", type=_path, help="where a search puts it; implies -b")
 
 
 def _read(parser: _Parser) -> None:
@@ -136,7 +137,7 @@ def _read(parser: _Parser) -> None:
     one("-g", "--graphviz", action="store_true", help="print the graph as DOT")
     one("--full", action="store_true", help="print the weights too")
     flag("-o", "--output", metavar="FILE", type=_path,
-         help="write to a file; .dfp is a saved program, and .dfir its text in full")  # fmt: skip
+         help="write to a file; .dfp is a saved program, and .dfir its text in full")
 
 
 def _timing(parser: _Parser) -> None:
@@ -153,7 +154,7 @@ def _tune(parser: _Parser) -> None:
 
 def _report(parser: _Parser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", type=_path, default=Path("report.html"),
-                        help="by default, report.html")  # fmt: skip
+                        help="by default, report.html")
 
 
 def _ops(parser: _Parser) -> None:
@@ -165,6 +166,7 @@ def _ops(parser: _Parser) -> None:
 
 def _cache(parser: _Parser) -> None:
     parser.add_argument("--clear", action="store_true", help="empty it")
+# fmt: on
 
 
 _Flags = Callable[[_Parser], None]

@@ -31,7 +31,7 @@ def run(options: Namespace, console: Console) -> int:
             program,
             None if compiled else request.target,
             request.given_inputs(program.get_parameter_shapes()),
-            mode=options.mode or "whole",
+            mode=options.mode or ("bisect" if options.reproducer else "whole"),
             precision=request.precision(program),
             compiled=compiled,
             ref_use_double=options.ref_use_double,
@@ -62,7 +62,7 @@ def _save(reproducer: Reproducer, options: Namespace, flags: list[str]) -> str:
     model, inputs = map(str, reproducer.save(folder))
     switches = ("fp16", "bf16", "int8", "fp8", "int4_weights", "portable", "ref_use_double")
     flags = flags + [f"--{name.replace('_', '-')}" for name in switches if getattr(options, name)]
-    for name in ("arch", "percentile", "block_size"):
+    for name in ("arch", "tuning", "percentile", "block_size"):
         value = getattr(options, name)
         flags += [f"--{name.replace('_', '-')}={value}"] if value else []
     kept = matching_patterns(reproducer.program, options.keep_float)

@@ -58,10 +58,10 @@ class Report:
         figures: dict[str, Any] = {}
         if timed := self.times.get(name):
             figures["seconds"], facts["Time"] = timed.seconds, format_seconds(timed.seconds)
-            facts["Rate"] = f"{timed.teraflops:.3g} TFLOP/s, {timed.gigabytes_per_second:.1f} GB/s"
+            facts["Rate"] = f"{timed.teraflops:.3f} TFLOP/s, {timed.gigabytes_per_second:.1f} GB/s"
         if compared := self.errors.get(found):
             error = min(1e9, compared.relative_error)
-            figures |= {"error": error, "errorText": f"{error:.1e}", "failed": not compared.passed}
+            figures |= {"error": error, "errorText": f"{error:.2g}", "failed": not compared.passed}
             facts["Relative error up to here"] = describe(compared)
             if not compared.passed:
                 sections["Problems"] = "\n".join(compared.problems)
@@ -73,4 +73,4 @@ class Report:
 
 
 def describe(compared: Comparison) -> str:
-    return f"{'' if compared.passed else 'failed: '}{compared.relative_error:.2e}"
+    return f"{'' if compared.passed else 'failed: '}{compared.relative_error:.3g}"

@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import DeviceError, DotfuseError, InputError
 from dotfuse.dialects.program import Program
@@ -70,9 +68,7 @@ class Checker:
             return program.eval(inputs)
         wide = program.copy()
         wide.apply([PASSES["fp_to_double"]()])
-        pairs = zip(wide.eval(inputs), program.get_output_shapes(), strict=True)
-        with np.errstate(over="ignore"):
-            return [result.astype(shape.dtype.numpy) for result, shape in pairs]
+        return wide.eval(inputs)
 
     def compare(
         self, label: str, names: Sequence[str], got: Sequence[Array], want: Sequence[Array]

@@ -11,6 +11,7 @@ from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.generate import generate_inputs
+from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.protocols import Target
 from dotfuse.pipelines.quantization import Precision, quantize
@@ -59,12 +60,8 @@ def verify(
     )
     if compiled is not None:
         executable = compiled if isinstance(compiled, Executable) else load(compiled)
-        if executable.get_parameter_shapes().keys() != arguments.keys():
-            raise InputError(f"{executable!r} was not compiled from this model: its inputs differ")
         checker = Checker(get_target("ref"), tolerances, precision, ref_use_double, cache, progress)
-        want, got = checker.reference(program, arguments), executable.run(arguments)
-        check = checker.compare(WHOLE, program.get_output_names(), got, want)
-        return Verification(executable.signature.target, tolerances, (check,))
+        return _verify_compiled(checker, program, arguments, executable)
     if target is None or isinstance(target, str):
         target = get_target(target, **options)
     elif options:
@@ -96,13 +93,31 @@ def _verify(
         culprit, reproducer = finding
         fault = Fault(twins[culprit], checker.holders(quantized, culprit.origin), reproducer)
     elif fails and mode == "whole":
-        results = zip(program.get_main_module().results, whole.outputs, strict=False)
-        for wrong in [result for result, output in results if not output.passed][:1]:
+        if wrong := _first_wrong_result(program, whole):
             fault = Fault(twins[wrong], checker.holders(quantized, wrong.origin))
         search.notes.append("To find where it starts, use --bisect (in Python, mode='bisect').")
     overflow = _overflow(quantized, inputs, whole)
     checks, notes = (whole, *search.checks), (*overflow, *search.notes)
     return Verification(checker.target.name, checker.tolerances, checks, fault, notes)
+
+
+def _verify_compiled(
+    checker: Checker, program: Program, inputs: Mapping[str, Any], executable: Executable
+) -> Verification:
+    if executable.get_parameter_shapes().keys() != inputs.keys():
+        raise InputError(f"{executable!r} was not compiled from this model: its inputs differ")
+    want, got = checker.reference(program, inputs), executable.run(inputs)
+    whole, fault = checker.compare(WHOLE, program.get_output_names(), got, want), None
+    if wrong := _first_wrong_result(program, whole):
+        groups = executable.signature.specializations[0].mlir_ops
+        fault = Fault(wrong, tuple(op.name for op in groups if set(op.origin) & set(wrong.origin)))
+    return Verification(executable.signature.target, checker.tolerances, (whole,), fault)
+
+
+def _first_wrong_result(program: Program, whole: Check) -> Instruction | None:
+    results = program.get_main_module().results
+    wrong = (i for i, output in enumerate(whole.outputs) if not output.passed)
+    return next((results[min(i, len(results) - 1)] for i in wrong), None)  # A tuple gives several.
 
 
 def _overflow(quantized: Program, inputs: Mapping[str, Any], whole: Check) -> list[str]:
