@@ -11,6 +11,7 @@ from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.errors import ShapeError
 
 MAX_RANK = 32
+MAX_ELEMENTS = 1 << 48
 
 
 def standard_strides(lens: Sequence[int]) -> tuple[int, ...]:
@@ -39,6 +40,8 @@ class Shape:
             raise ShapeError(f"rank {len(lens)} is above the limit of {MAX_RANK}")
         if any(length < 0 for length in lens):
             raise ShapeError(f"lengths cannot be negative: {list(lens)}")
+        if math.prod(filter(None, lens)) > MAX_ELEMENTS:
+            raise ShapeError(f"lengths {list(lens)} are above the limit of 2^48 elements")
         strides = standard_strides(lens) if strides is None else tuple(map(index, strides))
         if len(strides) != len(lens) or any(stride < 0 for stride in strides):
             raise ShapeError(f"strides {list(strides)} do not fit lengths {list(lens)}")

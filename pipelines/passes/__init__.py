@@ -18,6 +18,7 @@ from dotfuse.pipelines.passes.narrow_storage import narrow_storage
 from dotfuse.pipelines.passes.simplify import simplify, simplify_views
 from dotfuse.pipelines.passes.simplify_qdq import rewrite_quantization, simplify_qdq
 from dotfuse.pipelines.passes.sink_reshapes import sink_reshapes
+from dotfuse.pipelines.passes.split_reductions import split_reductions
 
 _FACTORIES: tuple[Callable[..., Pass], ...] = (
     DeadCodeElimination,
@@ -34,6 +35,7 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     widen_thin_convolutions,
     sink_reshapes,
     MergeDots,
+    split_reductions,
     narrow_storage,
     FpToDouble,
     FusePointwise,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dotfuse.dialects.builder import Builder
@@ -19,6 +20,17 @@ def ensure_return(module: Module) -> None:
     last = module.last
     if not isinstance(last.op, Return):
         module.add_return(Builder(module).unpack(last) if last.shape.is_tuple else [last])
+
+
+@contextmanager
+def explicit_return(module: Module) -> Iterator[None]:
+    """`ensure_return` for a while: afterwards a module that had no `@return` still has none."""
+    implicit = not isinstance(module.last.op, Return) and not module.last.shape.is_tuple
+    ensure_return(module)
+    remove_dead_code(module)
+    yield
+    if implicit and module.before(module.last) is module.results[0]:
+        module.remove_instruction(module.last)
 
 
 def erase_if_dead(module: Module, candidates: Iterable[Instruction]) -> None:

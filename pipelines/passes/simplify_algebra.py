@@ -1,4 +1,4 @@
-"""Identities of arithmetic. All are exact, apart from the sign of a zero."""
+"""Identities of arithmetic. None moves a result by more than a rounding, or a zero's sign."""
 
 from __future__ import annotations
 
@@ -61,10 +61,26 @@ def merge_integer_offsets(root: Instruction, build: Builder) -> Replacement:
 
 
 @rule("pow")
-def square_by_multiplying(root: Instruction, build: Builder) -> Replacement:
-    """pow(x, 2) -> x * x"""
+def power_by_multiplying(root: Instruction, build: Builder) -> Replacement:
+    """pow(x, 2) -> x * x, and pow(x, 3) -> x * x * x"""
     x, exponent = root.inputs
-    return build("mul", x, x) if number_of(exponent) == 2 else None
+    if number_of(exponent) == 2:
+        return build("mul", x, x)
+    if number_of(exponent) != 3:
+        return None
+    wide = build.widen(x)
+    return build.convert(build("mul", build("mul", wide, wide), wide), x.shape.dtype)
+
+
+@rule("erf")
+def scale_by_multiplying(root: Instruction, build: Builder) -> Replacement:
+    """erf(x / c) -> erf(x * (1 / c)), as in a GELU. Elsewhere the last bit could matter."""
+    (quotient,) = root.inputs
+    if quotient.name != "div" or quotient.user_count > 1 or root.shape.dtype is not DType.F32:
+        return None
+    x, divisor = quotient.inputs
+    number = number_of(divisor) or 0
+    return build("erf", build.elementwise("mul", x, 1 / number)) if 1 < number < 2 else None
 
 
 @rule(Where)
@@ -105,7 +121,8 @@ def normalize_reduction(root: Instruction, build: Builder) -> Replacement:
 ALGEBRA_RULES = (
     drop_neutral_operand,
     merge_integer_offsets,
-    square_by_multiplying,
+    power_by_multiplying,
+    scale_by_multiplying,
     choose_by_constant,
     merge_converts,
     normalize_reduction,

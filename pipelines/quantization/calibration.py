@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,32 +22,40 @@ _BINS = 1 << (31 - _DROPPED_BITS)
 
 
 class Statistics:
-    """The finite values that one tensor has taken."""
+    """The finite values that one tensor has taken, for each place along its channel axis."""
 
-    def __init__(self, percentile: float | None) -> None:
-        self._percentile = percentile
-        self._lowest = self._highest = 0.0
-        self._magnitudes = None if percentile is None else np.zeros(_BINS, np.int64)
+    def __init__(self, value: Instruction, axis: int, percentile: float | None) -> None:
+        self.value, self.percentile = value, percentile
+        self._others = tuple(set(range(value.shape.rank)) - {value.shape.axis(axis)})
+        self.lowest, self.highest, self._total = np.zeros((3, value.shape.lens[axis]))
+        self._count = 0
+        self._magnitudes = np.zeros(0 if percentile is None else _BINS, np.int64)
 
-    def observe(self, value: Array) -> None:
-        value = value.astype(np.float32, copy=False)
-        finite = value[np.isfinite(value)]
-        self._lowest = float(finite.min(initial=self._lowest))
-        self._highest = float(finite.max(initial=self._highest))
-        if self._magnitudes is not None:
-            bins = np.abs(finite).view(np.uint32) >> _DROPPED_BITS
-            self._magnitudes += np.bincount(bins, minlength=_BINS)
+    def observe(self, array: Array) -> None:
+        array = np.nan_to_num(array.astype(np.float32), copy=False, posinf=0, neginf=0)
+        self.lowest = np.minimum(self.lowest, array.min(self._others))
+        self.highest = np.maximum(self.highest, array.max(self._others))
+        self._total += array.mean(self._others, np.float64)
+        self._count += 1
+        if self.percentile is not None:
+            bins = np.abs(array).view(np.uint32) >> _DROPPED_BITS
+            self._magnitudes += np.bincount(bins.reshape(-1), minlength=_BINS)
 
-    def range(self) -> tuple[float, float]:
-        """The lowest and highest values to represent. The range always includes 0."""
-        if self._magnitudes is None or self._percentile is None:
-            return self._lowest, self._highest
+    @property
+    def mean(self) -> Array:
+        return np.asarray(self._total / self._count)
+
+    def range(self, divisors: Array | float = 1.0) -> tuple[float, float]:
+        """The lowest and highest values to represent, 0 included, once each channel is divided."""
+        low, high = float((self.lowest / divisors).min()), float((self.highest / divisors).max())
+        if self.percentile is None:
+            return low, high
         counts = np.cumsum(self._magnitudes)
-        last = int(np.searchsorted(counts, counts[-1] * self._percentile / 100))
+        last = int(np.searchsorted(counts, counts[-1] * self.percentile / 100))
         if not last:  # The tensor is nearly all zeros, so the few others are what matters.
-            return self._lowest, self._highest
+            return low, high
         bound = float(np.uint32((last + 1) << _DROPPED_BITS).view(np.float32))
-        return max(self._lowest, -bound), min(self._highest, bound)
+        return max(low, -bound), min(high, bound)
 
 
 def checked_samples(main: Module, samples: Iterable[Sample]) -> Iterator[dict[str, Array]]:
@@ -67,18 +75,16 @@ def checked_samples(main: Module, samples: Iterable[Sample]) -> Iterator[dict[st
 
 
 def calibrate(
-    main: Module,
-    watched: Collection[Instruction],
-    samples: Iterable[dict[str, Array]],
-    percentile: float | None,
-) -> dict[int, Statistics]:
-    """Runs the reference. Values are keyed by their place in the module, which a copy keeps."""
-    found = {value: Statistics(percentile) for value in watched}
+    main: Module, statistics: Iterable[Statistics], samples: Iterable[dict[str, Array]]
+) -> None:
+    """Runs the reference on each sample, and shows each of the statistics its value."""
+    watchers: dict[Instruction, list[Statistics]] = {}
+    for found in statistics:
+        watchers.setdefault(found.value, []).append(found)
 
-    def observe(instruction: Instruction, value: Any) -> None:
-        if instruction in found:
-            found[instruction].observe(value)
+    def observe(instruction: Instruction, array: Any) -> None:
+        for found in watchers.get(instruction, ()):
+            found.observe(array)
 
     for arguments in samples:
         evaluate(main, arguments, observe=observe)
-    return {place: found[value] for place, value in enumerate(main) if value in found}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,17 +12,28 @@ from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.module import Module
-from dotfuse.dialects.ops.elementwise import DequantizeLinear
+from dotfuse.dialects.ops.elementwise import DequantizeLinear, QuantizeLinear
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.views import Slice
 from dotfuse.pipelines.passes.cleanup import remove_dead_code
-from dotfuse.pipelines.passes.matching import constant_of, replay, source_of, view_chain
+from dotfuse.pipelines.passes.convolutions import channel_axis
+from dotfuse.pipelines.passes.matching import (
+    constant_of,
+    either_order,
+    is_constant,
+    replay,
+    source_of,
+    view_chain,
+)
 from dotfuse.pipelines.passes.simplify_qdq import MAX_EXACT_DEPTH, depth_of, summed_axes
-from dotfuse.pipelines.quantization.calibration import Statistics
+from dotfuse.pipelines.quantization.calibration import Statistics, calibrate
 from dotfuse.pipelines.quantization.layers import layer_roots
 
 _SMALLEST_SCALE = 1e-18
 """The product of two scales, and the reciprocal of one, stay normal f32 numbers."""
+
+Calibration: TypeAlias = Mapping[tuple[int, int], Statistics]
+"""By an instruction's place in its module, which a copy keeps, and the position of its input."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,18 @@ class _Read:
         chain = view_chain(self.value)
         sliced = (i + 1 for i, view in enumerate(chain) if isinstance(view.op, Slice))
         return chain[: next(sliced, len(chain))]
+
+    @property
+    def channel_axis(self) -> int:
+        if isinstance(self.user.op, Convolution):
+            return channel_axis(self.user)
+        return -1 - self.position if self.user.name == "dot" else 0
+
+    @property
+    def weights(self) -> Array | None:
+        """The literal that this is the first operand of a product with."""
+        is_first = self.user.name != "add" and not self.position
+        return self.user.inputs[1].literal if is_first else None
 
     @property
     def pays_for_zero_point(self) -> bool:
@@ -79,61 +103,136 @@ def _reads(module: Module, chosen: Collection[Instruction]) -> list[_Read]:
     return [_Read(found, position) for found in chosen for position in (0, 1)] + residuals
 
 
-def activations(module: Module) -> set[Instruction]:
-    """The values whose ranges `insert_pairs` may need."""
-    reads = _reads(module, products(module))
-    return {read.chain[-1] for read in reads if constant_of(read.value) is None}
+def measure(
+    module: Module, samples: Iterable[dict[str, Array]], percentile: float | None
+) -> Calibration:
+    """The statistics of every value that `insert_pairs` may quantize."""
+    places = {found: place for place, found in enumerate(module)}
+    calibration = {
+        (places[read.user], read.position): Statistics(read.value, read.channel_axis, percentile)
+        for read in _reads(module, products(module))
+        if constant_of(read.value) is None
+    }
+    calibrate(module, calibration.values(), samples)
+    return calibration
 
 
 def insert_pairs(
-    module: Module,
-    dtype: DType,
-    statistics: Mapping[int, Statistics],
-    exempt: Collection[Instruction],
+    module: Module, dtype: DType, calibration: Calibration, exempt: Collection[Instruction]
 ) -> None:
     """Passes the operands through a quantization and back, for `simplify_qdq` to finish.
 
     Weights get a scale for each output channel, and activations one for the tensor.
     """
-    ranges = {x: statistics[place].range() for place, x in enumerate(module) if place in statistics}
+    places = {found: place for place, found in enumerate(module)}
     reads = _reads(module, [found for found in products(module) if found not in exempt])
-    symmetric = {read.chain[-1] for read in reads if read.pays_for_zero_point}
+    statistics = {read: calibration.get((places[read.user], read.position)) for read in reads}
+    by_tensor: dict[Instruction, list[_Read]] = {}
+    for read in reads:
+        by_tensor.setdefault(read.chain[-1], []).append(read)
+
+    rounded: dict[_Read, Instruction] = {}
+    drifts: dict[Instruction, Array] = {}
+    for sharing in by_tensor.values():
+        centred = dtype.is_float or any(read.pays_for_zero_point for read in sharing)
+        divisors = _smoothing(sharing, statistics[sharing[0]]) if dtype.is_integer else None
+        for read in sharing:
+            build, seen = Builder(module, read.user, read.user.origin), statistics[read]
+            if seen is None:
+                continue
+            rounded[read] = _activation(build, read, seen, dtype, centred, divisors)
+            if read.weights is not None:
+                factors = 1 if divisors is None else divisors[:, None]
+                weights = _Read(read.user, 1)
+                rounded[weights], error = _weights(build, weights, read.weights * factors, dtype)
+                drifts[read.user] = _drift(read.user, seen.mean, error / factors)
     for read in reads:
         build = Builder(module, read.user, read.user.origin)
-        if (weights := constant_of(read.value)) is not None:
-            rounded = _weights(build, weights, summed_axes(read.user, read.position), dtype)
-            rounded = build.broadcast(rounded, read.value.shape.lens)
-        else:
-            *views, x = read.chain
-            centred = x in symmetric or dtype.is_float
-            rounded = replay(build, views, _activation(build, x, ranges[x], dtype, centred))
+        if read not in rounded and (constant := constant_of(read.value)) is not None:
+            rounded[read] = _weights(build, read, constant, dtype)[0]
         inputs = list(read.user.inputs)
-        inputs[read.position] = build.convert(rounded, read.value.shape.dtype)
+        inputs[read.position] = build.convert(rounded[read], read.value.shape.dtype)
         read.user.replace(read.user.op, *inputs)
+    for product, drift in drifts.items():
+        _subtract(module, product, drift)
     remove_dead_code(module)
+
+
+def _smoothing(sharing: Sequence[_Read], seen: Statistics | None) -> Array | None:
+    """What to divide each column of a dot's input by, and multiply that row of its weights by.
+
+    A few columns of a transformer's activations dwarf the rest, which one scale would then round
+    to nothing. This moves half of that spread, in logarithms, into the weights.
+    """
+    by_matrices = (
+        read.weights is not None and read.weights.ndim == 2 and read.value is sharing[0].value
+        for read in sharing
+    )
+    if seen is None or seen.percentile is not None or not all(by_matrices):
+        return None
+    columns = np.maximum(-seen.lowest, seen.highest)
+    typical = np.median(columns)
+    # A column that was quiet during calibration may not stay so, and is never amplified for it.
+    return np.sqrt(np.maximum(columns / typical, 1)).astype(np.float32) if typical else None
 
 
 def _scale(span: Array | float, steps: float) -> Array:
     return np.where(span == 0, 1, np.maximum(span / steps, _SMALLEST_SCALE)).astype(np.float32)
 
 
-def _weights(build: Builder, weights: Array, summed: range, dtype: DType) -> Instruction:
-    weights = weights.astype(np.float32, copy=False)
+def _weights(
+    build: Builder, read: _Read, weights: Array, dtype: DType
+) -> tuple[Instruction, Array]:
+    """The rounded weights, and by how much they exceed the true ones."""
+    weights, summed = weights.astype(np.float32, copy=False), summed_axes(read.user, read.position)
     scale = _scale(np.abs(weights).max(tuple(summed), keepdims=True), dtype.limits[1])
-    rounded = weights / scale
-    stored = (np.rint(rounded) if dtype.is_integer else rounded).astype(dtype.numpy)
-    return build.elementwise("dequantizelinear", build.literal(stored), build.literal(scale))
+    stored = QuantizeLinear(dtype).compute(weights, scale)
+    real = build.elementwise("dequantizelinear", build.literal(stored), build.literal(scale))
+    return build.broadcast(real, read.value.shape.lens), stored.astype(np.float32) * scale - weights
 
 
 def _activation(
-    build: Builder, x: Instruction, bounds: tuple[float, float], dtype: DType, centred: bool
+    build: Builder,
+    read: _Read,
+    seen: Statistics,
+    dtype: DType,
+    centred: bool,
+    divisors: Array | None,
 ) -> Instruction:
-    (low, high), (first, last) = bounds, dtype.limits
+    (low, high), (first, last) = seen.range(1.0 if divisors is None else divisors), dtype.limits
     if centred:
-        scale, zero = _scale(max(-low, high), last), 0
+        scale, offset = _scale(max(-low, high), last), 0
     else:
         scale = _scale(high - low, last - first)
-        zero = min(first + round(-low / float(scale)), last)
-    parameters = [build.literal(scale), build.literal(np.array(zero).astype(dtype.numpy))]
-    stored = build.elementwise("quantizelinear", build.convert(x, DType.F32), *parameters)
-    return build.elementwise("dequantizelinear", stored, *parameters)
+        offset = min(first + round(-low / float(scale)), last)
+    *views, x = read.chain if divisors is None else [read.value]
+    zero = build.literal(np.array(offset).astype(dtype.numpy))
+    steps = build.literal(scale if divisors is None else scale * divisors)
+    stored = build.elementwise("quantizelinear", build.convert(x, DType.F32), steps, zero)
+    real = build.elementwise("dequantizelinear", stored, build.literal(scale), zero)
+    return replay(build, views, real)
+
+
+def _drift(product: Instruction, mean: Array, error: Array) -> Array:
+    """How far the rounding of the weights moves the mean of each output channel."""
+    if not isinstance(product.op, Convolution):
+        return np.asarray(mean @ error)[..., None, :]
+    by_channel = np.moveaxis(error, channel_axis(product), 1)
+    groups = product.op.group
+    taps_summed = by_channel.reshape(groups, len(error) // groups, len(mean) // groups, -1).sum(-1)
+    by_filter = (taps_summed @ mean.reshape(groups, -1, 1)).reshape(-1)
+    return np.asarray(
+        by_filter.reshape(-1, *[1] * (product.shape.rank - 1 - channel_axis(product)))
+    )
+
+
+def _subtract(module: Module, product: Instruction, drift: Array) -> None:
+    """Takes the drift out of the product's bias. One that has none is not worth giving one."""
+    if product.user_count > 1 or product.users[0].name != "add":
+        return
+    (biased,) = product.users
+    for x, bias in either_order(biased):
+        if x is product and is_constant(bias):
+            build = Builder(module, biased, biased.origin)
+            correction = build.literal(drift.astype(product.shape.dtype.numpy))
+            biased.replace(biased.op, product, build.elementwise("sub", bias, correction))

@@ -9,10 +9,15 @@ from __future__ import annotations
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import DequantizeLinear, QuantizeLinear
-from dotfuse.pipelines.passes.matching import either_order, is_constant, number_of, varying_lens
+from dotfuse.pipelines.passes.matching import (
+    constant_of,
+    either_order,
+    is_constant,
+    number_of,
+    varying_lens,
+)
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rebuild, rule
 from dotfuse.pipelines.passes.simplify import SIMPLIFYING_RULES
 
@@ -28,7 +33,7 @@ def _absorbs_factor(value: Instruction, depth: int = _MAX_TERMS_DEPTH) -> bool:
     return isinstance(value.op, DequantizeLinear) and is_constant(value.inputs[1])
 
 
-def _scaled(build: Builder, value: Instruction, factor: float) -> Instruction:
+def _scaled(build: Builder, value: Instruction, factor: Instruction) -> Instruction:
     if is_constant(value) or not _absorbs_factor(value):
         return build.elementwise("mul", value, factor)
     if isinstance(value.op, DequantizeLinear):
@@ -41,10 +46,11 @@ def _scaled(build: Builder, value: Instruction, factor: float) -> Instruction:
 def multiply_by_reciprocal(root: Instruction, build: Builder) -> Replacement:
     """quantizelinear(x, s) -> quantizelinear(x * (1 / s), 1), folding the factor where it can"""
     x, scale, *zero = root.inputs
-    number = number_of(scale)
-    if number is None or number <= 0 or number == 1 or x.shape.dtype is not DType.F32:
+    steps = constant_of(scale)
+    if steps is None or steps.min() <= 0 or number_of(scale) == 1 or steps.dtype != np.float32:
         return None
-    return build(root.op, _scaled(build, x, 1 / number), build.splat(1, x), *zero)
+    scaled = _scaled(build, x, build.literal(1 / steps))
+    return build(root.op, scaled, build.splat(1, x), *zero)
 
 
 @rule(QuantizeLinear)

@@ -15,8 +15,6 @@ from dotfuse.pipelines.quantization import eight_bit
 from dotfuse.pipelines.quantization.budget import Change, Report, meet_budget
 from dotfuse.pipelines.quantization.calibration import (
     Sample,
-    Statistics,
-    calibrate,
     checked_samples,
 )
 from dotfuse.pipelines.quantization.epilogues import shorten_epilogues
@@ -105,8 +103,7 @@ def quantize(program: Program, precision: Precision, target: object = None) -> R
 
     samples: Iterable[dict[str, Array]] = checked_samples(main, _samples(program, precision))
     samples = samples if precision.max_error is None else list(samples)
-    watched = eight_bit.activations(main) if calibrates else ()
-    statistics = calibrate(main, watched, samples, precision.percentile) if watched else {}
+    statistics = eight_bit.measure(main, samples, precision.percentile) if calibrates else {}
 
     def without(kept: Collection[Change]) -> Program:
         return _lower(program.copy(), precision, statistics, kept)
@@ -148,7 +145,7 @@ def _changes(program: Program, precision: Precision) -> list[Change]:
 def _lower(
     program: Program,
     precision: Precision,
-    statistics: Mapping[int, Statistics],
+    statistics: eight_bit.Calibration,
     kept: Collection[Change] = (),
 ) -> Program:
     main = program.get_main_module()

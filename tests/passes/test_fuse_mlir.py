@@ -133,6 +133,7 @@ def test_a_transcendental_on_integers_stays_apart_with_a_reason(op):
         f"quant_dot and {op} stay apart: {op} does not fuse on i32"
     ]
     assert roots(fused(source)) == ["quant_dot", "pointwise"]
+    assert_unchanged(FUSE, source.replace("@return(p)", ""))
 
 
 @pytest.mark.parametrize(

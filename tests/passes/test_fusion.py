@@ -66,7 +66,20 @@ def test_reductions_over_different_axes_stay_apart():
 
 def test_one_very_long_row_does_not_hold_back_the_arithmetic_after_it():
     program = fused("x = @param:x -> f32[1,300000]\ns = layernorm(x)")
-    assert roots(program)[-1] == "pointwise"
+    assert roots(program).count("reduce_mean") == 4 and roots(program)[-1] == "pointwise"
+
+
+@pytest.mark.parametrize("kind", ["sum", "mean", "max"])
+def test_a_few_long_rows_are_reduced_in_parts(kind):
+    first, second = mlir_ops(
+        fused(f"x = @param:x -> f32[3,2,700,131]\nr = reduce_{kind}[axes={{0,2,3}}](x)")
+    )
+    assert (first.shape.elements, second.shape.elements) == (700, 2)
+
+
+def test_the_lowest_and_highest_of_a_norms_result_are_one_mlir_op():
+    extremes = "a = reduce_min[axes={0,1,2}](n)\nb = reduce_max[axes={0,1,2}](n)\nd = sub(b, a)"
+    assert len(roots(fused(X + "n = layernorm(x)\n" + extremes))) == 2
 
 
 def test_a_dot_does_not_store_the_square_that_a_norm_sums():
@@ -114,6 +127,13 @@ def test_a_strided_operand_is_read_in_place():
 def test_an_operand_with_no_packed_axis_is_copied_first():
     source = "s = slice[axes={1}, starts={0}, ends={8}, steps={2}](b)\nd = dot(a, s)"
     assert roots(fused(MATRICES + source)) == ["pointwise", "dot"]
+
+
+def test_a_pooling_reads_through_a_pad():
+    source = """
+        p = pad[pads={0,1,0,0,2,0}, value=0.25](x)
+        m = pooling[mode=max, lengths={3}, channels_last=true](p)"""
+    assert roots(fused(X + source)) == ["pooling"]
 
 
 def test_other_operators_stand_alone():

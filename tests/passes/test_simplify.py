@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dotfuse import Builder, CompilerError, Program, Shape
+from dotfuse import Builder, CompilerError, InputError, Program, Shape
 from dotfuse.dialects.text.parser import parse_text
 from dotfuse.pipelines.passes import PASSES
 from dotfuse.pipelines.passes.rewrite import Rewrite, rule
@@ -113,6 +113,7 @@ def test_zeros_of_different_signs_do_not_merge():
             "a = convert[target_type=f64](x); y = convert[target_type=f16](a)",
             "y = convert[target_type=f16](x)",
         ),
+        ("c = @literal{3} -> f32[2,3,4]; y = pow(x, c)", "s = mul(x, x); y = mul(s, x)"),
         ("y = reduce_sum[axes={-1,0}](x)", "y = reduce_sum[axes={0,2}](x)"),
     ],
 )
@@ -134,6 +135,11 @@ def test_simplifies(before, expected):
 )
 def test_leaves_alone(source):
     assert_unchanged(["simplify"], program(source))
+
+
+def test_a_shape_beyond_any_memory_is_refused():
+    with pytest.raises(InputError, match=r"limit of 2\^48 elements"):
+        Shape("f32", (10**11, 0, 10**11))
 
 
 def test_constants_fold():

@@ -76,6 +76,26 @@ def test_weights_have_a_scale_for_each_channel():
     assert max(map(relative_error, got.T, want.T)) < 0.02
 
 
+def test_one_loud_column_does_not_drown_the_others():
+    loudness = np.float32([100] + [1] * 15)
+    weights = np.random.default_rng(0).normal(size=(16, 8)) / loudness[:, None]
+    program, sample = one_dot(weights), {"x0": generate_inputs(one_dot())["x0"] * loudness}
+    quantize_int8(program, calibration=[sample])
+    assert error_of(program, one_dot(weights), sample) < 0.06
+    assert roots(fused(program)) == ["pointwise", "quant_dot"]
+
+
+def test_the_bias_makes_up_for_the_rounding_of_the_weights():
+    net = Network()
+    weights = np.full((4, 64, 1, 1), 0.4 / 127, np.float32)  # Each of these rounds to 0.
+    weights[:, 0] = 1
+    y = net("convolution", net.input(1, 64, 5, 5), net.literal(weights))
+    original = net.finish(net.elementwise("add", y, net.weights(4, 1, 1, scale=0.01)))
+    program, sample = original.copy(), {"x0": 1 + generate_inputs(original)["x0"] / 10}
+    quantize_int8(program, calibration=[sample])
+    assert error_of(program, original, sample) < 0.01
+
+
 def test_a_percentile_ignores_outliers():
     samples = samples_for(one_dot(), 4)
     samples[1]["x0"][0] = 1000

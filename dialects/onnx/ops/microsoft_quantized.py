@@ -242,7 +242,8 @@ def embed(
     segments, stored, mask = others[0], others[1:6], others[6]
     triples = zip(stored, others[7:12], others[12:], strict=True)
     real = [dequantize(node, x, scale, zero) if x and scale else None for x, scale, zero in triples]
-    return embed_layer_normalization(node, words, segments, *real, mask, epsilon=epsilon)[:2]
+    inputs = [segments, *real, mask]
+    return embed_layer_normalization(node, words, *inputs, epsilon=epsilon)[:2]
 
 
 def _unpacked(node: Node, packed: Tensor, bits: int) -> Tensor:

@@ -10,7 +10,10 @@ from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.module import Module, parameter_name
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.nested import Pointwise
-from dotfuse.pipelines.passes.cleanup import ensure_return, erase_if_dead, remove_dead_code
+from dotfuse.pipelines.passes.cleanup import (
+    erase_if_dead,
+    explicit_return,
+)
 from dotfuse.pipelines.passes.fusion.outline import ModuleNames
 from dotfuse.pipelines.passes.fusion.traits import is_load, is_store
 from dotfuse.pipelines.passes.matching import origins, scalar_of
@@ -43,8 +46,10 @@ class FusePointwise:
     name = "fuse_pointwise"
 
     def apply(self, module: Module) -> None:
-        ensure_return(module)
-        remove_dead_code(module)
+        with explicit_return(module):
+            self._gather(module)
+
+    def _gather(self, module: Module) -> None:
         owner: dict[Instruction, _Expression] = {}
         for instruction in reversed(module):
             if isinstance(instruction.op, Elementwise):

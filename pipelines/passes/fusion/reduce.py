@@ -13,10 +13,7 @@ from dotfuse.pipelines.passes.cleanup import ensure_return, remove_dead_code
 from dotfuse.pipelines.passes.fusion.group import Group, Path, Sweep
 from dotfuse.pipelines.passes.fusion.outline import ModuleNames, outline
 from dotfuse.pipelines.passes.fusion.traits import is_pointwise
-
-# A kernel works on a row with one workgroup, so a few very long rows leave a device idle.
-_FEW_ROWS = 16
-_LONG_ROW = 1 << 18
+from dotfuse.pipelines.passes.split_reductions import has_enough_rows
 
 
 @dataclass(frozen=True)
@@ -30,10 +27,11 @@ class FuseReduce:
         remove_dead_code(module)
         sweep = Sweep()
         for instruction in module:
-            group = sweep.visit(instruction) or _sibling(sweep, instruction)
-            if group and _fits(group, instruction) and sweep.is_ready(group, instruction):
-                sweep.join(group, instruction)
-            elif isinstance(instruction.op, Reduce):
+            for group in (sweep.visit(instruction), _sibling(sweep, instruction)):
+                if group and _fits(group, instruction) and sweep.is_ready(group, instruction):
+                    sweep.join(group, instruction)
+                    break
+            if isinstance(instruction.op, Reduce) and instruction not in sweep.owner:
                 sweep.start(instruction, _adoptable(sweep, instruction))
         names = ModuleNames(module)
         for group in sweep.groups:
@@ -55,11 +53,6 @@ def _rows(reduction: Instruction) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return reduction.inputs[0].shape.lens, reduction.shape.lens
 
 
-def _has_enough_rows(reduction: Instruction) -> bool:
-    rows = reduction.shape.elements
-    return rows >= _FEW_ROWS or reduction.inputs[0].shape.elements <= rows * _LONG_ROW
-
-
 def _fits(group: Group, instruction: Instruction) -> bool:
     if not group.has_room(instruction):
         return False
@@ -74,7 +67,7 @@ def _fits(group: Group, instruction: Instruction) -> bool:
             instruction.shape.lens,
             instruction.inputs[0].shape.lens,
         )
-        return spreads_back and _has_enough_rows(group.root)
+        return spreads_back and has_enough_rows(group.root)
     return is_pointwise(instruction)
 
 
@@ -90,5 +83,5 @@ def _sibling(sweep: Sweep, instruction: Instruction) -> Group | None:
 def _adoptable(sweep: Sweep, reduction: Instruction) -> list[Instruction]:
     """The reduction's input, if nothing earlier needs it: the group can store it for others."""
     (x,) = reduction.inputs
-    free = is_pointwise(x) and x not in sweep.owner and _has_enough_rows(reduction)
+    free = is_pointwise(x) and x not in sweep.owner and has_enough_rows(reduction)
     return [x] if free and not any(user.precedes(reduction) for user in x.users) else []

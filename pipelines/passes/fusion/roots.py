@@ -10,10 +10,12 @@ from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.module import Module, Remark
 from dotfuse.dialects.ops.elementwise import DequantizeLinear
 from dotfuse.dialects.ops.linear import Convolution, Dot
+from dotfuse.dialects.ops.movement import Pad
 from dotfuse.dialects.ops.nested import Pointwise
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
-from dotfuse.pipelines.passes.cleanup import ensure_return, remove_dead_code
+from dotfuse.dialects.ops.windows import Pooling
+from dotfuse.pipelines.passes.cleanup import ensure_return, explicit_return, remove_dead_code
 from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS, MAX_STEPS, Group, Path, Sweep
 from dotfuse.pipelines.passes.fusion.outline import ModuleNames, in_order, outline
 from dotfuse.pipelines.passes.fusion.traits import (
@@ -42,6 +44,10 @@ class FuseMlir:
     enable_extra: bool = True
 
     def apply(self, module: Module) -> None:
+        with explicit_return(module):
+            self._fuse(module)
+
+    def _fuse(self, module: Module) -> None:
         def accepts(sweep: Sweep, group: Group, pointwise: Instruction) -> bool:
             reason = self._refusal(sweep, group, pointwise)
             if reason is not None:
@@ -82,6 +88,8 @@ class WrapRoots:
     name = "wrap_roots"
 
     def apply(self, module: Module) -> None:
+        ensure_return(module)
+        remove_dead_code(module)
         names = ModuleNames(module)
         for group in _grow(module, lambda *_: False):
             _outline(module, group, names.for_group(group.root.name), {})
@@ -91,8 +99,6 @@ class WrapRoots:
 def _grow(module: Module, accepts: Callable[[Sweep, Group, Instruction], bool]) -> Iterator[Group]:
     """Each root with its epilogue. A group is settled only once the earlier ones are outlined."""
     sweep = Sweep()
-    ensure_return(module)
-    remove_dead_code(module)
     for instruction in module:
         group = sweep.visit(instruction)
         if isinstance(instruction.op, ROOTS):
@@ -134,6 +140,8 @@ def _operand_loader(root: Instruction, position: int) -> set[Instruction]:
         chains = [view_chain(value) for value in chain[-1].inputs]
         scalars = {found[-1] for found in chains if is_scalar_literal(found[-1])}
         return {*chain, *scalars, *(view for found in chains for view in found[:-1])}
+    if isinstance(root.op, Pooling) and isinstance(chain[0].op, Pad):
+        return {chain[0]}
     any_strides = isinstance(root.op, Attention) and position == _ATTENTION_BIAS
     for length in range(len(chain), 1, -1):
         if strides_through(chain[:length]) is not None and (
