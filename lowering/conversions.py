@@ -13,6 +13,9 @@ from dotfuse.dialects.dtypes import DType
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.types import register_type, storage_type
 
+# Around this f32, the last bit is worth 1.
+_WHOLE, _WHOLE_BITS = 1.5 * 2**23, 0x4B400000
+
 
 def from_storage(x: Number, dtype: DType) -> Number:
     if dtype is DType.BOOL:
@@ -67,6 +70,17 @@ def _saturate(x: Number, target: DType) -> Number:
     if width < 32:
         return above.at_most(highest).to_integer(32).to_integer(width, signed)
     return above.to_integer(width, signed).where(x >= float(highest + 1), highest)
+
+
+def small_difference(x: Number, y: Number) -> Number:
+    """x - y as an f32, for integers of 16 bits or fewer, without a GPU's slow conversions."""
+    a, b = ((n.to_integer(32) + _WHOLE_BITS).bitcast(ir.F32Type.get()) for n in (x, y))
+    return a - b
+
+
+def round_small(x: Number) -> Number:
+    """The nearest i32 to an f32 below 2^22, halves going to even, with no conversion either."""
+    return (x + _WHOLE).bits() - _WHOLE_BITS
 
 
 def _round_to_odd(x: Number) -> Number:

@@ -16,7 +16,14 @@ from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.operator import Operator
 from dotfuse.dialects.ops import elementwise as ops
 from dotfuse.lowering import functions, registry
-from dotfuse.lowering.conversions import convert, from_storage, to_storage, wrap
+from dotfuse.lowering.conversions import (
+    convert,
+    from_storage,
+    round_small,
+    small_difference,
+    to_storage,
+    wrap,
+)
 from dotfuse.lowering.number import Number, splat
 from dotfuse.lowering.types import register_type, storage_type
 
@@ -128,6 +135,8 @@ def _leaky_relu(x: Number, alpha: float, dtype: DType) -> Number:
 
 
 def _quantize(dtype: DType, x: Number, scale: Number, zero_point: Number | None = None) -> Number:
+    if dtype.is_integer and dtype.size == 1 and x.width == 32:
+        return _quantize_to_byte(dtype, x / scale, zero_point)
     scaled = (x / scale).apply(math_ops.roundeven) if dtype.is_integer else x / scale
     if zero_point is not None:
         scaled = scaled + zero_point.to_float(x.element)
@@ -135,7 +144,17 @@ def _quantize(dtype: DType, x: Number, scale: Number, zero_point: Number | None 
     return convert(scaled if dtype.is_integer else scaled.at_least(lowest).at_most(highest), dtype)
 
 
+def _quantize_to_byte(dtype: DType, scaled: Number, zero_point: Number | None) -> Number:
+    lowest, highest = dtype.limits
+    code = round_small(scaled.at_least(-1024).at_most(1024))
+    if zero_point is not None:
+        code = code + zero_point.to_integer(32)
+    return code.maximum(lowest).minimum(highest).where(scaled.is_nan(), 0).to_integer(8)
+
+
 def _dequantize(x: Number, scale: Number, zero_point: Number | None = None) -> Number:
+    if x.width <= 16 and scale.width == 32:
+        return small_difference(x, zero_point or x.like(0)) * scale
     if zero_point is None:
         return x.to_float(scale.element) * scale
     if x.is_float or x.width < 32:

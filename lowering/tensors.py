@@ -17,6 +17,18 @@ def location_of(origin: Sequence[str]) -> ir.Location:
     return ir.Location.fused(names) if names else ir.Location.unknown()
 
 
+def nested_ops(outer: ir.Module | ir.Operation) -> list[ir.Operation]:
+    """Every op inside one, and then itself. They may be edited while the list is walked."""
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    outer.operation.walk(visit)
+    return found
+
+
 def lens_of(value: ir.Value) -> tuple[int, ...]:
     return tuple(value.type.shape)
 
@@ -52,6 +64,8 @@ def reshape(value: ir.Value, lens: Sequence[int]) -> ir.Value:
 
 
 def block(value: ir.Value, starts: Sequence[int], lens: Sequence[int]) -> ir.Value:
+    if tuple(lens) == lens_of(value):
+        return value
     kind = tensor_of(lens, value.type.element_type)
     return tensor.extract_slice(kind, value, [], [], [], starts, lens, [1] * len(lens))
 

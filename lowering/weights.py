@@ -16,11 +16,12 @@ from iree.compiler.dialects import util
 from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import CompilerError
 from dotfuse.dialects.shape import Shape
-from dotfuse.lowering.tensors import reshape
-from dotfuse.lowering.types import storage_dtype, tensor_type
+from dotfuse.lowering.tensors import nested_ops, reshape
+from dotfuse.lowering.types import storage_dtype, tensor_of, tensor_type
 
 _SCOPE = "weights"
 _KEY = re.compile(f'"{_SCOPE}"::"([0-9a-f]+)"')
+_PART = re.compile(r"dense_resource<w([0-9a-f]{32})|dense<0> : vector<(\d+)xi8>")
 _KEPT_IN_MEMORY = _CHUNK = 1 << 25
 
 
@@ -67,13 +68,28 @@ class Weights:
             self._spool.seek(weight.offset + start)
             yield self._spool.read(min(_CHUNK, weight.shape.bytes - start))
 
-    def embed(self, module: ir.Module) -> None:
-        """Gives values to the globals of this module, which IREE may have renamed and reshaped."""
+    def reserve(self, module: ir.Module) -> None:
+        """Turns the module's parameters into constants that have no data yet."""
         for op in module.body.operations:
             if op.operation.name == "util.global" and (key := _KEY.search(str(op.initial_value))):
-                dtype = self._weights[key[1]].shape.dtype.numpy
-                array = np.frombuffer(b"".join(self.chunks(key[1])), dtype)
-                op.attributes["initial_value"] = dense(array.reshape(op.type_.value.shape))
+                reserved = f"dense_resource<w{key[1]}> : {op.type_.value}"
+                op.attributes["initial_value"] = ir.Attribute.parse(reserved)
+
+    def fill(self, module: ir.Module) -> None:
+        """Gives data to the buffers in which IREE has since laid out those constants."""
+        for op in nested_ops(module):
+            if op.name == "util.buffer.constant":
+                parts = _PART.findall(str(op.attributes["value"]))
+                if any(key for key, _ in parts):
+                    op.attributes["value"] = self._packed(parts)
+
+    def _packed(self, parts: list[tuple[str, str]]) -> ir.Attribute:
+        data = bytearray()
+        for key, padding in parts:
+            for chunk in self.chunks(key) if key else [bytes(int(padding))]:
+                data += chunk
+        kind = tensor_of([len(data)], ir.IntegerType.get_signless(8))
+        return ir.DenseResourceElementsAttr.get_from_buffer(data, "weights", kind, alignment=64)
 
     def _add(self, key: str, shape: Shape, data: memoryview) -> _Weight:
         try:

@@ -13,6 +13,7 @@ _VULKAN_TYPES = frozenset(
     dtype for dtype in _ALL_TYPES if not dtype.is_narrow_float or dtype is DType.F16
 )
 _SUBGROUPS = frozenset({"subgroup_shuffle", "subgroup_arithmetic"})
+_FLOAT_CONTROLS = frozenset(f"preserves_nan_{bits}" for bits in (16, 32, 64))
 _F16, _BF16, _F32, _I8 = DType.F16, DType.BF16, DType.F32, DType.I8
 _FP8, _FP8_FNUZ = (DType.F8E4M3FN, DType.F8E5M2), (DType.F8E4M3FNUZ, DType.F8E5M2FNUZ)
 
@@ -38,7 +39,7 @@ def _gpu(
         matrix_shapes=tuple(matrices),
         workgroup_memory=kibibytes * 1024,
         max_workgroup_threads=1024,
-        features=_SUBGROUPS,
+        features=_SUBGROUPS | _FLOAT_CONTROLS if api == "vulkan" else _SUBGROUPS,
     )
 
 

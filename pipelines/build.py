@@ -1,14 +1,15 @@
-"""From MLIR to a `.vmfb`, in three runs of IREE.
+"""From MLIR to a `.vmfb`: IREE's pipeline in a few runs, with edits between them.
 
-The first forms dispatches while each portable `mlir_op` is a function of its own, and the weights
-are only names. So IREE fuses nothing across `mlir_op`s, equal ones are formed once, and each
-dispatch is named after its `mlir_op`. The second gets those functions inlined and the weights,
-and generates code. The third gets the replay functions too, and writes the file.
+Dispatches are formed while each portable `mlir_op` is a function of its own. So IREE fuses nothing
+across `mlir_op`s, equal ones are formed once, and each dispatch is named after its `mlir_op`.
+Weights are only names until the last run.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
@@ -18,14 +19,16 @@ from iree.compiler.passmanager import PassManager
 
 from dotfuse.dialects.costs import byte_count, operation_count
 from dotfuse.dialects.instruction import Instruction
-from dotfuse.lowering.tensors import parts_of
+from dotfuse.lowering.tensors import nested_ops, parts_of
+from dotfuse.pipelines import spirv
 from dotfuse.pipelines.iree import command_line, iree_compile, write_module
-from dotfuse.pipelines.iree_faults import avoid_faults, nested_ops
+from dotfuse.pipelines.iree_faults import avoid_faults
 from dotfuse.pipelines.iree_target import flags_for
 from dotfuse.pipelines.lowered import Lowered, mlir_ops
 from dotfuse.pipelines.parameters import write_archive
 from dotfuse.pipelines.replay import add_replays
 from dotfuse.pipelines.variants import add_conditions, answer_conditions
+from dotfuse.runtime.archive import WEIGHTS_SUFFIX
 from dotfuse.runtime.signature import MlirOpRecord, Signature, needs_of
 
 Progress: TypeAlias = Callable[[str], None]
@@ -33,61 +36,63 @@ Progress: TypeAlias = Callable[[str], None]
 EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
 """More bytes of weights go beside the file, since IREE needs thrice their size to embed them."""
 _INLINE = "builtin.module(inline{default-pipeline=},symbol-dce)"
-_VARIANTS = "executable-sources"
 _BYTECODE = "--emit-mlir-bytecode"
 
 
 class Build:
-    """The steps, in order. Each leaves its file in a scratch folder."""
+    """The steps, in order. Each takes the file that the one before left in a scratch folder."""
 
     def __init__(self, lowered: Lowered, folder: Path) -> None:
         self.lowered, self.folder = lowered, folder
         self.commands: dict[str, str] = {}
         """By the file that it read, each command that has run."""
+        self._has_variants = len(lowered.settings.devices) > 1
 
-    def form_dispatches(self) -> ir.Module:
-        """The module at the end of IREE's flow phase, in a context of its own."""
-        source = write_module(self.lowered.assembly.module, self.folder / "module.mlirbc")
-        formed = self.run(source, "formed.mlirbc", "--compile-to=flow", _BYTECODE)
-        with ir.Context(), ir.Location.unknown():
-            module = ir.Module.parse(formed.read_bytes())
-            portable = set(self.lowered.assembly.functions.values())
-            dispatched = {
-                name: _open_up(op) for name, op in _functions(module).items() if name in portable
-            }
+    def form_dispatches(self) -> Path:
+        """Runs to the end of IREE's flow phase, and inlines the portable functions."""
+        assembly = self.lowered.assembly
+        source = write_module(assembly.module, self.folder / "module.mlirbc")
+        formed = self.run(source, "flow-raw.mlirbc", "--compile-to=flow", _BYTECODE)
+        with _editing(formed, flow := self.folder / "flow.mlirbc") as module:
+            portable = set(assembly.functions.values())
+            functions = _functions(module).items()
+            dispatched = {name: _open_up(op) for name, op in functions if name in portable}
             PassManager.parse(_INLINE).run(module.operation)
             avoid_faults(module, self.lowered.settings.device)
-            _reflect(module, "main", _signature(self.lowered, dispatched).reflection())
-        return module
-
-    def add_weights(self, module: ir.Module, archive: Path) -> Path:
-        """Embeds them in the module, or if they are large writes them to the archive."""
-        weights = self.lowered.assembly.weights
-        if _has_large_weights(self.lowered):
-            write_archive(archive, weights)
-        else:
-            with module.context, ir.Location.unknown():
-                weights.embed(module)
-        return self.write_flow(module)
-
-    def write_flow(self, module: ir.Module) -> Path:
-        return write_module(module, self.folder / "flow.mlirbc")
+            self.signature = _signature(self.lowered, dispatched)
+            _reflect(module, "main", self.signature.reflection())
+            if not self.signature.external_weights:
+                assembly.weights.reserve(module)
+        return flow
 
     def generate_code(self, source: Path, *flags: str) -> Path:
+        """Runs to the end of the hal phase."""
+        device = self.lowered.settings.device
+        edits: dict[str, Callable[[ir.Module], None]] = {}
+        if self._has_variants:
+            edits["executable-sources"] = add_conditions
+        if device.api == "vulkan":
+            edits["executable-targets"] = lambda module: spirv.correct(module, device)
         start = "--compile-from=flow"
-        if len(self.lowered.settings.devices) > 1:
-            source = self.run(
-                source, "variants.mlirbc", start, f"--compile-to={_VARIANTS}", _BYTECODE
-            )
-            source = add_conditions(source, self.folder / "conditions.mlirbc")
-            start = f"--compile-from={_VARIANTS}"
-        return self.run(source, "hal.mlirbc", start, "--compile-to=hal", _BYTECODE, *flags)
+        for phase, edit in edits.items():
+            raw = self.run(source, f"{phase}-raw.mlirbc", start, f"--compile-to={phase}", _BYTECODE)
+            with _editing(raw, source := self.folder / f"{phase}.mlirbc") as module:
+                edit(module)
+            start = f"--compile-from={phase}"
+        return self.run(source, "hal-raw.mlirbc", start, "--compile-to=hal", _BYTECODE, *flags)
 
-    def write_file(self, hal: Path) -> Path:
-        if len(self.lowered.settings.devices) > 1:
-            hal = answer_conditions(hal, self.folder / "answers.mlirbc")
-        add_replays(hal, replays := self.folder / "replays.mlirbc")
-        return self.run(replays, "model.vmfb", "--compile-from=hal")
+    def write_file(self, raw: Path, path: Path) -> None:
+        """Adds the replay functions and the weights. Large weights go beside the file."""
+        weights = self.lowered.assembly.weights
+        add_replays(raw, hal := self.folder / "hal.mlirbc")
+        with _editing(hal, hal) as module:
+            weights.fill(module)
+            if self._has_variants:
+                answer_conditions(module)
+        del module  # It holds a copy of the weights.
+        shutil.move(self.run(hal, "model.vmfb", "--compile-from=hal"), path)
+        if self.signature.external_weights:
+            write_archive(path.with_suffix(WEIGHTS_SUFFIX), weights)
 
     def run(self, source: Path, output: str, *flags: str) -> Path:
         settings = self.lowered.settings
@@ -96,8 +101,11 @@ class Build:
         return iree_compile(source, output, flags, settings.time_limit)
 
 
-def _has_large_weights(lowered: Lowered) -> bool:
-    return lowered.assembly.weights.size > EMBEDDED_WEIGHTS_LIMIT
+@contextmanager
+def _editing(source: Path, target: Path) -> Iterator[ir.Module]:
+    with ir.Context(), ir.Location.unknown():
+        yield (module := ir.Module.parse(source.read_bytes()))
+        write_module(module, target)
 
 
 def _signature(lowered: Lowered, dispatched: Mapping[str, list[str]]) -> Signature:
@@ -115,7 +123,7 @@ def _signature(lowered: Lowered, dispatched: Mapping[str, list[str]]) -> Signatu
         replace(entry, mlir_ops=tuple(map(record, mlir_ops(program))))
         for entry, program in zip(lowered.entries, lowered.programs, strict=True)
     )
-    return Signature(entries, needs, _has_large_weights(lowered))
+    return Signature(entries, needs, lowered.assembly.weights.size > EMBEDDED_WEIGHTS_LIMIT)
 
 
 def _functions(module: ir.Module) -> dict[str, ir.OpView]:

@@ -29,13 +29,12 @@ _INDEX = "index.txt"
 
 
 def iree_stage(lowered: Lowered, stage: str) -> str:
-    """One of IREE_STAGES. Weights stay named parameters."""
+    """One of IREE_STAGES."""
     with scratch_folder() as folder:
         build = Build(lowered, folder)
-        module = build.form_dispatches()
+        flow = build.form_dispatches()
         if stage == "flow":
-            return as_text(module)
-        flow = build.write_flow(module)
+            return _read_bytecode(flow)
         if stage != "asm":
             return _phase(build, flow, stage)
         build.generate_code(flow, *ASSEMBLY_FLAGS)
@@ -85,7 +84,7 @@ class Dump:
             self._write(self._next("flow.mlir"), _read_bytecode(flow))
             with suppress(IreeError):
                 self._write(self._next("stream.mlir"), _phase(build, flow, "stream"))
-        if (hal := build.folder / "hal.mlirbc").exists():
+        if (hal := build.folder / "hal-raw.mlirbc").exists():
             self._write(self._next("hal.mlir"), _read_bytecode(hal))
         folder = self._next("asm")
         for suffix in (_ASSEMBLY[build.lowered.settings.device.api], ".spv"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path
 
 from dotfuse.pipelines.architectures import ARCHITECTURES
@@ -12,7 +11,6 @@ from dotfuse.pipelines.failures import explain
 from dotfuse.pipelines.iree import IreeError, scratch_folder
 from dotfuse.pipelines.lowered import Lowered, Settings
 from dotfuse.runtime import devices
-from dotfuse.runtime.archive import WEIGHTS_SUFFIX
 from dotfuse.runtime.executable import Executable
 
 
@@ -24,11 +22,11 @@ def build_file(
         build = Build(lowered, folder)
         try:
             progress("forming dispatches")
-            flow = build.add_weights(build.form_dispatches(), path.with_suffix(WEIGHTS_SUFFIX))
+            flow = build.form_dispatches()
             progress("generating code")
             hal = build.generate_code(flow, *(ASSEMBLY_FLAGS if dump else ()))
             progress("writing the file")
-            shutil.move(build.write_file(hal), path)
+            build.write_file(hal, path)
         except IreeError as error:
             progress("looking for the cause of a failure")
             raise explain(lowered, error) from error

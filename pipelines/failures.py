@@ -28,7 +28,7 @@ def explain(lowered: Lowered, error: IreeError) -> CompilerError:
         try:
             with scratch_folder() as folder:
                 build = Build(alone, folder)
-                build.generate_code(build.write_flow(build.form_dispatches()))
+                build.generate_code(build.form_dispatches())
         except IreeError as own:
             culprit, lowered, error = op, alone, own
             break

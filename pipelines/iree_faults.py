@@ -6,6 +6,7 @@ from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
 from dotfuse.dialects.device import Device
+from dotfuse.lowering.tensors import nested_ops
 
 _THREADS = 64
 # IREE may vectorize to one lane, on which its SPIR-V has no unsigned division or shift. It turns
@@ -21,17 +22,6 @@ def avoid_faults(module: ir.Module, device: Device) -> None:
         for op in module.body.operations:
             if op.operation.name == "flow.executable":
                 _keep_scalar(nested_ops(op))
-
-
-def nested_ops(outer: ir.OpView) -> list[ir.Operation]:
-    found = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    outer.operation.walk(visit)
-    return found
 
 
 def _put_globals_first(module: ir.Module) -> None:
@@ -56,9 +46,10 @@ def _keep_scalar(dispatch: list[ir.Operation]) -> None:
     thread_tile = [0] * len(workgroup_tile)
     innermost = max(loop for loop, size in enumerate(workgroup_tile) if size)
     workgroup_tile[innermost], thread_tile[innermost] = _THREADS, 1
+    tiles = [workgroup_tile, thread_tile]
     root.attributes["compilation_info"] = ir.Attribute.parse(
         "#iree_codegen.compilation_info<"
-        f"lowering_config = #iree_codegen.lowering_config<tile_sizes = {[workgroup_tile, thread_tile]}>, "
+        f"lowering_config = #iree_codegen.lowering_config<tile_sizes = {tiles}>, "
         "translation_info = #iree_codegen.translation_info<"
         f"pipeline = #iree_gpu.spirv_pipeline<BaseDistribute> workgroup_size = [{_THREADS}, 1, 1]>>"
     )

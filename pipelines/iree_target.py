@@ -109,7 +109,8 @@ def _cpu_target(device: Device) -> str:
     features = sorted(device.features) + (["reserve-x18"] if family == "aarch64" else [])
     vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
     return (
-        f'#hal.executable.target<"llvm-cpu", "embedded-elf-{format_name}", {{cpu = "{device.arch}", '
+        f'#hal.executable.target<"llvm-cpu", "embedded-elf-{format_name}", '
+        f'{{cpu = "{device.arch}", '
         f'cpu_features = "{",".join(f"+{name}" for name in features)}", '
         f'data_layout = "{_DATA_LAYOUT}{layout}", max_stack_allocation_size = 32768 : i64, '
         f"native_vector_size = {vector_bytes} : i64, "

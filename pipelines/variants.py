@@ -6,48 +6,39 @@ load the first on any card. Here each gets a condition, which asks the program t
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, util
 
-from dotfuse.pipelines.iree import write_module
-from dotfuse.pipelines.iree_faults import nested_ops
+from dotfuse.lowering.tensors import nested_ops
 
 QUESTION = "dotfuse.architecture"
 """An optional import that gives a position in the signature's devices. Without it that is 0."""
 _DEFAULT = "first_architecture"
 
 
-def add_conditions(source: Path, target: Path) -> Path:
-    """Edits the bytecode of IREE's phase `executable-sources`."""
-    with ir.Context(), ir.Location.unknown():
-        module = ir.Module.parse(source.read_bytes())
-        for op in module.body.operations:
-            if op.operation.name == "hal.executable":
-                *variants, _ = op.regions[0].blocks[0].operations
-                for position, variant in enumerate(variants):
-                    with ir.InsertionPoint.at_block_begin(variant.regions[0].blocks[0]):
-                        _emit_condition(position)
-        return write_module(module, target)
+def add_conditions(module: ir.Module) -> None:
+    """Edits a module at the end of IREE's phase `executable-sources`."""
+    for op in module.body.operations:
+        if op.operation.name == "hal.executable":
+            *variants, _ = op.regions[0].blocks[0].operations
+            for position, variant in enumerate(variants):
+                with ir.InsertionPoint.at_block_begin(variant.regions[0].blocks[0]):
+                    _emit_condition(position)
 
 
-def answer_conditions(source: Path, target: Path) -> Path:
-    """Edits the bytecode of the phase `hal`, where the conditions can reach an import."""
-    with ir.Context(), ir.Location.unknown():
-        module = ir.Module.parse(source.read_bytes())
-        number = ir.IntegerType.get_signless(32)
-        for op in nested_ops(module):
-            if op.name == "hal.device.query" and op.attributes["category"].value == QUESTION:
-                with ir.InsertionPoint(op):
-                    position = arith.constant(number, int(op.attributes["key"].value))
-                    answer = util.call([number], QUESTION, [])
-                    chosen = arith.cmpi(arith.CmpIPredicate.eq, answer, position)
-                op.results[1].replace_all_uses_with(chosen)
-                op.erase()
-        with ir.InsertionPoint.at_block_begin(module.body):
-            _declare_question()
-        return write_module(module, target)
+def answer_conditions(module: ir.Module) -> None:
+    """Edits it at the end of the phase `hal`, where the conditions can reach an import."""
+    number = ir.IntegerType.get_signless(32)
+    for op in nested_ops(module):
+        if op.name == "hal.device.query" and op.attributes["category"].value == QUESTION:
+            with ir.InsertionPoint(op):
+                position = arith.constant(number, int(op.attributes["key"].value))
+                answer = util.call([number], QUESTION, [])
+                chosen = arith.cmpi(arith.CmpIPredicate.eq, answer, position)
+            op.results[1].replace_all_uses_with(chosen)
+            op.erase()
+    with ir.InsertionPoint.at_block_begin(module.body):
+        _declare_question()
 
 
 def _emit_condition(position: int) -> None:

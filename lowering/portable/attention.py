@@ -38,7 +38,7 @@ def lower_attention(group: Group, attention: Instruction) -> Reader:
         stored, axes = contracted(group, value)
         operands.append(stored)
         indices.append([[*batch, *role][axis] for axis in axes])
-    # IREE would scale the queries, rounding them, and by log2(e), overflowing a mask's lowest value.
+    # IREE's scale would round the queries, and its exp2 would overflow a mask's lowest value.
     operands.insert(3, splat(1, operands[0].type.element_type))
     indices.insert(3, [])
     output = empty(attention.shape.lens, single)

@@ -20,7 +20,7 @@ from dotfuse.lowering.portable import tosa
 from dotfuse.lowering.portable.group import Group, Held, Reader
 from dotfuse.lowering.portable.loops import Index, Loops
 from dotfuse.lowering.portable.reductions import sum_dtype, sums_as
-from dotfuse.lowering.tensors import bitcast, filled, lens_of, reshape
+from dotfuse.lowering.tensors import bitcast, block, filled, lens_of, reshape
 from dotfuse.lowering.types import native_type, storage_type, tensor_of
 
 
@@ -50,6 +50,10 @@ def lower_convolution(group: Group, convolution: Instruction) -> Reader:
     *taps, channels = weights.shape.lens[1:]
     groups = [op.group] if op.group > 1 else []
     image = _padded(_operand(group, x), axes)
+    # With one output along an axis, linalg reads the index as a plain loop over the whole axis.
+    spatial = zip(axes, lens_of(image)[1:-1], strict=True)
+    read = [(a.taps - 1) * a.dilation + 1 if a.outputs == 1 else n for a, n in spatial]
+    image = block(image, [0] * x.shape.rank, [pixels[0], *read, x.shape.lens[-1]])
     image = reshape(image, [*lens_of(image)[:-1], *groups, channels])
     kernel = reshape(_operand(group, weights), [*groups, filters // op.group, *taps, channels])
     result_lens = [*pixels, *groups, filters // op.group]
@@ -70,7 +74,7 @@ def lower_convolution(group: Group, convolution: Instruction) -> Reader:
 
 
 def contracted(group: Group, value: Instruction) -> tuple[ir.Value, list[int]]:
-    """A tensor, and for each of its axes the value's: transposes and batch broadcasts cost nothing."""
+    """A tensor, and the value's axis for each of its own. Transposes and batches take no copy."""
     axes: list[int | None] = list(range(value.shape.rank))
     while value not in group.readers and isinstance(value.op, Transpose | MultiBroadcast):
         source = value.inputs[0].shape

@@ -10,7 +10,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
 from dotfuse.lowering.number import Number
-from dotfuse.lowering.tensors import block, empty, filled, lens_of
+from dotfuse.lowering.tensors import block, empty, filled
 
 
 @dataclass(frozen=True)
@@ -133,9 +133,8 @@ class Loops:
         if None in followed or len(set(followed)) < len(followed):
             return tensor.extract(source, [self.value_of(position) for position in index])
         sizes = tuple(1 if at.loop is None else self.lens[at.loop] for at in index)
-        if sizes != lens_of(source):
-            with self.outside:
-                source = block(source, [position.offset for position in index], sizes)
+        with self.outside:
+            source = block(source, [position.offset for position in index], sizes)
         return self.operand(source, tuple(Position(position.terms) for position in index))
 
     def _finish(

@@ -52,8 +52,8 @@ def physical_devices() -> tuple[c_void_p, list[c_void_p]]:
 
 def _describe(handle: c_void_p, ordinal: int) -> Found | None:
     extensions = api.extensions_of(handle)
-    properties, subgroup = api.Properties(), api.Subgroup()
-    chain = [properties, subgroup]
+    properties, subgroup, floats = api.Properties(), api.Subgroup(), api.FloatControls()
+    chain = [properties, subgroup, floats]
     if "VK_NV_shader_sm_builtins" in extensions:
         chain.append(api.NvidiaCores())
     elif "VK_AMD_shader_core_properties2" in extensions:
@@ -72,7 +72,8 @@ def _describe(handle: c_void_p, ordinal: int) -> Found | None:
         workgroup_memory=properties.workgroup_memory,
         max_workgroup_threads=properties.workgroup_threads,
         features=frozenset(
-            name for bit, name in _SUBGROUP_OPERATIONS.items() if subgroup.operations & bit
+            [name for bit, name in _SUBGROUP_OPERATIONS.items() if subgroup.operations & bit]
+            + [f"preserves_nan_{16 << i}" for i, does in enumerate(floats.preserves) if does]
         ),
     )
     return Found(device, _KINDS.get(properties.kind, Kind.OTHER_GPU), ordinal)

@@ -1,4 +1,4 @@
-"""Every primitive by the portable route: run on each device, and compiled for those that are absent."""
+"""Every primitive by the portable route: run on each device here, and compiled for others."""
 
 import numpy as np
 import pytest
@@ -91,6 +91,7 @@ def convolutions(cases):
     add("padded", "f32", (2, 3, 9, 8), (5, 3, 3, 3), padding=[1, 0, 2, 1], stride=[2, 1])
     add("dilated", "f16", (1, 8, 9, 9), (8, 8, 3, 2), dilation=[2, 3])
     add("pointwise", "f32", (1, 8, 7, 7), (4, 8, 1, 1), stride=[2, 2])
+    add("one output", "f32", (2, 3, 5, 4), (2, 3, 3, 3), stride=[3, 3], padding=[0, 1, 0, 0])
     add("grouped", "f32", (1, 6, 7, 7), (4, 3, 3, 3), group=2)
     add("depthwise", "f32", (1, 8, 7, 7), (8, 1, 3, 3), group=8, padding=[1, 1])
     add("1-D", "bf16", (2, 4, 17), (3, 4, 5), padding=[2])

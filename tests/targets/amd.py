@@ -13,7 +13,6 @@ from dotfuse.pipelines.dumps import ASSEMBLY_FLAGS
 from dotfuse.pipelines.executables import build_executable
 from dotfuse.pipelines.iree_target import set_target
 from dotfuse.pipelines.lowered import mlir_ops
-from dotfuse.runtime.signature import Signature
 
 AMD = [name for name, device in ARCHITECTURES.items() if device.api == "rocm"]
 
@@ -28,11 +27,8 @@ def inspect_assembly(program, arch, folder):
     """Finds kernels that spill, and roots of 64 or more each way without matrix instructions."""
     lowered = df.lower(program, arch=arch)
     build = Build(lowered, folder)
-    module = build.form_dispatches()
-    (main,) = (op for op in module.body.operations if "iree.reflection" in op.attributes)
-    reflection = {entry.name: entry.attr.value for entry in main.attributes["iree.reflection"]}
-    records = Signature.from_reflection(reflection).specializations[0].mlir_ops
-    build.generate_code(build.write_flow(module), *ASSEMBLY_FLAGS)
+    build.generate_code(build.form_dispatches(), *ASSEMBLY_FLAGS)
+    records = build.signature.specializations[0].mlir_ops
     assembly = "".join(path.read_text() for path in folder.glob("asm/*.rocmasm"))
     kernels = dict(re.findall(r"^(mlir_\w+):(.*?)\.end_amdhsa_kernel", assembly, re.M | re.S))
     faults = [

@@ -167,7 +167,7 @@ def test_names_stay_text():
 
 def test_the_time_limit_stops_iree(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with pytest.raises(df.CompilerError, match="time limit of 0.001 s.*--time-limit"):
+    with pytest.raises(df.CompilerError, match=r"time limit of 0\.001 s.*--time-limit"):
         df.compile(df.parse_text(TEXT), "cpu", time_limit=0.001, cache=False)
 
 
