@@ -2,6 +2,7 @@ import signal
 
 import typer
 
+from benchmarks.calls import calls
 from benchmarks.cpu import cpu
 from benchmarks.dots import dots
 from benchmarks.models import models
@@ -13,7 +14,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (models, dots, cpu, scale):
+for command in (models, dots, calls, cpu, scale):
     app.command()(command)
 
 if __name__ == "__main__":

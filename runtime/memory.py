@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from ctypes import c_uint8, c_void_p
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from dotfuse.dialects.dtypes import Array
 from dotfuse.runtime.failures import FAILURES
@@ -108,6 +111,10 @@ class Pool:
             while idle:
                 del self.blocks[idle.pop()]
         self._clean_up()
+
+
+def bytes_at(pointer: c_void_p, size: int) -> Array:
+    return np.asarray((c_uint8 * size).from_address(pointer.value or 0))
 
 
 def _padded(size: int) -> int:

@@ -7,17 +7,23 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from weakref import finalize
+
+import numpy as np
 
 from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import DeviceError
 from dotfuse.runtime.devices.found import Found, Kind
 from dotfuse.runtime.failures import FAILURES, device_error
 from dotfuse.runtime.memory import Block, Pool, Region
+from dotfuse.runtime.parallel import CORES, run_all
 
 MAX_IN_FLIGHT = 16
 """Submissions. A caller that gets further ahead of the device waits."""
 
+_COPIERS = min(6, CORES)
+_BYTES_PER_COPIER = 2 << 20
 _POLL_SECONDS = 0.02
 _SLEEP_NANOSECONDS = 100_000_000
 
@@ -81,9 +87,11 @@ class Queue(ABC):
         self.copy(sources, targets)
         return targets
 
-    def free_with(self, owner: object, cleanup: Callable[[], object]) -> None:
-        """Calls `cleanup` once `owner` is gone, and the work that might use its parts is done."""
-        finalize(owner, self._discard, cleanup).atexit = False
+    def free_with(
+        self, owner: object, cleanup: Callable[[], object], at_exit: bool = False
+    ) -> None:
+        """Calls `cleanup` once `owner` is gone, and the work that might use it is done."""
+        finalize(owner, self._discard, cleanup).atexit = at_exit
 
     def _discard(self, cleanup: Callable[[], object]) -> None:
         """The collector calls this on any thread, even one that is half way through our methods."""
@@ -126,7 +134,7 @@ class StagedQueue(Queue):
         staged = [self._staging.take(array.size) for array in arrays]
         for array, region in zip(arrays, staged, strict=True):
             self._wait(region.lease.block.busy_until)
-            region.host_bytes()[:] = array
+            _copy_on_host(array, region.host_bytes())
         self.copy(staged, targets)
         for region in staged:
             region.lease.block.busy_until = self._last
@@ -140,7 +148,7 @@ class StagedQueue(Queue):
                 region.lease.block.busy_until = self._last
         self.finish()
         for array, region in zip(arrays, staged, strict=True):
-            array[:] = region.host_bytes()
+            _copy_on_host(region.host_bytes(), array)
 
     def finish(self) -> None:
         self._wait(self._last)
@@ -161,3 +169,13 @@ class StagedQueue(Queue):
 
     @abstractmethod
     def _allocate_staging(self, size: int) -> Block: ...
+
+
+def _copy_on_host(source: Array, target: Array) -> None:
+    """One core is slower than the bus, so several share a large array."""
+    parts = min(_COPIERS, source.size // _BYTES_PER_COPIER)
+    if parts < 2:
+        target[:] = source
+    else:
+        pieces = zip(np.array_split(target, parts), np.array_split(source, parts), strict=True)
+        run_all(partial(np.copyto, *pair) for pair in pieces)

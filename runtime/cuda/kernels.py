@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_void_p
 from dataclasses import dataclass
 from functools import cache, partial
 
 from dotfuse.runtime.cuda.queue import CudaQueue
 from dotfuse.runtime.flatbuffer import Table
+from dotfuse.runtime.parallel import run_all
 from dotfuse.runtime.plan import Launch
 
 _MAX_DYNAMIC_SHARED_MEMORY = 8
@@ -36,8 +36,7 @@ class CudaKernels:
     def load(self, launches: Iterable[Launch]) -> None:
         """The driver compiles PTX that it has not seen before, which is slow, so in parallel."""
         needed = {self._exports(launch.file)[launch.kernel].ptx for launch in launches}
-        with ThreadPoolExecutor() as threads:
-            list(threads.map(self._load_module, needed - self._modules.keys()))
+        run_all(partial(self._load_module, ptx) for ptx in needed - self._modules.keys())
 
     def find(self, launch: Launch) -> tuple[c_void_p, Export]:
         cuda, export = self.queue.cuda, self._exports(launch.file)[launch.kernel]

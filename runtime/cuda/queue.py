@@ -7,18 +7,18 @@ from ctypes import c_size_t, c_uint64, c_void_p
 from functools import partial
 from typing import Any
 
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.shape import Shape
 from dotfuse.runtime.cuda import dlpack
 from dotfuse.runtime.devices.cuda import driver
 from dotfuse.runtime.devices.found import Found
-from dotfuse.runtime.memory import ALIGNMENT, Block, Lease, Region
-from dotfuse.runtime.queues import Queue
+from dotfuse.runtime.memory import ALIGNMENT, Block, Lease, Region, bytes_at
+from dotfuse.runtime.queues import StagedQueue
 
 DEFAULT_STREAM = 1
 """The legacy default stream, to the driver and to DLPack alike."""
 STREAM = c_void_p(DEFAULT_STREAM)
+_WITHOUT_TIMING = 2
 
 
 class _Borrowed(Lease):
@@ -31,27 +31,21 @@ class _Borrowed(Lease):
         self.capsule = capsule
 
 
-class CudaQueue(Queue):
+class CudaQueue(StagedQueue):
     def __init__(self, found: Found) -> None:
         super().__init__(found)
         self.cuda = driver()
         device = self.cuda.integer("cuDeviceGet", found.ordinal)
         self.context = self.cuda.handle("cuDevicePrimaryCtxRetain", device)
-
-    def upload(self, arrays: Sequence[Array], targets: Sequence[Region]) -> None:
-        for array, target in zip(arrays, targets, strict=True):
-            host = c_void_p(array.ctypes.data)
-            self.cuda.cuMemcpyHtoD_v2(_pointer(target), host, c_size_t(array.size))
-
-    def download(self, sources: Sequence[Region], arrays: Sequence[Array]) -> None:
-        for source, array in zip(sources, arrays, strict=True):
-            host = c_void_p(array.ctypes.data)
-            self.cuda.cuMemcpyDtoH_v2(host, _pointer(source), c_size_t(array.size))
+        self._attach()
+        self._staged = self.cuda.handle("cuEventCreate", _WITHOUT_TIMING)
 
     def copy(self, sources: Sequence[Region], targets: Sequence[Region]) -> None:
         for source, target in zip(sources, targets, strict=True):
             size = c_size_t(source.size)
-            self.cuda.cuMemcpyDtoDAsync_v2(_pointer(target), _pointer(source), size, STREAM)
+            self.cuda.cuMemcpyAsync(_pointer(target), _pointer(source), size, STREAM)
+            if source.lease.block.host is not None or target.lease.block.host is not None:
+                self.cuda.cuEventRecord(self._staged, STREAM)
 
     def finish(self) -> None:
         self.cuda.cuStreamSynchronize(STREAM)
@@ -73,13 +67,24 @@ class CudaQueue(Queue):
 
     def make_stream_wait(self, stream: int) -> None:
         """Holds back another stream until the work queued here is done."""
-        event = self.cuda.handle("cuEventCreate", 2)  # Without timing.
+        event = self.cuda.handle("cuEventCreate", _WITHOUT_TIMING)
         self.cuda.cuEventRecord(event, STREAM)
         self.cuda.cuStreamWaitEvent(c_void_p(stream), event, 0)
         self.cuda.cuEventDestroy_v2(event)
 
     def _attach(self) -> None:
         self.cuda.cuCtxSetCurrent(self.context)
+
+    def _is_done(self, submission: int, timeout: int) -> bool:
+        """Only staging memory is waited for by number, and its last use covers the others."""
+        self.cuda.cuEventSynchronize(self._staged)
+        return True
+
+    def _allocate_staging(self, size: int) -> Block:
+        pointer = self.cuda.handle("cuMemHostAlloc", c_size_t(size), 0)
+        block = Block(pointer.value, bytes_at(pointer, size))
+        self.free_with(block, partial(self.cuda.cuMemFreeHost, pointer))
+        return block
 
     def _allocate(self, size: int) -> Block:
         pointer = self.cuda.handle("cuMemAlloc_v2", c_size_t(size))

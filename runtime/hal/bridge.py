@@ -18,13 +18,14 @@ from dotfuse.runtime.signature import Specialization
 class Bridge:
     """Neither side can see the other's buffers, so data crosses through the host.
 
-    IREE's device is open no longer than it is needed, since on Mesa its threads never sleep.
+    IREE's device is open no longer than it is needed, since its threads never sleep on Mesa, and
+    crash NVIDIA's driver if they are still there at exit.
     """
 
     def __init__(self, archive: Archive, queue: Queue) -> None:
         self._queue, self._theirs = queue, HalQueue(queue.found)
         self._contexts: list[Context] = []
-        queue.free_with(self, partial(_close, self._contexts, self._theirs))
+        queue.free_with(self, partial(_close, self._contexts, self._theirs), at_exit=True)
         self._contexts.append(Context(archive, self._theirs))
 
     def call(self, specialization: Specialization, inputs: Sequence[Region]) -> list[Region]:

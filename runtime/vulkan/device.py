@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from ctypes import byref, c_char_p, c_float, c_uint8, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_float, c_uint64, c_void_p
 from typing import Any
 
-import numpy as np
-
 from dotfuse.dialects.dtypes import Array
+from dotfuse.runtime.memory import bytes_at
 from dotfuse.runtime.vulkan import api
 
 _COMPUTE_QUEUE = 0x2
@@ -79,7 +78,7 @@ class LogicalDevice:
 
     def map(self, memory: c_void_p, size: int) -> Array:
         start = api.create("vkMapMemory", self.handle, memory, c_uint64(0), c_uint64(size), 0)
-        return np.asarray((c_uint8 * size).from_address(start.value or 0))
+        return bytes_at(start, size)
 
     def _memory(self, allowed: int, on_host: bool) -> int:
         """Drivers list their memory types best first, and must have one with the needed flags."""

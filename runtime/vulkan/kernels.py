@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint32, c_void_p
 from dataclasses import dataclass
 from functools import cache, partial
@@ -11,6 +10,7 @@ from typing import Any
 
 from dotfuse.dialects.errors import DeviceError
 from dotfuse.runtime.flatbuffer import Table
+from dotfuse.runtime.parallel import run_all
 from dotfuse.runtime.plan import Launch
 from dotfuse.runtime.vulkan import api
 from dotfuse.runtime.vulkan.queue import VulkanQueue
@@ -39,16 +39,16 @@ class VulkanKernels:
     def load(self, launches: Iterable[Launch]) -> None:
         """The driver compiles SPIR-V that it has not seen before, which is slow, so in parallel."""
         needed = {(launch.file, launch.kernel): launch for launch in launches}
-        missing = {key: launch for key, launch in needed.items() if key not in self._pipelines}
-        exports = [self._exports(file)[kernel] for file, kernel in missing]
-        with ThreadPoolExecutor() as threads:
-            pipelines = threads.map(self._compile, missing.values(), exports)
-            self._pipelines.update(zip(missing, pipelines, strict=True))
+        run_all(
+            partial(self._compile, launch, self._exports(launch.file)[launch.kernel])
+            for key, launch in needed.items()
+            if key not in self._pipelines
+        )
 
     def find(self, launch: Launch) -> Pipeline:
         return self._pipelines[launch.file, launch.kernel]
 
-    def _compile(self, launch: Launch, export: Export) -> Pipeline:
+    def _compile(self, launch: Launch, export: Export) -> None:
         """A kernel takes its buffers as the bindings of set 0, and 32-bit push constants."""
         bindings = [
             api.Binding(binding=i, kind=api.STORAGE_BUFFER, count=1, stages=api.COMPUTE_SHADER)
@@ -82,7 +82,7 @@ class VulkanKernels:
                 f"the Vulkan driver cannot compile {launch.kernel} ({error}); try --portable"
             ) from error
         self.queue.free_with(self, partial(device.destroy, "Pipeline", handle))
-        return Pipeline(handle, layout, set_layout)
+        self._pipelines[launch.file, launch.kernel] = Pipeline(handle, layout, set_layout)
 
     def _create(self, kind: str, info: Any) -> c_void_p:
         handle = self.queue.device.create(kind, info)

@@ -1,0 +1,90 @@
+"""What a call and a dispatch cost when the kernels do next to nothing."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from json import loads
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+import dotfuse as df
+from benchmarks import options
+from benchmarks.report import Report
+from benchmarks.results import Result
+from dotfuse.runtime import timing
+
+_DRIVERS = {"cuda": "cuda", "vulkan": "vulkan", "rocm": "hip", "cpu": "local-task"}
+_SIDE = 16
+_STOCK = "iree-benchmark-module"
+
+
+def calls(
+    targets: options.Targets = "cuda,vulkan",
+    lengths: Annotated[str, typer.Option(help="Dispatches in each chain.")] = "1,101",
+    seconds: options.Seconds = 0.5,
+    json: options.Json = None,
+) -> None:
+    """Chains of tiny dots, beside stock IREE calling `main` of the same file."""
+    names, counts = (
+        options.names("--targets", targets, _DRIVERS),
+        options.counts("--lengths", lengths),
+    )
+
+    def cases(folder: Path) -> Iterator[list[Result]]:
+        for target in names:
+            for length in counts:
+                yield _measure(target, length, folder / "chain.vmfb", seconds)
+
+    with options.work_folder(None) as folder:
+        try:
+            results = Report(("latency", "pipelined", "host"), json).stream(cases(folder))
+        except df.DotfuseError as error:
+            sys.exit(str(error))
+    raise options.exit_status(results)
+
+
+def _measure(target: str, length: int, path: Path, seconds: float) -> list[Result]:
+    """Each dot moves the columns along by one, so the result is exact."""
+    program = df.Program()
+    main = program.get_main_module()
+    value = main.add_parameter("x", df.Shape("f32", (_SIDE, _SIDE)))
+    shift = main.add_literal(np.roll(np.eye(_SIDE, dtype=np.float32), 1, axis=1))
+    for _ in range(length):
+        value = main.add_instruction(df.make_op("dot"), value, shift)
+    main.add_return([value])
+    executable = df.compile(program, target, cache=False)
+    executable.save(path)
+
+    inputs = {"x": np.arange(_SIDE**2, dtype=np.float32).reshape(_SIDE, _SIDE)}
+    expected = np.roll(inputs["x"], length, axis=1)
+    case = f"{target}, chain of {length}"
+    ours = Result(case, "dotfuse", is_peer=False, device=executable.device.name)
+    ours.error = float(
+        np.linalg.norm(executable.run(inputs)[0] - expected) / np.linalg.norm(expected)
+    )
+    ours.status = "ok" if ours.error == 0 else "wrong"
+    ours.dispatches = len(timing.dispatches(executable) or ())
+    ours.times = {
+        "latency": timing.latency(executable, inputs, seconds).median,
+        "pipelined": timing.throughput(executable, inputs, seconds).median,
+        "host": timing.host_to_host(executable, inputs, seconds).median,
+    }
+    stock = _stock(case, path, target, seconds)
+    if stock.times and ours.status == "ok":
+        ours.ratios[_STOCK] = {"latency": ours.times["latency"] / stock.times["latency"]}
+    return [ours, stock]
+
+
+def _stock(case: str, path: Path, target: str, seconds: float) -> Result:
+    command = [sys.executable, "-m", "iree._runtime.scripts.iree_benchmark_module"]
+    command += [f"--module={path}", "--function=main", f"--device={_DRIVERS[target]}"]
+    command += [f"--input={_SIDE}x{_SIDE}xf32=1", "--time_unit=us", "--benchmark_format=json"]
+    command += [f"--benchmark_min_time={seconds}s"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        return Result(case, _STOCK, is_peer=True, status="failed", reason=done.stderr.strip())
+    microseconds = loads(done.stdout)["benchmarks"][0]["real_time"]
+    return Result(case, _STOCK, is_peer=True, times={"latency": microseconds * 1e-6})
