@@ -79,9 +79,6 @@ Properties = _typed(
 )
 Subgroup = _typed(1000094000, **_words("size", "_stages", "operations", "_quads"))
 FloatControls = _typed(1000197000, _modes=c_uint32 * 2, preserves=c_uint32 * 3, _rest=c_uint32 * 12)
-FloatControls = _typed(
-    1000197000, _independence=c_uint32 * 2, keeps_nan=c_uint32 * 3, _modes=c_uint32 * 12
-)
 NvidiaCores = _typed(1000154001, **_words("count", "_warps"))
 AmdCores = _typed(1000227000, **_words("_features", "count"))
 Matrix = _typed(1000506001, **_words("m", "n", "k", "a", "b", "c", "result", "saturating", "scope"))
