@@ -63,6 +63,7 @@ class Queue(ABC):
         finally:
             self._depth -= 1
             self._lock.release()
+            self._detach()
         if isinstance(error, FAILURES):
             reported = device_error(self.found.device.name, error)
             raise reported from (None if reported is error else error)
@@ -116,6 +117,9 @@ class Queue(ABC):
 
     def _attach(self) -> None:  # noqa: B027
         """Makes the device usable on the calling thread."""
+
+    def _detach(self) -> None:  # noqa: B027
+        """Leaves the thread as `_attach` found it."""
 
     def _flush(self) -> None:  # noqa: B027
         """Hands the device whatever was held back to be submitted together."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from dotfuse.runtime.memory import Launcher, Region
+from dotfuse.runtime.memory import ALIGNMENT, Launcher, Region
 from dotfuse.runtime.plan import Plan
 from dotfuse.runtime.queues import Queue
 from dotfuse.runtime.signature import Specialization
@@ -25,7 +25,7 @@ class Replay:
         self._input_sizes = [tensor.shape.bytes for tensor in specialization.inputs]
         sizes = [output.shape.bytes for output in specialization.outputs]
         self._results = [(p.slot, p.offset, n) for p, n in zip(plan.results, sizes, strict=True)]
-        self._echoes = [i for i, p in enumerate(plan.results) if p.slot < len(self._input_sizes)]
+        self._to_copy = _not_self_contained(self._results, len(self._input_sizes))
         self._keep()
 
     def __call__(self, inputs: Sequence[Region]) -> list[Region]:
@@ -47,8 +47,8 @@ class Replay:
         ]
 
     def _detach(self, results: list[Region]) -> list[Region]:
-        """Results that nothing else will write to. An input that is returned as it is may be."""
-        for position in self._echoes:
+        """Results that share memory with nothing, and that a kernel could take as they are."""
+        for position in self._to_copy:
             (results[position],) = self._queue.copies_of([results[position]])
         return results
 
@@ -66,3 +66,15 @@ class FixedReplay(Replay):
 
     def _detach(self, results: list[Region]) -> list[Region]:
         return self._queue.copies_of(results)
+
+
+def _not_self_contained(results: Sequence[tuple[int, int, int]], inputs: int) -> list[int]:
+    """Which (slot, offset, size) lie in an input or in another result, or are not aligned."""
+    positions, reached = [], (0, 0)
+    for position in sorted(range(len(results)), key=results.__getitem__):
+        slot, offset, size = results[position]
+        if slot < inputs or (slot, offset) < reached or offset % ALIGNMENT:
+            positions.append(position)
+        else:
+            reached = slot, offset + size
+    return positions

@@ -37,8 +37,8 @@ class CudaQueue(StagedQueue):
         self.cuda = driver()
         device = self.cuda.integer("cuDeviceGet", found.ordinal)
         self.context = self.cuda.handle("cuDevicePrimaryCtxRetain", device)
-        self._attach()
-        self._staged = self.cuda.handle("cuEventCreate", _WITHOUT_TIMING)
+        with self:
+            self._staged = self.cuda.handle("cuEventCreate", _WITHOUT_TIMING)
 
     def copy(self, sources: Sequence[Region], targets: Sequence[Region]) -> None:
         for source, target in zip(sources, targets, strict=True):
@@ -73,7 +73,11 @@ class CudaQueue(StagedQueue):
         self.cuda.cuEventDestroy_v2(event)
 
     def _attach(self) -> None:
-        self.cuda.cuCtxSetCurrent(self.context)
+        self.cuda.cuCtxPushCurrent_v2(self.context)
+
+    def _detach(self) -> None:
+        """The current context is also torch's current device."""
+        self.cuda.handle("cuCtxPopCurrent_v2")
 
     def _is_done(self, submission: int, timeout: int) -> bool:
         """Only staging memory is waited for by number, and its last use covers the others."""

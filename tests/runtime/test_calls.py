@@ -142,6 +142,20 @@ def test_an_output_may_replace_an_input(executable):
     assert_layers_right(earlier, inputs)
 
 
+def test_results_that_are_one_value_share_no_memory(target):
+    program = parse_text("""
+        x = @param:x -> f32[2,3]
+        y = add(x, x)
+        flat = reshape[dims={6}](y)
+        @return(y, flat)
+    """)
+    executable, x = df.compile(program, target), np.ones((2, 3), np.float32)
+    y, flat = executable.submit({"x": x})
+    executable.submit({"x": 5 * x}, [y, DeviceArray.empty(flat.shape, flat.device)])
+    assert (y.numpy() == 10).all()
+    assert (flat.numpy() == 2).all()
+
+
 def test_threads_share_an_executable(executable):
     inputs = [layer_inputs(seed, rows=2 + seed % 2 * 2) for seed in range(64)]
     with ThreadPoolExecutor(4) as threads:
