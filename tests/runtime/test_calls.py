@@ -212,7 +212,7 @@ def test_iree_replays_a_plan_on_a_gpu():
 def test_running_out_of_memory_is_a_device_error(target):
     device = devices.best(target)
     with pytest.raises(DeviceError, match=re.escape(f"{device.name} is out of memory")):
-        DeviceArray.empty(Shape("u8", [1 << 50]), device)
+        DeviceArray.empty(Shape("u64", [1 << 47]), device)
     assert DeviceArray.from_host([1, 2], device).numpy().tolist() == [1, 2]
 
 
