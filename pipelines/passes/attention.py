@@ -10,6 +10,7 @@ import numpy as np
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.module import Remark
 from dotfuse.dialects.ops.elementwise import Convert
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import Reduce
@@ -27,6 +28,7 @@ from dotfuse.pipelines.passes.matching import (
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 from dotfuse.pipelines.passes.simplify import SIMPLIFYING_RULES
 
+_PASS = "fuse_attention"
 _MAX_STEPS = 10
 _HIDES = -1e4
 """A score at or below this gets no weight beside an ordinary one."""
@@ -165,24 +167,36 @@ def _scale_and_bias(
     return scale, bias
 
 
+def _refuse(dot: Instruction, reason: str) -> None:
+    assert dot.module is not None
+    remark = Remark(_PASS, False, f"softmax, dot is not attention: {reason}", dot.origin)
+    if remark not in dot.module.remarks:  # Quantizing and compiling each run this pass.
+        dot.module.remarks.append(remark)
+
+
 @rule("dot")
 def recognize_attention(root: Instruction, build: Builder) -> Replacement:
     """dot(softmax(scaled and masked dot(q, transpose(k))), v) -> attention(q, k, v, bias)"""
     weights, v = root.inputs
     softmax = _match_weights(weights) if weights is not v else None
-    matched = softmax and _match_scores(softmax[0], readers=2)
-    if not softmax or not matched or matched[0].shape.dtype is not root.shape.dtype:
+    if softmax is None:
+        return None
+    matched = _match_scores(softmax[0], readers=2)
+    if not matched or matched[0].shape.dtype is not root.shape.dtype:
+        _refuse(root, "its scores are used elsewhere, or are not a dot that is scaled and masked")
         return None
     product, steps = matched
     # The most finely split batch axes let a mask stay a broadcast.
     lens = max((x.shape.lens for x in (product, *(s.instruction for s in steps))), key=len)
     if (affine := _scale_and_bias(build, steps, lens)) is None:
+        _refuse(root, "a mask that is not low enough to hide a score is combined with another")
         return None
     q, keys, v = (build.reshape(x, lens[:-2] + x.shape.lens[-2:]) for x in (*product.inputs, v))
     k = build.transpose(keys, [*range(len(lens) - 2), len(lens) - 1, len(lens) - 2])
     scale, bias = affine
     fused = build(Attention(scale, softmax[1]), q, k, v, *([] if bias is None else [bias]))
     fused.origin = origins([product, weights, root])
+    build.module.remarks.append(Remark(_PASS, True, "dot, softmax, dot is attention", fused.origin))
     return build.reshape(fused, root.shape.lens)
 
 
@@ -215,4 +229,4 @@ def share_repeated_heads(root: Instruction, build: Builder) -> Replacement:
 
 def fuse_attention() -> Rewrite:
     rules = (recognize_attention, absorb_operand_scale, share_repeated_heads)
-    return Rewrite("fuse_attention", (*SIMPLIFYING_RULES, *rules))
+    return Rewrite(_PASS, (*SIMPLIFYING_RULES, *rules))

@@ -10,7 +10,7 @@ from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.evaluate import compute
 from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.operator import Operator, signature_of
 from dotfuse.dialects.ops import numerics
 from dotfuse.dialects.ops.elementwise import DequantizeLinear, Elementwise
 from dotfuse.dialects.ops.linear import Contraction, Convolution
@@ -90,6 +90,8 @@ def fold_computation(root: Instruction, build: Builder) -> Replacement:
     """f(constants) -> a literal. Quantized weights stay quantized."""
     if not all(map(is_constant, root.inputs)) or _is_too_large(root):
         return None
+    if signature_of(type(root.op).compute)[2]:
+        return None  # A user's operator that needs the program's context.
     first = source_of(root.inputs[0]).shape
     if isinstance(root.op, DequantizeLinear) and first.dtype.size == 1 and first.rank > 1:
         return None

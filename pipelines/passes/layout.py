@@ -19,6 +19,10 @@ from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 from dotfuse.pipelines.passes.simplify_views import merge_transposes
 
 
+def _channels_to_end(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
 def _transposed(build: Builder, x: Instruction, permutation: Sequence[int]) -> Instruction:
     if isinstance(x.op, Transpose):
         return build.transpose(x.inputs[0], [x.op.permutation[axis] for axis in permutation])
@@ -31,7 +35,7 @@ def put_channels_last(root: Instruction, build: Builder) -> Replacement:
     assert isinstance(root.op, Convolution | Pooling)
     if root.op.channels_last:
         return None
-    order = (0, *range(2, root.shape.rank), 1)
+    order = _channels_to_end(root.shape.rank)
     inputs = [_transposed(build, x, order) for x in root.inputs]
     return build.transpose(build(replace(root.op, channels_last=True), *inputs), inverse(order))
 
@@ -41,14 +45,9 @@ def sink_transpose(root: Instruction, build: Builder) -> Replacement:
     """f(transpose(x), y) -> transpose(f(x, inverse transpose(y)))"""
     op, shape = root.op, root.inputs[0].shape
     data = root.inputs[:1] if isinstance(op, Gather) else root.inputs
-    transposes = [x for x in data if isinstance(x.op, Transpose)]
-    # What a kernel has computed decides the layout, rather than how an input happens to lie.
-    computed = [x for x in transposes if x.inputs[0].inputs]
-    if not transposes or (not computed and _mixes(data)):
+    if (order := _common_order(data)) is None:
         return None
-    leader = (computed or transposes)[0].op
-    assert isinstance(leader, Transpose)
-    order, undo = leader.permutation, inverse(leader.permutation)
+    undo = inverse(order)
     match op:
         case Gather(axis) if root.inputs[1].shape.rank == 1:
             op = Gather(order[axis])
@@ -65,9 +64,18 @@ def sink_transpose(root: Instruction, build: Builder) -> Replacement:
     return build.transpose(build(op, *inputs, *root.inputs[len(data) :]), order)
 
 
-def _mixes(inputs: Sequence[Instruction]) -> bool:
-    """Whether an input already has a layout of its own."""
-    return any(not isinstance(x.op, Transpose | MultiBroadcast | Literal) for x in inputs)
+def _common_order(inputs: Sequence[Instruction]) -> tuple[int, ...] | None:
+    """The permutation to move past an operator, if that leaves no input worse off.
+
+    An input with a layout of its own gives way only to an image that a kernel has computed.
+    """
+    rank = inputs[0].shape.rank
+    orders = [(x.op.permutation, x.inputs[0]) for x in inputs if isinstance(x.op, Transpose)]
+    image = inverse(_channels_to_end(rank))
+    if rank > 3 and any(order == image and source.inputs for order, source in orders):
+        return image
+    adaptable = all(isinstance(x.op, Transpose | MultiBroadcast | Literal) for x in inputs)
+    return orders[0][0] if orders and adaptable else None
 
 
 @rule(Reshape)

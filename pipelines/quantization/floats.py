@@ -54,8 +54,10 @@ class NarrowFloats:
         def narrow(root: Instruction, build: Builder) -> Replacement:
             if root in exempt or not narrowable(root):
                 return None
-            inputs = [_with_finite_masks(build, root, x, self.dtype) for x in root.inputs]
-            if root not in decoded or _decodes_weights(root):
+            inputs, narrows = list(root.inputs), root not in decoded or _decodes_weights(root)
+            if root.name in _MASKING or (narrows and root.name in _BOUNDING):
+                inputs = [_with_finite_masks(build, x, self.dtype) for x in inputs]
+            if narrows:
                 for position, x in enumerate(inputs):
                     if x.shape.dtype in _WIDE and not _is_given_bias(root, position):
                         inputs[position] = build.convert(x, self.dtype)
@@ -157,11 +159,9 @@ def _has_unfit_constant(instruction: Instruction, dtype: DType) -> bool:
     return False
 
 
-def _with_finite_masks(
-    build: Builder, user: Instruction, value: Instruction, dtype: DType
-) -> Instruction:
+def _with_finite_masks(build: Builder, value: Instruction, dtype: DType) -> Instruction:
     """The value, or if it is a mask that would round to infinity, the type's largest instead."""
-    array = _wide_constant(value) if user.name in _MASKING + _BOUNDING else None
+    array = _wide_constant(value)
     if array is None or not _overflowing(array, dtype).size:
         return value
     finite = np.where(np.isfinite(array), np.clip(array, *dtype.limits), array)

@@ -117,8 +117,9 @@ def quantize(program: Program, precision: Precision, target: object = None) -> R
 
 
 def _samples(program: Program, precision: Precision) -> Iterable[Sample]:
-    if precision.calibration is not None:
-        return precision.calibration
+    given = precision.calibration
+    if given is not None and (not isinstance(given, Sequence) or given):
+        return given
     warnings.warn(
         "no calibration data was given, so generated inputs stand in for it, and results on real "
         "inputs may be far off; give samples of real ones with --calibration",

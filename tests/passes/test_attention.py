@@ -106,7 +106,9 @@ def test_grouped_heads_are_not_copied():
 )
 def test_other_scores_are_left_alone(scores):
     net = Spelling()
-    assert "attention" not in roots(fused(net.finish(net.attend(scores)), inputs=KEEP))
+    program = fused(net.finish(net.attend(scores)), inputs=KEEP)
+    assert "attention" not in roots(program)
+    assert "is not attention: " in program.get_main_module().remarks[0].message
 
 
 @pytest.mark.parametrize("returned", ["scores", "weights"])

@@ -77,6 +77,14 @@ def test_transposes_cancel_between_convolutions(name):
     assert operators(optimized(net.finish(net.convolve(x, 3, 3))))["transpose"] == 2
 
 
+def test_a_residual_that_starts_as_an_input_becomes_channels_last():
+    net = Network()
+    x = net("relu", net.input(2, 8, 5, 6))
+    for _ in range(3):
+        x = net("add", x, net.convolve(x, 8))
+    assert operators(optimized(net.finish(x)))["transpose"] == 2
+
+
 def test_a_channel_shuffle_moves_only_channels_and_needs_no_dispatch():
     net = Network()
     program = net.finish(net.convolve(shuffle(net, net.convolve(net.input(2, 4, 5, 6), 8)), 3))

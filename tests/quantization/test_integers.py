@@ -121,9 +121,10 @@ def test_calibration_streams():
     assert len(alive) == 5
 
 
-def test_generated_calibration_data_is_warned_of():
+@pytest.mark.parametrize("calibration", [None, []])
+def test_generated_calibration_data_is_warned_of(calibration):
     with pytest.warns(UserWarning, match="no calibration data.*--calibration"):
-        quantize_int8(one_dot())
+        quantize_int8(one_dot(), None, calibration)
 
 
 @pytest.mark.parametrize(
