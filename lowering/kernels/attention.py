@@ -72,19 +72,19 @@ class _Plan:
 
     @cached_property
     def queries(self) -> Layout:
-        return Layout(self.scoring.m, self.scoring.k, self.fragment.a)
+        return self.unit.layout(self.scoring.m, self.scoring.k, self.fragment.a)
 
     @cached_property
     def keys(self) -> Layout:
-        return Layout(self.scoring.n, self.scoring.k, self.fragment.b, self.unit is not Fma)
+        return self.unit.layout(self.scoring.n, self.scoring.k, self.fragment.b, self.unit is not Fma)
 
     @cached_property
     def values(self) -> Layout:
-        return Layout(self.mixing.n, self.mixing.k, self.fragment.b, along_depth=False)
+        return self.unit.layout(self.mixing.n, self.mixing.k, self.fragment.b, along_depth=False)
 
     @cached_property
     def weights(self) -> Layout:
-        return Layout(self.mixing.m, self.mixing.k, self.fragment.a)
+        return self.unit.layout(self.mixing.m, self.mixing.k, self.fragment.a)
 
     @cached_property
     def sums(self) -> Layout:

@@ -176,7 +176,7 @@ class Plan:
     def _layout(self, rows: int, dtype: DType, runs: str, *, is_b: bool) -> Layout:
         readable = self.unit.orientations(self.fragment, is_b)
         copyable = (along for along in readable if ("k" if along else "r") in runs)
-        return Layout(rows, self.tiling.k, dtype, next(copyable, readable[0]), self.unit.padding)
+        return self.unit.layout(rows, self.tiling.k, dtype, next(copyable, readable[0]))
 
 
 def plan_with(problem: Problem, device: Device, tiling: Tiling) -> Plan | None:
@@ -218,7 +218,7 @@ def _sizes(choices: tuple[int, ...], unit: int, extent: int) -> list[int]:
 def _tilings(name: str, problem: Problem, device: Device, fragment: Fragment) -> Iterator[Tiling]:
     per_word = WORD // fragment.a.size
     depths = tuple(words * per_word for words in (4, 8, 16, 32, 64))
-    if UNITS[name].padding == 0:
+    if UNITS[name].swizzles:
         depths = depths[1:]
     for m, n, k in itertools.product(
         _sizes((16, 32, 64, 128, 256), fragment.m, problem.m),
@@ -226,7 +226,7 @@ def _tilings(name: str, problem: Problem, device: Device, fragment: Fragment) ->
         _sizes(depths, fragment.k, problem.k),
     ):
         steps = -(-problem.k // k)
-        rings = (2, 3, 4, 6) if copies_asynchronously(device) else (1, 2)
+        rings = (2, 3, 4, 6, 8) if copies_asynchronously(device) else (1, 2)
         for grid in _grids(m, n, k, fragment, device):
             for stages in sorted({min(stages, steps) for stages in rings}):
                 yield Tiling(name, m, n, k, *grid, stages)

@@ -13,8 +13,9 @@ from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.lowering.kernels.attention import emit_attention
 from dotfuse.lowering.kernels.costs import ranked_plans
+from dotfuse.lowering.kernels.cpu.attention import emit_attention as emit_cpu_attention
+from dotfuse.lowering.kernels.cpu.products import emit_product as emit_cpu_product
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.maps import emit_map
 from dotfuse.lowering.kernels.plans import Plan, Problem, plan_with
 from dotfuse.lowering.kernels.problem import Product
@@ -56,9 +57,11 @@ def emit_kernel(elements: Elements, constants: Collection[Instruction], tuning: 
     module, device = elements.module, elements.kernel.device
     attention = next((found for found in module if isinstance(found.op, Attention)), None)
     product = tiled_product(module)
-    if device.api == "cpu" and (attention or product):
-        raise Unschedulable("there is no tiled kernel for a CPU")
-    if attention is not None:
+    if device.api == "cpu" and attention is not None:
+        emit_cpu_attention(elements, attention)
+    elif device.api == "cpu" and product:
+        emit_cpu_product(elements, product)
+    elif attention is not None:
         emit_attention(elements, attention)
     elif product and is_thin(product):
         emit_thin(elements, product)

@@ -28,7 +28,7 @@ class Layout:
     """How a matrix of `rows` by `depth` lies in words: as lines, each contiguous along one axis.
 
     Lines are padded, which spreads a column over the memory banks. With no padding they are cut
-    into panels instead, in the 128-byte swizzle that wgmma reads.
+    into panels instead, in the 128-byte swizzle that wgmma requires.
     """
 
     rows: int

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import DType
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.index import Index, unflatten
-from dotfuse.lowering.kernels.shared import Layout, Shared, Tile
+from dotfuse.lowering.kernels.shared import PANEL, Layout, Shared, Tile
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ def matrix_type(dtype: DType) -> DType:
 
 class Unit(ABC):
     name: ClassVar[str]
-    padding: ClassVar[int] = 1
-    """Of the lines of operand tiles."""
+    swizzles: ClassVar[bool] = False
+    """Whether it can read swizzled tiles, which fill much faster than padded ones."""
 
     def __init__(self, shared: Shared, thread: Index, tiling: Tiling, fragment: Fragment) -> None:
         self.shared, self.kernel = shared, shared.kernel
@@ -104,6 +104,12 @@ class Unit(ABC):
     def orientations(fragment: Fragment, is_b: bool) -> tuple[bool, ...]:
         """The values of `Layout.along_depth` that it can read, the preferred one first."""
         return (True, False) if fragment.a.size == 2 else (True,)
+
+    @classmethod
+    def layout(cls, rows: int, depth: int, dtype: DType, along_depth: bool = True) -> Layout:
+        padded = Layout(rows, depth, dtype, along_depth)
+        swizzled = cls.swizzles and padded.line_words % PANEL == 0
+        return replace(padded, padding=0) if swizzled else padded
 
     @staticmethod
     def accepts(tiling: Tiling, a: Layout, b: Layout) -> bool:

@@ -32,6 +32,8 @@ def _fragment(m: int, threads: int, a: DType, b: DType) -> Fragment | None:
 class _TensorCores(Unit):
     """Accumulators are scalars, ordered by fragment row, then block of 8 columns."""
 
+    swizzles = True
+
     def zeros(self) -> Values:
         return [scalar.constant(0, self.fragment.sums)] * (self.down * self.across * 8)
 
@@ -113,7 +115,6 @@ class Wgmma(_TensorCores):
     """A warpgroup multiplies straight out of shared memory, while its threads go on."""
 
     name = "wgmma"
-    padding = 0
 
     @staticmethod
     def fragment_for(device: Device, a: DType, b: DType) -> Fragment | None:
@@ -121,8 +122,7 @@ class Wgmma(_TensorCores):
 
     @staticmethod
     def accepts(tiling: Tiling, a: Layout, b: Layout) -> bool:
-        whole_panels = a.line_words % PANEL == 0 and b.line_words % PANEL == 0
-        return whole_panels and (b.along_depth or tiling.group_n % 64 == 0)
+        return not (a.padding or b.padding) and (b.along_depth or tiling.group_n % 64 == 0)
 
     @staticmethod
     def background(tiling: Tiling) -> Background:
