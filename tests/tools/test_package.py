@@ -54,6 +54,15 @@ def test_type_checkers_see_the_names_that_are_loaded_lazily():
     assert all(callable(getattr(df, name)) for name in df.__all__)
 
 
+def test_the_wheel_holds_the_real_folders_under_one_name(tmp_path):
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as archive:
+        held = {name for name in archive.namelist() if ".dist-info/" not in name}
+    sources = [path.relative_to(ROOT) for name in FOLDERS for path in (ROOT / name).rglob("*.*")]
+    sources += [path.relative_to(ROOT / "dotfuse") for path in ROOT.glob("dotfuse/*.*")]
+    assert held == {f"dotfuse/{path.as_posix()}" for path in sources if path.suffix != ".pyc"}
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a child with its parent")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_the_old_file_and_no_process(number, tmp_path):
@@ -114,14 +123,6 @@ def environment(folder, requirement, dependencies):
 def test_a_wheel_and_a_git_url_install_and_work_outside_the_checkout(checkout, vmfb, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, checkout)  # By way of an sdist.
     [wheel] = tmp_path.glob("*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        held = {name for name in archive.namelist() if ".dist-info/" not in name}
-    sources = (path for name in FOLDERS for path in (checkout / name).rglob("*") if path.is_file())
-    faces = (path for path in (checkout / "dotfuse").iterdir() if not path.is_symlink())
-    assert held == {f"dotfuse/{path.relative_to(checkout).as_posix()}" for path in sources} | {
-        f"dotfuse/{path.name}" for path in faces
-    }
-
     runtime = ("numpy", "ml_dtypes", "iree-base-runtime")
     compiler = ("iree-base-compiler", "platformdirs", "onnx", "protobuf", "typing_extensions")
     full = environment(tmp_path / "full", f"git+{checkout.as_uri()}", runtime + compiler)
