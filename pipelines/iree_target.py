@@ -112,7 +112,7 @@ def _cpu_target(device: Device) -> str:
         f'#hal.executable.target<"llvm-cpu", "embedded-elf-{format_name}", '
         f'{{cpu = "{device.arch}", '
         f'cpu_features = "{",".join(f"+{name}" for name in features)}", '
-        f'data_layout = "{_DATA_LAYOUT}{layout}", max_stack_allocation_size = 32768 : i64, '
+        f'data_layout = "{_DATA_LAYOUT}{layout}", max_stack_allocation_size = 102400 : i64, '
         f"native_vector_size = {vector_bytes} : i64, "
         f'target_triple = "{family}-unknown-unknown-eabi-elf"}}>'
     )
@@ -131,4 +131,7 @@ def _rocm_target(arch: str) -> str:
         described = iree_compile(
             source, "out.mlir", [*flags, "--compile-to=preprocessing"], DEFAULT_TIME_LIMIT
         )
-        return str(re.findall(r"#hal\.executable\.target<.*}>", described.read_text())[0])
+        (target,) = re.findall(r"#hal\.executable\.target<.*}>", described.read_text())
+    # IREE sizes its tiles by the workgroup memory, and with all of it RDNA's registers overflow.
+    limit = "32768" if arch.startswith("gfx1") else r"\2"
+    return re.sub(r"(max_workgroup_memory_bytes) = (\d+)", rf"\1 = {limit}", target)

@@ -1,0 +1,1 @@
+"""Matrix products and attention on a CPU's vector unit."""

@@ -1,0 +1,257 @@
+"""Attention on a CPU, in one dispatch: a task walks the keys for a block of queries.
+
+Both products are computed transposed, with a query in each lane. So the online softmax never looks
+across lanes, and keys and values are read an element at a time, in the layout that they have.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, vector
+
+from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.networks import Attention
+from dotfuse.lowering import scalar
+from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.cpu.functions import decay
+from dotfuse.lowering.kernels.cpu.registers import Multiplier, Strips, multiply
+from dotfuse.lowering.kernels.cpu.scratch import STACK_BYTES, Scratch, each_in_block, repeat, sweep
+from dotfuse.lowering.kernels.elements import Elements
+from dotfuse.lowering.kernels.emitter import Unschedulable, Values
+from dotfuse.lowering.kernels.index import Index, guards, lane_index, unflatten
+from dotfuse.lowering.kernels.problem import Operand, matrix_operand
+from dotfuse.lowering.number import Number
+
+F32 = DType.F32
+_MOST_KEYS = 72
+_MOST_QUERIES = 128
+
+
+def emit_attention(elements: Elements, root: Instruction) -> None:
+    if root.shape.dtype is DType.F64:
+        raise Unschedulable("the attention kernel computes in f32")
+    _Attention(elements, root).emit()
+
+
+class _Attention:
+    def __init__(self, elements: Elements, root: Instruction) -> None:
+        assert isinstance(root.op, Attention)
+        self.elements, self.kernel, self.root, self.op = elements, elements.kernel, root, root.op
+        self.q, self.k, self.v = (matrix_operand(x, depth_is_last=True) for x in root.inputs[:3])
+        q, k, v, kernel = self.q, self.k, self.v, self.kernel
+        self.multiplier = Multiplier.of(kernel.device, F32, F32)
+        line = (q.depth + v.depth) * F32.size
+        self.width = width = self.multiplier.width(q.depth, min(q.rows, STACK_BYTES // 3 // line))
+        self.blocks = -(-k.rows // max(1, min(_MOST_KEYS, STACK_BYTES // 3 // line)))
+        self.block = -(-k.rows // self.blocks)
+        room = STACK_BYTES - self.block * (line + width * F32.size)
+        most = min(room // (width * (line + 2 * F32.size)), _MOST_QUERIES // width)
+        if most < 1:
+            raise Unschedulable("the heads are too wide")
+        self.all_panels = -(-q.rows // width)
+        tasks = max(-(-self.all_panels // most), -(-4 * kernel.device.compute_units // q.batch))
+        self.panels = -(-self.all_panels // tasks)
+        grid = (q.batch, -(-self.all_panels // self.panels))
+        self.batch, self.query_block = unflatten(kernel.launch(math.prod(grid))[0], grid)
+        self.queries = Scratch(kernel, F32, (self.panels, q.depth, width))
+        self.sums = Scratch(kernel, F32, (self.panels, v.depth, width))
+        self.highest, self.total = (Scratch(kernel, F32, (self.panels, width)) for _ in range(2))
+        self.keys, self.values = (Scratch(kernel, F32, (self.block, x.depth)) for x in (k, v))
+        self.scores = Scratch(kernel, F32, (self.block, width))
+        self.lane = lane_index(width)
+
+    def emit(self) -> None:
+        def each_panel(body: Callable[[Index, Index], object]) -> None:
+            each_in_block(self.kernel, self.query_block, self.panels, self.all_panels, body)
+
+        def one_block(block: Index) -> None:
+            self._stage(self.k, self.keys, block)
+            self._stage(self.v, self.values, block)
+            each_panel(partial(self._attend, block))
+
+        each_panel(self._begin)
+        repeat(self.kernel, self.blocks, one_block)
+        each_panel(self._finish)
+
+    def _read(self, operand: Operand, row: Index, k: Index) -> ir.Value:
+        """Rows past the last repeat it."""
+        at = operand.place(self.batch, row.confined(operand.rows), k)
+        return self.elements.value(operand.value, at)
+
+    def _along(self, length: int, body: Callable[[Index], object]) -> None:
+        lanes = self.multiplier.lanes
+        sweep(self.kernel, Index(), length + -length % lanes, length, lanes, lambda i, _: body(i))
+
+    def _begin(self, panel: Index, number: Index) -> None:
+        lanes, zero = self.multiplier.lanes, scalar.constant(0, F32)
+
+        def transpose(part: Index, k: Index) -> None:
+            first = number * self.width + part * lanes
+            rows = [self._read(self.q, first + i, k) for i in range(lanes)]
+            for i, column in enumerate(_transposed(rows, k.lanes)):
+                self.queries.store(column, panel, k.at_lane(i), part * lanes + lane_index(lanes))
+
+        repeat(
+            self.kernel,
+            self.width // lanes,
+            lambda part: self._along(self.q.depth, partial(transpose, part)),
+        )
+        repeat(self.kernel, self.v.depth, lambda i: self.sums.store(zero, panel, i, self.lane))
+        self.highest.store(scalar.constant(-math.inf, F32), panel, self.lane)
+        self.total.store(zero, panel, self.lane)
+
+    def _stage(self, operand: Operand, staged: Scratch, block: Index) -> None:
+        def copy(key: Index, k: Index) -> None:
+            position = block * self.block + key
+            value = self._read(operand, position, k)
+            staged.store(
+                self.elements.masked(value, guards(position, operand.rows), 0, F32), key, k
+            )
+
+        repeat(self.kernel, self.block, lambda key: self._along(operand.depth, partial(copy, key)))
+
+    def _product(
+        self,
+        rows: int,
+        depth: int,
+        start: Callable[[Index, Index], ir.Value],
+        a: Callable[[Index, Index], ir.Value],
+        b: Callable[[Index, Index], ir.Value],
+        store: Callable[[ir.Value, Index, Index], None],
+    ) -> None:
+        """`store(start(row, queries) + the sum of a(row, k) * b(k, queries), row, queries)`"""
+        strips, lanes = Strips(rows), self.multiplier.lanes
+        parts = [lane_index(lanes) + first for first in range(0, self.width, lanes)]
+
+        def tile(first: Index, height: int) -> None:
+            sums = multiply(
+                self.kernel,
+                self.multiplier,
+                [[start(first + row, part) for part in parts] for row in range(height)],
+                [depth],
+                lambda row, k: a(first + row, k),
+                lambda part, k: b(k, parts[part]),
+            )
+            for row, values in enumerate(sums):
+                for value, part in zip(values, parts, strict=True):
+                    store(value, first + row, part)
+
+        repeat(
+            self.kernel,
+            strips.count,
+            lambda i: strips.by_height(self.kernel, i, partial(tile, strips.first_row(i))),
+        )
+
+    def _attend(self, block: Index, panel: Index, number: Index) -> None:
+        self._product(
+            self.block,
+            self.q.depth,
+            lambda key, queries: self.multiplier.zeros(queries.lanes),
+            self.keys.load,
+            partial(self.queries.load, panel),
+            self.scores.store,
+        )
+        factor = self._weigh(block, panel, number)
+
+        def rescale(column: Index) -> None:
+            at = (panel, column, self.lane)
+            self.sums.store(arith.mulf(self.sums.load(*at), factor), *at)
+
+        with self.kernel.when(guards(block - 1, self.blocks - 1)):
+            repeat(self.kernel, self.v.depth, rescale)
+        self._product(
+            self.v.depth,
+            self.block,
+            partial(self.sums.load, panel),
+            lambda column, key: self.values.load(key, column),
+            self.scores.load,
+            lambda value, *at: self.sums.store(value, panel, *at),
+        )
+
+    def _weigh(self, block: Index, panel: Index, number: Index) -> ir.Value:
+        """Turns the block's products into weights. Gives the factor for what came before."""
+        lane, before = self.lane, Number(self.highest.load(panel, self.lane))
+
+        def score(key: Index, highest: Values) -> Values:
+            value = self._score(self.scores.load(key, lane), number, block * self.block + key)
+            self.scores.store(value, key, lane)
+            return [Number(highest[0]).at_least(Number(value)).value]
+
+        highest = Number(self.kernel.loop(self.block, score, [before.value])[0])
+        # While every score is -inf, subtracting the maximum would make NaN of them.
+        shift = highest.where(highest.equals(-math.inf), 0)
+
+        def weigh(key: Index, total: Values) -> Values:
+            weight = decay(Number(self.scores.load(key, lane)) - shift).value
+            self.scores.store(weight, key, lane)
+            return [arith.addf(total[0], weight)]
+
+        factor = decay(before - shift).value
+        carried = arith.mulf(self.total.load(panel, lane), factor)
+        self.total.store(self.kernel.loop(self.block, weigh, [carried])[0], panel, lane)
+        self.highest.store(highest.value, panel, lane)
+        return factor
+
+    def _score(self, products: ir.Value, number: Index, key: Index) -> ir.Value:
+        """Scaled and biased. That of a key past the last is -inf."""
+        scores = (Number(products) * self.op.scale).value
+        for bias in self.root.inputs[3:]:
+            query = (number * self.width + self.lane).confined(self.q.rows)
+            place = matrix_operand(bias, depth_is_last=True).place
+            added = self.elements.value(bias, place(self.batch, query, key.confined(self.k.rows)))
+            added = self.elements.convert(added, bias.shape.dtype, F32)
+            scores = arith.addf(scores, vectors.spread(added, self.width))
+        return self.elements.masked(scores, guards(key, self.k.rows), -math.inf, F32)
+
+    def _finish(self, panel: Index, number: Index) -> None:
+        elements, lanes = self.elements, self.multiplier.lanes
+        place = matrix_operand(self.root, depth_is_last=True).place
+        square = Scratch(self.kernel, F32, (lanes, lanes))
+
+        def write(part: Index, group: Index) -> None:
+            queries = part * lanes + lane_index(lanes)
+            total = Number(self.total.load(panel, queries))
+            inverse = 1 / total
+            if self.op.zero_masked_rows:
+                inverse = inverse.where(total.equals(0), 0)
+
+            def some_columns(columns: Index) -> None:
+                sums = [
+                    arith.mulf(self.sums.load(panel, columns.at_lane(i), queries), inverse.value)
+                    for i in range(columns.lanes)
+                ]
+                for i, row in enumerate(_transposed(sums, lanes)):
+                    square.store(row, Index(i), lane_index(columns.lanes))
+
+                def one_row(i: Index, query: Index) -> None:
+                    value = square.load(i, lane_index(columns.lanes))
+                    at = place(self.batch, query, columns)
+                    elements.write(elements.finish(self.root, at, value))
+
+                each_in_block(self.kernel, group, lanes, self.q.rows, one_row)
+
+            self._along(self.v.depth, some_columns)
+
+        each_in_block(self.kernel, number, self.width // lanes, -(-self.q.rows // lanes), write)
+
+
+def _transposed(rows: Values, lanes: int) -> Values:
+    """The columns of some rows of `lanes` elements."""
+    if len(rows) != lanes:
+        return [vectors.pack([vectors.lane_of(row, i) for row in rows]) for i in range(lanes)]
+    rows, span = [vectors.spread(row, lanes) for row in rows], 1
+    while span < lanes:
+        # Swaps the corners of each square of 2 * span elements a side.
+        low = [i + (lanes - span if i & span else 0) for i in range(lanes)]
+        high = [i + (lanes if i & span else span) for i in range(lanes)]
+        rows = [
+            vector.shuffle(rows[i & ~span], rows[i | span], high if i & span else low)
+            for i in range(lanes)
+        ]
+        span *= 2
+    return rows

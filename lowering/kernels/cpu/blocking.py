@@ -1,0 +1,87 @@
+"""Cutting a product into tasks, and a task into blocks that stay in the caches."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from dotfuse.lowering.kernels.cpu.registers import Multiplier, Strips
+
+_CACHED_BYTES = 128 << 10
+"""Of the right operand at a time. It shares the second level with the next block, and with rows."""
+_STAGED_BYTES = 32 << 10
+_SUMS_BYTES = 48 << 10
+_STRIP_DEPTH_BYTES = 1536
+_MOST_STRIPS = 40
+_TASKS_PER_CORE = 8
+_LEAST_TASK = 1 << 19
+"""Multiplications. Handing out a task costs about as much as a few thousand."""
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A task computes `strips` by `panels` register tiles, `depth` products at a time."""
+
+    width: int
+    """The columns of a panel."""
+    panels: int
+    strips: int
+    depth: int
+
+    @property
+    def columns(self) -> int:
+        return self.panels * self.width
+
+
+def choose_blocking(
+    multiplier: Multiplier,
+    cores: int,
+    lens: tuple[int, int, int],
+    window: tuple[int, ...],
+    *,
+    stages_a: bool,
+    stages_b: bool,
+    b_size: int,
+) -> Blocking:
+    """For a result of [batch, rows, columns], summed over the axes of a window."""
+    (batch, rows, columns), size = lens, multiplier.factor.size
+    strips, width, depth = Strips(rows), multiplier.width(rows, columns), math.prod(window)
+    block, panel_count = depth, -(-columns // width)
+    if stages_a:
+        most = _STAGED_BYTES // (max(width, 64) * size) if stages_b else _STRIP_DEPTH_BYTES // size
+        block = _depth_block(window, most, multiplier.group)
+    room = _STAGED_BYTES // size if stages_b else _CACHED_BYTES // b_size
+    line = strips.height * width * multiplier.total.size
+    held = min(strips.count, 16) if block < depth else 2
+    panels = _share(panel_count, min(room // (block * width), _SUMS_BYTES // (line * held)))
+    tall = _SUMS_BYTES // (line * panels) if block < depth else _MOST_STRIPS
+    wanted = min(cores * _TASKS_PER_CORE, batch * rows * columns * depth // _LEAST_TASK)
+    while True:
+        down, across = -(-strips.count // tall), -(-panel_count // panels)
+        tall = -(-strips.count // down)
+        if batch * down * across >= wanted or tall == panels == 1:
+            return Blocking(width, panels, tall, block)
+        if panels == 1 or tall * strips.height > 2 * panels * width:
+            tall = -(-tall // 2)
+        else:
+            panels = _share(panel_count, panels - 1)
+
+
+def _share(count: int, most: int) -> int:
+    """The size of equal parts: a divisor if one is nearly `most`, else the last is smaller."""
+    most = max(1, min(most, count))
+    divisor = max(n for n in range(1, most + 1) if count % n == 0)
+    return divisor if 2 * divisor > most else -(-count // -(-count // most))
+
+
+def _depth_block(window: tuple[int, ...], most: int, group: int) -> int:
+    """Whole runs of the innermost axis, or a part of one, where that leaves no padding."""
+    depth, run = math.prod(window), window[-1]
+    if depth <= most:
+        return depth + -depth % group
+    even = [n for n in range(most // 3, most + 1) if depth % n == 0 and n % group == 0]
+    aligned = [n for n in even if n % run == 0 or (run % n == 0 and n % 8 == 0)]
+    if aligned:
+        return aligned[-1]
+    block = -(-depth // -(-depth // most))
+    return block + -block % 16

@@ -1,0 +1,309 @@
+"""Dots and convolutions on a CPU.
+
+The right operand is cut into panels as wide as a register tile: at compile time if it is constant,
+else a block at a time on the stack. The left one is read where it lies, unless it needs converting
+or padding, which is then done once for a strip of rows and not in the innermost loop.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import memref, vector
+
+from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.linear import Convolution
+from dotfuse.dialects.ops.movement import Pad
+from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.cpu.blocking import choose_blocking
+from dotfuse.lowering.kernels.cpu.registers import UNROLL, Multiplier, Strips, multiply
+from dotfuse.lowering.kernels.cpu.scratch import (
+    Scratch,
+    assume_within,
+    each_in_block,
+    repeat,
+    sweep,
+)
+from dotfuse.lowering.kernels.elements import Elements
+from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.index import Guard, Index, flatten, guards, lane_index, unflatten
+from dotfuse.lowering.kernels.problem import Operand, Product
+from dotfuse.lowering.kernels.views import Chain
+
+_FEWEST_STAGED_CHANNELS = 8
+
+
+def emit_product(elements: Elements, product: Product) -> None:
+    _Product(elements, product).emit()
+
+
+def read_factor(
+    elements: Elements, operand: Operand, dtype: DType, batch: Index, row: Index, k: Index
+) -> ir.Value:
+    """An element in the type that is multiplied; zero in the padding and past the depth."""
+    at = operand.place(batch, row, k.confined(operand.depth))
+    value = elements.value_or(operand.value, at, 0, *guards(k, operand.depth))
+    return elements.convert(value, operand.dtype, dtype)
+
+
+class _Product:
+    def __init__(self, elements: Elements, product: Product) -> None:
+        self.elements, self.kernel, self.product = elements, elements.kernel, product
+        a, b, root, kernel = product.a, product.b, product.root, elements.kernel
+        is_convolution = isinstance(root.op, Convolution)
+        self.window = b.value.shape.lens[1:] if is_convolution else (a.depth,)
+        self.multiplier = multiplier = Multiplier.of(kernel.device, a.dtype, root.shape.dtype)
+        self.strips = Strips(a.rows)
+        stages_b = not self._is_packable(b)
+        stages_a = stages_b or not self._is_readable_in_place(a)
+        self.blocking = blocking = choose_blocking(
+            multiplier,
+            kernel.device.compute_units,
+            (a.batch, a.rows, b.rows),
+            self.window,
+            stages_a=stages_a,
+            stages_b=stages_b,
+            b_size=b.dtype.size,
+        )
+        self.down = -(-self.strips.count // blocking.strips)
+        self.across = -(-b.rows // blocking.columns)
+        self.passes = -(-a.depth // blocking.depth)
+        self.steps = blocking.depth // multiplier.group
+        self.block_lens = (blocking.panels, self.steps, blocking.width * multiplier.group)
+        height, held = self.strips.height, blocking.strips if self.passes > 1 else 1
+        self.sums = Scratch(kernel, multiplier.total, (held, height, blocking.columns))
+        factors = partial(Scratch, kernel, multiplier.factor)
+        self.staged_a = factors((height, blocking.depth)) if stages_a else None
+        self.b: Scratch | Instruction = factors(self.block_lens) if stages_b else self._packed()
+        grid = (a.batch, self.down, self.across)
+        self.batch, self.row_block, self.column_block = unflatten(
+            kernel.launch(math.prod(grid))[0], grid
+        )
+
+    def _is_packable(self, b: Operand) -> bool:
+        """Constant, and of a type that one instruction widens."""
+        chain = Chain.ending_at(b.value)
+        if chain is None or chain.broadcasts or (b.dtype.is_float and b.dtype.size == 1):
+            return False
+        return self.elements.bindings.is_constant(chain.parameter)
+
+    def _is_readable_in_place(self, a: Operand) -> bool:
+        """Pixels of a few channels are, even with padding: copying them would take as long."""
+        chain = Chain.ending_at(a.value)
+        if chain is None or any(isinstance(step.op, Pad) for step in chain.steps):
+            return False
+        thin = self.window[-1] < _FEWEST_STAGED_CHANNELS
+        return a.dtype is self.multiplier.factor and (thin or not a.padded_axes)
+
+    def _packed(self) -> Instruction:
+        """The constant as the blocks that tasks read, each in the order that it is read."""
+        b, blocking, group = self.product.b, self.blocking, self.multiplier.group
+        lens = (b.batch * self.across * self.passes, *self.block_lens)
+        columns, depth = self.across * blocking.columns, self.passes * blocking.depth
+        cut = (b.batch, self.across, blocking.panels, blocking.width, self.passes, -1, group)
+
+        def arrange(array: Array) -> Array:
+            assert b.as_matrices is not None
+            matrices = b.as_matrices(array)
+            if (columns, depth) != (b.rows, b.depth):
+                matrices = np.pad(matrices, [(0, 0), (0, columns - b.rows), (0, depth - b.depth)])
+            return matrices.reshape(cut).transpose(0, 1, 4, 2, 5, 3, 6).reshape(lens)
+
+        packed = self.elements.bindings.repack(b.value, lens, arrange)
+        assert packed is not None
+        return packed
+
+    def emit(self) -> None:
+        repeat(self.kernel, self.passes, self._pass)
+
+    def _pass(self, number: Index) -> None:
+        """One block of the depth."""
+        if isinstance(self.b, Scratch):
+            self._stage_b(self.b, number)
+        strip = partial(self._strip, number)
+        each_in_block(self.kernel, self.row_block, self.blocking.strips, self.strips.count, strip)
+
+    def _strip(self, number: Index, local: Index, strip: Index) -> None:
+        kernel, strips, blocking = self.kernel, self.strips, self.blocking
+        first, slot = strips.first_row(strip), local if self.passes > 1 else Index()
+        panels = -(-self.product.b.rows // blocking.width)
+
+        def row_at(offset: Index | int) -> Index:
+            return assume_within(kernel, first + offset, strips.rows)
+
+        def each_row(body: Callable[[Index, Index], object]) -> None:
+            count = strips.first_row(strip + 1) - first
+
+            def step(offset: Index) -> None:
+                with kernel.when(guards(count - offset - 1, strips.height)):
+                    body(offset, row_at(offset))
+
+            repeat(kernel, strips.height, step)
+
+        def tiles(height: int, a: Callable[[int, Index], ir.Value]) -> Values:
+            def tile(panel: Index, _: Index) -> None:
+                self._tile(number, local, slot, panel, height, a)
+
+            each_in_block(kernel, self.column_block, blocking.panels, panels, tile)
+            return []
+
+        def staged(row: int, step: Index) -> ir.Value:
+            assert self.staged_a is not None
+            group = self.multiplier.group
+            return self.staged_a.load(Index(row), step * group + lane_index(group))
+
+        if self.staged_a is None:
+            strips.by_height(
+                kernel, strip, lambda n: self._in_place([row_at(i) for i in range(n)], tiles)
+            )
+        else:
+            each_row(partial(self._stage_a, self.staged_a, number))
+            strips.by_height(kernel, strip, lambda height: tiles(height, staged))
+        with kernel.when(guards(number - (self.passes - 1), 1)):
+            each_row(partial(self._finish_row, slot))
+
+    def _in_place(
+        self, rows: list[Index], tiles: Callable[[int, Callable[[int, Index], ir.Value]], Values]
+    ) -> None:
+        """Only a strip with a window that reaches the padding tests its elements."""
+        a, elements = self.product.a, self.elements
+        corners = [a.place(self.batch, row, Index(k)) for row in rows for k in (0, a.depth - 1)]
+        inside: list[Guard] = [
+            guard
+            for at in corners
+            for axis in a.padded_axes
+            for guard in guards(at[axis], a.value.shape.lens[axis])
+        ]
+
+        def plain(row: int, k: Index) -> ir.Value:
+            return elements.value(a.value, a.place(self.batch, rows[row], k))
+
+        def tested(row: int, k: Index) -> ir.Value:
+            return read_factor(elements, a, a.dtype, self.batch, rows[row], k)
+
+        self.kernel.choose(
+            inside, [], lambda: tiles(len(rows), plain), lambda: tiles(len(rows), tested)
+        )
+
+    def _tile(
+        self,
+        number: Index,
+        strip: Index,
+        slot: Index,
+        panel: Index,
+        height: int,
+        a: Callable[[int, Index], ir.Value],
+    ) -> None:
+        kernel, multiplier, width = self.kernel, self.multiplier, self.blocking.width
+        lanes, group = multiplier.lanes, multiplier.group
+        across, zeros = width // lanes, multiplier.zeros(lanes)
+        places = [
+            (slot, Index(row), panel * width + column + lane_index(lanes))
+            for row in range(height)
+            for column in range(0, width, lanes)
+        ]
+        start = kernel.choose(
+            guards(number, 1),
+            [zeros.type] * len(places),
+            lambda: [zeros] * len(places),
+            lambda: [self.sums.load(*at) for at in places],
+        )
+        grid = (self.product.b.batch, self.across, self.passes)
+        block = flatten((self.batch, self.column_block, number), grid)
+
+        def b(part: int, step: Index) -> ir.Value:
+            at = (panel, step, lane_index(lanes * group) + part * lanes * group)
+            if isinstance(self.b, Scratch):
+                return self.b.load(*at)
+            value = self.elements.value(self.b, (block, *at))
+            return self.elements.convert(value, self.b.shape.dtype, multiplier.factor)
+
+        sums = multiply(
+            kernel,
+            multiplier,
+            [start[i : i + across] for i in range(0, len(start), across)],
+            self.window if self.staged_a is None else [self.steps],
+            a,
+            b,
+            lambda step: self._prefetch(block + 1, strip, panel, step),
+        )
+        for value, at in zip((value for row in sums for value in row), places, strict=True):
+            self.sums.store(value, *at)
+
+    def _prefetch(self, block: Index, strip: Index, panel: Index, step: Index) -> None:
+        """Spreads the loading of the next block from main memory over the work on this one."""
+        if isinstance(self.b, Scratch) or self.b.shape.lens[0] == 1:
+            return
+        pace = -(-self.block_lens[-1] // max(self.blocking.strips, UNROLL))
+        done = flatten((strip, panel, step), (self.blocking.strips, *self.block_lens[:2]))
+        prefetch(self.elements, self.b, block * math.prod(self.block_lens) + done * pace)
+
+    def _stage_a(self, staged: Scratch, number: Index, offset: Index, row: Index) -> None:
+        depth, dtype = self.blocking.depth, self.multiplier.factor
+        run = math.gcd(depth, self.window[-1]) if len(self.window) > 1 else depth
+        lanes = math.gcd(run, self.window[-1], 2 * self.multiplier.lanes)
+
+        def copy(segment: Index, part: Index) -> None:
+            k = segment * run + part * lanes + lane_index(lanes)
+            at = (self.batch, row, number * depth + k)
+            staged.store(read_factor(self.elements, self.product.a, dtype, *at), offset, k)
+
+        repeat(
+            self.kernel,
+            depth // run,
+            lambda segment: repeat(self.kernel, run // lanes, partial(copy, segment)),
+        )
+
+    def _stage_b(self, staged: Scratch, number: Index) -> None:
+        kernel, b, blocking = self.kernel, self.product.b, self.blocking
+        group, dtype = self.multiplier.group, self.multiplier.factor
+        lanes = math.gcd(blocking.width, 2 * self.multiplier.lanes)
+
+        def copy(step: Index, local: Index, column: Index) -> None:
+            first = number * blocking.depth + step * group
+            parts = [
+                vectors.spread(
+                    read_factor(self.elements, b, dtype, self.batch, column, first + i), local.lanes
+                )
+                for i in range(group)
+            ]
+            panel, start = divmod(local.at_lane(0), blocking.width)
+            at = start * group + lane_index(local.lanes * group)
+            staged.store(_interleaved(parts), panel, step, at)
+
+        def one_step(step: Index) -> None:
+            if b.rows % blocking.width:
+                # What the stack held may be subnormal, which some processors multiply slowly.
+                last = Index(b.rows % blocking.columns // blocking.width)
+                zero = vectors.zeros(staged.element)
+                staged.store(zero, last, step, lane_index(blocking.width * group))
+            sweep(kernel, self.column_block, blocking.columns, b.rows, lanes, partial(copy, step))
+
+        repeat(kernel, self.steps, one_step)
+
+    def _finish_row(self, slot: Index, offset: Index, row: Index) -> None:
+        product, blocking = self.product, self.blocking
+
+        def finish(local: Index, column: Index) -> None:
+            at, value = product.place(self.batch, row, column), self.sums.load(slot, offset, local)
+            self.elements.write(self.elements.finish(product.root, at, value))
+
+        lanes = math.gcd(blocking.columns, 2 * self.multiplier.lanes)
+        sweep(self.kernel, self.column_block, blocking.columns, product.b.rows, lanes, finish)
+
+
+def prefetch(elements: Elements, parameter: Instruction, offset: Index) -> None:
+    """Starts to load an element into the second cache. The offset may be past the end."""
+    memory = elements.bindings.input(parameter).scalars()
+    memref.prefetch(memory, [elements.kernel.subscript(offset)], False, 2, True)
+
+
+def _interleaved(parts: Values) -> ir.Value:
+    if len(parts) == 1:
+        return parts[0]
+    return vectors.pack(parts) if vectors.lanes_in(parts[0]) == 1 else vector.interleave(*parts)

@@ -1,0 +1,152 @@
+"""The innermost loop: a tile of sums that stays in vector registers.
+
+Each step loads a few vectors of one operand, and multiplies them by one broadcast element of the
+other for each of the tile's rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, llvm, vector
+
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.dtypes import DType
+from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.emitter import Kernel, Values
+from dotfuse.lowering.kernels.index import Index, flatten, guards
+from dotfuse.lowering.types import storage_type
+
+UNROLL = 4
+_TALLEST = 6
+_PAIRED_PRODUCTS = {
+    16: "llvm.x86.sse2.pmadd.wd",
+    32: "llvm.x86.avx2.pmadd.wd",
+    64: "llvm.x86.avx512.pmaddw.d.512",
+}
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """How a processor multiplies and adds one type."""
+
+    factor: DType
+    total: DType
+    group: int
+    """Neighbouring products along the depth that one instruction adds into each lane."""
+    vector_bytes: int
+    registers: int
+
+    @staticmethod
+    def of(device: Device, operand: DType, result: DType) -> Multiplier:
+        features, bytewise = device.features, operand.is_integer and result.size > operand.size
+        wide, medium = ("avx512bw", "avx2") if result.is_integer else ("avx512f", "avx")
+        size = 64 if wide in features else 32 if medium in features else 16
+        registers = 32 if size == 64 or "neon" in features else 16
+        if bytewise:
+            # Bytes are widened, since x86's own product of bytes saturates.
+            return Multiplier(DType.I16, result, 1 if "neon" in features else 2, size, registers)
+        total = DType.F32 if result.is_narrow_float else result
+        return Multiplier(total, total, 1, size, registers)
+
+    @property
+    def lanes(self) -> int:
+        return min(self.vector_bytes // self.total.size, 16)
+
+    def width(self, rows: int, columns: int) -> int:
+        """The columns of a tile: as many as the registers hold, unless most would be padding."""
+        most = 4 if self.registers == 32 or rows <= 2 else 2
+        counts = [count for count in (4, 3, 2) if count <= most] if columns > self.lanes else [1]
+        widths = [count * self.lanes for count in counts]
+        return min(widths, key=lambda width: -(-columns // width) * (width + self.lanes / 4))
+
+    def zeros(self, lanes: int) -> ir.Value:
+        return vectors.zeros(vectors.with_lanes(storage_type(self.total), lanes))
+
+    def accumulate(self, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+        """`total + a * b`, where `a` is one group of factors, and `b` one for each lane."""
+        lanes = vectors.lanes_in(total)
+        if self.group > 1:
+            pair = vectors.lane_of(vectors.reinterpret(a, total.type.element_type), 0)
+            pairs = vectors.reinterpret(vectors.spread(pair, lanes), b.type.element_type)
+            name = _PAIRED_PRODUCTS[self.vector_bytes]
+            return arith.addi(total, llvm.call_intrinsic(total.type, name, [pairs, b], [], []))
+        a = vectors.spread(a, lanes)
+        if self.total.is_float:
+            return vector.fma(a, b, total)
+        if self.factor is not self.total:
+            a, b = arith.extsi(total.type, a), arith.extsi(total.type, b)
+        return arith.addi(total, arith.muli(a, b))
+
+
+@dataclass(frozen=True)
+class Strips:
+    """Rows cut into tiles whose heights differ by one at most, so that none is padded or thin."""
+
+    rows: int
+
+    @property
+    def count(self) -> int:
+        return -(-self.rows // _TALLEST)
+
+    @property
+    def height(self) -> int:
+        return -(-self.rows // self.count)
+
+    @property
+    def _tall(self) -> int:
+        return self.rows - self.count * (self.height - 1)
+
+    def first_row(self, strip: Index) -> Index:
+        return strip * (self.height - 1) + strip.confined(self._tall + 1)
+
+    def by_height(self, kernel: Kernel, strip: Index, emit: Callable[[int], object]) -> None:
+        """Runs `emit(height)`, with code for each height that the strip may have."""
+
+        def branch(height: int) -> Values:
+            emit(height)
+            return []
+
+        tall = guards(strip, self._tall)
+        kernel.choose(tall, [], lambda: branch(self.height), lambda: branch(self.height - 1))
+
+
+def multiply(
+    kernel: Kernel,
+    multiplier: Multiplier,
+    sums: Sequence[Values],
+    steps: Sequence[int],
+    a: Callable[[int, Index], ir.Value],
+    b: Callable[[int, Index], ir.Value],
+    each_round: Callable[[Index], object] = lambda step: None,
+) -> list[Values]:
+    """Adds `a(row, step) * b(vector, step)` to `sums[row][vector]`, over a nest of steps.
+
+    `each_round` is emitted once in the unrolled loop's body, and gets its first step.
+    """
+    across, (*outer, run) = len(sums[0]), steps
+    unroll = run if run < 2 * UNROLL else UNROLL
+
+    def advance(first: Index, count: int, totals: Values) -> Values:
+        for step in (first + offset for offset in range(count)):
+            loaded = [b(number, step) for number in range(across)]
+            before, totals = iter(totals), []
+            for row in range(len(sums)):
+                factor = a(row, step)
+                totals += [multiplier.accumulate(factor, part, next(before)) for part in loaded]
+        return totals
+
+    def one_run(at: Sequence[Index], totals: Values) -> Values:
+        first = flatten(at, outer) * run
+
+        def one_round(number: Index, totals: Values) -> Values:
+            each_round(first + number * unroll)
+            return advance(first + number * unroll, unroll, totals)
+
+        totals = kernel.loop(run // unroll, one_round, totals)
+        return advance(first + (run - run % unroll), run % unroll, totals)
+
+    flat = kernel.nest(outer, one_run, [total for row in sums for total in row])
+    return [flat[start : start + across] for start in range(0, len(flat), across)]

@@ -1,0 +1,93 @@
+"""A task's own memory, and loops that fill and empty it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import memref, vector
+
+from dotfuse.dialects.dtypes import DType
+from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.emitter import Kernel, Values
+from dotfuse.lowering.kernels.index import Index, Variable, flatten, guards, lane_index
+from dotfuse.lowering.types import storage_type
+
+STACK_BYTES = 96 << 10
+"""What one kernel may allocate. IREE's worker threads have 128 KiB."""
+
+
+class Scratch:
+    """An array on the stack. The lanes of a position must be consecutive elements."""
+
+    def __init__(self, kernel: Kernel, dtype: DType, lens: Sequence[int]) -> None:
+        self.kernel, self.lens, self.element = kernel, tuple(lens), storage_type(dtype)
+        with ir.InsertionPoint.at_block_begin(kernel.entry):
+            kind = ir.MemRefType.get([math.prod(lens)], self.element)
+            self._memory = memref.alloca(kind, [], [], alignment=64)
+
+    def load(self, *at: Index) -> ir.Value:
+        offset = flatten(at, self.lens)
+        if offset.lanes == 1:
+            return memref.load(self._memory, self._subscript(offset))
+        kind = vectors.with_lanes(self.element, offset.lanes)
+        return vector.load(kind, self._memory, self._subscript(offset))
+
+    def store(self, value: ir.Value, *at: Index) -> None:
+        offset = flatten(at, self.lens)
+        store = memref.store if offset.lanes == 1 else vector.store
+        store(vectors.spread(value, offset.lanes), self._memory, self._subscript(offset))
+
+    def _subscript(self, offset: Index) -> list[ir.Value]:
+        first = offset.first_of_run()
+        assert first is not None, "the lanes are scattered"
+        return [self.kernel.subscript(first)]
+
+
+def repeat(kernel: Kernel, count: int, body: Callable[[Index], object]) -> None:
+    """A loop that carries no values."""
+
+    def step(number: Index, _: Values) -> Values:
+        body(number)
+        return []
+
+    kernel.loop(count, step)
+
+
+def each_in_block(
+    kernel: Kernel, block: Index, span: int, length: int, body: Callable[[Index, Index], object]
+) -> None:
+    """`body(position in the block, position in all)` for one block of `span` among `length`."""
+
+    def step(local: Index) -> None:
+        position = block * span + local
+        with kernel.when(guards(position, length)):
+            body(local, assume_within(kernel, position, length))
+
+    repeat(kernel, min(span, length), step)
+
+
+def sweep(
+    kernel: Kernel,
+    block: Index,
+    span: int,
+    length: int,
+    lanes: int,
+    body: Callable[[Index, Index], object],
+) -> None:
+    """The same by vectors, whose `lanes` divide `span`. The last of all may be shorter."""
+    whole, rest = divmod(length, lanes)
+    lane = lane_index(lanes)
+    each_in_block(
+        kernel, block, span // lanes, whole, lambda i, j: body(i * lanes + lane, j * lanes + lane)
+    )
+    if rest:
+        last, local = divmod(whole * lanes, span)
+        with kernel.when(guards(block - last, 1)):
+            body(lane_index(rest) + local, lane_index(rest) + whole * lanes)
+
+
+def assume_within(kernel: Kernel, index: Index, extent: int) -> Index:
+    """An index that a guard has shown to be in `range(extent)`, with that as its known range."""
+    return index if index.is_within(extent) else Index.of(Variable(extent, kernel.number(index)))
