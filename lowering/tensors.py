@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from iree.compiler import ir
@@ -56,6 +57,8 @@ def reshape(value: ir.Value, lens: Sequence[int]) -> ir.Value:
     if 0 in after:
         return empty(after, element)
     merged, split, between = _common_groups(before, after)
+    if before != after and (part := _reshape_before_slicing(value, after, merged, split)):
+        return part
     if len(between) < len(before):
         value = tensor.CollapseShapeOp(tensor_of(between, element), value, merged).result
     if len(between) < len(after):
@@ -75,6 +78,25 @@ def bitcast(value: ir.Value, element: ir.Type) -> ir.Value:
     if value.type.element_type == element:
         return value
     return flow.tensor_bitcast(tensor_of(lens_of(value), element), value, [], [])
+
+
+def _reshape_before_slicing(
+    value: ir.Value, lens: Sequence[int], merged: list[list[int]], split: list[list[int]]
+) -> ir.Value | None:
+    """The same elements as a block of a reshaped tensor, which a dispatch can read in place."""
+    if not (merged and isinstance(value.owner, tensor.ExtractSliceOp)):
+        return None
+    source, offsets = value.owner.source, list(value.owner.static_offsets)
+    whole, new_whole, starts = lens_of(source), [], []
+    for (first, *rest), (_, *new_rest) in zip(merged, split, strict=True):
+        if any(whole[axis] != lens_of(value)[axis] for axis in rest):
+            return None
+        inner, new_inner = math.prod(whole[a] for a in rest), math.prod(lens[a] for a in new_rest)
+        if whole[first] * inner % new_inner or offsets[first] * inner % new_inner:
+            return None
+        new_whole += [whole[first] * inner // new_inner, *(lens[axis] for axis in new_rest)]
+        starts += [offsets[first] * inner // new_inner, *[0] * len(new_rest)]
+    return block(reshape(source, new_whole), starts, lens)
 
 
 def _common_groups(

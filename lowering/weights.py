@@ -89,7 +89,7 @@ class Weights:
             for chunk in self.chunks(key) if key else [bytes(int(padding))]:
                 data += chunk
         kind = tensor_of([len(data)], ir.IntegerType.get_signless(8))
-        return ir.DenseResourceElementsAttr.get_from_buffer(data, "weights", kind, alignment=64)
+        return ir.DenseResourceElementsAttr.get_from_buffer(data, "weights", kind, alignment=8)
 
     def _add(self, key: str, shape: Shape, data: memoryview) -> _Weight:
         try:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from iree.compiler import ir
+from iree.compiler.dialects import util
 
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.instruction import Instruction
@@ -18,7 +19,7 @@ from dotfuse.lowering.number import Number, splat
 from dotfuse.lowering.portable.group import Group, Held, Reader, row_number
 from dotfuse.lowering.portable.loops import Index, Loops, Position, position_at
 from dotfuse.lowering.portable.reductions import for_summing, sum_dtype, sums_as
-from dotfuse.lowering.tensors import empty, filled
+from dotfuse.lowering.tensors import empty, filled, lens_of
 from dotfuse.lowering.types import storage_type
 
 _NO_INDEX = 2**31 - 1
@@ -36,7 +37,7 @@ def lower_scan(group: Group, scan: Instruction) -> Reader:
     with Loops(lens) as loops:
         terms = loops.collect([for_summing(group.read(loops, x, in_order(loops.index))).value])
     start = filled(lens[:axis] + lens[axis + 1 :], splat(0, element))
-    sums, _ = linalg_ext(
+    sums, _ = _linalg_ext(
         "scan",
         [group.apart(terms[0])],
         [empty(lens, element), start],
@@ -65,7 +66,7 @@ def lower_topk(group: Group, topk: Instruction) -> list[Reader]:
         filled(lens, splat(last, storage_type(dtype))),
         filled(lens, splat(_NO_INDEX, storage_type(DType.I32))),
     ]
-    _, found = linalg_ext(
+    _, found = _linalg_ext(
         "topk", [group.operand(x, dtype)], outputs, precedes, dimension=_i64(axis)
     )
     places, source = Held(found, DType.I32), Held(group.operand(x), x.shape.dtype)
@@ -94,10 +95,10 @@ def lower_scatter(group: Group, scatter: Instruction) -> Reader:
         operands = [scalar.widen(old, held), scalar.widen(new, held)]
         return scalar.narrow(scalar.emit(combiner, operands, [held, held], held), held)
 
-    (result,) = linalg_ext(
+    (result,) = _linalg_ext(
         "scatter",
         [group.operand(updates, held), group.apart(rows[0])],
-        [group.operand(data, held)],
+        [group.apart(_own_copy(group.operand(data, held)))],
         combine,
         dimension_map=ir.DenseI64ArrayAttr.get([0]),
         unique_indices=ir.BoolAttr.get(False),
@@ -105,7 +106,19 @@ def lower_scatter(group: Group, scatter: Instruction) -> Reader:
     return Held(result, held)
 
 
-def linalg_ext(
+def _own_copy(source: ir.Value) -> ir.Value:
+    """A copy that IREE cannot see to be one, for an op that writes in place.
+
+    IREE makes its own copies of other values, but lets two such ops share one that is a broadcast.
+    """
+    zero = scalar.constant(0, DType.I32)
+    hidden = Number(util.optimization_barrier([zero.type], [zero]))
+    with Loops(lens_of(source)) as loops:
+        element = Number(loops.load(source, loops.index))
+        return loops.collect([element.where(hidden.differs(0), 0).value])[0]
+
+
+def _linalg_ext(
     name: str,
     inputs: Sequence[ir.Value],
     outputs: Sequence[ir.Value],

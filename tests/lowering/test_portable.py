@@ -157,11 +157,18 @@ def scatters(cases):
     cases.add(
         "vector", cases.build("scatter", cases.random("i32", 6), rows, cases.random("i32", 5))
     )
+    zeros = cases.build.splat(0, cases.random("f32", 5, 1))
+    for data in (zeros, cases.build.reshape(cases.random("f32", 5), [5, 1])):
+        for _ in range(2):
+            sums = cases.build("scatter", data, rows, cases.random("f32", 5, 1), reduction="add")
+            cases.add("shared data", cases.build("step", sums, axes=[0], steps=[2]))
+        cases.add("read afterwards", cases.build("neg", data))
 
 
 def attention(cases):
     mask = np.zeros((2, 3, 16, 24), np.float32)
     mask[..., 20:], mask[0, 1, 5] = -np.inf, -np.inf
+    mask[1, 2, 3] = np.finfo(np.float32).min
     for dtype, zero in (("f32", False), ("f16", True)):
         q, k, v = (cases.random(dtype, 2, 3, n, 32) for n in (16, 24, 24))
         result = cases.build(
