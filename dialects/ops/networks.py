@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.composite import Composite
+from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.operator import require
+from dotfuse.dialects.ops.numerics import for_arithmetic
 
 
 def _as_float(build: Builder, x: Instruction) -> Instruction:
@@ -130,6 +132,10 @@ class Attention(Composite, name="attention"):
 
     scale: float = 1.0
     zero_masked_rows: bool = False
+
+    def compute(self, *inputs: Array) -> Array:
+        """In f32, as kernels do: scores may be beyond f16 until they are scaled."""
+        return super().compute(*map(for_arithmetic, inputs))
 
     def expand(
         self,

@@ -61,6 +61,16 @@ def test_a_scale_on_the_operands():
     assert op.op.op.scale == 0.125
 
 
+def test_a_scale_that_kept_f16_scores_finite_still_does():
+    net = Spelling("f16")
+    net.q = net.do("mul", net.q, 1 / 64)
+    large = {
+        "x0": np.full((2, 3, 4, 8), 200, np.float16),
+        "x1": np.full((2, 3, 5, 8), 200, np.float16),
+    }
+    assert roots(fused(net.finish(net.attend()), inputs=large, tolerance=2e-3)) == ["attention"]
+
+
 def test_a_guard_against_nan():
     net = Spelling()
     result = net.attend(SCORES["infinite"], lambda n, p: n.do("where", n("isnan", p), 0, p))
