@@ -38,6 +38,7 @@ _FLAGS = (
     "--iree-input-demote-f64-to-f32=false",
     "--iree-opt-const-eval=false",  # The passes have folded every constant already.
     "--iree-opt-const-expr-hoisting=false",
+    "--iree-global-opt-enable-attention-v-transpose=false",  # It breaks a generic of three results.
     "--iree-vm-bytecode-module-strip-source-map",
 )
 _TARGET_FLAGS = {

@@ -17,7 +17,7 @@ from dotfuse.lowering.portable.contractions import contracted, has_matrix_instru
 from dotfuse.lowering.portable.group import Group, Held, Reader, nearest_inside
 from dotfuse.lowering.portable.loops import Index, Loops
 from dotfuse.lowering.portable.reductions import fold
-from dotfuse.lowering.tensors import block, empty
+from dotfuse.lowering.tensors import block, empty, lens_of
 from dotfuse.lowering.types import native_type
 
 _TILE = 32
@@ -42,20 +42,17 @@ def lower_attention(group: Group, attention: Instruction) -> Reader:
     (*batch, rows, columns), keys = attention.shape.lens, attention.inputs[1].shape.lens[-2]
     if rows % 16 == keys % 16 == 0:
         operands = [contracted(group, x) for x in attention.inputs[:3]]
-        result: Reader = Held(_attend(group, attention, operands, rows, keys), DType.F32)
+        by_row = Held(_attend(group, attention, operands, rows, keys), DType.F32)
     else:
         lengths = [-(-length // _TILE) * _TILE for length in (rows, keys)]
         padded = _padded(group, attention.inputs[:3], [lengths[0], lengths[1], lengths[1]])
         sums = _attend(group, attention, [(x, list(range(rank))) for x in padded], *lengths)
-        with Loops([lengths[0], *batch, columns]) as loops:
-            row, *outer, column = loops.index
-            element = scalar.narrow(loops.load(sums, (*outer, row, column)), dtype)
-            (by_row,) = loops.collect([element])
-        # With the rows outermost, those that are real are one piece of memory.
-        real = Held(block(by_row, [0] * rank, [rows, *batch, columns]), dtype)
+        with Loops(lens_of(sums)) as loops:
+            (rounded,) = loops.collect([scalar.narrow(loops.load(sums, loops.index), dtype)])
+        by_row = Held(block(rounded, [0] * rank, [rows, *batch, columns]), dtype)
 
-        def result(loops: Loops, index: Index) -> Number:
-            return real(loops, (index[-2], *index[:-2], index[-1]))
+    def result(loops: Loops, index: Index) -> Number:
+        return by_row(loops, (index[-2], *index[:-2], index[-1]))
 
     if not op.zero_masked_rows or len(attention.inputs) < 4:
         return result
@@ -76,6 +73,7 @@ def _attend(
     rows: int,
     keys: int,
 ) -> ir.Value:
+    """The rows are the result's first axis, so that dropping padded ones takes no copy."""
     op, rank, single = attention.op, attention.shape.rank, ir.F32Type.get()
     assert isinstance(op, Attention)
     *batch_lens, _, columns = attention.shape.lens
@@ -89,7 +87,7 @@ def _attend(
     indexed.append((splat(1, operands[0][0].type.element_type), []))
     if (mask := _mask(group, attention, [*batch_lens, rows, keys])) is not None:
         indexed.append((mask, [*batch, row, key]))
-    indexed.append((output := empty([*batch_lens, rows, columns], single), [*batch, row, column]))
+    indexed.append((output := empty([rows, *batch_lens, columns], single), [row, *batch, column]))
     maps = [ir.AffineMapAttr.get(ir.AffineMap.get(rank + 2, 0, index)) for _, index in indexed]
     fused = ir.Operation.create(
         "iree_linalg_ext.attention",
