@@ -115,10 +115,13 @@ class Gelu(Composite, name="gelu"):
             cubic = apply(
                 "mul", apply("add", apply("mul", apply("mul", wide, wide), 0.044715), 1), wide
             )
-            curve = apply("tanh", apply("mul", cubic, math.sqrt(2 / math.pi)))
+            # sigmoid(2 u) is (1 + tanh(u)) / 2, without the cancellation below 0.
+            result = apply(
+                "mul", wide, apply("sigmoid", apply("mul", cubic, math.sqrt(8 / math.pi)))
+            )
         else:
             curve = apply("erf", apply("mul", wide, math.sqrt(0.5)))
-        result = apply("mul", apply("mul", wide, 0.5), apply("add", curve, 1))
+            result = apply("mul", apply("mul", wide, 0.5), apply("add", curve, 1))
         return build.convert(result, x.shape.dtype)
 
 
