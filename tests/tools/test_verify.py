@@ -297,8 +297,8 @@ def test_a_mask_does_not_hide_a_fault():
         y = softmax(masked)""")
     result = df.verify(program, Target((Plant("scores"),)), mode="reduce")
     assert not any(check.passed for check in result.checks)
-    half = df.verify(program, Target(), mode="per_instruction", precision=df.Precision(fp16=True))
-    assert half.passed
+    half = df.Precision(fp16=True)
+    assert df.verify(program, Target(), mode="reduce", precision=half, rel_tol=1e-3).passed
 
 
 def test_the_first_overflow_of_f16_is_named():

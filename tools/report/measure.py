@@ -69,7 +69,7 @@ def _errors(
     worst: dict[Instruction, Comparison] = {}
     results = zip(build(cut.program).run(inputs), cut.program.eval(inputs), strict=True)
     for found, (got, want) in zip(cut.results, results, strict=True):
-        compared = compare("", *without_masks(got, want, tolerances), tolerances)
+        compared = compare("", *without_masks(got, want), tolerances)
         worst[found] = max(worst.get(found, compared), compared, key=_badness)
     return worst
 

@@ -59,7 +59,8 @@ class Checker:
         except Exception as error:
             return self._failure(label, error)
         if len(got) == len(want):
-            pairs = [without_masks(a, b, self.tolerances) for a, b in zip(got, want, strict=True)]
+            narrowed = self.precision.fp16 or self.precision.bf16
+            pairs = [without_masks(a, b, narrowed=narrowed) for a, b in zip(got, want, strict=True)]
             got, want = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         return self.compare(label, names, got, want)
 

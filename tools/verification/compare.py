@@ -118,15 +118,14 @@ def _compare_values(name: str, got: Array, want: Array, tolerances: Tolerances) 
     return Comparison(name, shape, tuple(problems), tuple(warnings), rms, relative, largest)
 
 
-def without_masks(got: Array, want: Array, tolerances: Tolerances) -> tuple[Array, Array]:
+def without_masks(got: Array, want: Array, *, narrowed: bool = False) -> tuple[Array, Array]:
     """Zeroes the huge negative numbers of an attention mask, wherever both sides have them.
 
-    In an intermediate value they would dwarf any error, and f16 holds smaller ones on purpose.
+    In an intermediate value they would dwarf any error. A `narrowed` side has smaller ones.
     """
     if Shape.of(got) != Shape.of(want) or not DType.of(want.dtype).is_float:
         return got, want
     a, b = got.astype(np.float64), want.astype(np.float64)
-    exact = tolerances.relative <= _FULL.relative
-    masked = (b <= -1e8) & (np.isclose(a, b, tolerances.relative) if exact else a <= -1e4)
+    masked = (b <= -1e8) & (a <= -1e4 if narrowed else np.isclose(a, b, _FULL.relative))
     zero = np.zeros((), want.dtype)
     return np.where(masked, zero, got), np.where(masked, zero, want)

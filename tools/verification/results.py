@@ -32,6 +32,12 @@ class Check:
     def passed(self) -> bool:
         return not self.error and all(output.passed for output in self.outputs)
 
+    @property
+    def complaint(self) -> str:
+        """The first thing that is wrong."""
+        problems = (f"{x.name}: {problem}" for x in self.outputs for problem in x.problems)
+        return self.error or next(problems, "")
+
     def __str__(self) -> str:
         lines = [f"{'ok' if self.passed else 'FAILED'}: {self.label}"]
         lines += [f"  {line}" for line in self.error.splitlines()]
@@ -108,7 +114,7 @@ class Verification:
     def __str__(self) -> str:
         whole, *parts = self.checks
         failed = [check for check in parts if not check.passed]
-        lines = [str(whole), *map(str, failed)]
+        lines = [str(whole), *(f"FAILED: {check.label}: {check.complaint}" for check in failed)]
         lines += [f"{len(parts) - len(failed)} of {len(parts)} parts passed"] if parts else []
         lines += [str(self.fault)] if self.fault else []
         limits = f"relative error {self.tolerances.relative:g}, rms {self.tolerances.rms:g}"
