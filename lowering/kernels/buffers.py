@@ -140,6 +140,7 @@ class Bindings:
     def __init__(self, kernel: Kernel, module: Module, constants: Collection[Instruction]) -> None:
         self.kernel = kernel
         self.results = [Buffer(kernel, value.shape, writable=True) for value in module.results]
+        self.workspaces: list[tuple[Shape, Buffer]] = []
         self._arguments = {value: Argument(i) for i, value in enumerate(module.bound_parameters)}
         self._constants = constants
         self._inputs: dict[Instruction, Buffer] = {}
@@ -161,8 +162,16 @@ class Bindings:
             buffer.keep_coherent()
         return buffer
 
+    def workspace(self, shape: Shape) -> Buffer:
+        """Memory for the kernel's own use: one more result, which nothing reads."""
+        self.workspaces.append((shape, Buffer(self.kernel, shape, writable=True)))
+        return self.workspaces[-1][1]
+
     def is_constant(self, parameter: Instruction) -> bool:
         return parameter in self._constants or parameter in self._repacked.values()
+
+    def can_repack(self, value: Instruction) -> bool:
+        return constant_chain(value, self._constants) is not None
 
     def repack(
         self, value: Instruction, lens: Sequence[int], arrange: Repack
@@ -186,6 +195,7 @@ class Bindings:
             (self._arguments[p], buffer) for p, buffer in self._inputs.items() if buffer.subspans
         ]
         buffers = [buffer for _, buffer in used] + self.results
+        buffers += [buffer for _, buffer in self.workspaces]
         layout = _layout([buffer.writable for buffer in buffers])
         for binding, buffer in enumerate(buffers):
             for subspan in buffer.subspans.values():

@@ -21,6 +21,7 @@ from dotfuse.dialects.ops.movement import Concat, Gather, Pad
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import quick, serial, vectors, views
 from dotfuse.lowering.kernels.buffers import Bindings
+from dotfuse.lowering.kernels.cpu import functions as cpu_functions
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.index import (
     Coordinates,
@@ -155,6 +156,8 @@ class Elements:
                 if instruction in self._tolerant and op.name in quick.FUNCTIONS:
                     numbers = map(Number, vectors.spread_together(operands))
                     return quick.FUNCTIONS[op.name](self.kernel.device, *numbers).value
+                if self.kernel.on_cpu and op.name == "erf" and shape.dtype in cpu_functions.TYPES:
+                    return cpu_functions.erf(Number(operands[0])).value
                 return self._elementwise(op, operands, [x.shape.dtype for x in inputs], shape.dtype)
             case Pad():
                 return self.value_or(inputs[0], views.read_by(instruction, at), op.value)

@@ -12,6 +12,7 @@ from iree.compiler.dialects import flow
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.shape import Shape
 from dotfuse.dialects.structure import structure_key
 from dotfuse.lowering.kernels.buffers import Argument, Bindings
 from dotfuse.lowering.kernels.elements import Elements
@@ -27,6 +28,7 @@ _MAX_ELEMENTS = 1 << 30
 class _Entry:
     symbol: str
     arguments: list[Argument]
+    workspaces: list[Shape]
 
 
 class KernelLibrary:
@@ -62,9 +64,10 @@ class KernelLibrary:
             else:
                 operands.append(constant(argument.repack(source.literal)))
         self.symbols[module.name] = [entry.symbol]
-        results = [tensor_type(shape) for shape in module.get_output_shapes()]
+        shapes = module.get_output_shapes()
+        results = [tensor_type(shape) for shape in (*shapes, *entry.workspaces)]
         export = ir.ArrayAttr.get([ir.SymbolRefAttr.get([entry.symbol, entry.symbol])])
-        return list(flow.DispatchOp(results, [], export, operands, [], []).results)
+        return list(flow.DispatchOp(results, [], export, operands, [], []).results)[: len(shapes)]
 
     def _generate(self, mlir_op: Instruction) -> _Entry | str:
         (module,), device = mlir_op.modules, self._device
@@ -85,4 +88,4 @@ class KernelLibrary:
         except Unschedulable as reason:
             kernel.source.erase()
             return str(reason)
-        return _Entry(symbol, bindings.finish())
+        return _Entry(symbol, bindings.finish(), [shape for shape, _ in bindings.workspaces])

@@ -20,7 +20,13 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.functions import decay
 from dotfuse.lowering.kernels.cpu.registers import Multiplier, Strips, multiply
-from dotfuse.lowering.kernels.cpu.scratch import STACK_BYTES, Scratch, each_in_block, repeat, sweep
+from dotfuse.lowering.kernels.cpu.scratch import (
+    STACK_BYTES,
+    Scratch,
+    each_in_block,
+    each_vector,
+    repeat,
+)
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Unschedulable, Values
 from dotfuse.lowering.kernels.index import Index, guards, lane_index, unflatten
@@ -84,8 +90,7 @@ class _Attention:
         return self.elements.value(operand.value, at)
 
     def _along(self, length: int, body: Callable[[Index], object]) -> None:
-        lanes = self.multiplier.lanes
-        sweep(self.kernel, Index(), length + -length % lanes, length, lanes, lambda i, _: body(i))
+        each_vector(self.kernel, length, self.multiplier.lanes, body)
 
     def _begin(self, panel: Index, number: Index) -> None:
         lanes, zero = self.multiplier.lanes, scalar.constant(0, F32)

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 
 from iree.compiler.dialects import llvm
 
+from dotfuse.dialects.dtypes import DType
 from dotfuse.lowering.number import Number, Operand
+
+TYPES = frozenset(dtype for dtype in DType if dtype is DType.F32 or dtype.is_narrow_float)
 
 _ROUNDER = 1.5 * 2**23 + 127
 """Adding it rounds to a whole number, and leaves that in the low bits as a biased exponent."""
@@ -21,8 +24,8 @@ _ERF_IS_ONE = 3.92
 
 def decay(x: Number) -> Number:
     """exp(x), for x that is not positive. It is 0 where the result would be subnormal."""
-    shifted = _multiply_add(x, math.log2(math.e), _ROUNDER)
-    rest = _multiply_add(shifted - _ROUNDER, -math.log(2), x)
+    shifted = multiply_add(x, math.log2(math.e), _ROUNDER)
+    rest = multiply_add(shifted - _ROUNDER, -math.log(2), x)
     return (_polynomial(rest, _EXP) * (shifted.bits() << 23).bitcast(x.element)).where(x < -87, 0)
 
 
@@ -32,7 +35,7 @@ def erf(x: Number) -> Number:
     return ratio.at_most(1).where(size > _ERF_IS_ONE, 1).with_sign_of(x)
 
 
-def _multiply_add(a: Number, b: Operand, c: Operand) -> Number:
+def multiply_add(a: Number, b: Operand, c: Operand) -> Number:
     """One instruction where the processor has it, and two where it does not."""
     return Number(llvm.intr_fmuladd(a.value, a.like(b).value, a.like(c).value))
 
@@ -40,5 +43,5 @@ def _multiply_add(a: Number, b: Operand, c: Operand) -> Number:
 def _polynomial(x: Number, coefficients: Sequence[float]) -> Number:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = _multiply_add(total, x, coefficient)
+        total = multiply_add(total, x, coefficient)
     return total

@@ -13,19 +13,21 @@ from functools import partial
 
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import memref, vector
+from iree.compiler.dialects import vector
 
 from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.movement import Pad
 from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.cpu import winograd
 from dotfuse.lowering.kernels.cpu.blocking import choose_blocking
 from dotfuse.lowering.kernels.cpu.registers import UNROLL, Multiplier, Strips, multiply
 from dotfuse.lowering.kernels.cpu.scratch import (
     Scratch,
     assume_within,
     each_in_block,
+    prefetch,
     repeat,
     sweep,
 )
@@ -39,7 +41,10 @@ _FEWEST_STAGED_CHANNELS = 8
 
 
 def emit_product(elements: Elements, product: Product) -> None:
-    _Product(elements, product).emit()
+    if points := winograd.points_for(elements, product):
+        winograd.emit_convolution(elements, product.root, points)
+    else:
+        _Product(elements, product).emit()
 
 
 def read_factor(
@@ -87,10 +92,8 @@ class _Product:
 
     def _is_packable(self, b: Operand) -> bool:
         """Constant, and of a type that one instruction widens."""
-        chain = Chain.ending_at(b.value)
-        if chain is None or chain.broadcasts or (b.dtype.is_float and b.dtype.size == 1):
-            return False
-        return self.elements.bindings.is_constant(chain.parameter)
+        is_fp8 = b.dtype.is_float and b.dtype.size == 1
+        return self.elements.bindings.can_repack(b.value) and not is_fp8
 
     def _is_readable_in_place(self, a: Operand) -> bool:
         """Pixels of a few channels are, even with padding: copying them would take as long."""
@@ -241,7 +244,8 @@ class _Product:
             return
         pace = -(-self.block_lens[-1] // max(self.blocking.strips, UNROLL))
         done = flatten((strip, panel, step), (self.blocking.strips, *self.block_lens[:2]))
-        prefetch(self.elements, self.b, block * math.prod(self.block_lens) + done * pace)
+        weights = self.elements.bindings.input(self.b)
+        prefetch(weights, block * math.prod(self.block_lens) + done * pace)
 
     def _stage_a(self, staged: Scratch, number: Index, offset: Index, row: Index) -> None:
         depth, dtype = self.blocking.depth, self.multiplier.factor
@@ -295,12 +299,6 @@ class _Product:
 
         lanes = math.gcd(blocking.columns, 2 * self.multiplier.lanes)
         sweep(self.kernel, self.column_block, blocking.columns, product.b.rows, lanes, finish)
-
-
-def prefetch(elements: Elements, parameter: Instruction, offset: Index) -> None:
-    """Starts to load an element into the second cache. The offset may be past the end."""
-    memory = elements.bindings.input(parameter).scalars()
-    memref.prefetch(memory, [elements.kernel.subscript(offset)], False, 2, True)
 
 
 def _interleaved(parts: Values) -> ir.Value:

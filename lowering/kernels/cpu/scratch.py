@@ -10,6 +10,7 @@ from iree.compiler.dialects import memref, vector
 
 from dotfuse.dialects.dtypes import DType
 from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.buffers import Buffer
 from dotfuse.lowering.kernels.emitter import Kernel, Values
 from dotfuse.lowering.kernels.index import Index, Variable, flatten, guards, lane_index
 from dotfuse.lowering.types import storage_type
@@ -43,6 +44,11 @@ class Scratch:
         first = offset.first_of_run()
         assert first is not None, "the lanes are scattered"
         return [self.kernel.subscript(first)]
+
+
+def prefetch(buffer: Buffer, offset: Index) -> None:
+    """Starts to load an element into the second cache. The offset may be past the end."""
+    memref.prefetch(buffer.scalars(), [buffer.kernel.subscript(offset)], False, 2, True)
 
 
 def repeat(kernel: Kernel, count: int, body: Callable[[Index], object]) -> None:
@@ -86,6 +92,11 @@ def sweep(
         last, local = divmod(whole * lanes, span)
         with kernel.when(guards(block - last, 1)):
             body(lane_index(rest) + local, lane_index(rest) + whole * lanes)
+
+
+def each_vector(kernel: Kernel, length: int, lanes: int, body: Callable[[Index], object]) -> None:
+    """`sweep` over all of `range(length)`."""
+    sweep(kernel, Index(), length + -length % lanes, length, lanes, lambda i, _: body(i))
 
 
 def assume_within(kernel: Kernel, index: Index, extent: int) -> Index:
