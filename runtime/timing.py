@@ -21,7 +21,7 @@ from dotfuse.runtime.replay import Replay
 
 _MIN_CALLS = 3
 _BURST_SECONDS = 0.05
-_CHAIN_SECONDS = 1e-3
+_CHAIN_SECONDS = 4e-4
 _MAX_CHAIN = 200
 
 
@@ -123,7 +123,10 @@ def kernel_times(
 
 
 def _time_link(chain: Callable[[int], Callable[[int], None]], seconds: float) -> float:
-    """The difference between five chains and one leaves out what it costs to start and to wait."""
+    """The difference between five chains and one leaves out what it costs to start and to wait.
+
+    The fastest samples count, since other processes may take turns on the device.
+    """
     length, run = 1, chain(1)
     run(1)
     for _ in range(2):
@@ -132,10 +135,10 @@ def _time_link(chain: Callable[[int], Callable[[int], None]], seconds: float) ->
         if longer > length:
             length, run = longer, chain(longer)
             run(1)
-    if whole > 10 * _CHAIN_SECONDS:
-        return statistics.median(_sample(partial(run, 1), seconds, 1))
-    short = statistics.median(_sample(partial(run, 1), seconds / 4, _MIN_CALLS))
-    long = statistics.median(_sample(partial(run, 5), seconds * 3 / 4, _MIN_CALLS))
+    if whole > 25 * _CHAIN_SECONDS:
+        return min(_sample(partial(run, 1), seconds, 1))
+    short = min(_sample(partial(run, 1), seconds / 4, _MIN_CALLS))
+    long = min(_sample(partial(run, 5), seconds * 3 / 4, _MIN_CALLS))
     return (long - short if long > 2 * short else long * 4 / 5) / (4 * length)
 
 

@@ -21,7 +21,9 @@ class Loaded(Contestant):
         self._api, self.device = self._executable.device.api, self._executable.device.name
         dispatches = timing.dispatches(self._executable)
         self.dispatches = None if dispatches is None else len(dispatches)
-        if will_profile and self._api == "cuda":
+        # CUPTI times the peers, but would count a kernel's wait for the one before it.
+        self._uses_cupti = self._api == "cuda" and self.dispatches == 1
+        if will_profile and self._uses_cupti:
             import benchmarks.contestants.cupti  # noqa: F401  (slow, so not left for our turn)
 
     def output(self) -> Array:
@@ -45,7 +47,7 @@ class Loaded(Contestant):
         return [replace(k, node=nodes.get(k.name, "")) for k in self._time_kernels()]
 
     def _time_kernels(self) -> list[Kernel]:
-        if self._api == "cuda":  # By the same instrument as the peers.
+        if self._uses_cupti:
             from benchmarks.contestants.cupti import profile_kernels
 
             inputs = {name: self._executable.to_device(x) for name, x in self._inputs.items()}

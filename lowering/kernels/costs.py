@@ -14,57 +14,96 @@ from dotfuse.lowering.kernels.staging import copies_asynchronously
 
 @dataclass(frozen=True)
 class Rates:
-    """One multiprocessor's speed, in cycles."""
+    """Cycles that things take on one multiprocessor, fitted to tuning runs on an H100."""
 
     product: float
-    """For 1024 multiply-adds."""
+    """1024 multiply-adds of 16 bits."""
     load: float
-    """For a KiB from the cache."""
+    """A KiB from the cache."""
     reload: float
-    """For a KiB from workgroup memory."""
+    """A KiB from workgroup memory."""
     latency: float
     """From asking for a tile to having it."""
     step: float
-    """That each step adds to a workgroup's path."""
+    """The barriers and bookkeeping of one step."""
+    word: float
+    """One thread's asking for one word."""
+    window: float
+    """What a word of a padded convolution adds to that."""
+    start: float
+    """From a workgroup's launch to its first tile."""
     result: float
-    """For 1024 results, before their arithmetic and their bytes."""
+    """1024 sums on their way to the epilogue."""
+    operation: float
+    """An operation of the epilogue on them."""
+    byte: float
+    """A byte that it moves for each of them."""
+    vector: float
+    """One thread's wait for one vector of the epilogue."""
 
 
 _RATES = {
-    "wgmma": Rates(0.27, 20, 4, 900, 150, 80),
-    "mma_sync": Rates(0.45, 20, 8, 900, 100, 80),
-    "cooperative": Rates(0.45, 24, 8, 800, 150, 80),
-    "fma": Rates(9, 24, 1, 800, 100, 80),
+    "wgmma": Rates(0.087, 21, 5.6, 250, 170, 0.32, 36, 670, 140, 3.4, 47, 3.1),
+    "mma_sync": Rates(0.7, 27, 7.7, 31, 210, 1.4, 7.7, 1600, 20, 4.9, 76, 4.8),
+    "cooperative": Rates(0.65, 35, 2.2, 5.5, 450, 0.32, 2.4, 140, 9.1, 2.8, 180, 190),
+    "fma": Rates(14, 47, 6, 93, 21, 3, 10, 350, 16, 5, 14, 24),
 }
+_REGISTERS = 65536
+_REGISTERS_BESIDE_SUMS = 36
 
 
 @lru_cache(maxsize=1024)
 def ranked_plans(problem: Problem, device: Device) -> tuple[Plan, ...]:
-    return tuple(sorted(candidate_plans(problem, device), key=cycles))
+    plans = candidate_plans(problem, device)
+    return tuple(sorted(plans, key=lambda plan: cycles(plan, _RATES[plan.tiling.unit])))
 
 
-def resident_workgroups(plan: Plan) -> int:
-    """How many fit on a multiprocessor at once."""
-    prefetched = 0 if copies_asynchronously(plan.device) else 4 * plan.words_per_thread
-    registers = min(255, plan.sums_per_thread + prefetched + 56)
-    memory = max(plan.device.workgroup_memory, 100 << 10)
-    return max(1, min(memory // (plan.words * WORD + 1024), int(65536 / registers / plan.threads)))
-
-
-def cycles(plan: Plan) -> float:
-    problem, tiling, rates = plan.problem, plan.tiling, _RATES[plan.tiling.unit]
-    size = plan.fragment.a.size
+def cycles(plan: Plan, rates: Rates) -> float:
+    """The busiest multiprocessor runs its workgroups in waves of as many as fit."""
     queued = math.ceil(plan.workgroups / plan.device.compute_units)
-    together = min(queued, resident_workgroups(plan))
-    product = tiling.m * tiling.n * tiling.k / 1024 * rates.product * min(size, 2) / 2
-    load = (tiling.m + tiling.n) * tiling.k * size / 1024 * rates.load
-    reloaded = (tiling.m * tiling.groups_n + tiling.n * tiling.groups_m) * tiling.k * size
-    busy = (product**3 + load**3 + (reloaded / 1024 * rates.reload) ** 3) ** (1 / 3)
+    together = min(queued, _resident_workgroups(plan))
+    waves, rest = divmod(queued, together)
+    return waves * _wave(plan, rates, together) + (_wave(plan, rates, rest) if rest else 0)
+
+
+def _resident_workgroups(plan: Plan) -> int:
+    device, tiling, fragment = plan.device, plan.tiling, plan.fragment
+    registers = _REGISTERS_BESIDE_SUMS + plan.sums_per_thread
+    if not plan.unit.background(tiling):
+        operands = (tiling.group_m + tiling.group_n) * fragment.k * fragment.a.size
+        registers += operands // (4 * fragment.threads)
+    if not copies_asynchronously(device):
+        registers += math.ceil(5 * plan.words_per_thread)
+    by_memory = (device.workgroup_memory + 1024) // (plan.words * WORD + 1024)
+    return max(1, min(by_memory, _REGISTERS // (min(registers, 255) * plan.threads)))
+
+
+def _wave(plan: Plan, rates: Rates, together: int) -> float:
+    """Workgroups share each unit's throughput, and hide each other's waits."""
+    problem, tiling, size = plan.problem, plan.tiling, plan.fragment.a.size
+    product = tiling.m * tiling.n * tiling.k / 1024 * min(size, 2) / 2 * rates.product
+    kibibytes = tiling.k * size / 1024
+    load = (tiling.m + tiling.n) * kibibytes * rates.load
+    reload = (tiling.m * tiling.groups_n + tiling.n * tiling.groups_m) * kibibytes * rates.reload
+    windows = problem.windowed * tiling.m / (tiling.m + tiling.n)
+    asking = plan.words_per_thread * (rates.word + windows * rates.window)
     background = plan.unit.background(tiling)
-    ahead = max(1, tiling.stages - 1 - (background.lag if background else 0))
-    step = max(together * busy, busy + rates.step, rates.latency / ahead + rates.step)
-    per_result = (
-        rates.result * tiling.groups_k + 10 * problem.epilogue_ops + 40 * problem.epilogue_bytes
+    lag = background.lag if background else 0
+    ahead = max(1, tiling.stages - 1 - lag)
+    waiting = (rates.latency + load) / ahead + asking
+    working = _slowest(product, reload)
+    alone = rates.step + (_slowest(working, asking) if lag else working + asking)
+    results = tiling.m * tiling.n / 1024
+    epilogue = results * (
+        rates.result * tiling.groups_k
+        + rates.operation * problem.epilogue_ops
+        + rates.byte * problem.epilogue_bytes
     )
-    ends = 2 * rates.latency + tiling.m * tiling.n / 1024 * per_result
-    return queued / together * (plan.steps * step + ends)
+    ends = rates.start + results * 256 / plan.threads * rates.vector + epilogue
+    path = plan.steps * _slowest(alone, waiting) + ends
+    return _slowest(path, together * (plan.steps * _slowest(working, load) + epilogue))
+
+
+def _slowest(a: float, b: float) -> float:
+    """A little more than the larger, since two things never overlap perfectly."""
+    return float((a**3 + b**3) ** (1 / 3))

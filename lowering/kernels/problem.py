@@ -58,7 +58,7 @@ class Operand:
             return None
         at, lens = self.place(batch, row, k), self.value.shape.lens
         offset, conditions = chain.locate(at)
-        conditions += guards(k, self.depth)
+        conditions += guards(row, self.rows) + guards(k, self.depth)
         for axis in self.padded_axes:
             conditions += guards(at[axis], lens[axis])
         number = offset.vector_number() if offset.lanes == lanes_of([row, k]) else None

@@ -32,8 +32,8 @@ class Loader:
     """All threads together fill one tile of an operand at each step.
 
     Whole aligned words are copied raw. Anything else is evaluated element by element, so every
-    view, pad, conversion or dequantization works. Rows past the edge repeat a real row, and depth
-    past the edge is zero.
+    view, pad, conversion or dequantization works. Depth past the edge is zero; rows past it
+    are arbitrary, as their results are dropped.
     """
 
     elements: Elements
@@ -86,8 +86,7 @@ class Loader:
 
     def _run(self, row: Index, k: Index, lanes: int, skip: int = 0) -> tuple[Index, Index]:
         run = lane_index(lanes) + skip
-        row, k = (row, k + run) if self.layout.along_depth else (row + run, k)
-        return row.confined(self.operand.rows), k
+        return (row, k + run) if self.layout.along_depth else (row + run, k)
 
     def _raw(self, row: Index, k: Index) -> tuple[Instruction, Index, tuple[Guard, ...]] | None:
         if self.operand.dtype is not self.layout.dtype:
@@ -111,7 +110,7 @@ class Loader:
         quads = []
         for skip in range(0, self.layout.per_word, 4):
             rows, depths = self._run(row, k, 4, skip)
-            at = operand.place(self.batch, rows, depths)
+            at = operand.place(self.batch, rows.confined(operand.rows), depths)
             value = elements.value_or(operand.value, at, 0, *guards(depths, operand.depth))
             quads.append(
                 elements.convert(vectors.spread(value, 4), operand.dtype, self.layout.dtype)

@@ -25,7 +25,7 @@ from dotfuse.pipelines.lowered import Lowered, Settings
 from dotfuse.runtime.signature import Specialization
 from dotfuse.runtime.timing import kernel_times
 
-_SECONDS_PER_TILING = 0.008
+_SECONDS_PER_TILING = 0.015
 _PERIOD = 65521
 
 
