@@ -75,7 +75,7 @@ def _saturate(x: Number, target: DType) -> Number:
 def small_difference(x: Number, y: Number) -> Number:
     """x - y as an f32, for integers of 16 bits or fewer, without a GPU's slow conversions."""
     a, b = ((n.to_integer(32) + _WHOLE_BITS).bitcast(ir.F32Type.get()) for n in (x, y))
-    return a - b
+    return Number((a - b).value)
 
 
 def round_small(x: Number) -> Number:

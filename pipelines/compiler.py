@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NoReturn, overload
 
+from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.program import Program
@@ -18,13 +20,35 @@ from dotfuse.pipelines.executables import build_executable, build_file, open_exe
 from dotfuse.pipelines.failures import explain
 from dotfuse.pipelines.iree import IreeError
 from dotfuse.pipelines.lowered import Lowered
-from dotfuse.pipelines.targets import DeviceTarget, get_target
+from dotfuse.pipelines.targets import DeviceTarget, ReferenceTarget, get_target
 from dotfuse.runtime.executable import Executable
 from dotfuse.runtime.signature import Specialization
 
 STAGES = ("imported", "optimized", "fused", "mlir", *IREE_STAGES)
+_DEVICE_TARGETS = "choose cpu, vulkan, rocm or cuda"
 
 
+@dataclass(frozen=True)
+class Evaluated:
+    """What `compile` gives for a target that makes no file, such as `ref`."""
+
+    program: Program
+
+    def run(self, inputs: Mapping[str, Any] | None = None) -> list[Array]:
+        return self.program.eval(inputs)
+
+    def save(self, path: PathLike) -> NoReturn:
+        raise InputError(f"this target makes no MLIR and no .vmfb; {_DEVICE_TARGETS}")
+
+
+@overload
+def compile(  # type: ignore[overload-overlap]
+    program: Program, target: Literal["ref"] | ReferenceTarget, **options: Any
+) -> Evaluated: ...
+@overload
+def compile(
+    program: Program | Sequence[Program], target: str | Target | None = None, **options: Any
+) -> Executable: ...
 def compile(
     program: Program | Sequence[Program],
     target: str | Target | None = None,
@@ -33,13 +57,17 @@ def compile(
     cache: bool | Cache = True,
     progress: Progress = lambda phase: None,
     **options: Any,
-) -> Executable:
+) -> Executable | Evaluated:
     """Compiles a copy of a program, or of several that differ in shape and share their weights.
 
     `options` are those of `get_target`. `dump` is a folder for every stage, and `progress` is
     told of each phase as it begins.
     """
-    programs, chosen = _programs(program), _device_target(target, options)
+    programs, chosen = _programs(program), _target(target, options)
+    if not isinstance(chosen, DeviceTarget) and len(programs) == 1 and dump is None:
+        (copied := programs[0].copy()).compile(chosen)
+        return Evaluated(copied)
+    chosen = _device_target(chosen, {})
     settings = chosen.settings
     store = Cache.default() if cache is True else cache
     key = None
@@ -140,14 +168,18 @@ def _programs(given: Program | Sequence[Program]) -> list[Program]:
     return programs
 
 
-def _device_target(target: str | Target | None, options: Mapping[str, Any]) -> DeviceTarget:
+def _target(target: str | Target | None, options: Mapping[str, Any]) -> Target:
     if target is None or isinstance(target, str):
-        target = get_target(target, **options)
-    elif options:
+        return get_target(target, **options)
+    if options:
         raise InputError(f"give {', '.join(options)} to get_target when you make the target")
-    if not isinstance(target, DeviceTarget):
-        raise InputError(
-            f"the target {target.name!r} makes no MLIR and no .vmfb; choose cpu, vulkan, rocm or "
-            "cuda, or evaluate the program with Program.eval"
-        )
     return target
+
+
+def _device_target(target: str | Target | None, options: Mapping[str, Any]) -> DeviceTarget:
+    chosen = _target(target, options)
+    if not isinstance(chosen, DeviceTarget):
+        raise InputError(
+            f"the target {chosen.name!r} makes no MLIR and no .vmfb; {_DEVICE_TARGETS}"
+        )
+    return chosen

@@ -11,6 +11,7 @@ from iree.compiler import ir
 
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike, write_atomically
+from dotfuse.dialects.module import Remark
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.protocols import Pass
 from dotfuse.dialects.text.printer import format_program
@@ -25,7 +26,7 @@ ASSEMBLY_FLAGS = (
     "--iree-hal-dump-executable-binaries-to=asm",
 )
 _ASSEMBLY = {"cpu": ".s", "vulkan": ".spirv.mlir", "cuda": ".ptx", "rocm": ".rocmasm"}
-_INDEX = "index.txt"
+_INDEX = ".dotfuse-dump"
 
 
 def iree_stage(lowered: Lowered, stage: str) -> str:
@@ -50,6 +51,7 @@ class Dump:
         self._written: list[str] = []
         self._stages = 0
         self._graph = ""
+        self._said: set[Remark] = set()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             index = self._folder / _INDEX
@@ -62,11 +64,14 @@ class Dump:
             raise InputError(f"cannot dump into {self._folder}: {error.strerror}") from error
 
     def graph(self, name: str, program: Program) -> None:
-        """Writes the program if it has changed."""
+        """Writes the program if it has changed, or if a pass has said why it did not change it."""
         text = format_program(program, origins=True)
-        if text != self._graph:
+        remarks = [x for module in program.modules for x in module.remarks if x not in self._said]
+        if text != self._graph or remarks:
             self._graph = text
-            self._write(self._next(f"{symbol_for(name)}.dfir"), text)
+            self._said.update(remarks)
+            notes = "".join(f"# {line}\n" for x in remarks for line in _describe(x).splitlines())
+            self._write(self._next(f"{symbol_for(name)}.dfir"), notes + text)
 
     def after_pass(self, applied: Pass, program: Program) -> None:
         self.graph(applied.name, program)
@@ -110,6 +115,11 @@ class Dump:
 
     def _write(self, name: str, text: str) -> None:
         write_atomically(self._path(name), text)
+
+
+def _describe(remark: Remark) -> str:
+    source = f" (from {', '.join(remark.origin)})" if remark.origin else ""
+    return f"{'made' if remark.applied else 'refused'} {remark.pass_name}: {remark.message}{source}"
 
 
 def _phase(build: Build, flow: Path, phase: str) -> str:

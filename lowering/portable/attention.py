@@ -14,11 +14,11 @@ from dotfuse.dialects.ops.networks import Attention
 from dotfuse.lowering import scalar
 from dotfuse.lowering.number import Number, splat
 from dotfuse.lowering.portable.contractions import contracted, has_matrix_instruction
-from dotfuse.lowering.portable.group import Group, Held, Reader, nearest_inside
+from dotfuse.lowering.portable.group import Group, Held, Reader, nearest_inside, stored
 from dotfuse.lowering.portable.loops import Index, Loops
 from dotfuse.lowering.portable.reductions import fold
-from dotfuse.lowering.tensors import block, empty, lens_of
-from dotfuse.lowering.types import native_type
+from dotfuse.lowering.tensors import bitcast, block, empty
+from dotfuse.lowering.types import native_type, storage_type
 
 _TILE = 32
 """IREE uses no matrix instruction unless the lengths are multiples of 16; 32 suits all."""
@@ -42,14 +42,13 @@ def lower_attention(group: Group, attention: Instruction) -> Reader:
     (*batch, rows, columns), keys = attention.shape.lens, attention.inputs[1].shape.lens[-2]
     if rows % 16 == keys % 16 == 0:
         operands = [contracted(group, x) for x in attention.inputs[:3]]
-        by_row = Held(_attend(group, attention, operands, rows, keys), DType.F32)
+        by_row = Held(_attend(group, attention, operands, DType.F32, rows, keys), DType.F32)
     else:
         lengths = [-(-length // _TILE) * _TILE for length in (rows, keys)]
         padded = _padded(group, attention.inputs[:3], [lengths[0], lengths[1], lengths[1]])
-        sums = _attend(group, attention, [(x, list(range(rank))) for x in padded], *lengths)
-        with Loops(lens_of(sums)) as loops:
-            (rounded,) = loops.collect([scalar.narrow(loops.load(sums, loops.index), dtype)])
-        by_row = Held(block(rounded, [0] * rank, [rows, *batch, columns]), dtype)
+        whole = _attend(group, attention, [(x, list(range(rank))) for x in padded], dtype, *lengths)
+        real = block(whole, [0] * rank, [rows, *batch, columns])
+        by_row = Held(bitcast(real, storage_type(dtype)), dtype)
 
     def result(loops: Loops, index: Index) -> Number:
         return by_row(loops, (index[-2], *index[:-2], index[-1]))
@@ -70,6 +69,7 @@ def _attend(
     group: Group,
     attention: Instruction,
     operands: list[tuple[ir.Value, list[int]]],
+    dtype: DType,
     rows: int,
     keys: int,
 ) -> ir.Value:
@@ -80,14 +80,16 @@ def _attend(
     *batch, row, column, depth, key = map(ir.AffineDimExpr.get, range(rank + 2))
     roles = [(row, depth), (key, depth), (key, column)]
     indexed = [
-        (stored, [[*batch, *role][axis] for axis in axes])
-        for (stored, axes), role in zip(operands, roles, strict=True)
+        (tensor, [[*batch, *role][axis] for axis in axes])
+        for (tensor, axes), role in zip(operands, roles, strict=True)
     ]
     # IREE's own scale would be applied to the queries, and round them.
     indexed.append((splat(1, operands[0][0].type.element_type), []))
     if (mask := _mask(group, attention, [*batch_lens, rows, keys])) is not None:
         indexed.append((mask, [*batch, row, key]))
-    indexed.append((output := empty([rows, *batch_lens, columns], single), [row, *batch, column]))
+    indexed.append(
+        (output := empty([rows, *batch_lens, columns], native_type(dtype)), [row, *batch, column])
+    )
     maps = [ir.AffineMapAttr.get(ir.AffineMap.get(rank + 2, 0, index)) for _, index in indexed]
     fused = ir.Operation.create(
         "iree_linalg_ext.attention",
@@ -128,7 +130,7 @@ def _padded(group: Group, values: Sequence[Instruction], rows: Sequence[int]) ->
             elements = []
             for value in map(values.__getitem__, alike):
                 index, _ = nearest_inside(loops, loops.index, value.shape.lens)
-                stored = scalar.narrow(group.read(loops, value, index).value, value.shape.dtype)
-                elements.append(Number(stored).bitcast(native_type(value.shape.dtype)).value)
+                bits = stored(loops, group.read(loops, value, index), value.shape.dtype)
+                elements.append(Number(bits).bitcast(native_type(value.shape.dtype)).value)
             tensors.update(zip(alike, loops.collect(elements), strict=True))
     return [tensors[position] for position in range(len(values))]

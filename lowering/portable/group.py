@@ -44,7 +44,9 @@ class Held:
 
     def __call__(self, loops: Loops, index: Index) -> Number:
         element = Number(loops.load(self.tensor, index), signed=not self.dtype.is_unsigned)
-        return from_storage(element, self.dtype)
+        widened = from_storage(element, self.dtype)
+        loops.as_stored[widened.value, self.dtype] = element.value
+        return widened
 
 
 class Group:
@@ -102,7 +104,9 @@ class Group:
             return [empty(lens, storage_type(dtype)) for dtype in dtypes]
         with Loops(lens) as loops:
             elements = [self.read(loops, value, loops.index) for value in values]
-            return loops.collect(list(map(_stored, elements, dtypes)))
+            return loops.collect(
+                [stored(loops, *pair) for pair in zip(elements, dtypes, strict=True)]
+            )
 
     def reader(self, value: Instruction) -> Reader:
         return lambda loops, index: self.read(loops, value, index)
@@ -182,7 +186,10 @@ def nearest_inside(loops: Loops, index: Index, lens: Sequence[int]) -> tuple[Ind
     return tuple(nearest), inside
 
 
-def _stored(element: Number, dtype: DType) -> ir.Value:
+def stored(loops: Loops, element: Number, dtype: DType) -> ir.Value:
+    """The element in a storage type. One that was only moved keeps its bits."""
+    if (element.value, dtype) in loops.as_stored:
+        return loops.as_stored[element.value, dtype]
     if dtype.is_integer:
         element = element.to_integer(8 * dtype.size)
     return scalar.narrow(element.value, dtype)

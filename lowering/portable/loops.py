@@ -9,6 +9,7 @@ from typing import Self, TypeAlias
 from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
+from dotfuse.dialects.dtypes import DType
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.tensors import block, empty, filled
 
@@ -53,6 +54,8 @@ class Loops:
         self.lens = tuple(lens)
         self.index: Index = tuple(map(Position.of, range(len(lens))))
         self.outside = ir.InsertionPoint.current
+        self.as_stored: dict[tuple[ir.Value, DType], ir.Value] = {}
+        """What was loaded, by the value that it was widened to."""
         self._holder = ir.Operation.create("builtin.module", regions=1, ip=False)
         self._block = self._holder.regions[0].blocks.append()
         self._inside = ir.InsertionPoint(self._block)

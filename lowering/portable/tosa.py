@@ -25,8 +25,8 @@ _NAMES = {
 
 def matmul(group: Group, dot: Instruction) -> ir.Value | None:
     """An f32 or f16 dot of two plain matrices or batches of them, with f32 sums."""
-    dtype, operands = dot.shape.dtype, [group.existing_tensor(x, x.shape.dtype) for x in dot.inputs]
-    if dot.name != "dot" or dtype not in (DType.F32, DType.F16) or not all(operands):
+    dtype, operands = dot.shape.dtype, _tensors(group, dot.inputs)
+    if dot.name != "dot" or dtype not in (DType.F32, DType.F16) or not operands:
         return None
     batch = math.prod(dot.shape.lens[:-2])
     a, b = (reshape(operand, [batch, *operand.type.shape[-2:]]) for operand in operands)
@@ -40,9 +40,9 @@ def elementwise(group: Group, value: Instruction) -> ir.Value | None:
     dtype, rank = value.shape.dtype, value.shape.rank
     name = _NAMES.get(dtype, {}).get("max" if value.name == "relu" else value.name)
     sources = [x.inputs[0] if isinstance(x.op, MultiBroadcast) else x for x in value.inputs]
-    tensors = [group.existing_tensor(source, dtype) for source in sources]
+    tensors = _tensors(group, sources)
     spans_result = any(source.shape.lens == value.shape.lens for source in sources)
-    if name is None or not all(tensors) or rank > _MAX_RANK or not spans_result:
+    if name is None or not tensors or rank > _MAX_RANK or not spans_result:
         return None
     operands = [reshape(x, [1] * (rank - x.type.rank) + x.type.shape) for x in tensors]
     if value.name == "relu":
@@ -51,6 +51,12 @@ def elementwise(group: Group, value: Instruction) -> ir.Value | None:
         operands.append(_constant(0, [1], DType.I8))
     results = [tensor_type(value.shape)]
     return ir.Operation.create(f"tosa.{name}", results=results, operands=operands).result
+
+
+def _tensors(group: Group, values: Sequence[Instruction]) -> list[ir.Value]:
+    """The tensors that hold these values, or none unless each has one."""
+    found = [group.existing_tensor(x, x.shape.dtype) for x in values]
+    return found if all(found) else []
 
 
 def _constant(number: int, lens: Sequence[int], dtype: DType) -> ir.Value:

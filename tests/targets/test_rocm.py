@@ -58,6 +58,14 @@ def test_the_same_mlir_is_right_on_a_cpu(dtype):
     check_on_cpu(layers(dtype))
 
 
+def test_attention_of_any_length_uses_matrix_instructions(tmp_path):
+    cases = Cases()
+    heads = (cases.build.transpose(cases.random("bf16", 77, 2, 64), [1, 0, 2]) for _ in "qkv")
+    cases.add("77", cases.build.transpose(cases.build("attention", *heads), [1, 0, 2]))
+    report = inspect_assembly(cases.program, "gfx942", tmp_path)
+    assert (report.faults, report.dispatches) == ([], 2)
+
+
 def test_its_attention_keeps_the_meaning_of_masks():
     test_portable.attention(cases := Cases())
     check_on_cpu(cases)

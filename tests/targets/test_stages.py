@@ -53,6 +53,13 @@ def test_the_dump_holds_every_stage_and_rebuilds_the_file(tmp_path):
     assert (script.parent / "model.vmfb").read_bytes() == (tmp_path / "m.vmfb").read_bytes()
 
 
+def test_the_dump_says_why_a_fusion_was_refused(tmp_path):
+    text = TEXT.replace("f32", "f64").replace("@return(e)", "@return(b)")
+    df.compile(df.parse_text(text), "cpu", dump=tmp_path)
+    graphs = [path.read_text() for path in tmp_path.glob("*.dfir")]
+    assert any(re.search("^# refused fuse_mlir: .*f64", graph, re.M) for graph in graphs)
+
+
 @pytest.mark.parametrize(
     ("stage", "op", "expected"),
     [

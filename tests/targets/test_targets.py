@@ -52,6 +52,12 @@ def test_a_type_that_the_device_lacks_is_refused_by_name():
         df.lower(layer(dtype="f16"), arch="plain")
 
 
+def test_the_reference_runs_but_makes_no_file(tmp_path):
+    evaluated = assert_matches_reference(layer(), "ref", tolerance=0)
+    with pytest.raises(df.InputError, match="choose cpu"):
+        evaluated.save(tmp_path / "model.vmfb")
+
+
 def test_compile_leaves_the_program_as_it_is():
     program = layer()
     df.lower(program, "cpu")

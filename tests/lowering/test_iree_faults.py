@@ -1,0 +1,65 @@
+"""Programs that IREE gets wrong, or crashes on, unless they are lowered with care."""
+
+import numpy as np
+import pytest
+
+import dotfuse as df
+from tests.support import Cases, require
+
+
+def faults():
+    cases = Cases()
+    build, given = cases.build, cases.given
+    bases, exponents = np.float32([-2, 0, 1, np.inf, -2]), np.float32([2, 0, np.inf, 0, 5])
+    cases.add("pow at its edges", build("pow", given(bases), given(exponents)))
+    up, down = given(np.full(4, 1e10)), given(np.full(4, 1e10))
+    cases.add("f64 stays f64", build("sub", build("add", cases.random("f64", 4), up), down))
+    cases.add("f64 tanh links", build("tanh", cases.random("f64", 4)))
+    cases.add("f32 to i8", build.convert(given(np.float32([-300, -5.5, 5.5, 300])), df.DType.I8))
+    negative = given(np.full((32, 64), -100, np.int8))
+    cases.add("signed i8 dot", build("quant_dot", negative, cases.random("i8", 64, 32)))
+    cases.add("i8 maximum", build("reduce_max", cases.random("i8", 4, 64), axes=[1]))
+    cases.add("-inf maximum", build("reduce_max", given(np.full(8, -np.inf, "f4")), axes=[0]))
+    cases.add("f16 sums", build("reduce_sum", given(np.full((2, 4096), 0.75, "f2")), axes=[1]))
+    cases.add("one-lane division", build("div", *(cases.random("u32", 400) for _ in "ab")))
+    for dtype in ("f32", "bf16", "f64", "bool"):
+        turned = build.literal(df.generate_argument(df.Shape(dtype, (4, 4))).T)
+        cases.add(f"strided {dtype} weights", build("max", cases.random(dtype, 4, 4), turned))
+    return cases
+
+
+@pytest.mark.parametrize("portable", [False, True], ids=["scheduled", "portable"])
+def test_each_is_worked_around(target, portable):
+    faults().check(target, portable=portable)
+
+
+def test_each_compiles_for_rocm():
+    program = faults().program
+    assert df.compile(program, arch="gfx942").get_output_shapes() == program.get_output_shapes()
+
+
+def test_changing_an_array_afterwards_does_not_reach_the_model():
+    cases, weights = Cases(), np.ones(100, np.float32)
+    cases.add("sum", cases.build("add", cases.given(weights.copy()), cases.build.literal(weights)))
+    weights[0] = 2
+    executable = df.compile(cases.program, "cpu")
+    weights[:] = 7
+    assert executable.run(cases.inputs)[0].tolist() == [3] + [2] * 99
+
+
+def test_code_for_another_subgroup_size_is_not_loaded():
+    if require("vulkan").subgroup_size == 64:
+        pytest.skip("this device has rdna3's subgroups")
+    cases = Cases()
+    cases.add("sum", cases.build("reduce_sum", cases.random("f32", 4, 256), axes=[1]))
+    with pytest.raises(df.InputError, match="subgroups of 64"):
+        df.compile(cases.program, arch="rdna3").run(cases.inputs)
+
+
+def test_a_long_chain_needs_no_recursion():
+    cases = Cases()
+    x = cases.random("f16", 4)
+    for step in range(1500):
+        x = cases.build("abs" if step % 2 else "tanh", x)
+    cases.add("chain", x)
+    assert df.lower(cases.program, "cpu", portable=True).mlir.count("math.tanh") > 0
