@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.onnx.node import Bounded, Node, Tensor, Value, supported
 from dotfuse.dialects.onnx.registry import Converter
@@ -59,11 +60,52 @@ def _rule(names: str) -> Callable[[_Rule], _Rule]:
     return register
 
 
+def involves_bounded(op: str, node: Node, inputs: Sequence[Value]) -> bool:
+    """Whether an input is bounded, or the node makes a tensor with a count for one length."""
+    if any(isinstance(x, Bounded) for x in inputs):
+        return True
+    shape = inputs[-1] if op in ("Expand", "ConstantOfShape") else None
+    if not isinstance(shape, Instruction) or shape in node.constants:
+        return False
+    unknown = [x for x in _entries(node, shape) if isinstance(x, Instruction)]
+    return len(unknown) == 1 and _upper_bound(unknown[0]) is not None
+
+
 def apply_to_bounded(
     op: str, method: Converter, node: Node, inputs: Sequence[Value], attributes: Mapping[str, Any]
 ) -> list[Value]:
     supported(op in _RULES, _REASON)
     return list(_RULES[op](_Call(op, method, node, list(inputs), attributes)))
+
+
+def _entries(node: Node, shape: Value) -> list[int | Tensor]:
+    """Each length of a shape: a number if it is known now, else a scalar."""
+    if not isinstance(shape, Instruction):
+        raise UnsupportedError(_REASON)
+    scalars = (node.at(shape, 0, i) for i in range(shape.shape.elements))
+    return [node.integer(x, "shape") if x in node.constants else x for x in scalars]
+
+
+def _upper_bound(count: Tensor, inputs: Sequence[Value] = ()) -> int | None:
+    """The most that a count can be, if it is an input's length or counts a mask's true elements."""
+    sizes = {x.length: x.padded.shape.lens[x.axis] for x in inputs if isinstance(x, Bounded)}
+    while (
+        count not in sizes and count.name in ("reshape", "convert") and count.shape.dtype.is_integer
+    ):
+        count = count.inputs[0]
+    if count in sizes:
+        return sizes[count]
+    if count.name == "where":
+        a, b = map(_upper_bound, count.inputs[1:])
+        return None if a is None or b is None else max(a, b)
+    if count.name != "reduce_sum" or count.inputs[0].name != "convert":
+        return None
+    mask = count.inputs[0].inputs[0].shape
+    return mask.elements if mask.dtype is DType.BOOL else None
+
+
+def _padded_to(node: Node, x: Bounded, size: int) -> Tensor:
+    return node.pad(x.padded, x.axis, 0, size - x.padded.shape.lens[x.axis])
 
 
 def _is_real(node: Node, x: Bounded) -> Tensor:
@@ -85,20 +127,39 @@ def _from_end(x: Bounded) -> int:
     "Sigmoid Sign Sin Sqrt Sub Sum Tanh Where Xor"
 )
 def _elementwise(call: _Call) -> list[Value]:
-    node = call.node
-    first, *rest = bounded = [x for x in call.inputs if isinstance(x, Bounded)]
+    call.inputs, axis, length = _aligned(call.node, call.inputs)
+    return call.giving(axis, length)
+
+
+def _aligned(node: Node, inputs: Sequence[Any]) -> tuple[list[Any], int, Tensor]:
+    """Plain tensors that broadcast as these do, and the run-time axis and length of the result."""
+    first, *rest = bounded = [x for x in inputs if isinstance(x, Bounded)]
     axis, length = _from_end(first), first.length
-    supported(len({(_from_end(x), x.padded.shape.lens[x.axis]) for x in bounded}) == 1, _REASON)
-    plain = [x.shape.lens for x in call.inputs if isinstance(x, Instruction)]
+    supported(all(_from_end(x) == axis for x in rest), _REASON)
+    plain = [x.shape.lens for x in inputs if isinstance(x, Instruction)]
     supported(all(len(lens) < -axis or lens[axis] == 1 for lens in plain), _REASON)
-    if any(x.length is not length for x in rest):  # Equal at run time, unless some are 1.
-        for position, x in enumerate(call.inputs):
-            if isinstance(x, Bounded):
-                single = node.equal(x.length, 1)
-                call.inputs[position] = node.where(
-                    single, node.slice(x.padded, axis, 0, 1), x.padded
-                )
+    size, aligned = max(x.padded.shape.lens[axis] for x in bounded), list(inputs)
+    for position, x in enumerate(inputs):
+        if isinstance(x, Bounded):
+            aligned[position] = padded = _padded_to(node, x, size)
+            if any(other.length is not first.length for other in rest):
+                single = node.equal(x.length, 1)  # The lengths are equal, or else this one is 1.
+                aligned[position] = node.where(single, node.slice(padded, axis, 0, 1), padded)
                 length = node.where(single, length, x.length)
+    return aligned, axis, length
+
+
+@_rule("Expand ConstantOfShape")
+def _expand(call: _Call) -> list[Value]:
+    node, (*data, shape) = call.node, call.inputs
+    entries = _entries(node, shape)
+    counts = {axis: x for axis, x in enumerate(entries) if isinstance(x, Instruction)}
+    lens = [x if isinstance(x, int) else _upper_bound(x, data) for x in entries]
+    supported(len(counts) <= 1 and None not in lens, _REASON)
+    blank = node.full([n or 0 for n in lens], False, DType.BOOL)
+    template = Bounded(blank, *counts.popitem()) if counts else blank
+    (*data, blank), axis, length = _aligned(node, [*data, template])
+    call.inputs = [*data, node.constant(blank.shape.lens)]
     return call.giving(axis, length)
 
 
@@ -127,10 +188,11 @@ def _squeeze(call: _Call) -> list[Value]:
 
 @_rule("Reshape")
 def _reshape(call: _Call) -> list[Value]:
-    """The -1 takes the run-time axis, and perhaps some of the axes that follow it."""
-    x, wanted = call.only(0), call.node.ints(call.inputs[1], "shape")
-    lens = x.padded.shape.lens
-    supported(-1 in wanted and 0 not in wanted, _REASON)
+    """The one unknown length takes the run-time axis, and perhaps some axes after it."""
+    x = call.only(0)
+    wanted = [n if isinstance(n, int) else -1 for n in _entries(call.node, call.inputs[1])]
+    lens, call.inputs[1] = x.padded.shape.lens, call.node.constant(wanted)
+    supported(wanted.count(-1) == 1 and 0 not in wanted, _REASON)
     axis = wanted.index(-1)
     factor, left = divmod(math.prod(lens[x.axis + 1 :]), math.prod(wanted[axis + 1 :]))
     supported(math.prod(wanted[:axis]) == math.prod(lens[: x.axis]) and not left, _REASON)
@@ -139,9 +201,36 @@ def _reshape(call: _Call) -> list[Value]:
 
 @_rule("Slice")
 def _slice(call: _Call) -> list[Value]:
+    x, node = call.only(0), call.node
+    starts = node.ints(call.attributes.get("starts") or call.inputs[1], "starts")
+    axes = x.padded.shape.axes(call.axes(3) or range(len(starts)))
+    if x.axis not in axes:
+        return call.giving(x.axis, x.length)
+    steps = node.ints(call.inputs[4], "steps") if len(call.inputs) > 4 else [1]
+    supported(len(axes) == 1 and starts[0] >= 0 and steps == [1], _REASON)
+    end = node.constant(call.attributes["ends"]) if call.attributes else call.inputs[2]
+    end, size = node.convert(node.reshape(end, ()), DType.I64), x.padded.shape.lens[x.axis]
+    last = node.integer(end, "end") if end in node.constants else size
+    kept = node.slice(x.padded, x.axis, starts[0], last if last >= 0 else size)
+    end = node.elementwise(
+        "min", node.where(node.less(end, 0), node.add(end, x.length), end), x.length
+    )
+    return [Bounded(kept, x.axis, node.sub(node.elementwise("max", end, starts[0]), starts[0]))]
+
+
+@_rule("Softmax LogSoftmax ArgMax ArgMin TopK")
+def _along_a_later_axis(call: _Call) -> list[Value]:
     x = call.only(0)
-    starts = call.node.ints(call.attributes.get("starts") or call.inputs[1], "starts")
-    supported(x.axis not in x.padded.shape.axes(call.axes(3) or range(len(starts))), _REASON)
+    default = 0 if "Arg" in call.op else 1 if "Softmax" in call.op and call.node.opset < 13 else -1
+    supported(x.padded.shape.axis(call.attributes.get("axis", default)) > x.axis, _REASON)
+    return call.giving(x.axis, x.length)
+
+
+@_rule("MatMul Gemm")
+def _rows_by_a_matrix(call: _Call) -> list[Value]:
+    x, (_, matrix, *bias) = call.only(0), call.inputs
+    supported(_from_end(x) < -1 and matrix.shape.rank <= 2, _REASON)
+    supported(not call.attributes.get("transA") and all(b.shape.rank < 2 for b in bias), _REASON)
     return call.giving(x.axis, x.length)
 
 
@@ -151,6 +240,8 @@ def _along_another_axis(call: _Call) -> list[Value]:
     x, operands = bounded[0], call.inputs if call.op == "Concat" else call.inputs[:1]
     supported(operands == bounded and all(other.axis == x.axis for other in bounded), _REASON)
     supported(x.padded.shape.axis(call.attributes.get("axis", 0)) != x.axis, _REASON)
+    size = max(other.padded.shape.lens[x.axis] for other in bounded)
+    call.inputs[: len(bounded)] = [_padded_to(call.node, other, size) for other in bounded]
     return call.giving(x.axis, x.length)
 
 
@@ -182,6 +273,23 @@ def _gather_nd(call: _Call) -> list[Value]:
     supported(_from_end(indices) != -1, _REASON)
     call.inputs[1] = _filled(call.node, indices, 0)
     return call.giving(indices.axis, indices.length)
+
+
+@_rule("ScatterND")
+def _scatter_nd(call: _Call) -> list[Value]:
+    """The padding is written to a spare row, which is then dropped."""
+    node, (data, indices, updates) = call.node, call.inputs
+    supported(isinstance(data, Instruction), _REASON)
+    supported(all(isinstance(x, Bounded) and x.axis == 0 for x in (indices, updates)), _REASON)
+    size, *_, depth = indices.padded.shape.lens
+    lens = data.shape.lens[:depth]
+    wrapped = node.add(indices.padded, node.constant(lens))
+    real = node.where(node.less(indices.padded, 0), wrapped, indices.padded)
+    targets = node.where(
+        _is_real(node, indices), real, node.constant([lens[0]] + [0] * (depth - 1))
+    )
+    call.inputs = [node.pad(data, 0, 0, 1), targets, _padded_to(node, updates, size)]
+    return [node.slice(call.run()[0], 0, 0, lens[0])]
 
 
 @_rule("RoiAlign")

@@ -12,7 +12,7 @@ from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.module import Module
 from dotfuse.dialects.onnx import registry
-from dotfuse.dialects.onnx.bounded import apply_to_bounded
+from dotfuse.dialects.onnx.bounded import apply_to_bounded, involves_bounded
 from dotfuse.dialects.onnx.constants import Constants
 from dotfuse.dialects.onnx.functions import (
     FunctionKey,
@@ -29,7 +29,7 @@ from dotfuse.dialects.onnx.limits import (
     check_node_count,
 )
 from dotfuse.dialects.onnx.model import Model
-from dotfuse.dialects.onnx.node import Bounded, Node, Value, supported
+from dotfuse.dialects.onnx.node import Node, Value, supported
 from dotfuse.dialects.onnx.order import label_of, running_order, subgraphs
 from dotfuse.dialects.onnx.tensors import StorageError
 
@@ -198,7 +198,7 @@ class Scope:
         if not isinstance(method, registry.Converter):
             return self._call(proto, method, node, inputs)
         attributes = {name: scope._decode(a) for name, (a, scope) in given.items()}
-        if any(isinstance(x, Bounded) for x in inputs):
+        if involves_bounded(proto.op_type, node, inputs):
             return apply_to_bounded(proto.op_type, method, node, inputs, attributes)
         if not method.sequences:
             supported(not any(isinstance(x, list) for x in inputs), "it takes no sequence")

@@ -17,6 +17,7 @@ from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.module import Module
 from dotfuse.dialects.onnx.constants import Constants, check_folded_size
 from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.ops.movement import Concat
 
 Tensor: TypeAlias = Instruction
 Ints: TypeAlias = Sequence[int]
@@ -180,6 +181,14 @@ class Node(Builder):
         axis = x.shape.axis(axis)
         if range(x.shape.lens[axis])[start:end:step] == range(x.shape.lens[axis]):
             return x
+        if step == 1 and isinstance(x.op, Concat) and x.op.axis == axis:
+            # A known entry of a partly known shape stays known.
+            start, end, _ = slice(start, end).indices(x.shape.lens[axis])
+            offset = 0
+            for part in x.inputs:
+                if offset <= start < end <= offset + part.shape.lens[axis]:
+                    return self.slice(part, axis, start - offset, end - offset)
+                offset += part.shape.lens[axis]
         steps = () if step == 1 else [step]
         return self("slice", x, axes=[axis], starts=[start], ends=[end], steps=steps)
 

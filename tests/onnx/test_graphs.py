@@ -68,6 +68,23 @@ GRAPHS = {
         final = Gather (picked, last)  y = Add (product, final)
         mean = ReduceMean <keepdims = 0> (picked)  lens = Shape (at)
         raised = Unsqueeze (at, front)  row = Reshape (raised, flat)  z = Cast <to = 1> (row) }""",
+    "assignment through a mask": """(float[2,3] x) => (float[2,3] y, float[2,3] z)
+        <float zero = {0}, int64[1] flat = {-1}, int64[1] front = {0}> {
+        mask = Greater (x, zero)  found = NonZero (mask)  at = Transpose (found)
+        row = Reshape (mask, flat)  ones = Cast <to = 7> (row)  count = ReduceSum (ones)
+        fill = Expand (zero, count)  y = ScatterND (x, at, fill)
+        picked = GatherND (x, at)  halves = Sqrt (picked)  wide = Expand (halves, count)
+        lens = Shape (at)  n = Gather (lens, front)  cut = Slice (wide, front, n)
+        z = ScatterND <reduction = "add"> (x, at, cut) }""",
+    "rows chosen by a mask": """(float[2,3] x) => (float[N,2] y, int64[N] best, float[M,3] most)
+        <float zero = {0}, int64[1] one = {1}, int64[1] front = {0}, int64[1] back = {-1}> {
+        turned = Transpose (x)  all = Concat <axis = 0> (x, x, x)
+        column = Gather <axis = 1> (all, front)  flat = Reshape (column, back)
+        mask = Greater (flat, zero)  rows = Compress <axis = 0> (all, mask)
+        product = MatMul (rows, turned)  y = Softmax (product)
+        best = ArgMax <axis = 1, keepdims = 0> (rows)
+        lens = Shape (rows)  blank = ConstantOfShape (lens)  same = Add (rows, blank)
+        shaped = Reshape (same, lens)  most = Slice (shaped, one, back) }""",
     "outputs that are inputs, weights or repeats": """(float[2,3] x, float[2] w = {1, 2})
         => (float[2,3] x, float[2] w, float[2,3] y, float[2,3] z) {
         y = Neg (x)  z = Identity (y) }""",

@@ -17,8 +17,9 @@ def page():
     lines = [
         "# ONNX operators",
         "",
-        "`dotfuse ops` prints this list, and `python -m tests.onnx.test_operator_table` writes this",
-        f"page. Each operator follows the rules of every opset from the one shown to {NEWEST_OPSET}.",
+        "`dotfuse ops` prints this list, and `python -m tests.onnx.test_operator_table` writes",
+        "this page. Each operator follows the rules of every opset from the one shown",
+        f"to {NEWEST_OPSET}.",
         "[ONNX models](onnx.md) has the limits that apply to all of them.",
     ]
     for domain, group in groupby((row for row in rows if row.supported), lambda row: row.domain):

@@ -76,17 +76,23 @@ def test_greedy_decoding_gives_the_same_tokens(any_target):
     assert _decode(dotfuse.InferenceSession(path, target=any_target), prompt, 20) == wanted
 
 
-def _shapes_of_weights(graph):
-    lens = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    return {n.output[0]: lens[n.input[0]] for n in graph.node if n.op_type == "ConstantOfShape"}
-
-
 def _with_seeded_weights(path):
-    """These files make each weight with ConstantOfShape, so that every output is the same."""
+    """These files make their large weights with ConstantOfShape, so every output is the same."""
     model, random = onnx.load(path), np.random.default_rng(0)
-    graph, weights = model.graph, _shapes_of_weights(model.graph)
+    graph = model.graph
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    weights = {name: x.shape for name, x in stored.items() if x.dtype == np.float32}
+    weights |= {
+        n.output[0]: stored[n.input[0]] for n in graph.node if n.op_type == "ConstantOfShape"
+    }
+    del graph.initializer[:]
+    graph.initializer.extend(
+        numpy_helper.from_array(x, k) for k, x in stored.items() if k not in weights
+    )
     kept = [node for node in graph.node if node.op_type != "ConstantOfShape"]
     factors = {name for n in kept if n.op_type == "BatchNormalization" for name in n.input[1::3]}
+    multiplied = {name for node in kept if node.op_type == "Mul" for name in node.input}
+    factors |= {node.input[0] for node in kept if node.output[0] in multiplied}
     for name, lens in weights.items():
         values = random.random(lens, np.float32) - 0.5
         spread = (24 / np.prod(lens[1:])) ** 0.5 if len(lens) > 1 else 0.2
@@ -107,5 +113,10 @@ def _with_seeded_weights(path):
 @pytest.mark.parametrize("path", LIGHT, ids=lambda path: path.stem)
 def test_a_classic_network_before_its_softmax(path, any_target):
     model = _with_seeded_weights(path)
-    (image,) = dotfuse.InferenceSession(model, target="ref").get_inputs()
-    _assert_matches_peer(model, {image.name: _normal(*image.shape)}, any_target)
+    session = peer(model)
+    (image,) = session.get_inputs()
+    x = _normal(*image.shape)
+    (want,), (other,) = (session.run(None, {image.name: given}) for given in (x, x / 2))
+    assert relative_error(other, want) > 1e-2, "the output hardly depends on the input"
+    del session
+    _assert_matches_peer(model, {image.name: x}, any_target)
