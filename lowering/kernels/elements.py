@@ -156,8 +156,6 @@ class Elements:
                 if instruction in self._tolerant and op.name in quick.FUNCTIONS:
                     numbers = map(Number, vectors.spread_together(operands))
                     return quick.FUNCTIONS[op.name](self.kernel.device, *numbers).value
-                if self.kernel.on_cpu and op.name == "erf" and shape.dtype in cpu_functions.TYPES:
-                    return cpu_functions.erf(Number(operands[0])).value
                 return self._elementwise(op, operands, [x.shape.dtype for x in inputs], shape.dtype)
             case Pad():
                 return self.value_or(inputs[0], views.read_by(instruction, at), op.value)
@@ -170,7 +168,10 @@ class Elements:
     def _elementwise(
         self, op: Operator, operands: Sequence[ir.Value], types: list[DType], result: DType
     ) -> ir.Value:
-        return scalar.emit(op, vectors.spread_together(operands), types, result)
+        operands = vectors.spread_together(operands)
+        if self.kernel.on_cpu and (cheaper := cpu_functions.replacement(op, result)):
+            return cheaper(*map(Number, operands)).value
+        return scalar.emit(op, operands, types, result)
 
     def _concat(self, concat: Instruction, axis: int, at: Coordinates) -> ir.Value:
         lanes, parts = lanes_of(at), concat.inputs

@@ -8,11 +8,11 @@ from dotfuse.dialects.device import Device
 from dotfuse.dialects.ops.linear import Contraction
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.windows import Pooling
+from dotfuse.lowering.kernels.cpu.maps import emit_lines
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Unschedulable, Values, is_emulated
 from dotfuse.lowering.kernels.index import Index, lane_index
 
-_CPU_VECTORS_PER_TASK = 2048
 _SMALL_BODY = 24
 
 
@@ -33,6 +33,9 @@ def emit_map(elements: Elements) -> None:
     if len(counts) > 1:
         raise Unschedulable("the results differ in size")
     (count,) = counts
+    if kernel.on_cpu:
+        emit_lines(elements, count, native_lanes(kernel.device))
+        return
     lanes = math.gcd(count, native_lanes(kernel.device))
     total = count // lanes
 
@@ -41,12 +44,6 @@ def emit_map(elements: Elements) -> None:
         elements.write([store for at in positions for store in elements.stores(at, count, {})])
         return []
 
-    if kernel.on_cpu:
-        tasks = -(-total // _CPU_VECTORS_PER_TASK)
-        share = -(-total // tasks)
-        task, _ = kernel.launch(tasks)
-        kernel.loop(share, lambda step, _: compute([task * share + step]))
-        return
     threads = workgroup_threads(kernel.device)
     # Two vectors a thread keep enough bytes in flight, where a loop does not already.
     plain = not any(isinstance(found.op, Contraction | Pooling | Reduce) for found in module)

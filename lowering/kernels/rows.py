@@ -104,14 +104,26 @@ def _threads_per_row(device: Device, rows: int, columns: int, most: int) -> int:
     return sharing
 
 
+def _cpu_lanes(device: Device, domain: _Domain, dividing: int) -> int:
+    """Several vectors where they fit the innermost axis, so that their sums do not wait in turn."""
+    native, innermost = native_lanes(device), next((n for n in domain.lens[::-1] if n > 1), 1)
+    ragged = domain.rows_are_contiguous and domain.length > native
+    return max(native if ragged else dividing, math.gcd(innermost, 4 * native))
+
+
 class _Rows:
     def __init__(self, elements: Elements, domain: _Domain, reductions: list[Instruction]) -> None:
         self.elements, self.kernel = elements, elements.kernel
         self.domain, self.reductions = domain, reductions
         device, along = self.kernel.device, domain.rows_are_contiguous
         lanes = math.gcd(domain.length if along else domain.rows, native_lanes(device))
+        if self.kernel.on_cpu:
+            lanes = _cpu_lanes(device, domain, lanes)
         self.row_lanes, self.column_lanes = (1, lanes) if along else (lanes, 1)
         self.rows, self.columns = domain.rows // self.row_lanes, domain.length // self.column_lanes
+        rest = domain.length % self.column_lanes
+        self.tail = [lane_index(rest) + (domain.length - rest)] if rest else []
+        """On a CPU, a row may end in a shorter vector."""
         self.threads = 1 if self.kernel.on_cpu else workgroup_threads(device)
         most = self.threads if along else max(1, self.threads // min(8, self.rows))
         most = 1 << most.bit_length() - 1
@@ -169,19 +181,21 @@ class _Rows:
             and found.inputs[0] in per_row
         ]
 
-        def stores(step: Index) -> list[Store]:
-            at = domain.at(row, self._column(step).confined(domain.length))
+        def stores(column: Index) -> list[Store]:
+            at = domain.at(row, column.confined(domain.length))
             places = elements.follow(dict.fromkeys(spreading, at))
             return elements.stores(flatten(at, domain.lens), math.prod(domain.lens), places)
 
         def body(step: Index, _: Values) -> Values:
-            elements.write(stores(step))
+            elements.write(stores(self._column(step)))
             return []
 
         if self.steps <= self.unroll:
-            elements.write([store for step in range(self.steps) for store in stores(Index(step))])
+            columns = [self._column(Index(step)) for step in range(self.steps)]
+            elements.write([store for column in columns for store in stores(column)])
         else:
             self.kernel.loop(self.steps, body)
+        elements.write([store for column in self.tail for store in stores(column)])
 
     def _reduce(self, reduction: Instruction, row: Index) -> ir.Value:
         op, elements, length = reduction.op, self.elements, self.domain.length
@@ -202,6 +216,9 @@ class _Rows:
         (total,) = self.kernel.nest([self.steps], body, [start], self.unroll)
         if self.column_lanes > 1:
             total = vectors.fold(total, combine)
+        for column in self.tail:
+            last = elements.value(reduction.inputs[0], self.domain.at(row, column))
+            total = combine(total, vectors.fold(vectors.spread(last, column.lanes), combine))
         return serial.conclude(elements, reduction, self._across_threads(total, dtype, combine))
 
     def _across_threads(

@@ -13,8 +13,7 @@ from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.lowering.kernels.attention import emit_attention
 from dotfuse.lowering.kernels.costs import ranked_plans
-from dotfuse.lowering.kernels.cpu.attention import emit_attention as emit_cpu_attention
-from dotfuse.lowering.kernels.cpu.products import emit_product as emit_cpu_product
+from dotfuse.lowering.kernels.cpu.schedule import emit_on_cpu
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.maps import emit_map
 from dotfuse.lowering.kernels.plans import Plan, Problem, plan_with
@@ -56,11 +55,10 @@ def emit_kernel(elements: Elements, constants: Collection[Instruction], tuning: 
     """Raises Unschedulable if no kernel suits."""
     module, device = elements.module, elements.kernel.device
     attention = next((found for found in module if isinstance(found.op, Attention)), None)
+    root = attention or next((x for x in module if isinstance(x.op, Contraction)), None)
     product = tiled_product(module)
-    if device.api == "cpu" and attention is not None:
-        emit_cpu_attention(elements, attention)
-    elif device.api == "cpu" and product:
-        emit_cpu_product(elements, product)
+    if device.api == "cpu" and root is not None:
+        emit_on_cpu(elements, root)
     elif attention is not None:
         emit_attention(elements, attention)
     elif product and is_thin(product):

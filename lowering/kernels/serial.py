@@ -175,12 +175,12 @@ def _convolved(elements: Elements, root: Instruction, op: Convolution, at: Coord
 
     def factors(inner: Coordinates) -> tuple[ir.Value, ir.Value]:
         read = (at[0], *window_position(axes, at[1:-1], inner[:-1]), first_channel + inner[-1])
-        return elements.value_or(x, read, 0), _weight(elements, weights, at[-1], inner)
+        return elements.value_or(x, read, 0), weight(elements, weights, at[-1], inner)
 
     return _contracted(elements, root, window, lanes_of(at), factors)
 
 
-def _weight(elements: Elements, weights: Instruction, channel: Index, at: Coordinates) -> ir.Value:
+def weight(elements: Elements, weights: Instruction, channel: Index, at: Coordinates) -> ir.Value:
     """Constant weights are repacked with the filters last, as the lanes run."""
     filters, *window = weights.shape.lens
     packed = elements.bindings.repack(weights, [*window, filters], lambda w: np.moveaxis(w, 0, -1))

@@ -44,7 +44,10 @@ def by_lane(lanes: int, scalar: Callable[[int], ir.Value]) -> ir.Value:
 
 
 def fold(value: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
-    """Combines all lanes into a scalar."""
+    """Combines all lanes into a scalar. A CPU's long vectors are halved first."""
+    while (lanes := lanes_in(value)) > 4 and lanes % 2 == 0:
+        halves = range(lanes // 2), range(lanes // 2, lanes)
+        value = combine(*(vector.shuffle(value, value, list(half)) for half in halves))
     return reduce(combine, (lane_of(value, lane) for lane in range(lanes_in(value))))
 
 

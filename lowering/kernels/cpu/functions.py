@@ -1,16 +1,15 @@
-"""Functions of f32 in fused multiply-adds, within a few ulps and cheaper than IREE's own."""
+"""Functions of f32 for a CPU's vectors: within a few ulps, and cheaper than IREE's own."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from iree.compiler.dialects import llvm
 
 from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.operator import Operator
 from dotfuse.lowering.number import Number, Operand
-
-TYPES = frozenset(dtype for dtype in DType if dtype is DType.F32 or dtype.is_narrow_float)
 
 _ROUNDER = 1.5 * 2**23 + 127
 """Adding it rounds to a whole number, and leaves that in the low bits as a biased exponent."""
@@ -33,6 +32,28 @@ def erf(x: Number) -> Number:
     size, square = abs(x), x * x
     ratio = size * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
     return ratio.at_most(1).where(size > _ERF_IS_ONE, 1).with_sign_of(x)
+
+
+def maximum(a: Number, b: Number) -> Number:
+    """Keeps NaN, but does not order the two zeros. With a constant `b` it is one instruction."""
+    return a.at_least(b).where(b.is_nan(), b)
+
+
+def minimum(a: Number, b: Number) -> Number:
+    return a.at_most(b).where(b.is_nan(), b)
+
+
+_REPLACEMENTS: dict[str, Callable[..., Number]] = {
+    "erf": erf,
+    "max": maximum,
+    "min": minimum,
+    "clip": lambda x, low, high: minimum(maximum(x, low), high),
+}
+
+
+def replacement(op: Operator, result: DType) -> Callable[..., Number] | None:
+    """What a CPU's kernels use in place of the scalar emitter's code, if anything."""
+    return _REPLACEMENTS.get(op.name) if result is DType.F32 or result.is_narrow_float else None
 
 
 def multiply_add(a: Number, b: Operand, c: Operand) -> Number:

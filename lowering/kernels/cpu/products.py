@@ -20,7 +20,6 @@ from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.movement import Pad
 from dotfuse.lowering.kernels import vectors
-from dotfuse.lowering.kernels.cpu import winograd
 from dotfuse.lowering.kernels.cpu.blocking import choose_blocking
 from dotfuse.lowering.kernels.cpu.registers import UNROLL, Multiplier, Strips, multiply
 from dotfuse.lowering.kernels.cpu.scratch import (
@@ -41,10 +40,7 @@ _FEWEST_STAGED_CHANNELS = 8
 
 
 def emit_product(elements: Elements, product: Product) -> None:
-    if points := winograd.points_for(elements, product):
-        winograd.emit_convolution(elements, product.root, points)
-    else:
-        _Product(elements, product).emit()
+    _Product(elements, product).emit()
 
 
 def read_factor(

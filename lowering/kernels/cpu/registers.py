@@ -72,7 +72,9 @@ class Multiplier:
             pair = vectors.lane_of(vectors.reinterpret(a, total.type.element_type), 0)
             pairs = vectors.reinterpret(vectors.spread(pair, lanes), b.type.element_type)
             name = _PAIRED_PRODUCTS[self.vector_bytes]
-            return arith.addi(total, llvm.call_intrinsic(total.type, name, [pairs, b], [], []))
+            added = arith.addi(total, llvm.call_intrinsic(total.type, name, [pairs, b], [], []))
+            # LLVM would reorder integer sums across steps, and run out of registers.
+            return llvm.InlineAsmOp(total.type, [added], "", "=v,0", has_side_effects=True).result
         a = vectors.spread(a, lanes)
         if self.total.is_float:
             return vector.fma(a, b, total)
