@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 
 import torch
+import torch._inductor.config  # The profiler would import it, for seconds, while others wait.
 from torch.profiler import ProfilerActivity
 
 from benchmarks.results import Kernel
