@@ -104,6 +104,9 @@ class Kernel:
         with ir.InsertionPoint(export.regions[0].blocks.append(ir.Type.parse("!hal.device"))):
             hal.ReturnOp([arith.constant(index, count) for count in self._grid])
 
+    def mark(self, attribute: str) -> None:
+        self._function.attributes[attribute] = ir.UnitAttr.get()
+
     def once(self, key: Hashable, emit: Callable[[], T]) -> T:
         """What was emitted for the key in this block or one around it, else `emit()`."""
         if key not in self._known:
@@ -148,6 +151,14 @@ class Kernel:
             step = Index.of(Variable(count, loop.induction_variable))
             scf.YieldOp(body(step, list(loop.inner_iter_args)))
         return list(loop.results)
+
+    @contextmanager
+    def counting(self, first: ir.Value, stop: ir.Value, extent: int) -> Iterator[Index]:
+        """A loop between two run-time integers, within `range(extent)`."""
+        loop = scf.ForOp(first, stop, self.constant(1))
+        with self._inside(loop.body):
+            yield Index.of(Variable(extent, loop.induction_variable))
+            scf.YieldOp([])
 
     def unroll(self, copies: int) -> int:
         """How many copies of a loop's body to make, given how many would be fastest."""

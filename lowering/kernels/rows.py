@@ -21,6 +21,7 @@ from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import serial, vectors
+from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements, Store
 from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable, Values
 from dotfuse.lowering.kernels.index import (
@@ -35,7 +36,7 @@ from dotfuse.lowering.kernels.maps import native_lanes, workgroup_threads
 from dotfuse.lowering.kernels.shared import allocate_shared
 
 _STEPS_IN_REGISTERS = 8
-_CPU_ELEMENTS_PER_TASK = 16384
+_CPU_ELEMENTS_PER_TASK = 8192
 
 
 def shuffle_fold(
@@ -138,8 +139,8 @@ class _Rows:
             share = max(1, _CPU_ELEMENTS_PER_TASK // (self.domain.length * self.row_lanes))
             tasks = -(-self.rows // share)
             share = -(-self.rows // tasks)
-            task, _ = kernel.launch(tasks)
-            kernel.loop(share, lambda step, _: self._row(task * share + step))
+            with each_task(kernel, tasks) as task:
+                kernel.loop(share, lambda step, _: self._row(task * share + step))
             return
         slots = self.threads // sharing
         workgroup, thread = kernel.launch(-(-self.rows // slots), self.threads)

@@ -27,9 +27,10 @@ from dotfuse.lowering.kernels.cpu.scratch import (
     each_vector,
     repeat,
 )
+from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Unschedulable, Values
-from dotfuse.lowering.kernels.index import Index, guards, lane_index, unflatten
+from dotfuse.lowering.kernels.index import Index, guards, lane_index
 from dotfuse.lowering.kernels.problem import Operand, matrix_operand
 from dotfuse.lowering.number import Number
 
@@ -62,13 +63,13 @@ class _Attention:
         self.all_panels = -(-q.rows // width)
         tasks = max(-(-self.all_panels // most), -(-4 * kernel.device.compute_units // q.batch))
         self.panels = -(-self.all_panels // tasks)
-        grid = (q.batch, -(-self.all_panels // self.panels))
-        self.batch, self.query_block = unflatten(kernel.launch(math.prod(grid))[0], grid)
+        self.batch = self.query_block = Index()
         self.queries = Scratch(kernel, F32, (self.panels, q.depth, width))
         self.sums = Scratch(kernel, F32, (self.panels, v.depth, width))
         self.highest, self.total = (Scratch(kernel, F32, (self.panels, width)) for _ in range(2))
         self.keys, self.values = (Scratch(kernel, F32, (self.block, x.depth)) for x in (k, v))
         self.scores = Scratch(kernel, F32, (self.block, width))
+        self.factors = Scratch(kernel, F32, (width,))
         self.lane = lane_index(width)
 
     def emit(self) -> None:
@@ -80,9 +81,12 @@ class _Attention:
             self._stage(self.v, self.values, block)
             each_panel(partial(self._attend, block))
 
-        each_panel(self._begin)
-        repeat(self.kernel, self.blocks, one_block)
-        each_panel(self._finish)
+        query_blocks = -(-self.all_panels // self.panels)
+        with each_task(self.kernel, self.q.batch * query_blocks) as task:
+            self.batch, self.query_block = divmod(task, query_blocks)
+            each_panel(self._begin)
+            repeat(self.kernel, self.blocks, one_block)
+            each_panel(self._finish)
 
     def _read(self, operand: Operand, row: Index, k: Index) -> ir.Value:
         """Rows past the last repeat it."""
@@ -161,18 +165,15 @@ class _Attention:
             partial(self.queries.load, panel),
             self.scores.store,
         )
-        factor = self._weigh(block, panel, number)
+        self.factors.store(self._weigh(block, panel, number), self.lane)
 
-        def rescale(column: Index) -> None:
-            at = (panel, column, self.lane)
-            self.sums.store(arith.mulf(self.sums.load(*at), factor), *at)
+        def rescaled(column: Index, queries: Index) -> ir.Value:
+            return arith.mulf(self.sums.load(panel, column, queries), self.factors.load(queries))
 
-        with self.kernel.when(guards(block - 1, self.blocks - 1)):
-            repeat(self.kernel, self.v.depth, rescale)
         self._product(
             self.v.depth,
             self.block,
-            partial(self.sums.load, panel),
+            rescaled,
             lambda column, key: self.values.load(key, column),
             self.scores.load,
             lambda value, *at: self.sums.store(value, panel, *at),

@@ -15,6 +15,7 @@ from dotfuse.dialects.ops.windows import WindowAxis
 from dotfuse.lowering.kernels import serial, vectors, views
 from dotfuse.lowering.kernels.cpu.registers import Multiplier
 from dotfuse.lowering.kernels.cpu.scratch import assume_within, each_in_block, each_vector, repeat
+from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.index import Coordinates, Index, unflatten
@@ -22,7 +23,7 @@ from dotfuse.lowering.kernels.index import Coordinates, Index, unflatten
 _LONGEST_RUN = 8
 _MOST_UNROLLED = 1024
 """Multiplications in the kernel's code."""
-_TASK = 1 << 17
+_TASK = 1 << 15
 
 
 def is_depthwise(root: Instruction) -> bool:
@@ -62,7 +63,6 @@ def emit_depthwise(elements: Elements, root: Instruction) -> None:
     multiplier = Multiplier.of(kernel.device, dtype, dtype)
     lines, (pixels, inner, ends) = math.prod(grid), _runs(axis)
     share = max(1, _TASK // (axis.outputs * weights.shape.elements))
-    task = kernel.launch(-(-lines // share))[0]
 
     def one_run(line: Coordinates, columns: list[Index], channel: Index) -> None:
         def add_row(taps: Coordinates, row: Coordinates, totals: Values) -> Values:
@@ -73,11 +73,11 @@ def emit_depthwise(elements: Elements, root: Instruction) -> None:
                     (read,) = serial.window_position([axis], [column], [tap])
                     if read.is_within(axis.length):
                         value = elements.value(x, (line[0], *row, read, channel))
-                        factors = (
+                        a, b = (
                             vectors.spread(elements.convert(v, y.shape.dtype, dtype), channel.lanes)
                             for v, y in ((value, x), (weight, weights))
                         )
-                        totals[i] = multiplier.accumulate(*factors, totals[i])
+                        totals[i] = multiplier.accumulate(a, b, totals[i])
             return totals
 
         def one_row(taps: Coordinates, totals: Values) -> Values:
@@ -103,4 +103,5 @@ def emit_depthwise(elements: Elements, root: Instruction) -> None:
             across(Index(end.start), len(end))
         repeat(kernel, len(inner), lambda i: across(i * pixels + inner.start, pixels))
 
-    each_in_block(kernel, task, share, lines, one_line)
+    with each_task(kernel, -(-lines // share)) as task:
+        each_in_block(kernel, task, share, lines, one_line)

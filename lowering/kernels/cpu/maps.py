@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from dotfuse.lowering.kernels.cpu.scratch import each_in_block, sweep
+from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.index import Index
 
-_VECTORS_PER_TASK = 2048
+_VECTORS_PER_TASK = 1024
 
 
 def emit_lines(elements: Elements, count: int, lanes: int) -> None:
@@ -16,12 +19,12 @@ def emit_lines(elements: Elements, count: int, lanes: int) -> None:
         length *= extent if length < lanes else 1
     span, lines = _VECTORS_PER_TASK * lanes, count // length
     share, across = max(1, span // length), -(-length // span)
-    block, part = divmod(kernel.launch(-(-lines // share) * across)[0], across)
 
-    def one_line(_: Index, line: Index) -> None:
+    def one_line(part: Index, _: Index, line: Index) -> None:
         def write(_: Index, column: Index) -> None:
             elements.write(elements.stores(line * length + column, count, {}))
 
         sweep(kernel, part, span, length, lanes, write)
 
-    each_in_block(kernel, block, share, lines, one_line)
+    with each_task(kernel, -(-lines // share) * across) as task:
+        each_in_block(kernel, task // across, share, lines, partial(one_line, task % across))

@@ -30,6 +30,7 @@ from dotfuse.lowering.kernels.cpu.scratch import (
     repeat,
     sweep,
 )
+from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.index import Guard, Index, flatten, guards, lane_index, unflatten
@@ -81,10 +82,7 @@ class _Product:
         factors = partial(Scratch, kernel, multiplier.factor)
         self.staged_a = factors((height, blocking.depth)) if stages_a else None
         self.b: Scratch | Instruction = factors(self.block_lens) if stages_b else self._packed()
-        grid = (a.batch, self.down, self.across)
-        self.batch, self.row_block, self.column_block = unflatten(
-            kernel.launch(math.prod(grid))[0], grid
-        )
+        self.batch = self.row_block = self.column_block = Index()
 
     def _is_packable(self, b: Operand) -> bool:
         """Constant, and of a type that one instruction widens."""
@@ -118,7 +116,10 @@ class _Product:
         return packed
 
     def emit(self) -> None:
-        repeat(self.kernel, self.passes, self._pass)
+        grid = (self.product.a.batch, self.down, self.across)
+        with each_task(self.kernel, math.prod(grid)) as task:
+            self.batch, self.row_block, self.column_block = unflatten(task, grid)
+            repeat(self.kernel, self.passes, self._pass)
 
     def _pass(self, number: Index) -> None:
         """One block of the depth."""

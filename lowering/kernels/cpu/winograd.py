@@ -32,6 +32,7 @@ from dotfuse.lowering.kernels.cpu.scratch import (
     repeat,
     sweep,
 )
+from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.index import Index, flatten, lane_index, unflatten
 from dotfuse.lowering.kernels.problem import Product
@@ -136,12 +137,11 @@ class _Winograd:
         self.share = -(-self.blocks // (2 * cores))
         down = -(-self.blocks // self.share)
         self.panels = -(-self.all_panels // -(-cores // down))
-        tasks = (down, -(-self.all_panels // self.panels))
-        self.task = kernel.launch(math.prod(tasks))[0]
-        self.row_task, self.column_task = unflatten(self.task, tasks)
+        self.across = -(-self.all_panels // self.panels)
+        self.tasks, self.task = down * self.across, Index()
         # One more line keeps the rows of a register tile in different sets of the cache.
         self.stride = area * self.channels + _LINE
-        lens = (math.prod(tasks), self.tiles, self.stride)
+        lens = (self.tasks, self.tiles, self.stride)
         self.evaluated = elements.bindings.workspace(Shape(F32, lens))
         self.products = Scratch(kernel, F32, (self.tiles, area, self.width))
         self.weights = self._transformed_weights()
@@ -170,9 +170,10 @@ class _Winograd:
                 each_in_block(kernel, block, self.tiles, self.all_tiles, finish)
 
             repeat(kernel, self.tiles, partial(self._transform_inputs, block))
-            each_in_block(kernel, self.column_task, self.panels, self.all_panels, one_panel)
+            each_in_block(kernel, self.task % self.across, self.panels, self.all_panels, one_panel)
 
-        each_in_block(kernel, self.row_task, self.share, self.blocks, one_block)
+        with each_task(kernel, self.tasks) as self.task:
+            each_in_block(kernel, self.task // self.across, self.share, self.blocks, one_block)
 
     def _offset(self, tile: Index, point: Index, channel: Index) -> Index:
         return (self.task * self.tiles + tile) * self.stride + point * self.channels + channel
