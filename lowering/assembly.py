@@ -47,6 +47,8 @@ class Assembly:
         """The dispatches of each `mlir_op` that has a scheduled kernel."""
         self.functions: dict[Instruction, str] = {}
         """The function of each other one. Equal ones share it."""
+        self.refusals = self._library.refusals if self._library else {}
+        """By its submodule's name, why an `mlir_op` has no scheduled kernel."""
         self._by_structure: dict[Hashable, ir.OpView] = {}
         self._symbols: set[str] = set()
 

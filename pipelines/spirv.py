@@ -7,6 +7,7 @@ import re
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Device
+from dotfuse.lowering.kernels.gpu.units.cooperative import BF16_MATRICES
 from dotfuse.lowering.tensors import nested_ops
 
 _ACCESSES = {
@@ -24,6 +25,12 @@ def correct(module: ir.Module, device: Device) -> None:
         needs = re.sub(r"v1\.\d", "v1.6", str(shader.attributes["vce_triple"]))
         ops = nested_ops(shader)
         _correct_integers(ops)
+        _keep_float_order(ops)
+        _allow_reading_back(ops)
+        if any(BF16_MATRICES in op.attributes for op in ops):
+            needs = needs.replace("[", "[BFloat16TypeKHR, BFloat16CooperativeMatrixKHR, ", 1)
+            needs = needs.replace("], [", "], [SPV_KHR_bfloat16, ", 1)
+            _retype_matrices(ops)
         if "CooperativeMatrixKHR" in needs:
             needs = needs.replace("[", "[VulkanMemoryModel, ", 1)
             _adopt_memory_model(shader, ops)
@@ -47,6 +54,37 @@ def _correct_integers(ops: list[ir.Operation]) -> None:
             _add_flags(
                 op, "matrix_operands", "cooperative_matrix_operands_khr", "CSigned|ResultSigned"
             )
+
+
+def _keep_float_order(ops: list[ir.Operation]) -> None:
+    """Unless told, a driver may regroup arithmetic, such as `(a - b) * c` into an inexact fma."""
+    for op in ops:
+        if op.name in ("spirv.FAdd", "spirv.FSub", "spirv.FMul"):
+            op.attributes["no_contraction"] = ir.UnitAttr.get()
+
+
+def _allow_reading_back(ops: list[ir.Operation]) -> None:
+    """Beside a read-only buffer, NVIDIA's driver misses a shader's own writes to another one."""
+    buffers = {op.attributes["sym_name"].value: op for op in ops if "binding" in op.attributes}
+    read = (_buffer_of(op.operands[0]) for op in ops if op.name == "spirv.Load")
+    if any(name in buffers and "non_writable" not in buffers[name].attributes for name in read):
+        for buffer in buffers.values():
+            if "non_writable" in buffer.attributes:
+                del buffer.attributes["non_writable"]
+
+
+def _buffer_of(pointer: ir.Value) -> str | None:
+    source = pointer.owner
+    while source.name.endswith("AccessChain"):
+        source = source.operands[0].owner
+    return source.attributes["variable"].value if source.name == "spirv.mlir.addressof" else None
+
+
+def _retype_matrices(ops: list[ir.Operation]) -> None:
+    """They are loaded from untyped words, so nothing else in the shader changes."""
+    for op in ops:
+        if op.name == "spirv.KHR.CooperativeMatrixLoad":
+            op.result.set_type(ir.Type.parse(str(op.result.type).replace("xf16", "xbf16")))
 
 
 def _preserve_special_values(ops: list[ir.Operation], widths: list[int]) -> None:

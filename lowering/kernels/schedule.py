@@ -11,17 +11,17 @@ from dotfuse.dialects.module import Module
 from dotfuse.dialects.ops.linear import Contraction, Convolution
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import Reduce
-from dotfuse.lowering.kernels.attention import emit_attention
-from dotfuse.lowering.kernels.costs import ranked_plans
 from dotfuse.lowering.kernels.cpu.schedule import emit_on_cpu
 from dotfuse.lowering.kernels.elements import Elements
+from dotfuse.lowering.kernels.gpu.attention import emit_attention
+from dotfuse.lowering.kernels.gpu.costs import ranked_plans
+from dotfuse.lowering.kernels.gpu.plans import Plan, Problem, plan_with
+from dotfuse.lowering.kernels.gpu.products import emit_product
+from dotfuse.lowering.kernels.gpu.thin import emit_thin, is_thin
+from dotfuse.lowering.kernels.gpu.units.base import Tiling
 from dotfuse.lowering.kernels.maps import emit_map
-from dotfuse.lowering.kernels.plans import Plan, Problem, plan_with
 from dotfuse.lowering.kernels.problem import Product
-from dotfuse.lowering.kernels.products import emit_product
 from dotfuse.lowering.kernels.rows import emit_rows
-from dotfuse.lowering.kernels.thin import emit_thin, is_thin
-from dotfuse.lowering.kernels.units.base import Tiling
 
 Tuning: TypeAlias = Mapping[str, Mapping[str, Any]]
 """The fields of a `Tiling`, by `Problem.key`, or by the name of one `mlir_op`."""

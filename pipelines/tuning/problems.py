@@ -5,9 +5,9 @@ from __future__ import annotations
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.program import Program
-from dotfuse.lowering.kernels.plans import Problem
+from dotfuse.lowering.kernels.gpu.plans import Problem
+from dotfuse.lowering.kernels.gpu.thin import is_thin
 from dotfuse.lowering.kernels.schedule import constant_parameters, tiled_product
-from dotfuse.lowering.kernels.thin import is_thin
 from dotfuse.pipelines.lowered import mlir_ops
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
 

@@ -13,9 +13,9 @@ from multiprocessing.synchronize import Lock
 
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.errors import DotfuseError
-from dotfuse.lowering.kernels.costs import ranked_plans
-from dotfuse.lowering.kernels.plans import Problem
-from dotfuse.lowering.kernels.units.base import Tiling
+from dotfuse.lowering.kernels.gpu.costs import ranked_plans
+from dotfuse.lowering.kernels.gpu.plans import Problem
+from dotfuse.lowering.kernels.gpu.units.base import Tiling
 from dotfuse.pipelines.tuning.trials import Subject, run_trial
 
 _PER_TRIAL = 6

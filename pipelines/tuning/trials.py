@@ -19,7 +19,7 @@ from dotfuse.dialects.operator import Operator, make_op
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.shape import Shape
-from dotfuse.lowering.kernels.units.base import Tiling
+from dotfuse.lowering.kernels.gpu.units.base import Tiling
 from dotfuse.pipelines.executables import build_executable
 from dotfuse.pipelines.lowered import Lowered, Settings
 from dotfuse.runtime.signature import Specialization
@@ -54,7 +54,8 @@ def run_trial(
     The device is used only while `turn` is held.
     """
     main = Module("main")
-    build, inputs, operands = Builder(main), {}, []
+    build, inputs = Builder(main), {}
+    operands: list[Instruction] = []
     for parameter, constant in zip(subject.module.bound_parameters, subject.constant, strict=True):
         name, data = f"x{len(operands)}", _exact_data(parameter.shape, seed=len(operands))
         operands.append(

@@ -1,14 +1,16 @@
 """Dots and convolutions on awkward shapes, through every main loop that the device has."""
 
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
 from dotfuse import DType, Shape
+from dotfuse.dialects.device import MatrixShape
 from dotfuse.dialects.generate import generate_argument
-from dotfuse.lowering.kernels.costs import ranked_plans
-from dotfuse.pipelines.compiler import lower
+from dotfuse.lowering.kernels.gpu.costs import ranked_plans
+from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.pipelines.compiler import lower, read_stage
 from dotfuse.pipelines.tuning.problems import tunable_ops
 from tests.kernels.support import assert_scheduled
 from tests.support import Cases, require
@@ -32,7 +34,7 @@ def contraction(name, dtype):
 
 def add_dots(cases, dtype):
     build, dot = cases.build, contraction("dot", dtype)
-    for m, n, k in [(1, 40, 72), (197, 50, 27), (33, 7, 200)]:
+    for m, n, k in [(1, 40, 72), (64, 1, 1), (197, 50, 27), (33, 7, 200)]:
         product = build(dot, cases.random(dtype, m, k), weights(cases, dtype, k, n))
         cases.add(f"{m}x{n}x{k}", with_epilogue(cases, product))
     a, b = cases.random(dtype, 3, 48, 40), cases.random(dtype, 3, 24, 48)
@@ -83,6 +85,35 @@ def test_four_bit_weights_stay_packed(target):
     assert_scheduled(cases, target)
     if target in ("cuda", "vulkan"):
         assert "tensor<8192xi32>" in lower(cases.program, target).mlir
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "instruction"),
+    [
+        ("sm_90", "f16", "wgmma.mma_async.sync.aligned.m64"),
+        ("sm_90", "i8", "k32.s32.s8.s8"),
+        ("sm_80", "bf16", "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16"),
+        ("rdna3", "f16", "CooperativeMatrixMulAdd"),
+        ("ampere", "i8", "ASigned|BSigned|CSigned|ResultSigned"),
+        ("ampere", "bf16", "coopmatrix<16x16xbf16"),
+    ],
+)
+def test_absent_devices_get_matrix_instructions(arch, dtype, instruction):
+    cases, device = Cases(), ARCHITECTURES[arch]
+    if dtype == "bf16":  # Newer Vulkan drivers add it.
+        shape = MatrixShape(16, 16, 16, DType.BF16, DType.F32)
+        device = replace(device, types=device.types | {DType.BF16}, matrix_shapes=(shape,))
+    operands = cases.random(dtype, 2048, 256), weights(cases, dtype, 256, 1024)
+    cases.add("product", cases.build(contraction("dot", dtype), *operands))
+    assert instruction in read_stage(cases.program, "asm", device=device)
+
+
+def test_code_for_ampere_runs_on_later_cards():
+    require("cuda")
+    cases = Cases()
+    add_dots(cases, "f16")
+    add_convolutions(cases, "f16")
+    assert_scheduled(cases, "cuda", arch="sm_80")
 
 
 def check_tilings(target, dtype, count, seed):

@@ -9,9 +9,9 @@ from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import DType
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
 from dotfuse.lowering.kernels.index import Index
 from dotfuse.lowering.kernels.shared import Tile
-from dotfuse.lowering.kernels.units.base import Fragment, Unit
 from dotfuse.lowering.types import register_type
 
 

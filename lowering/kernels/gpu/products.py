@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
-from dotfuse.lowering.kernels.epilogue import Destination, drain
+from dotfuse.lowering.kernels.gpu.epilogue import Destination, drain
+from dotfuse.lowering.kernels.gpu.plans import Plan
+from dotfuse.lowering.kernels.gpu.staging import Loader, stream_tiles
 from dotfuse.lowering.kernels.index import Index, unflatten
-from dotfuse.lowering.kernels.plans import Plan
 from dotfuse.lowering.kernels.problem import Operand, Product
 from dotfuse.lowering.kernels.shared import Layout, Shared, Tile
-from dotfuse.lowering.kernels.staging import Loader, stream_tiles
 
 _CACHED_BYTES = 8 << 20
 

@@ -14,7 +14,7 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
-from dotfuse.lowering.kernels.epilogue import Destination
+from dotfuse.lowering.kernels.gpu.epilogue import Destination
 from dotfuse.lowering.kernels.index import Coordinates, Index, guards, lane_index, unflatten
 from dotfuse.lowering.kernels.maps import workgroup_threads
 from dotfuse.lowering.kernels.problem import Operand, Product

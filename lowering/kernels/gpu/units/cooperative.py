@@ -10,9 +10,12 @@ from dotfuse.dialects.dtypes import DType
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit, matrix_type
 from dotfuse.lowering.kernels.index import Coordinates, Index
 from dotfuse.lowering.kernels.shared import Tile
-from dotfuse.lowering.kernels.units.base import Fragment, Unit, matrix_type
+
+BF16_MATRICES = "dotfuse.bf16_matrices"
+"""Marks a function whose f16 matrices stand for bf16, which the gpu dialect cannot spell."""
 
 
 class Cooperative(Unit):
@@ -21,7 +24,7 @@ class Cooperative(Unit):
     @staticmethod
     def fragment_for(device: Device, a: DType, b: DType) -> Fragment | None:
         a, b = matrix_type(a), matrix_type(b)
-        if device.api != "vulkan" or a is not b or a not in (DType.F16, DType.I8):
+        if device.api != "vulkan" or a is not b or a not in (DType.F16, DType.BF16, DType.I8):
             return None
         fragments = [
             Fragment(shape.m, shape.n, shape.k, device.subgroup_size, a, b)
@@ -38,6 +41,8 @@ class Cooperative(Unit):
 
     def multiply(self, a: Tile, b: Tile, sums: Values) -> Values:
         fragment = self.fragment
+        if fragment.a is DType.BF16:
+            self.kernel.mark(BF16_MATRICES)
         left = _matrix(fragment.m, fragment.k, fragment.a, "AOp")
         right = _matrix(fragment.k, fragment.n, fragment.b, "BOp")
 
@@ -84,5 +89,5 @@ class Cooperative(Unit):
 
 
 def _matrix(rows: int, columns: int, dtype: DType, role: str) -> ir.Type:
-    element = "si8" if dtype is DType.I8 else dtype
+    element = {DType.I8: "si8", DType.BF16: "f16"}.get(dtype, dtype)
     return ir.Type.parse(f'!gpu.mma_matrix<{rows}x{columns}x{element}, "{role}">')

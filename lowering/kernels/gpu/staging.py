@@ -15,10 +15,10 @@ from dotfuse.lowering.kernels import ptx, vectors
 from dotfuse.lowering.kernels.buffers import word_type
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values, compute_capability
+from dotfuse.lowering.kernels.gpu.units.base import Background
 from dotfuse.lowering.kernels.index import Guard, Index, guards, lane_index
 from dotfuse.lowering.kernels.problem import Operand
 from dotfuse.lowering.kernels.shared import Layout, Shared, Tile
-from dotfuse.lowering.kernels.units.base import Background
 
 Step: TypeAlias = Callable[[Index, Sequence[Tile], Values], Values]
 

@@ -8,8 +8,8 @@ from functools import lru_cache
 
 from dotfuse.dialects.device import Device
 from dotfuse.lowering.kernels.buffers import WORD
-from dotfuse.lowering.kernels.plans import Plan, Problem, candidate_plans
-from dotfuse.lowering.kernels.staging import copies_asynchronously
+from dotfuse.lowering.kernels.gpu.plans import Plan, Problem, candidate_plans
+from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from dotfuse.dialects.instruction import Instruction
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.elements import Elements, Store
 from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.gpu.units.base import Fragment, Tiling, Unit
 from dotfuse.lowering.kernels.index import Coordinates, Guard, Index, guards, lane_index
 from dotfuse.lowering.kernels.shared import Layout, Tile, sums_layout
-from dotfuse.lowering.kernels.units.base import Fragment, Tiling, Unit
 from dotfuse.lowering.types import register_type
 
 _IN_FLIGHT = 4

@@ -17,9 +17,9 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import ptx
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.emitter import Values, assembly, compute_capability
+from dotfuse.lowering.kernels.gpu.units.base import Background, Fragment, Tiling, Unit, matrix_type
 from dotfuse.lowering.kernels.index import Index
 from dotfuse.lowering.kernels.shared import PANEL, Layout, Tile
-from dotfuse.lowering.kernels.units.base import Background, Fragment, Tiling, Unit, matrix_type
 
 _OPERAND_TYPES = {DType.F16, DType.BF16, DType.I8, DType.U8}
 

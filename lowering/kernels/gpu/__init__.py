@@ -1,0 +1,1 @@
+"""Kernels that multiply tiles in a GPU's workgroup memory, and the choice of their tiling."""
