@@ -1,5 +1,6 @@
 """Dots and convolutions on awkward shapes, through every main loop that the device has."""
 
+import os
 import random
 from dataclasses import asdict, replace
 
@@ -106,6 +107,18 @@ def test_absent_devices_get_matrix_instructions(arch, dtype, instruction):
     operands = cases.random(dtype, 2048, 256), weights(cases, dtype, 256, 1024)
     cases.add("product", cases.build(contraction("dot", dtype), *operands))
     assert instruction in read_stage(cases.program, "asm", device=device)
+
+
+def test_vulkan_multiplies_f16_on_cooperative_matrices():
+    if not require("vulkan").matrix_shapes and "vulkan" not in os.environ.get(
+        "DOTFUSE_REQUIRE", ""
+    ):
+        pytest.skip("the Vulkan device has no cooperative matrices")
+    cases = Cases()
+    cases.add(
+        "product", cases.build("dot", cases.random("f16", 32, 32), cases.random("f16", 32, 32))
+    )
+    assert "gpu.subgroup_mma_compute" in lower(cases.program, "vulkan").mlir
 
 
 def test_code_for_ampere_runs_on_later_cards():
