@@ -210,9 +210,8 @@ def _split_logarithm(x: Number) -> tuple[Number, Number]:
 
 
 def _logarithm_edges(x: Number, result: Number) -> Number:
-    return (
-        result.where(x.equals(0), -math.inf).where(x.equals(math.inf), x).where(~(x >= 0), math.nan)
-    )
+    # NaN is picked out with infinity, since NVIDIA's drivers take `not |x| >= 0` to be false.
+    return result.where(x.equals(0), -math.inf).where(~(x < math.inf), x).where(x < 0, math.nan)
 
 
 def _log1p(x: Number) -> Number:

@@ -23,7 +23,7 @@ from dotfuse.lowering.tensors import nested_ops, parts_of
 from dotfuse.pipelines import spirv
 from dotfuse.pipelines.iree import command_line, iree_compile, write_module
 from dotfuse.pipelines.iree_faults import avoid_faults
-from dotfuse.pipelines.iree_target import flags_for
+from dotfuse.pipelines.iree_target import enable_wgmma, flags_for
 from dotfuse.pipelines.lowered import Lowered, mlir_ops
 from dotfuse.pipelines.parameters import write_archive
 from dotfuse.pipelines.replay import add_replays
@@ -73,6 +73,8 @@ class Build:
             edits["executable-sources"] = add_conditions
         if device.api == "vulkan":
             edits["executable-targets"] = lambda module: spirv.correct(module, device)
+        elif device.arch == "sm_90":
+            edits["executable-targets"] = enable_wgmma
         start = "--compile-from=flow"
         for phase, edit in edits.items():
             raw = self.run(source, f"{phase}-raw.mlirbc", start, f"--compile-to={phase}", _BYTECODE)

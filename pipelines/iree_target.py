@@ -10,6 +10,7 @@ from iree.compiler import ir
 
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import DType
+from dotfuse.lowering.tensors import nested_ops
 from dotfuse.pipelines.iree import DEFAULT_TIME_LIMIT, iree_compile, scratch_folder
 
 _DRIVERS = {"cpu": "local", "vulkan": "vulkan", "cuda": "cuda", "rocm": "hip"}
@@ -63,6 +64,17 @@ def set_target(module: ir.Module, devices: Sequence[Device]) -> None:
     module.operation.attributes["hal.device.targets"] = ir.Attribute.parse(text, module.context)
 
 
+def enable_wgmma(module: ir.Module) -> None:
+    """Renames Hopper to `sm_90a`, at the end of IREE's phase `executable-targets`.
+
+    Any earlier, IREE would take that for a card older than Ampere, and drop NaN from its maxima.
+    """
+    for op in nested_ops(module):
+        if op.name == "hal.executable.variant":
+            renamed = str(op.attributes["target"]).replace('"sm_90"', '"sm_90a"')
+            op.attributes["target"] = ir.Attribute.parse(renamed)
+
+
 def _executable_target(device: Device) -> str:
     if device.api == "rocm":
         return _rocm_target(device.arch)
@@ -71,8 +83,7 @@ def _executable_target(device: Device) -> str:
     if device.api == "cuda":
         capability = int(device.arch.removeprefix("sm_"))
         ptx = next(version for since, version in _PTX_VERSIONS.items() if capability >= since)
-        arch = "sm_90a" if capability == 90 else device.arch  # Only that name has wgmma.
-        info = _gpu_info(device, arch, f"+ptx{ptx}", "shuffle|arithmetic", 2**31 - 1)
+        info = _gpu_info(device, device.arch, f"+ptx{ptx}", "shuffle|arithmetic", 2**31 - 1)
         return f'#hal.executable.target<"cuda", "cuda-nvptx-fb", {{{info}}}>'
     info = _gpu_info(device, "", ",".join(_spirv_features(device)), "none", 65535)
     return f'#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{{info}}}>'

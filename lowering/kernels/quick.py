@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 
 from iree.compiler import ir
+from iree.compiler.dialects import math as math_ops
 
 from dotfuse.dialects.builtins import Return
 from dotfuse.dialects.device import Device
@@ -70,7 +71,10 @@ def _tanh(device: Device, x: Number) -> Number:
 
 def _erf(device: Device, x: Number) -> Number:
     size = abs(x).at_most(4)
-    result = (1 - _exp2(device, size * size.polynomial(_LOG_ERFC))).with_sign_of(x)
+    total = size.like(_LOG_ERFC[-1])
+    for coefficient in reversed(_LOG_ERFC[:-1]):
+        total = Number(math_ops.fma(total.value, size.value, size.like(coefficient).value))
+    result = (1 - _exp2(device, size * total)).with_sign_of(x)
     return result.where(size < 1 / 128, x * (2 / math.sqrt(math.pi)))
 
 

@@ -44,7 +44,9 @@ def test_a_bad_choice_is_refused(options, message):
 def test_an_architecture_implies_its_target():
     assert str(df.get_target(arch=" GFX942, gfx1100")) == "rocm (gfx942, gfx1100)"
     assert df.get_target(arch="sm_90a").device.workgroup_memory == 227 * 1024
-    assert 'arch = "sm_90a"' in df.lower(layer(), arch="sm_90").mlir
+    maximum = df.parse_text("a = @param:a -> f32[4]\nb = @param:b -> f32[4]\nc = max(a, b)")
+    ptx = df.read_stage(maximum, "asm", arch="sm_90")
+    assert ".target sm_90a" in ptx and "max.NaN.f32" in ptx
 
 
 def test_a_type_that_the_device_lacks_is_refused_by_name():
