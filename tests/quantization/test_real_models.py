@@ -86,10 +86,10 @@ def samples(name):
     return tuple([crop for photo in photos for crop in _crops(photo)] for photos in PHOTOGRAPHS)
 
 
-def outputs(name, run):
+def outputs(name, run, chosen=slice(None)):
     """For MiniLM, the mean over each sentence's tokens."""
     rows = []
-    for feed in samples(name)[1]:
+    for feed in samples(name)[1][chosen]:
         (result, *_), mask = run(feed), feed.get("attention_mask")
         rows.append(result[0] if mask is None else result[0][mask[0] > 0].mean(0))
     return np.stack(rows)
@@ -101,8 +101,8 @@ def peer_outputs(name, path):
     return outputs(name, lambda feed: session.run(None, feed))
 
 
-def error(name, got):
-    return relative_error(got, peer_outputs(name, model_path(name)))
+def error(name, got, chosen=slice(None)):
+    return relative_error(got, peer_outputs(name, model_path(name))[chosen])
 
 
 def quantized_by_peer(name, form, per_channel=False):
@@ -139,8 +139,9 @@ def test_a_quantized_model_is_as_close_as_in_onnxruntime(name, form, target):
         path = hf_hub_download(MINILM, "onnx/model_quantized.onnx")
     else:
         path = quantized_by_peer(name, form)
-    ours = error(name, outputs(name, dotfuse.compile(load(name, path), target).run))
-    theirs = error(name, peer_outputs(name, path))
+    chosen = slice(None, None, 1 if target == "cpu" else 3)  # A GPU may be emulated.
+    ours = error(name, outputs(name, dotfuse.compile(load(name, path), target).run, chosen), chosen)
+    theirs = error(name, peer_outputs(name, path)[chosen], chosen)
     print(f"\n{name} {form} on {target}: {ours:.4f}, onnxruntime {theirs:.4f}")
     assert ours <= 1.25 * theirs
 
