@@ -20,7 +20,7 @@ from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.emitter import Kernel, assembly
 from dotfuse.lowering.kernels.index import Index
 from dotfuse.lowering.kernels.views import constant_chain
-from dotfuse.lowering.number import Number
+from dotfuse.lowering.number import Number, splat
 from dotfuse.lowering.types import storage_type
 
 WORD = 16
@@ -112,7 +112,16 @@ class NibbleBuffer(Buffer):
         super().__init__(kernel, Shape(DType.I32, [-(-shape.elements // 8)]), writable=False)
 
     def load(self, offset: Index) -> ir.Value:
+        if self.kernel.on_cpu and offset.lanes % 8 == 0 and offset.vector_number() is not None:
+            return self._whole_words(offset)
         return vectors.by_lane(offset.lanes, lambda lane: self._nibble(offset.at_lane(lane)))
+
+    def _whole_words(self, offset: Index) -> ir.Value:
+        lanes, load = offset.lanes, super().load
+        words = [load(offset.at_lane(first) // 8) for first in range(0, lanes, 8)]
+        shifts = vectors.by_lane(lanes, lambda lane: splat(lane % 8 * 4, words[0].type))
+        copies = vectors.by_lane(lanes, lambda lane: words[lane // 8])
+        return (Number(copies) >> Number(shifts) & 15).to_integer(8).value
 
     def _nibble(self, offset: Index) -> ir.Value:
         kernel, (number, place) = self.kernel, divmod(offset, 8)

@@ -10,14 +10,17 @@ import pytest
 
 import dotfuse as df
 from dotfuse.lowering.kernels.cpu.registers import Multiplier
+from dotfuse.lowering.kernels.cpu.tasks import run_starts
 from dotfuse.pipelines.architectures import ARCHITECTURES
 from tests.kernels.support import assert_scheduled
 from tests.kernels.test_products import contraction, weights, with_epilogue
 from tests.support import Cases, require
 
 
-def add_dot(cases, dtype, m, n, k, constant=True):
-    b = weights(cases, dtype, k, n) if constant else cases.random(dtype, k, n)
+def add_dot(cases, dtype, m, n, k, constant=True, transposed=False):
+    lens = (n, k) if transposed else (k, n)
+    b = weights(cases, dtype, *lens) if constant else cases.random(dtype, *lens)
+    b = cases.build.transpose(b, [1, 0]) if transposed else b
     product = cases.build(contraction("dot", dtype), cases.random(dtype, m, k), b)
     cases.add(f"{dtype} {m}x{n}x{k}", with_epilogue(cases, product))
 
@@ -55,9 +58,20 @@ def test_blocks_with_ragged_edges():
     add_dot(cases, "i8", 20, 33, 1601)
     add_dot(cases, "u8", 9, 17, 515, constant=False)
     add_dot(cases, "f64", 7, 9, 11)
-    add_dot(cases, "f32", 1, 1, 1)
+    add_dot(cases, "f32", 5, 83, 272, constant=False, transposed=True)
     add_convolution(cases, "f32", (1, 9, 9, 96), (24, 96, 3, 3), padding=[1, 1], stride=[2, 2])
     add_attention(cases, "f32", 141, 150, 20, 11)
+    assert_scheduled(cases, "cpu")
+
+
+def test_thin_products_and_decoding():
+    cases = Cases()
+    add_dot(cases, "f32", 2, 45, 77, constant=False, transposed=True)
+    add_dot(cases, "i8", 45, 1, 65)
+    add_attention(cases, "f16", 2, 43, 40, 70)
+    q, k = cases.random("f32", 2, 8), cases.random("f32", 3, 8)
+    bias = cases.given(np.float32([[-np.inf] * 3, [-np.inf, 0, 1]]))
+    cases.add("an empty row", cases.build("attention", q, k, k, bias, zero_masked_rows=True))
     assert_scheduled(cases, "cpu")
 
 
@@ -118,6 +132,16 @@ def test_extremes_keep_nan():
     assert_scheduled(cases, "cpu")
 
 
+@pytest.mark.parametrize("cores", [1, 2, 64])
+def test_runs_cover_every_task_and_shrink(cores):
+    for count in (1, 2, 3, 24, 1000, 10**6 + 1):
+        starts = run_starts(count, cores)
+        lengths = np.diff(starts)
+        assert (starts[0], starts[-1]) == (0, count)
+        assert 0 < lengths.min() <= lengths.max() <= max(1, count / (2 * cores))
+        assert len(lengths) <= 8 * cores
+
+
 def test_the_oldest_x86():
     if "sse2" not in require("cpu").features:
         pytest.skip("the host is not x86")
@@ -135,7 +159,7 @@ def test_tiles_for_other_vectors(monkeypatch, features):
         return of(replace(device, features=frozenset(usable)), *types)
 
     monkeypatch.setattr(Multiplier, "of", foreign)
-    assert_scheduled(one_of_each(), "cpu", cache=False)
+    one_of_each().check("cpu", cache=False)
 
 
 @pytest.mark.slow
@@ -158,7 +182,8 @@ def add_random_case(cases, rng):
 
     dtype, kind = rng.choice(["f32", "f32", "f32", "f16", "i8"]), rng.randrange(5)
     if kind == 0:
-        add_dot(cases, dtype, size(300), size(300), size(1800), constant=rng.random() < 0.5)
+        depth = size(220) * rng.choice([1, 7, 8])
+        add_dot(cases, dtype, size(300), size(300), depth, *rng.choices([False, True], k=2))
     elif kind == 1:
         add_attention(cases, "f32", size(150), size(200), size(130), size(130))
     elif kind == 2:

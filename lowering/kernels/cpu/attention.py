@@ -11,15 +11,14 @@ from collections.abc import Callable
 from functools import partial
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, vector
+from iree.compiler.dialects import arith
 
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.lowering import scalar
-from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.functions import decay
-from dotfuse.lowering.kernels.cpu.registers import Multiplier, Strips, multiply
+from dotfuse.lowering.kernels.cpu.registers import Multiplier, Strips, multiply, transposed
 from dotfuse.lowering.kernels.cpu.scratch import (
     STACK_BYTES,
     Scratch,
@@ -40,15 +39,39 @@ _MOST_QUERIES = 128
 
 
 def emit_attention(elements: Elements, root: Instruction) -> None:
-    if root.shape.dtype is DType.F64:
-        raise Unschedulable("the attention kernel computes in f32")
     _Attention(elements, root).emit()
+
+
+def biased_scores(
+    elements: Elements,
+    root: Instruction,
+    products: ir.Value,
+    batch: Index,
+    query: Index,
+    key: Index,
+) -> ir.Value:
+    assert isinstance(root.op, Attention)
+    scores = (Number(products) * root.op.scale).value
+    for bias in root.inputs[3:]:
+        at = matrix_operand(bias, depth_is_last=True).place(batch, query, key)
+        added = elements.convert(elements.value(bias, at), bias.shape.dtype, F32)
+        scores = elements.apply("add", F32, scores, added)
+    return scores
+
+
+def softmax_shift(highest: Number) -> Number:
+    """While every score is -inf, subtracting the maximum would make NaN of them."""
+    return highest.where(highest.equals(-math.inf), 0)
+
+
+def normalizer(root: Instruction, total: Number) -> Number:
+    assert isinstance(root.op, Attention)
+    return (1 / total).where(total.equals(0), 0) if root.op.zero_masked_rows else 1 / total
 
 
 class _Attention:
     def __init__(self, elements: Elements, root: Instruction) -> None:
-        assert isinstance(root.op, Attention)
-        self.elements, self.kernel, self.root, self.op = elements, elements.kernel, root, root.op
+        self.elements, self.kernel, self.root = elements, elements.kernel, root
         self.q, self.k, self.v = (matrix_operand(x, depth_is_last=True) for x in root.inputs[:3])
         q, k, v, kernel = self.q, self.k, self.v, self.kernel
         self.multiplier = Multiplier.of(kernel.device, F32, F32)
@@ -102,7 +125,7 @@ class _Attention:
         def transpose(part: Index, k: Index) -> None:
             first = number * self.width + part * lanes
             rows = [self._read(self.q, first + i, k) for i in range(lanes)]
-            for i, column in enumerate(_transposed(rows, k.lanes)):
+            for i, column in enumerate(transposed(rows, k.lanes)):
                 self.queries.store(column, panel, k.at_lane(i), part * lanes + lane_index(lanes))
 
         repeat(
@@ -182,15 +205,18 @@ class _Attention:
     def _weigh(self, block: Index, panel: Index, number: Index) -> ir.Value:
         """Turns the block's products into weights. Gives the factor for what came before."""
         lane, before = self.lane, Number(self.highest.load(panel, self.lane))
+        queries = (number * self.width + lane).confined(self.q.rows)
 
         def score(key: Index, highest: Values) -> Values:
-            value = self._score(self.scores.load(key, lane), number, block * self.block + key)
+            position, count = block * self.block + key, self.k.rows
+            at = (self.batch, queries, position.confined(count))
+            value = biased_scores(self.elements, self.root, self.scores.load(key, lane), *at)
+            value = self.elements.masked(value, guards(position, count), -math.inf, F32)
             self.scores.store(value, key, lane)
             return [Number(highest[0]).at_least(Number(value)).value]
 
         highest = Number(self.kernel.loop(self.block, score, [before.value])[0])
-        # While every score is -inf, subtracting the maximum would make NaN of them.
-        shift = highest.where(highest.equals(-math.inf), 0)
+        shift = softmax_shift(highest)
 
         def weigh(key: Index, total: Values) -> Values:
             weight = decay(Number(self.scores.load(key, lane)) - shift).value
@@ -203,17 +229,6 @@ class _Attention:
         self.highest.store(highest.value, panel, lane)
         return factor
 
-    def _score(self, products: ir.Value, number: Index, key: Index) -> ir.Value:
-        """Scaled and biased. That of a key past the last is -inf."""
-        scores = (Number(products) * self.op.scale).value
-        for bias in self.root.inputs[3:]:
-            query = (number * self.width + self.lane).confined(self.q.rows)
-            place = matrix_operand(bias, depth_is_last=True).place
-            added = self.elements.value(bias, place(self.batch, query, key.confined(self.k.rows)))
-            added = self.elements.convert(added, bias.shape.dtype, F32)
-            scores = arith.addf(scores, vectors.spread(added, self.width))
-        return self.elements.masked(scores, guards(key, self.k.rows), -math.inf, F32)
-
     def _finish(self, panel: Index, number: Index) -> None:
         elements, lanes = self.elements, self.multiplier.lanes
         place = matrix_operand(self.root, depth_is_last=True).place
@@ -221,17 +236,14 @@ class _Attention:
 
         def write(part: Index, group: Index) -> None:
             queries = part * lanes + lane_index(lanes)
-            total = Number(self.total.load(panel, queries))
-            inverse = 1 / total
-            if self.op.zero_masked_rows:
-                inverse = inverse.where(total.equals(0), 0)
+            inverse = normalizer(self.root, Number(self.total.load(panel, queries)))
 
             def some_columns(columns: Index) -> None:
                 sums = [
                     arith.mulf(self.sums.load(panel, columns.at_lane(i), queries), inverse.value)
                     for i in range(columns.lanes)
                 ]
-                for i, row in enumerate(_transposed(sums, lanes)):
+                for i, row in enumerate(transposed(sums, lanes)):
                     square.store(row, Index(i), lane_index(columns.lanes))
 
                 def one_row(i: Index, query: Index) -> None:
@@ -244,20 +256,3 @@ class _Attention:
             self._along(self.v.depth, some_columns)
 
         each_in_block(self.kernel, number, self.width // lanes, -(-self.q.rows // lanes), write)
-
-
-def _transposed(rows: Values, lanes: int) -> Values:
-    """The columns of some rows of `lanes` elements."""
-    if len(rows) != lanes:
-        return [vectors.pack([vectors.lane_of(row, i) for row in rows]) for i in range(lanes)]
-    rows, span = [vectors.spread(row, lanes) for row in rows], 1
-    while span < lanes:
-        # Swaps the corners of each square of 2 * span elements a side.
-        low = [i + (lanes - span if i & span else 0) for i in range(lanes)]
-        high = [i + (lanes if i & span else span) for i in range(lanes)]
-        rows = [
-            vector.shuffle(rows[i & ~span], rows[i | span], high if i & span else low)
-            for i in range(lanes)
-        ]
-        span *= 2
-    return rows

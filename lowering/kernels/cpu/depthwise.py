@@ -59,8 +59,8 @@ def _runs(axis: WindowAxis) -> tuple[int, range, list[range]]:
 def emit_depthwise(elements: Elements, root: Instruction) -> None:
     kernel, (x, weights), (*outer, axis) = elements.kernel, root.inputs, _axes(root)
     *grid, _, channels = root.shape.lens
-    dtype = Multiplier.of(kernel.device, x.shape.dtype, root.shape.dtype).total
-    multiplier = Multiplier.of(kernel.device, dtype, dtype)
+    multiplier = Multiplier.of(kernel.device, x.shape.dtype, root.shape.dtype).lanewise
+    dtype = multiplier.factor
     lines, (pixels, inner, ends) = math.prod(grid), _runs(axis)
     share = max(1, _TASK // (axis.outputs * weights.shape.elements))
 

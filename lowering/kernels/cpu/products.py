@@ -21,11 +21,12 @@ from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.movement import Pad
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.blocking import choose_blocking
-from dotfuse.lowering.kernels.cpu.registers import UNROLL, Multiplier, Strips, multiply
+from dotfuse.lowering.kernels.cpu.registers import UNROLL, Multiplier, Strips, multiply, transposed
 from dotfuse.lowering.kernels.cpu.scratch import (
     Scratch,
     assume_within,
     each_in_block,
+    each_vector,
     prefetch,
     repeat,
     sweep,
@@ -33,7 +34,15 @@ from dotfuse.lowering.kernels.cpu.scratch import (
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
-from dotfuse.lowering.kernels.index import Guard, Index, flatten, guards, lane_index, unflatten
+from dotfuse.lowering.kernels.index import (
+    Guard,
+    Index,
+    Variable,
+    flatten,
+    guards,
+    lane_index,
+    unflatten,
+)
 from dotfuse.lowering.kernels.problem import Operand, Product
 from dotfuse.lowering.kernels.views import Chain
 
@@ -51,6 +60,17 @@ def read_factor(
     at = operand.place(batch, row, k.confined(operand.depth))
     value = elements.value_or(operand.value, at, 0, *guards(k, operand.depth))
     return elements.convert(value, operand.dtype, dtype)
+
+
+def runs_along_depth(operand: Operand, lanes: int) -> bool:
+    """Whether it is a parameter in which that many neighbours along the depth are one load."""
+    chain = Chain.ending_at(operand.value)
+    if chain is None or operand.depth < lanes:
+        return False
+    extents = (operand.batch, operand.rows, operand.depth // lanes)
+    batch, row, part = (Index.of(Variable(extent)) for extent in extents)
+    offset, _ = chain.locate(operand.place(batch, row, part * lanes + lane_index(lanes)))
+    return offset.lanes == lanes and offset.first_of_run() is not None
 
 
 class _Product:
@@ -124,7 +144,7 @@ class _Product:
     def _pass(self, number: Index) -> None:
         """One block of the depth."""
         if isinstance(self.b, Scratch):
-            self._stage_b(self.b, number)
+            (self._stage_b_transposed if self._b_has_squares() else self._stage_b)(self.b, number)
         strip = partial(self._strip, number)
         each_in_block(self.kernel, self.row_block, self.blocking.strips, self.strips.count, strip)
 
@@ -286,6 +306,31 @@ class _Product:
             sweep(kernel, self.column_block, blocking.columns, b.rows, lanes, partial(copy, step))
 
         repeat(kernel, self.steps, one_step)
+
+    def _b_has_squares(self) -> bool:
+        """Whether whole vectors of it run along the depth, to be transposed in registers."""
+        b, lanes = self.product.b, self.multiplier.lanes
+        whole = self.blocking.depth % lanes == b.depth % lanes == 0
+        return whole and self.multiplier.group == 1 and runs_along_depth(b, lanes)
+
+    def _stage_b_transposed(self, staged: Scratch, number: Index) -> None:
+        kernel, b, blocking = self.kernel, self.product.b, self.blocking
+        lanes, dtype = self.multiplier.lanes, self.multiplier.factor
+        read = partial(read_factor, self.elements, b, dtype, self.batch)
+
+        def copy(part: Index, k: Index) -> None:
+            first = self.column_block * blocking.columns + part * lanes
+            columns = [(first + i).confined(b.rows) for i in range(lanes)]
+            square = [read(column, number * blocking.depth + k) for column in columns]
+            panel, start = divmod(part * lanes, blocking.width)
+            for i, row in enumerate(transposed(square, lanes)):
+                staged.store(row, panel, k.at_lane(i), start + lane_index(lanes))
+
+        repeat(
+            kernel,
+            blocking.columns // lanes,
+            lambda part: each_vector(kernel, blocking.depth, lanes, partial(copy, part)),
+        )
 
     def _finish_row(self, slot: Index, offset: Index, row: Index) -> None:
         product, blocking = self.product, self.blocking

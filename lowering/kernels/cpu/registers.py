@@ -7,7 +7,7 @@ other for each of the tile's rows.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, vector
@@ -15,8 +15,10 @@ from iree.compiler.dialects import arith, llvm, vector
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import DType
 from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.cpu.functions import multiply_add
 from dotfuse.lowering.kernels.emitter import Kernel, Values
 from dotfuse.lowering.kernels.index import Index, flatten, guards
+from dotfuse.lowering.number import Number
 from dotfuse.lowering.types import storage_type
 
 UNROLL = 4
@@ -55,6 +57,11 @@ class Multiplier:
     def lanes(self) -> int:
         return min(self.vector_bytes // self.total.size, 16)
 
+    @property
+    def lanewise(self) -> Multiplier:
+        """The same, for operands that both differ between lanes."""
+        return replace(self, factor=self.total, group=1)
+
     def width(self, rows: int, columns: int) -> int:
         """The columns of a tile: as many as the registers hold, unless most would be padding."""
         most = 4 if self.registers == 32 or rows <= 2 else 2
@@ -77,7 +84,7 @@ class Multiplier:
             return llvm.InlineAsmOp(total.type, [added], "", "=v,0", has_side_effects=True).result
         a = vectors.spread(a, lanes)
         if self.total.is_float:
-            return vector.fma(a, b, total)
+            return multiply_add(Number(a), Number(b), Number(total)).value
         if self.factor is not self.total:
             a, b = arith.extsi(total.type, a), arith.extsi(total.type, b)
         return arith.addi(total, arith.muli(a, b))
@@ -152,3 +159,20 @@ def multiply(
 
     flat = kernel.nest(outer, one_run, [total for row in sums for total in row])
     return [flat[start : start + across] for start in range(0, len(flat), across)]
+
+
+def transposed(rows: Values, lanes: int) -> Values:
+    """The columns of some rows of `lanes` elements."""
+    if len(rows) != lanes:
+        return [vectors.pack([vectors.lane_of(row, i) for row in rows]) for i in range(lanes)]
+    rows, span = [vectors.spread(row, lanes) for row in rows], 1
+    while span < lanes:
+        # Swaps the corners of each square of 2 * span elements a side.
+        low = [i + (lanes - span if i & span else 0) for i in range(lanes)]
+        high = [i + (lanes if i & span else span) for i in range(lanes)]
+        rows = [
+            vector.shuffle(rows[i & ~span], rows[i | span], high if i & span else low)
+            for i in range(lanes)
+        ]
+        span *= 2
+    return rows

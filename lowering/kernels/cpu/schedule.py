@@ -5,7 +5,7 @@ from __future__ import annotations
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.ops.networks import Attention
-from dotfuse.lowering.kernels.cpu import depthwise, winograd
+from dotfuse.lowering.kernels.cpu import decoding, depthwise, thin, winograd
 from dotfuse.lowering.kernels.cpu.attention import emit_attention
 from dotfuse.lowering.kernels.cpu.products import emit_product
 from dotfuse.lowering.kernels.elements import Elements
@@ -16,13 +16,17 @@ from dotfuse.lowering.kernels.problem import Product
 
 def emit_on_cpu(elements: Elements, root: Instruction) -> None:
     if isinstance(root.op, Attention):
-        emit_attention(elements, root)
+        if root.shape.dtype is DType.F64:
+            raise Unschedulable("the attention kernels compute in f32")
+        (decoding.emit_attention if decoding.suits(root) else emit_attention)(elements, root)
         return
     if root.shape.dtype in (DType.I4, DType.U4):
         raise Unschedulable("no register wraps a sum at 4 bits")
     product = Product.of(root)
     if points := winograd.points_for(elements, product):
         winograd.emit_convolution(elements, root, points)
+    elif thin.is_thin(elements, product):
+        thin.emit_thin(elements, product)
     elif not depthwise.is_depthwise(root):
         emit_product(elements, product)
     elif depthwise.fits_registers(root):

@@ -1,0 +1,81 @@
+"""Products with one or two rows or columns, whose operands both run along the depth.
+
+A register tile would be mostly padding, or wait for a transpose. Here the lanes hold partial sums.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from iree.compiler import ir
+
+from dotfuse.dialects.ops.linear import Dot
+from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.cpu.products import read_factor, runs_along_depth
+from dotfuse.lowering.kernels.cpu.registers import Multiplier
+from dotfuse.lowering.kernels.cpu.scratch import each_in_block
+from dotfuse.lowering.kernels.cpu.tasks import each_task
+from dotfuse.lowering.kernels.elements import Elements
+from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.index import Index, lane_index, unflatten
+from dotfuse.lowering.kernels.problem import Product
+
+_THIN = 2
+_SHALLOWEST = 32
+_TASK = 1 << 15
+
+
+def is_thin(elements: Elements, product: Product) -> bool:
+    """Constant weights are packed into panels instead, unless they are the thin side."""
+    a, b = product.a, product.b
+    if not isinstance(product.root.op, Dot) or a.depth < _SHALLOWEST:
+        return False
+    few_rows = a.rows <= _THIN and not elements.bindings.can_repack(b.value)
+    return (b.rows <= _THIN and runs_along_depth(a, 8)) or (few_rows and runs_along_depth(b, 8))
+
+
+def inner_product(
+    elements: Elements,
+    multiplier: Multiplier,
+    depth: int,
+    factors: Callable[[Index], Sequence[ir.Value]],
+) -> ir.Value:
+    """The sum over k of the product of the two `factors(k)`, by four vectors at a time."""
+    add = partial(elements.apply, "add", multiplier.total)
+    lanes = min(4 * multiplier.lanes, depth)
+    steps, rest = divmod(depth, lanes)
+
+    def added(k: Index, total: ir.Value) -> ir.Value:
+        a, b = (vectors.spread(factor, k.lanes) for factor in factors(k))
+        return multiplier.accumulate(a, b, total)
+
+    def step(number: Index, totals: Values) -> Values:
+        return [added(number * lanes + lane_index(lanes), totals[0])]
+
+    total = vectors.fold(elements.kernel.loop(steps, step, [multiplier.zeros(lanes)])[0], add)
+    if not rest:
+        return total
+    last = added(lane_index(rest) + steps * lanes, multiplier.zeros(rest))
+    return add(total, vectors.fold(last, add))
+
+
+def emit_thin(elements: Elements, product: Product) -> None:
+    kernel, a, b = elements.kernel, product.a, product.b
+    multiplier = Multiplier.of(kernel.device, a.dtype, product.root.shape.dtype).lanewise
+    count, share = a.batch * a.rows * b.rows, max(2, _TASK // a.depth)
+
+    def one_result(_: Index, number: Index) -> None:
+        # The thin side changes fastest, so that the long one is read once.
+        batch, long, thin = unflatten(number, (a.batch, max(a.rows, b.rows), min(a.rows, b.rows)))
+        row, column = (long, thin) if a.rows > b.rows else (thin, long)
+
+        def factors(k: Index) -> Values:
+            sides = ((a, row), (b, column))
+            return [read_factor(elements, x, multiplier.factor, batch, i, k) for x, i in sides]
+
+        total = inner_product(elements, multiplier, a.depth, factors)
+        elements.write(elements.finish(product.root, product.place(batch, row, column), total))
+
+    with each_task(kernel, -(-count // share)) as task:
+        each_in_block(kernel, task, share, count, one_result)
