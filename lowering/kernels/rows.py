@@ -17,7 +17,7 @@ from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.ops.numerics import identity_of
-from dotfuse.dialects.ops.reductions import Reduce
+from dotfuse.dialects.ops.reductions import ArgExtreme, Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import serial, vectors
@@ -34,7 +34,9 @@ from dotfuse.lowering.kernels.index import (
 )
 from dotfuse.lowering.kernels.maps import native_lanes, workgroup_threads
 from dotfuse.lowering.kernels.shared import allocate_shared
+from dotfuse.lowering.number import Number
 
+ROW_ROOTS = (Reduce, ArgExtreme)
 _STEPS_IN_REGISTERS = 8
 _CPU_ELEMENTS_PER_TASK = 8192
 
@@ -79,7 +81,7 @@ class _Domain:
 
 
 def emit_rows(elements: Elements) -> None:
-    reductions = [found for found in elements.module if isinstance(found.op, Reduce)]
+    reductions = [found for found in elements.module if isinstance(found.op, ROW_ROOTS)]
     domains = {_domain(reduction) for reduction in reductions}
     sizes = {result.shape.elements for result in elements.module.results}
     domain = domains.pop()
@@ -89,8 +91,10 @@ def emit_rows(elements: Elements) -> None:
 
 
 def _domain(reduction: Instruction) -> _Domain:
-    shape = reduction.inputs[0].shape
-    return _Domain(shape.lens, tuple(sorted(shape.axes(reduction.op.attributes()["axes"]))))
+    shape, op = reduction.inputs[0].shape, reduction.op
+    assert isinstance(op, ROW_ROOTS)
+    axes = op.axes if isinstance(op, Reduce) else [op.axis]
+    return _Domain(shape.lens, tuple(sorted(shape.axes(axes))))
 
 
 def _threads_per_row(device: Device, rows: int, columns: int, most: int) -> int:
@@ -199,28 +203,52 @@ class _Rows:
         elements.write([store for column in self.tail for store in stores(column)])
 
     def _reduce(self, reduction: Instruction, row: Index) -> ir.Value:
-        op, elements, length = reduction.op, self.elements, self.domain.length
-        assert isinstance(op, Reduce)
-        dtype = DType.F32 if reduction.shape.dtype.is_narrow_float else reduction.shape.dtype
-        neutral = identity_of(op.kind, dtype)
+        op, (x,), elements = reduction.op, reduction.inputs, self.elements
+        dtype = DType.F32 if x.shape.dtype.is_narrow_float else x.shape.dtype
+
+        def element(column: Index) -> ir.Value:
+            return elements.value(x, self.domain.at(row, column))
+
+        if isinstance(op, Reduce):
+            return serial.conclude(elements, reduction, self._fold(op, dtype, element))
+        assert isinstance(op, ArgExtreme)
+        extreme = self._fold(Reduce(f"reduce_{op.name.removeprefix('arg')}"), dtype, element)
+        pick, missing = ("max", -1) if op.select_last_index else ("min", self.domain.length)
+
+        def place_if_extreme(column: Index) -> ir.Value:
+            place = vectors.by_lane(column.lanes, lambda i: self.kernel.number(column.at_lane(i)))
+            value, best, place = map(
+                Number, vectors.spread_together([element(column), extreme, place])
+            )
+            found = value.equals(best) | value.is_nan() if dtype.is_float else value.equals(best)
+            return place.to_integer(32).where(~found, missing).value
+
+        first = self._fold(Reduce(f"reduce_{pick}"), DType.I32, place_if_extreme)
+        return elements.convert(first, DType.I32, DType.I64)
+
+    def _fold(self, op: Reduce, dtype: DType, term: Callable[[Index], ir.Value]) -> ir.Value:
+        """Combines a term for each column of the row. Every thread of the row gets the result."""
+        elements, length, neutral = self.elements, self.domain.length, identity_of(op.kind, dtype)
 
         def combine(a: ir.Value, b: ir.Value) -> ir.Value:
             return elements.apply(op.combiner, dtype, a, b)
 
         def body(step: Sequence[Index], totals: Values) -> Values:
             column = self._column(step[0])
-            at = self.domain.at(row, column.confined(length))
-            value = elements.value_or(reduction.inputs[0], at, neutral, *guards(column, length))
-            return [combine(totals[0], value)]
+            value = term(column.confined(length))
+            return [
+                combine(totals[0], elements.masked(value, guards(column, length), neutral, dtype))
+            ]
 
         start = vectors.spread(scalar.constant(neutral, dtype), self.row_lanes * self.column_lanes)
         (total,) = self.kernel.nest([self.steps], body, [start], self.unroll)
         if self.column_lanes > 1:
             total = vectors.fold(total, combine)
         for column in self.tail:
-            last = elements.value(reduction.inputs[0], self.domain.at(row, column))
-            total = combine(total, vectors.fold(vectors.spread(last, column.lanes), combine))
-        return serial.conclude(elements, reduction, self._across_threads(total, dtype, combine))
+            total = combine(
+                total, vectors.fold(vectors.spread(term(column), column.lanes), combine)
+            )
+        return self._across_threads(total, dtype, combine)
 
     def _across_threads(
         self, value: ir.Value, dtype: DType, combine: Callable[[ir.Value, ir.Value], ir.Value]

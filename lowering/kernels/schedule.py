@@ -10,7 +10,6 @@ from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.module import Module
 from dotfuse.dialects.ops.linear import Contraction, Convolution
 from dotfuse.dialects.ops.networks import Attention
-from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.lowering.kernels.cpu.schedule import emit_on_cpu
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.gpu.attention import emit_attention
@@ -21,7 +20,7 @@ from dotfuse.lowering.kernels.gpu.thin import emit_thin, is_thin
 from dotfuse.lowering.kernels.gpu.units.base import Tiling
 from dotfuse.lowering.kernels.maps import emit_map
 from dotfuse.lowering.kernels.problem import Product
-from dotfuse.lowering.kernels.rows import emit_rows
+from dotfuse.lowering.kernels.rows import ROW_ROOTS, emit_rows
 
 Tuning: TypeAlias = Mapping[str, Mapping[str, Any]]
 """The fields of a `Tiling`, by `Problem.key`, or by the name of one `mlir_op`."""
@@ -67,7 +66,7 @@ def emit_kernel(elements: Elements, constants: Collection[Instruction], tuning: 
         plan := choose_plan(Problem.of(product, constants), device, tuning, module.name)
     ):
         emit_product(elements, product, plan)
-    elif any(isinstance(found.op, Reduce) for found in module):
+    elif any(isinstance(found.op, ROW_ROOTS) for found in module):
         emit_rows(elements)
     else:
         emit_map(elements)

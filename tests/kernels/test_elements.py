@@ -35,6 +35,19 @@ def test_integer_and_logical_reductions(target):
     assert_scheduled(cases, target)
 
 
+def test_places_of_extremes(target):
+    cases = Cases()
+    ties = np.tile(np.float32([1, 7, -np.inf, 7, -np.inf]), (3, 41))
+    ties[1, [9, 100]] = np.nan
+    for name, x, axis in [
+        ("argmax", cases.given(ties), 1),
+        ("argmin", cases.random("u8", 300, 8), 0),
+    ]:
+        for last in (False, True):
+            cases.add(name, cases.build(name, x, axis=axis, select_last_index=last))
+    assert_scheduled(cases, target)
+
+
 def test_functions_that_end_in_f16_are_right_to_the_last_place(target):
     cases = Cases()
     every_f16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
