@@ -22,7 +22,7 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels.library import KernelLibrary
 from dotfuse.lowering.kernels.schedule import Tuning
 from dotfuse.lowering.portable.function import emit_function
-from dotfuse.lowering.tensors import empty_like, location_of, parts_of, reshape
+from dotfuse.lowering.tensors import apart, empty_like, location_of, parts_of, reshape
 from dotfuse.lowering.types import storage_dtype, tensor_type
 from dotfuse.lowering.weights import Weights
 
@@ -126,13 +126,13 @@ class Assembly:
             with self.at_top_level(), location_of(value.origin):
                 function = emit_function(self._new_symbol(body.name), body, self.device)
                 function.attributes["sym_visibility"] = ir.StringAttr.get("private")
-                function.attributes["no_inline"] = function.attributes["noinline"] = (
-                    ir.UnitAttr.get()
-                )
+                for mark in ("no_inline", "noinline"):  # MLIR's spelling, and IREE's.
+                    function.attributes[mark] = ir.UnitAttr.get()
                 self._by_structure[key] = function
         function = self._by_structure[key]
         self.functions[value] = function.name.value
-        return list(func.CallOp(function, list(map(value_of, value.inputs))).results)
+        # IREE merges two arguments of a function if it sees any one call pass one value for both.
+        return list(func.CallOp(function, [apart(value_of(x)) for x in value.inputs]).results)
 
     def _branch(self, value: Instruction, flag: ir.Value, *inputs: ir.Value) -> list[ir.Value]:
         kinds = list(map(tensor_type, value.shape.parts))

@@ -75,8 +75,8 @@ class Number:
     __ge__ = _comparison("OGE", "sge", "uge")
     equals = _comparison("OEQ", "eq", "eq")
     differs = _comparison("UNE", "ne", "ne")
-    minimum = _binary("minimumf", "minsi", "minui")
-    maximum = _binary("maximumf", "maxsi", "maxui")
+    _lesser = _binary(None, "minsi", "minui")
+    _greater = _binary(None, "maxsi", "maxui")
 
     def __neg__(self) -> Number:
         return Number(arith.negf(self.value)) if self.is_float else 0 - self
@@ -125,6 +125,17 @@ class Number:
 
     def is_nan(self) -> Number:
         return Number(arith.cmpf(arith.CmpFPredicate.UNO, self.value, self.value))
+
+    def minimum(self, other: Operand) -> Number:
+        """NaN wins, which with `arith.minimumf` it would not on AMD chips."""
+        if not self.is_float:
+            return self._lesser(other)
+        return self.like(other).where((self < other) | self.is_nan(), self)
+
+    def maximum(self, other: Operand) -> Number:
+        if not self.is_float:
+            return self._greater(other)
+        return self.like(other).where((self > other) | self.is_nan(), self)
 
     def at_least(self, bound: Operand) -> Number:
         """Cheaper than `maximum` on floats: a NaN here stays, but one in the bound is ignored."""

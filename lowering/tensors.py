@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import flow, linalg, tensor
+from iree.compiler.dialects import flow, linalg, tensor, util
 
 from dotfuse.dialects.shape import Shape
 from dotfuse.lowering.types import storage_type, tensor_of
@@ -71,6 +71,11 @@ def block(value: ir.Value, starts: Sequence[int], lens: Sequence[int]) -> ir.Val
         return value
     kind = tensor_of(lens, value.type.element_type)
     return tensor.extract_slice(kind, value, [], [], [], starts, lens, [1] * len(lens))
+
+
+def apart(value: ir.Value) -> ir.Value:
+    """Hides where a value came from, until IREE has formed its dispatches."""
+    return util.optimization_barrier([value.type], [value])
 
 
 def bitcast(value: ir.Value, element: ir.Type) -> ir.Value:

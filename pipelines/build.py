@@ -8,7 +8,8 @@ Weights are only names until the last run.
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -21,9 +22,9 @@ from dotfuse.dialects.costs import byte_count, operation_count
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.lowering.tensors import nested_ops, parts_of
 from dotfuse.pipelines import spirv
-from dotfuse.pipelines.iree import command_line, iree_compile, write_module
+from dotfuse.pipelines.iree import IreeError, command_line, iree_compile, write_module
 from dotfuse.pipelines.iree_faults import avoid_faults
-from dotfuse.pipelines.iree_target import enable_wgmma, flags_for
+from dotfuse.pipelines.iree_target import SIMPLE_REDUCTIONS, enable_wgmma, flags_for
 from dotfuse.pipelines.lowered import Lowered, mlir_ops
 from dotfuse.pipelines.parameters import write_archive
 from dotfuse.pipelines.replay import add_replays
@@ -35,7 +36,6 @@ Progress: TypeAlias = Callable[[str], None]
 
 EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
 """More bytes of weights go beside the file, since IREE needs thrice their size to embed them."""
-_INLINE = "builtin.module(inline{default-pipeline=},symbol-dce)"
 _BYTECODE = "--emit-mlir-bytecode"
 
 
@@ -46,6 +46,7 @@ class Build:
         self.lowered, self.folder = lowered, folder
         self.commands: dict[str, str] = {}
         """By the file that it read, each command that has run."""
+        self._flags = flags_for(lowered.settings.device)
         self._has_variants = len(lowered.settings.devices) > 1
 
     def form_dispatches(self) -> Path:
@@ -54,10 +55,7 @@ class Build:
         source = write_module(assembly.module, self.folder / "module.mlirbc")
         formed = self.run(source, "flow-raw.mlirbc", "--compile-to=flow", _BYTECODE)
         with _editing(formed, flow := self.folder / "flow.mlirbc") as module:
-            portable = set(assembly.functions.values())
-            functions = _functions(module).items()
-            dispatched = {name: _open_up(op) for name, op in functions if name in portable}
-            PassManager.parse(_INLINE).run(module.operation)
+            dispatched = _inline(module, set(assembly.functions.values()))
             avoid_faults(module, self.lowered.settings.device)
             self.signature = _signature(self.lowered, dispatched)
             _reflect(module, "main", self.signature.reflection())
@@ -66,7 +64,16 @@ class Build:
         return flow
 
     def generate_code(self, source: Path, *flags: str) -> Path:
-        """Runs to the end of the hal phase."""
+        """Runs to the end of the hal phase, a second time if a simpler schedule may help."""
+        try:
+            return self._generate_code(source, flags)
+        except IreeError as error:
+            if "failed to distribute" not in error.log:
+                raise
+        self._flags += SIMPLE_REDUCTIONS
+        return self._generate_code(source, flags)
+
+    def _generate_code(self, source: Path, flags: Sequence[str]) -> Path:
         device = self.lowered.settings.device
         edits: dict[str, Callable[[ir.Module], None]] = {}
         if self._has_variants:
@@ -97,10 +104,9 @@ class Build:
             write_archive(path.with_suffix(WEIGHTS_SUFFIX), weights)
 
     def run(self, source: Path, output: str, *flags: str) -> Path:
-        settings = self.lowered.settings
-        flags = (*flags_for(settings.device), *flags)
+        flags = (*self._flags, *flags)
         self.commands[source.name] = command_line(source.name, flags, output)
-        return iree_compile(source, output, flags, settings.time_limit)
+        return iree_compile(source, output, flags, self.lowered.settings.time_limit)
 
 
 @contextmanager
@@ -133,17 +139,20 @@ def _functions(module: ir.Module) -> dict[str, ir.OpView]:
     return {op.attributes["sym_name"].value: op for op in found}
 
 
-def _open_up(function: ir.OpView) -> list[str]:
-    """Removes what kept a portable function's dispatches apart, and gives their names."""
-    del function.attributes["inlining_policy"]
-    names = []
-    for op in nested_ops(function):
-        if op.name == "flow.dispatch":
-            names.append(op.attributes["entry_points"][0].value[-1])
-        elif op.name == "util.optimization_barrier":
-            op.result.replace_all_uses_with(op.operands[0])
-            op.erase()
-    return names
+def _inline(module: ir.Module, portable: Collection[str]) -> dict[str, list[str]]:
+    """Removes all that kept dispatches apart. Gives those of each portable function."""
+    dispatched: dict[str, list[str]] = defaultdict(list)
+    for name, function in _functions(module).items():
+        if name in portable:
+            del function.attributes["inlining_policy"]
+        for op in nested_ops(function):
+            if op.name == "flow.dispatch":
+                dispatched[name].append(op.attributes["entry_points"][0].value[-1])
+            elif op.name == "util.optimization_barrier":
+                op.result.replace_all_uses_with(op.operands[0])
+                op.erase()
+    PassManager.parse("builtin.module(inline{default-pipeline=},symbol-dce)").run(module.operation)
+    return dispatched
 
 
 def _reflect(module: ir.Module, function: str, entries: Mapping[str, str]) -> None:

@@ -51,6 +51,8 @@ _TARGET_FLAGS = {
         "--iree-opt-generalize-matmul",
     ),
 }
+SIMPLE_REDUCTIONS = ["--iree-codegen-llvmgpu-use-reduction-vector-distribution=false"]
+"""For CUDA and ROCm, where IREE cannot spread some reductions of gathers over a subgroup."""
 
 
 def flags_for(device: Device) -> list[str]:

@@ -57,8 +57,13 @@ def assert_matches_reference(program, target, inputs=None, *, tolerance=None, **
     inputs = generate_inputs(program, inputs)
     executable = compile(program, target, **options)
     results = zip(executable.run(inputs), program.eval(inputs), strict=True)
+    faults = []
     for name, (got, want) in zip(program.get_output_names(), results, strict=True):
-        assert_close(got, want, tolerance, name)
+        try:
+            assert_close(got, want, tolerance, name)
+        except AssertionError as fault:
+            faults.append(str(fault))
+    assert not faults, "\n".join(faults)
     return executable
 
 

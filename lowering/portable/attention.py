@@ -56,10 +56,10 @@ def lower_attention(group: Group, attention: Instruction) -> Reader:
     if not op.zero_masked_rows or len(attention.inputs) < 4:
         return result
     bias = attention.inputs[3]
-    highest = fold(group, group.reader(bias), bias.shape.lens, [rank - 1], "max", -math.inf)
+    highest = fold(group.reader(bias), bias.shape.lens, [rank - 1], "max", -math.inf)
 
     def unless_masked(loops: Loops, index: Index) -> Number:
-        masked = Number(loops.load(highest, index[:-1])).equals(-math.inf)
+        masked = highest(loops, index[:-1]).equals(-math.inf)
         return result(loops, index).where(masked, 0)
 
     return unless_masked

@@ -112,7 +112,7 @@ def _operand(group: Group, value: Instruction) -> ir.Value:
         return bitcast(stored, native_type(dtype))
     with Loops(value.shape.lens) as loops:
         (widened,) = loops.collect([Held(stored, dtype)(loops, loops.index).value])
-    return group.apart(widened)
+    return group.unfused(widened)
 
 
 def has_matrix_instruction(device: Device, dtype: DType) -> bool:

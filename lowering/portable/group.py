@@ -12,7 +12,6 @@ from typing import TypeAlias
 
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import util
 
 from dotfuse.dialects.builtins import Literal
 from dotfuse.dialects.device import Device
@@ -25,7 +24,7 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.conversions import from_storage
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.portable.loops import START, Index, Loops, position_at
-from dotfuse.lowering.tensors import block, empty, location_of, reshape
+from dotfuse.lowering.tensors import apart, block, empty, location_of, reshape
 from dotfuse.lowering.types import storage_type
 
 Reader: TypeAlias = Callable[[Loops, Index], Number]
@@ -65,7 +64,7 @@ class Group:
     def operand(self, value: Instruction, dtype: DType | None = None) -> ir.Value:
         """Like `tensor`, for an op that reads it other than element by element."""
         dtype = dtype or value.shape.dtype
-        return self.part(value, dtype) or self.apart(self.tensor(value, dtype))
+        return self.part(value, dtype) or self.unfused(self.tensor(value, dtype))
 
     def part(self, value: Instruction, dtype: DType) -> ir.Value | None:
         """The value as a block of an existing tensor, which takes no copy, if it is one."""
@@ -84,14 +83,12 @@ class Group:
             found = block(found, [kept.start for kept in ranges], view.shape.lens)
         return found
 
-    def apart(self, computed: ir.Value) -> ir.Value:
+    def unfused(self, computed: ir.Value) -> ir.Value:
         """Keeps a tensor out of the dispatch that reads it, on Vulkan.
 
         There IREE would compute it into workgroup memory, and read it back with no barrier.
         """
-        if self.device.api != "vulkan":
-            return computed
-        return util.optimization_barrier([computed.type], [computed])
+        return apart(computed) if self.device.api == "vulkan" else computed
 
     def existing_tensor(self, value: Instruction, dtype: DType) -> ir.Value | None:
         held = self.readers.get(value)

@@ -18,6 +18,7 @@ from dotfuse.lowering.conversions import convert
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.portable.group import Group, Held, Reader, nearest_inside
 from dotfuse.lowering.portable.loops import Index, Loops
+from dotfuse.lowering.tensors import apart
 
 _LONGEST_FOLD, _PARTIAL_FOLD = 16384, 512
 _COMBINERS: dict[str, Callable[[Number, Number], Number]] = {
@@ -44,11 +45,7 @@ def for_summing(element: Number) -> Number:
 
 def sums_as(value: Instruction, sums: ir.Value) -> Reader:
     """Reads a tensor of accumulators as the value's own type. Floats keep their precision."""
-    dtype = value.shape.dtype
-    held = Held(sums, sum_dtype(dtype))
-    if dtype.is_float or dtype is held.dtype:
-        return held
-    return lambda loops, index: convert(held(loops, index), dtype)
+    return _as_type(value.shape.dtype, Held(sums, sum_dtype(value.shape.dtype)))
 
 
 def lower_reduce(group: Group, reduction: Instruction) -> Reader:
@@ -60,7 +57,7 @@ def lower_reduce(group: Group, reduction: Instruction) -> Reader:
         nothing = math.nan if op.kind == "mean" and dtype.is_float else identity_of(op.kind, dtype)
         return lambda loops, index: Number(scalar.constant(nothing, dtype))
     identity = identity_of(op.kind, dtype)
-    totals = sums_as(reduction, fold(group, group.reader(x), x.shape.lens, axes, op.kind, identity))
+    totals = _as_type(dtype, fold(group.reader(x), x.shape.lens, axes, op.kind, identity))
 
     def read(loops: Loops, index: Index) -> Number:
         total = totals(loops, _without(index, axes))
@@ -77,16 +74,16 @@ def lower_arg_extreme(group: Group, search: Instruction) -> Reader:
     assert isinstance(op, ArgExtreme)
     axis = x.shape.axis(op.axis)
     read, extreme = group.reader(x), op.name.removeprefix("arg")
-    extremes = fold(group, read, x.shape.lens, [axis], extreme, identity_of(extreme, x.shape.dtype))
+    extremes = fold(read, x.shape.lens, [axis], extreme, identity_of(extreme, x.shape.dtype))
     kind, missing = ("max", -1) if op.select_last_index else ("min", x.shape.lens[axis])
 
     def place_if_extreme(loops: Loops, index: Index) -> Number:
         element = for_summing(read(loops, index))
-        found = element.equals(Number(loops.load(extremes, _without(index, [axis]))))
+        found = element.equals(extremes(loops, _without(index, [axis])))
         found = found | element.is_nan() if element.is_float else found
         return loops.number_of(index[axis]).where(~found, missing)
 
-    places = Held(fold(group, place_if_extreme, x.shape.lens, [axis], kind, missing), DType.I32)
+    places = fold(place_if_extreme, x.shape.lens, [axis], kind, missing)
     return lambda loops, index: places(loops, _without(index, [axis])).to_integer(64)
 
 
@@ -101,8 +98,8 @@ def lower_pooling(group: Group, pooling: Instruction) -> Reader:
         window = zip(outputs, loops.index[rank:], axes, strict=True)
         under = (o * a.stride + tap * a.dilation + -a.before for o, tap, a in window)
         element = _read_or(nothing, loops, group.reader(x), (batch, *under, channel), x.shape.lens)
-        folded = loops.fold(element, range(rank, len(loops.lens)), nothing, _COMBINERS[kind])
-    totals = sums_as(pooling, folded)
+        folded = _combine(loops, element, range(rank, len(loops.lens)), kind, nothing)
+    totals = _as_type(x.shape.dtype, folded)
     if op.mode == "max":
         return totals
     divisors = op.divisors(x.shape)
@@ -125,8 +122,8 @@ def lower_pooling(group: Group, pooling: Instruction) -> Reader:
 
 
 def fold(
-    group: Group, read: Reader, lens: Sequence[int], axes: Sequence[int], kind: str, nothing: float
-) -> ir.Value:
+    read: Reader, lens: Sequence[int], axes: Sequence[int], kind: str, nothing: float
+) -> Reader:
     """A long reduction goes in stages: one thread would be slow, and its f32 sum inexact."""
     lens = list(lens)
     while math.prod(lens[axis] for axis in axes) > _LONGEST_FOLD:
@@ -137,10 +134,43 @@ def fold(
             *index, step = loops.index
             index[axis] = step if lens[axis] == 1 else index[axis] * part + step
             element = _read_or(nothing, loops, read, tuple(index), whole)
-            partial = loops.fold(element, [len(lens)], nothing, _COMBINERS[kind])
-        read = Held(group.apart(partial), _dtype_of(element))
+            read = _combine(loops, element, [len(lens)], kind, nothing, apart)
     with Loops(lens) as loops:
-        return loops.fold(for_summing(read(loops, loops.index)), axes, nothing, _COMBINERS[kind])
+        return _combine(loops, for_summing(read(loops, loops.index)), axes, kind, nothing)
+
+
+def _combine(
+    loops: Loops,
+    element: Number,
+    reduced: Sequence[int],
+    kind: str,
+    nothing: float,
+    finish: Callable[[ir.Value], ir.Value] = lambda totals: totals,
+) -> Reader:
+    """Floats are compared as integers of the same order, since a GPU's own extremes drop NaN."""
+    floats = element.element if element.is_float and kind in ("max", "min") else None
+    if floats is not None:
+        lowest, highest = _dtype_of(element.bits()).limits
+        infinity = 0x7F8 << 20 if element.width == 32 else 0x7FF << 52
+        nothing, winner = (~infinity, highest) if kind == "max" else (infinity, lowest)
+        element = _in_order(element.bits()).where(element.is_nan(), winner)
+    folded = loops.fold(element, reduced, nothing, _COMBINERS[kind])
+    with loops.outside:
+        totals = Held(finish(folded), _dtype_of(element))
+    if floats is None:
+        return totals
+    return lambda loops, index: _in_order(totals(loops, index)).bitcast(floats)
+
+
+def _in_order(bits: Number) -> Number:
+    """Between the bits of floats and integers that sort as they do, in either direction."""
+    return bits.where(bits < 0, bits ^ (1 << bits.width - 1) - 1)
+
+
+def _as_type(dtype: DType, totals: Reader) -> Reader:
+    if dtype.is_float or dtype is sum_dtype(dtype):
+        return totals
+    return lambda loops, index: convert(totals(loops, index), dtype)
 
 
 def _read_or(

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import util
 
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.instruction import Instruction
@@ -19,7 +18,7 @@ from dotfuse.lowering.number import Number, splat
 from dotfuse.lowering.portable.group import Group, Held, Reader, row_number
 from dotfuse.lowering.portable.loops import Index, Loops, Position, position_at
 from dotfuse.lowering.portable.reductions import for_summing, sum_dtype, sums_as
-from dotfuse.lowering.tensors import empty, filled, lens_of
+from dotfuse.lowering.tensors import apart, empty, filled, lens_of
 from dotfuse.lowering.types import storage_type
 
 _NO_INDEX = 2**31 - 1
@@ -39,7 +38,7 @@ def lower_scan(group: Group, scan: Instruction) -> Reader:
     start = filled(lens[:axis] + lens[axis + 1 :], splat(0, element))
     sums, _ = _linalg_ext(
         "scan",
-        [group.apart(terms[0])],
+        terms,
         [empty(lens, element), start],
         lambda total, term: (Number(total) + Number(term)).value,
         dimension=_i64(axis),
@@ -97,8 +96,8 @@ def lower_scatter(group: Group, scatter: Instruction) -> Reader:
 
     (result,) = _linalg_ext(
         "scatter",
-        [group.operand(updates, held), group.apart(rows[0])],
-        [group.apart(_own_copy(group.operand(data, held)))],
+        [group.operand(updates, held), *rows],
+        [apart(_own_copy(group.operand(data, held)))],
         combine,
         dimension_map=ir.DenseI64ArrayAttr.get([0]),
         unique_indices=ir.BoolAttr.get(False),
@@ -111,8 +110,7 @@ def _own_copy(source: ir.Value) -> ir.Value:
 
     IREE makes its own copies of other values, but lets two such ops share one that is a broadcast.
     """
-    zero = scalar.constant(0, DType.I32)
-    hidden = Number(util.optimization_barrier([zero.type], [zero]))
+    hidden = Number(apart(scalar.constant(0, DType.I32)))
     with Loops(lens_of(source)) as loops:
         element = Number(loops.load(source, loops.index))
         return loops.collect([element.where(hidden.differs(0), 0).value])[0]
@@ -125,11 +123,14 @@ def _linalg_ext(
     body: Callable[[ir.Value, ir.Value], ir.Value],
     **attributes: Any,
 ) -> list[ir.Value]:
-    """An op whose region takes two elements of its first input. The dialect has no bindings."""
+    """An op whose region takes two elements of its first input. The dialect has no bindings.
+
+    What computes the inputs is kept out of its dispatch, where GPU pipelines fail on it.
+    """
     op = ir.Operation.create(
         f"iree_linalg_ext.{name}",
         results=[output.type for output in outputs],
-        operands=[*inputs, *outputs],
+        operands=[*map(apart, inputs), *outputs],
         attributes=attributes,
         regions=1,
     )

@@ -16,10 +16,10 @@ from dotfuse.lowering.tensors import reshape
 from dotfuse.lowering.types import storage_type, tensor_of, tensor_type
 
 _MAX_RANK = 6
-_ON_INTEGERS = {"add": "add", "sub": "sub", "max": "maximum", "min": "minimum", "abs": "abs"}
+_ON_BOTH = {"add": "add", "sub": "sub", "abs": "abs"}
 _NAMES = {
-    DType.I32: _ON_INTEGERS,
-    DType.F32: _ON_INTEGERS | {name: name for name in ("mul", "ceil", "floor", "rsqrt")},
+    DType.I32: _ON_BOTH | {"max": "maximum", "min": "minimum"},  # On floats, GPUs would drop NaN.
+    DType.F32: _ON_BOTH | {name: name for name in ("mul", "ceil", "floor", "rsqrt")},
 }
 
 

@@ -22,6 +22,9 @@ def faults():
     cases.add("-inf maximum", build("reduce_max", given(np.full(8, -np.inf, "f4")), axes=[0]))
     cases.add("f16 sums", build("reduce_sum", given(np.full((2, 4096), 0.75, "f2")), axes=[1]))
     cases.add("one-lane division", build("div", *(cases.random("u32", 400) for _ in "ab")))
+    rows, a, b = given(np.int32([0, 0, 1])), cases.random("i64", 3), cases.random("i64", 3)
+    for data, updates in ((a, b), (b, b)):
+        cases.add("shared function", build("scatter", data, rows, updates, reduction="add"))
     for dtype in ("f32", "bf16", "f64", "bool"):
         turned = build.literal(df.generate_argument(df.Shape(dtype, (4, 4))).T)
         cases.add(f"strided {dtype} weights", build("max", cases.random(dtype, 4, 4), turned))

@@ -130,6 +130,14 @@ def reductions(cases):
     long = build("abs", cases.random("f32", 3, 100_003))
     cases.add("long sum", build("reduce_sum", long, axes=[0, 1]))
     cases.add("long argmax", build("argmax", long, axis=1))
+    x, rows = cases.random("f32", 9, 512), cases.given(np.array([3, 0, 8]))
+    moved = (
+        build("pad", x, pads=[1, 3, 0, 61]),
+        build("gather", x, rows),
+        build("concat", x, x, axis=1),
+    )
+    for value in moved:
+        cases.add(f"sum of a {value.name}", build("reduce_sum", value, axes=[1]))
     cases.add("softmax", build("softmax", cases.random("f16", 5, 70), axis=1))
     cases.add("layernorm", build("layernorm", cases.random("f32", 2, 5, 384)))
 
