@@ -10,15 +10,17 @@ from iree.compiler import ir
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.networks import Attention
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.lowering import scalar
 from dotfuse.lowering.number import Number, splat
 from dotfuse.lowering.portable.contractions import contracted, has_matrix_instruction
-from dotfuse.lowering.portable.group import Group, Held, Reader, nearest_inside, stored
+from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred, nearest_inside, stored
 from dotfuse.lowering.portable.loops import Index, Loops
 from dotfuse.lowering.portable.reductions import fold
-from dotfuse.lowering.tensors import bitcast, block, empty
-from dotfuse.lowering.types import native_type, storage_type
+from dotfuse.lowering.tensors import apart, block, empty, lens_of
+from dotfuse.lowering.types import native_type
 
 _TILE = 32
 """IREE uses no matrix instruction unless the lengths are multiples of 16; 32 suits all."""
@@ -28,48 +30,92 @@ _LOWEST_BIAS = -2e38
 
 def is_one_op(value: Instruction, device: Device) -> bool:
     """Otherwise attention expands into two dots and a softmax."""
-    if not isinstance(value.op, Attention) or value.shape.dtype.size == 1:
+    if not isinstance(value.op, Attention) or device.api != "rocm":
         return False
     queries, keys, values = (x.shape for x in value.inputs[:3])
     fits = queries.lens[-1] % 16 == values.lens[-1] % 16 == 0 and queries.lens[-2] >= 16
     is_empty = 0 in queries.lens + keys.lens + values.lens
-    return fits and not is_empty and has_matrix_instruction(device, value.shape.dtype)
+    return fits and not is_empty and value.shape.dtype in (DType.F16, DType.BF16, DType.F32)
 
 
 def lower_attention(group: Group, attention: Instruction) -> Reader:
-    op, rank, dtype = attention.op, attention.shape.rank, attention.shape.dtype
+    op, rank = attention.op, attention.shape.rank
     assert isinstance(op, Attention)
-    (*batch, rows, columns), keys = attention.shape.lens, attention.inputs[1].shape.lens[-2]
-    if rows % 16 == keys % 16 == 0:
+    rows, keys = (x.shape.lens[-2] for x in attention.inputs[:2])
+    zeroes_rows = op.zero_masked_rows and len(attention.inputs) == 4
+    if rows % 16 == keys % 16 == 0 or not has_matrix_instruction(
+        group.device, attention.shape.dtype
+    ):
         operands = [contracted(group, x) for x in attention.inputs[:3]]
-        by_row = Held(_attend(group, attention, operands, DType.F32, rows, keys), DType.F32)
+        sums = _attend(group, attention, operands, rows, keys)
+        group.readers[attention] = _by_row(Held(sums, DType.F32), range(rank))
     else:
-        lengths = [-(-length // _TILE) * _TILE for length in (rows, keys)]
-        padded = _padded(group, attention.inputs[:3], [lengths[0], lengths[1], lengths[1]])
-        whole = _attend(group, attention, [(x, list(range(rank))) for x in padded], dtype, *lengths)
-        real = block(whole, [0] * rank, [rows, *batch, columns])
-        by_row = Held(bitcast(real, storage_type(dtype)), dtype)
-
-    def result(loops: Loops, index: Index) -> Number:
-        return by_row(loops, (index[-2], *index[:-2], index[-1]))
-
-    if not op.zero_masked_rows or len(attention.inputs) < 4:
+        _attend_padded(group, attention, with_epilogue=not zeroes_rows)
+    result = group.readers[attention]
+    if not zeroes_rows:
         return result
     bias = attention.inputs[3]
     highest = fold(group.reader(bias), bias.shape.lens, [rank - 1], "max", -math.inf)
 
     def unless_masked(loops: Loops, index: Index) -> Number:
-        masked = highest(loops, index[:-1]).equals(-math.inf)
-        return result(loops, index).where(masked, 0)
+        return result(loops, index).where(highest(loops, index[:-1]).equals(-math.inf), 0)
 
     return unless_masked
+
+
+def _attend_padded(group: Group, attention: Instruction, with_epilogue: bool) -> None:
+    """The epilogue runs on the padded rows too, since IREE fuses nothing across their removal."""
+    (*batch, rows, columns), rank = attention.shape.lens, attention.shape.rank
+    lengths = [-(-x.shape.lens[-2] // _TILE) * _TILE for x in attention.inputs[:3]]
+    padded = [(x, list(range(rank))) for x in _padded(group, attention.inputs[:3], lengths)]
+    sums = _attend(group, attention, padded, lengths[0], lengths[1])
+    group.readers[attention] = _by_row(Held(sums, DType.F32), range(rank))
+    end, axes = _epilogue_end(attention) if with_epilogue else (attention, list(range(rank)))
+    with Loops(lens_of(sums)) as loops:
+        row, *outer, column = loops.index
+        element = group.read(loops, end, tuple((*outer, row, column)[axis] for axis in axes))
+        (whole,) = loops.collect([stored(loops, element, end.shape.dtype)])
+    real = block(apart(whole), [0] * rank, [rows, *batch, columns])
+    group.readers[end] = _by_row(Held(real, end.shape.dtype), axes)
+
+
+def _epilogue_end(attention: Instruction) -> tuple[Instruction, list[int]]:
+    """The last value that treats all rows alike, and attention's axis for each of its own."""
+    end, axes = attention, list(range(attention.shape.rank))
+
+    def suits(x: Instruction) -> bool:
+        if not isinstance(x.op, MultiBroadcast):
+            return x is end
+        source = x.inputs[0]
+        lens = (1,) * (len(axes) - source.shape.rank) + source.shape.lens
+        if isinstance(source.op, Reshape) and is_deferred(source):
+            source = source.inputs[0]
+        return not source.inputs and lens[axes.index(len(axes) - 2)] == 1
+
+    while end.user_count == 1:
+        (user,) = end.users
+        if isinstance(user.op, Transpose):
+            axes = [axes[axis] for axis in user.op.permutation]
+        elif not (isinstance(user.op, Elementwise) and all(map(suits, user.inputs))):
+            break
+        end = user
+    return end, axes
+
+
+def _by_row(held: Held, axes: Sequence[int]) -> Reader:
+    """Reads a tensor whose first axis is attention's rows, as a value with those of its axes."""
+
+    def read(loops: Loops, index: Index) -> Number:
+        *outer, row, column = (index[axes.index(axis)] for axis in range(len(axes)))
+        return held(loops, (row, *outer, column))
+
+    return read
 
 
 def _attend(
     group: Group,
     attention: Instruction,
     operands: list[tuple[ir.Value, list[int]]],
-    dtype: DType,
     rows: int,
     keys: int,
 ) -> ir.Value:
@@ -87,9 +133,7 @@ def _attend(
     indexed.append((splat(1, operands[0][0].type.element_type), []))
     if (mask := _mask(group, attention, [*batch_lens, rows, keys])) is not None:
         indexed.append((mask, [*batch, row, key]))
-    indexed.append(
-        (output := empty([rows, *batch_lens, columns], native_type(dtype)), [row, *batch, column])
-    )
+    indexed.append((output := empty([rows, *batch_lens, columns], single), [row, *batch, column]))
     maps = [ir.AffineMapAttr.get(ir.AffineMap.get(rank + 2, 0, index)) for _, index in indexed]
     fused = ir.Operation.create(
         "iree_linalg_ext.attention",

@@ -31,11 +31,9 @@ def inspect_assembly(program, arch, folder):
     records = build.signature.specializations[0].mlir_ops
     assembly = "".join(path.read_text() for path in folder.glob("asm/*.rocmasm"))
     kernels = dict(re.findall(r"^(mlir_\w+):(.*?)\.end_amdhsa_kernel", assembly, re.M | re.S))
-    faults = [
-        f"{name} spills registers"
-        for name, code in kernels.items()
-        if int(re.findall(r"\.amdhsa_private_segment_fixed_size (\d+)", code)[0])
-    ]
+    spills = re.findall(r"\.name: +(mlir_\w+).*?\.vgpr_spill_count: +(\d+)", assembly, re.S)
+    assert len(spills) == len(kernels)
+    faults = [f"{name} spills {count} registers" for name, count in spills if int(count)]
     operands = {shape.operand for shape in ARCHITECTURES[arch].matrix_shapes}
     distinct = {
         structure_key(op.modules[0]): (op, record)

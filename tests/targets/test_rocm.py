@@ -61,9 +61,11 @@ def test_the_same_mlir_is_right_on_a_cpu(dtype):
 def test_attention_of_any_length_uses_matrix_instructions(tmp_path):
     cases = Cases()
     heads = (cases.build.transpose(cases.random("bf16", 77, 2, 64), [1, 0, 2]) for _ in "qkv")
-    cases.add("77", cases.build.transpose(cases.build("attention", *heads), [1, 0, 2]))
+    mixed = cases.build.transpose(cases.build("attention", *heads), [1, 0, 2])
+    cases.add("77", cases.build.elementwise("mul", mixed, cases.random("bf16", 2, 64)))
     report = inspect_assembly(cases.program, "gfx942", tmp_path)
     assert (report.faults, report.dispatches) == ([], 2)
+    check_on_cpu(cases)
 
 
 def test_its_attention_keeps_the_meaning_of_masks():
