@@ -84,7 +84,7 @@ def test_byte_products_do_not_saturate():
 
 def test_winograd():
     cases = Cases()
-    add_convolution(cases, "f32", (2, 27, 30, 19), (21, 19, 3, 3), padding=[1, 0, 2, 1])
+    add_convolution(cases, "f32", (3, 27, 30, 19), (21, 19, 3, 3), padding=[1, 0, 2, 1])
     add_convolution(cases, "f32", (1, 15, 15, 32), (48, 32, 3, 3))
     assert_scheduled(cases, "cpu")
     lowered = df.lower(cases.program, "cpu", arch="x86-64-v3").mlir
