@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from dotfuse.dialects.errors import UnsupportedError
+from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.operator import Operator
 
 Lowering: TypeAlias = Callable[..., Any]
@@ -20,6 +20,8 @@ def register_lowering(operator: type[Operator]) -> Callable[[_Function], _Functi
     operator the inputs are scalars or 1-D vectors in their register types, and it may use arith
     and math ops. For any other they are tensors, and it returns a list if the result is a tuple.
     """
+    if operator.__module__.startswith("dotfuse."):
+        raise InputError(f"{operator.__name__} is built in; register a lowering for your own class")
 
     def register(lower: _Function) -> _Function:
         _LOWERINGS[operator] = lower

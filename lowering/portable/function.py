@@ -66,16 +66,7 @@ class _Body:
         self.group, self.module = group, module
         self.tuples: dict[Instruction, list[Reader]] = {}
         self.reduces = any(isinstance(found.op, Reduce | ArgExtreme | Pooling) for found in module)
-        # IREE makes one dispatch of separate ops only if they form a plain chain.
-        chained = Parameter | Literal | Return | Contraction | MultiBroadcast | Reshape | Transpose
-        self.is_chain = (
-            len(module.results) == 1
-            and all(
-                found.user_count == 1 if isinstance(found.op, Elementwise) else True
-                for found in module
-            )
-            and all(isinstance(found.op, chained | Elementwise) for found in module)
-        )
+        self.is_chain = _is_chain(module)
 
     def emit(self) -> None:
         for value in self.module:
@@ -117,6 +108,15 @@ class _Body:
             source = group.operand(x) if self.reduces else group.part(x, dtype) or group.tensor(x)
             held = Held(source, dtype)
         return Held(reshape(held.tensor, value.shape.lens), held.dtype)
+
+
+def _is_chain(module: Module) -> bool:
+    """Whether IREE would make one dispatch of it even if each instruction were a separate op."""
+    plain = Parameter | Literal | Return | Contraction | MultiBroadcast | Reshape | Transpose
+    return len(module.results) == 1 and all(
+        x.user_count == 1 if isinstance(x.op, Elementwise) else isinstance(x.op, plain)
+        for x in module
+    )
 
 
 def _simplified(module: Module, device: Device) -> Module:

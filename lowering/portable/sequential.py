@@ -65,9 +65,10 @@ def lower_topk(group: Group, topk: Instruction) -> list[Reader]:
         filled(lens, splat(last, storage_type(dtype))),
         filled(lens, splat(_NO_INDEX, storage_type(DType.I32))),
     ]
-    _, found = _linalg_ext(
+    values, found = _linalg_ext(
         "topk", [group.operand(x, dtype)], outputs, precedes, dimension=_i64(axis)
     )
+    apart(values)  # Unused, they would be kept on the stack or in workgroup memory, and not fit.
     places, source = Held(found, DType.I32), Held(group.operand(x), x.shape.dtype)
     return [
         lambda loops, index: source(loops, _with(index, axis, position_at(places(loops, index)))),

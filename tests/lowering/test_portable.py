@@ -155,6 +155,9 @@ def ordering(cases):
     cases.add("scan", build("prefix_scan_sum", x, axis=1))
     cases.add("backwards", build("prefix_scan_sum", x, axis=0, exclusive=True, reverse=True))
     cases.add("vector", build("prefix_scan_sum", cases.random("i64", 9), exclusive=True))
+    for twin in (cases.random("f32", 6, 40), x):  # Alike, so IREE may share what they start from.
+        cases.add("twin topk", build("topk", twin, k=3, axis=1))
+        cases.add("twin scan", build("prefix_scan_sum", twin, axis=1, exclusive=True))
 
 
 def scatters(cases):
@@ -223,6 +226,13 @@ FAMILIES = [
 def test_matches_the_reference(family, target):
     family(cases := Cases())
     cases.check(target, portable=True)
+
+
+@pytest.mark.parametrize("arch", ["x86-64-v3", "plain"])
+def test_a_long_sort_fits(arch):
+    cases = Cases()
+    cases.add("sort", cases.build("topk", cases.random("f32", 4, 20_000), k=20_000, axis=1))
+    assert compile(cases.program, arch=arch).get_output_shapes()[1] == Shape("i64", (4, 20_000))
 
 
 @pytest.mark.slow

@@ -145,6 +145,8 @@ def test_a_missing_or_wrong_lowering_is_refused():
         def infer(self, x):
             return x
 
+    with pytest.raises(df.InputError, match="built in"):
+        df.register_lowering(type(df.make_op("dot")))
     for name, message in [("test_bare", "register_lowering"), ("test_whole[how=nothing]", "must")]:
         with pytest.raises(df.UnsupportedError, match=message):
             df.lower(df.parse_text(TEXT.replace("d = relu", f"d = {name}")), "cpu")
