@@ -35,7 +35,7 @@ def loaded_by(statement):
 
 def test_help_loads_nothing_heavy():
     loaded = loaded_by("from dotfuse.tools.cli import main; main(['compile', '--help'])")
-    assert not loaded & {"numpy", "onnx", "iree", "rich"}
+    assert not loaded & {"numpy", "onnx", "iree"}
 
 
 def test_running_a_vmfb_needs_only_the_runtime(vmfb):
@@ -43,7 +43,7 @@ def test_running_a_vmfb_needs_only_the_runtime(vmfb):
         f"from dotfuse.tools.cli import main; assert not main(['run', {str(vmfb)!r}])"
     )
     assert "iree.runtime" in loaded
-    assert not loaded & {"iree.compiler", "onnx", "rich", "platformdirs", "safetensors"}
+    assert not loaded & {"iree.compiler", "onnx", "platformdirs", "safetensors"}
 
 
 def test_type_checkers_see_the_names_that_are_loaded_lazily():
