@@ -7,8 +7,10 @@ import re
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Device
+from dotfuse.lowering.kernels.emitter import is_emulated
 from dotfuse.lowering.kernels.gpu.units.cooperative import BF16_MATRICES
 from dotfuse.lowering.tensors import nested_ops
+from dotfuse.pipelines.iree import IreeError
 
 _ACCESSES = {
     "spirv.Load": "memory_access",
@@ -23,7 +25,10 @@ def correct(module: ir.Module, device: Device) -> None:
     for shader in (op for op in nested_ops(module) if op.name == "spirv.module"):
         # IREE declares the oldest version that has its instructions, yet follows newer rules.
         needs = re.sub(r"v1\.\d", "v1.6", str(shader.attributes["vce_triple"]))
+        if not is_emulated(device):  # A CPU divides exactly, and may not fuse an fma.
+            _round_quotients(nested_ops(shader))
         ops = nested_ops(shader)
+        _check_branches(ops)
         _correct_integers(ops)
         _keep_float_order(ops)
         _allow_reading_back(ops)
@@ -39,6 +44,13 @@ def correct(module: ir.Module, device: Device) -> None:
             needs = needs.replace("[", "[SignedZeroInfNanPreserve, ", 1)
             _preserve_special_values(ops, widths)
         shader.attributes["vce_triple"] = ir.Attribute.parse(needs)
+
+
+def _check_branches(ops: list[ir.Operation]) -> None:
+    """MLIR can merge the arms of a branch, and then serializes only the first one's operands."""
+    for op in ops:
+        if op.name == "spirv.BranchConditional" and op.successors[0] == op.successors[1]:
+            raise IreeError("IREE merged the two arms of a branch, which it would then confuse")
 
 
 def _correct_integers(ops: list[ir.Operation]) -> None:
@@ -65,19 +77,41 @@ def _keep_float_order(ops: list[ir.Operation]) -> None:
 
 def _allow_reading_back(ops: list[ir.Operation]) -> None:
     """Beside a read-only buffer, NVIDIA's driver misses a shader's own writes to another one."""
-    buffers = {op.attributes["sym_name"].value: op for op in ops if "binding" in op.attributes}
-    read = (_buffer_of(op.operands[0]) for op in ops if op.name == "spirv.Load")
-    if any(name in buffers and "non_writable" not in buffers[name].attributes for name in read):
-        for buffer in buffers.values():
-            if "non_writable" in buffer.attributes:
-                del buffer.attributes["non_writable"]
+    read_only = {
+        op.attributes["sym_name"].value: op for op in ops if "non_writable" in op.attributes
+    }
+    pointers = (op.operands[0] for op in ops if op.name == "spirv.Load")
+    if any("StorageBuffer>" in str(p.type) and _variable_of(p) not in read_only for p in pointers):
+        for variable in read_only.values():
+            del variable.attributes["non_writable"]
 
 
-def _buffer_of(pointer: ir.Value) -> str | None:
-    source = pointer.owner
-    while source.name.endswith("AccessChain"):
-        source = source.operands[0].owner
-    return source.attributes["variable"].value if source.name == "spirv.mlir.addressof" else None
+def _variable_of(pointer: ir.Value) -> str | None:
+    """The global that a pointer is known to point into."""
+    while isinstance(pointer, ir.OpResult) and pointer.owner.name.endswith("AccessChain"):
+        pointer = pointer.owner.operands[0]
+    is_global = isinstance(pointer, ir.OpResult) and pointer.owner.name == "spirv.mlir.addressof"
+    return pointer.owner.attributes["variable"].value if is_global else None
+
+
+def _round_quotients(ops: list[ir.Operation]) -> None:
+    """A GPU's f32 division may be 2.5 ulps off, which moves ties. One Newton step corrects it."""
+    for op in ops:
+        if op.name == "spirv.FDiv" and "f32" in str(kind := op.result.type):
+            dividend, divisor = op.operands
+            flags = ir.Type.parse(str(kind).replace("f32", "i1"))
+            with ir.InsertionPoint(op):
+                rough = _emit("FDiv", kind, dividend, divisor)
+                rest = _emit("GL.Fma", kind, _emit("FNegate", kind, rough), divisor, dividend)
+                exact = _emit("FAdd", kind, rough, _emit("FDiv", kind, rest, divisor))
+                # At an infinity the step gives NaN, and at a zero it may lose the sign.
+                moved = _emit("FOrdNotEqual", flags, exact, rough)
+                op.result.replace_all_uses_with(_emit("Select", kind, moved, exact, rough))
+            op.erase()
+
+
+def _emit(name: str, kind: ir.Type, *operands: ir.Value) -> ir.Value:
+    return ir.Operation.create(f"spirv.{name}", [kind], list(operands)).result
 
 
 def _retype_matrices(ops: list[ir.Operation]) -> None:

@@ -64,12 +64,13 @@ class Reduce(Operator):
         if self.kind != "mean":
             return total
         count = math.prod(x.shape[axis] for axis in self.axes)
-        total = np.asarray(total)
-        return total / count if total.dtype.kind == "f" else _truncated_quotient(total, count)
+        if wide.dtype.kind == "f":
+            return total / count
+        return _truncated_quotient(np.asarray(total).astype(x.dtype), count)
 
 
 def _truncated_quotient(total: Array, count: int) -> Array:
-    wide = total.astype(np.uint64 if total.dtype.kind == "u" else np.int64)
+    wide = total.astype(np.uint64 if total.dtype == np.uint64 else np.int64)
     return numerics.divide(wide, np.asarray(count, wide.dtype))
 
 

@@ -7,6 +7,7 @@ only index arithmetic, and coordinates with lanes give vector code wherever memo
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
@@ -181,24 +182,20 @@ class Elements:
             return self.by_lane(concat, at)
         kind = vectors.with_lanes(register_type(concat.shape.dtype), lanes)
 
-        def among(parts: Sequence[Instruction], index: Index) -> list[ir.Value]:
-            if len(parts) == 1:
-                inside = index.confined(parts[0].shape.lens[axis])
-                return [
-                    vectors.spread(
-                        self.value(parts[0], (*at[:axis], inside, *at[axis + 1 :])), lanes
-                    )
-                ]
-            first, second = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-            boundary = sum(part.shape.lens[axis] for part in first)
-            return self.kernel.choose(
-                guards(index, boundary),
-                [kind],
-                lambda: among(first, index),
-                lambda: among(second, index - boundary),
-            )
+        def within(part: Instruction, index: Index) -> list[ir.Value]:
+            inside = index.confined(part.shape.lens[axis])
+            return [vectors.spread(self.value(part, (*at[:axis], inside, *at[axis + 1 :])), lanes)]
 
-        return among(parts, at[axis])[0]
+        # Each branch has one arm: MLIR merges two that are alike, into SPIR-V that takes only one.
+        chosen, index = [vectors.zeros(kind)], at[axis]
+        for part in parts:
+            if index.high >= 0 and index.low < part.shape.lens[axis]:
+                conditions = guards(index, part.shape.lens[axis])
+                chosen = self.kernel.choose(
+                    conditions, [kind], partial(within, part, index), chosen.copy
+                )
+            index -= part.shape.lens[axis]
+        return chosen[0]
 
     def _gather(self, gather: Instruction, axis: int, at: Coordinates) -> ir.Value:
         data, indices = gather.inputs

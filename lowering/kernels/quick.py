@@ -23,8 +23,8 @@ _CONTINUOUS = {
     *("exp", "erf", "tanh", "sigmoid", "recip", "convert", "reduce_sum", "reduce_mean"),
     *("transpose", "reshape", "multibroadcast", "slice"),
 }
-# log2(erfc(t)) / t on [0, 4], fitted so that erf is within 7e-7.
-_LOG_ERFC = [-1.627904, -0.9184308, -0.14879905, 0.029679695, -0.0029646448]
+# log2(erfc(t)) / t on [0, 4]. erf is within 1e-6, and far closer in the tail that GELU cancels.
+_LOG_ERFC = [-1.6279225, -0.91807401, -0.15020433, 0.031716672, -0.0041713435, 0.00024696761]
 
 
 def tolerant_values(module: Module) -> set[Instruction]:

@@ -60,6 +60,23 @@ def test_functions_that_end_in_f16_are_right_to_the_last_place(target):
         np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=2**-10, atol=2**-24)
 
 
+def test_quotients_are_rounded_correctly(target):
+    cases = Cases()
+    a, b = cases.random("f32", 4096), cases.random("f32", 4096)
+    cases.add("random", cases.build("div", a, b))
+    cases.check(target, tolerance=0)
+
+
+def test_the_tail_of_gelu_keeps_its_digits(target):
+    cases = Cases()
+    cases.add("gelu", cases.build("gelu", cases.given(np.linspace(-4, 0, 512, dtype=np.float16))))
+    (got,), (want,) = (
+        compile(cases.program, target).run(cases.inputs),
+        cases.program.eval(cases.inputs),
+    )
+    np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=2**-10, atol=2**-21)
+
+
 def test_pooling_and_movement(target):
     cases = Cases()
     build, image = cases.build, cases.random("f16", 2, 8, 11, 10)
@@ -68,6 +85,7 @@ def test_pooling_and_movement(target):
     cases.add("average", build("pooling", image, mode="average", ceil_mode=True, **window))
     parts = [cases.random("f32", 3, n) for n in (4, 8, 4, 5)]
     cases.add("aligned concat", build("concat", *parts[:3], axis=1))
+    cases.add("like parts", build("concat", *(cases.random("f32", 1, 2) for _ in range(4))))
     cases.add("ragged concat", build("concat", *parts[1:], build("exp", parts[0]), axis=1))
     cases.add(
         "pad", build("pad", build("reverse", parts[1], axes=[1]), pads=[1, 3, 0, 1], value=2.5)

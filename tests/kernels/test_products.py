@@ -69,6 +69,14 @@ def test_awkward_shapes(target, dtype, add):
     assert_scheduled(cases, target)
 
 
+def test_plain_integer_products_wrap(target):
+    cases = Cases()
+    for dtype in ("i8", "u16") if target == "cpu" else ("i8", "u16", "i4"):
+        product = cases.build("dot", cases.random(dtype, 5, 20), cases.random(dtype, 20, 8))
+        cases.add(dtype, cases.build("mul", product, cases.random(dtype, 5, 8)))
+    assert_scheduled(cases, target)
+
+
 def test_four_bit_weights_stay_packed(target):
     cases = Cases()
     build = cases.build

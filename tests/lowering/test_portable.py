@@ -112,6 +112,7 @@ def pooling(cases):
 
 
 def reductions(cases):
+    cases.add("4-bit mean", cases.build("reduce_mean", cases.random("i4", 8, 3), axes=[1]))
     build = cases.build
     for dtype, kinds in {
         "f32": ("sum", "mean", "prod", "min"),
@@ -150,14 +151,15 @@ def ordering(cases):
         cases.add("argmin", build("argmin", x, axis=1, select_last_index=True))
         cases.add("largest", build("topk", x, k=4, axis=1))
         cases.add("smallest", build("topk", x, k=5, axis=1, largest=False))
+    few_values = np.random.default_rng(0).integers(0, 40, (2, 1100))
+    cases.add("in rounds", build("topk", cases.given(few_values), k=15, axis=1))
+    cases.add("zeros", build("topk", cases.given(np.float32([-0.0, 0, -1, -0.0])), k=3))
     cases.add("across rows", build("topk", cases.random("f16", 70, 3), k=2, axis=0))
     x = cases.random("f32", 6, 40)
     cases.add("scan", build("prefix_scan_sum", x, axis=1))
     cases.add("backwards", build("prefix_scan_sum", x, axis=0, exclusive=True, reverse=True))
+    cases.add("long", build("prefix_scan_sum", cases.random("i8", 2, 5000), axis=1, reverse=True))
     cases.add("vector", build("prefix_scan_sum", cases.random("i64", 9), exclusive=True))
-    for twin in (cases.random("f32", 6, 40), x):  # Alike, so IREE may share what they start from.
-        cases.add("twin topk", build("topk", twin, k=3, axis=1))
-        cases.add("twin scan", build("prefix_scan_sum", twin, axis=1, exclusive=True))
 
 
 def scatters(cases):

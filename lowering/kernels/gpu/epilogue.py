@@ -103,6 +103,8 @@ def _write_scratch(unit: Unit, tile: Tile, thread: Index, skipped: int, to: Dest
             line, number = divmod(slot.confined(total), per_line)
             slices = [read(line + k * lines, number * lanes) for k in range(tiling.groups_k)]
             value = reduce(partial(to.elements.apply, "add", dtype), slices)
+            if dtype.is_integer:  # A plain dot of narrow integers wraps.
+                value = to.elements.convert(value, dtype, to.root.shape.dtype)
             band, row = divmod(line, band_lines)
             column = number * lanes + lane_index(lanes)
             conditions, stores = to.stores(band * tiling.group_m + row + skipped, column, value)
