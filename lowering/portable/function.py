@@ -26,7 +26,7 @@ from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.dialects.shape import Shape
 from dotfuse.lowering import registry
-from dotfuse.lowering.portable import attention, contractions, reductions, sequential, tosa
+from dotfuse.lowering.portable import attention, contractions, reductions, scan, scatter, topk, tosa
 from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred
 from dotfuse.lowering.tensors import empty_like, location_of, parts_of, reshape
 from dotfuse.lowering.types import tensor_type
@@ -39,9 +39,9 @@ ROOTS: dict[type[Operator], Callable[[Group, Instruction], Reader | list[Reader]
     Reduce: reductions.lower_reduce,
     ArgExtreme: reductions.lower_arg_extreme,
     Pooling: reductions.lower_pooling,
-    PrefixScanSum: sequential.lower_scan,
-    TopK: sequential.lower_topk,
-    Scatter: sequential.lower_scatter,
+    PrefixScanSum: scan.lower_scan,
+    TopK: topk.lower_topk,
+    Scatter: scatter.lower_scatter,
 }
 
 

@@ -45,7 +45,7 @@ def for_summing(element: Number) -> Number:
 
 def sums_as(value: Instruction, sums: ir.Value) -> Reader:
     """Reads a tensor of accumulators as the value's own type. Floats keep their precision."""
-    return _as_type(value.shape.dtype, Held(sums, sum_dtype(value.shape.dtype)))
+    return as_type(value.shape.dtype, Held(sums, sum_dtype(value.shape.dtype)))
 
 
 def lower_reduce(group: Group, reduction: Instruction) -> Reader:
@@ -57,7 +57,7 @@ def lower_reduce(group: Group, reduction: Instruction) -> Reader:
         nothing = math.nan if op.kind == "mean" and dtype.is_float else identity_of(op.kind, dtype)
         return lambda loops, index: Number(scalar.constant(nothing, dtype))
     identity = identity_of(op.kind, dtype)
-    totals = _as_type(dtype, fold(group.reader(x), x.shape.lens, axes, op.kind, identity))
+    totals = as_type(dtype, fold(group.reader(x), x.shape.lens, axes, op.kind, identity))
 
     def read(loops: Loops, index: Index) -> Number:
         total = totals(loops, _without(index, axes))
@@ -97,9 +97,9 @@ def lower_pooling(group: Group, pooling: Instruction) -> Reader:
         batch, *outputs, channel = loops.index[:rank]
         window = zip(outputs, loops.index[rank:], axes, strict=True)
         under = (o * a.stride + tap * a.dilation + -a.before for o, tap, a in window)
-        element = _read_or(nothing, loops, group.reader(x), (batch, *under, channel), x.shape.lens)
+        element = read_or(nothing, loops, group.reader(x), (batch, *under, channel), x.shape.lens)
         folded = _combine(loops, element, range(rank, len(loops.lens)), kind, nothing)
-    totals = _as_type(x.shape.dtype, folded)
+    totals = as_type(x.shape.dtype, folded)
     if op.mode == "max":
         return totals
     divisors = op.divisors(x.shape)
@@ -122,7 +122,12 @@ def lower_pooling(group: Group, pooling: Instruction) -> Reader:
 
 
 def fold(
-    read: Reader, lens: Sequence[int], axes: Sequence[int], kind: str, nothing: float
+    read: Reader,
+    lens: Sequence[int],
+    axes: Sequence[int],
+    kind: str,
+    nothing: float,
+    finish: Callable[[ir.Value], ir.Value] = lambda totals: totals,
 ) -> Reader:
     """A long reduction goes in stages: one thread would be slow, and its f32 sum inexact."""
     lens = list(lens)
@@ -133,10 +138,10 @@ def fold(
         with Loops([*lens, part]) as loops:
             *index, step = loops.index
             index[axis] = step if lens[axis] == 1 else index[axis] * part + step
-            element = _read_or(nothing, loops, read, tuple(index), whole)
+            element = read_or(nothing, loops, read, tuple(index), whole)
             read = _combine(loops, element, [len(lens)], kind, nothing, apart)
     with Loops(lens) as loops:
-        return _combine(loops, for_summing(read(loops, loops.index)), axes, kind, nothing)
+        return _combine(loops, for_summing(read(loops, loops.index)), axes, kind, nothing, finish)
 
 
 def _combine(
@@ -150,30 +155,30 @@ def _combine(
     """Floats are compared as integers of the same order, since a GPU's own extremes drop NaN."""
     floats = element.element if element.is_float and kind in ("max", "min") else None
     if floats is not None:
-        lowest, highest = _dtype_of(element.bits()).limits
+        lowest, highest = dtype_of(element.bits()).limits
         infinity = 0x7F8 << 20 if element.width == 32 else 0x7FF << 52
         nothing, winner = (~infinity, highest) if kind == "max" else (infinity, lowest)
-        element = _in_order(element.bits()).where(element.is_nan(), winner)
+        element = in_order(element.bits()).where(element.is_nan(), winner)
     folded = loops.fold(element, reduced, nothing, _COMBINERS[kind])
     with loops.outside:
-        totals = Held(finish(folded), _dtype_of(element))
+        totals = Held(finish(folded), dtype_of(element))
     if floats is None:
         return totals
-    return lambda loops, index: _in_order(totals(loops, index)).bitcast(floats)
+    return lambda loops, index: in_order(totals(loops, index)).bitcast(floats)
 
 
-def _in_order(bits: Number) -> Number:
+def in_order(bits: Number) -> Number:
     """Between the bits of floats and integers that sort as they do, in either direction."""
     return bits.where(bits < 0, bits ^ (1 << bits.width - 1) - 1)
 
 
-def _as_type(dtype: DType, totals: Reader) -> Reader:
+def as_type(dtype: DType, totals: Reader) -> Reader:
     if dtype.is_float or dtype is sum_dtype(dtype):
         return totals
     return lambda loops, index: convert(totals(loops, index), dtype)
 
 
-def _read_or(
+def read_or(
     nothing: float, loops: Loops, read: Reader, index: Index, lens: Sequence[int]
 ) -> Number:
     nearest, inside = nearest_inside(loops, index, lens)
@@ -181,7 +186,7 @@ def _read_or(
     return element if inside is None else element.like(nothing).where(inside, element)
 
 
-def _dtype_of(element: Number) -> DType:
+def dtype_of(element: Number) -> DType:
     return DType.of(f"{'f' if element.is_float else 'i' if element.signed else 'u'}{element.width}")
 
 
