@@ -8,6 +8,7 @@ import pytest
 from onnx import helper
 
 from dotfuse import InputError, Shape, UnsupportedError, parse_onnx
+from tests.onnx.kinds import KINDS, Dice
 from tests.onnx.support import Fixed, single_node, text_model
 
 BATCHED = text_model("""g (float[batch,length,4] x, float[batch,?] other, int64[2] s)
@@ -171,6 +172,18 @@ def test_a_file_that_is_not_a_model(tmp_path, content, message):
     with pytest.raises(InputError, match=message) as raised:
         parse_onnx(path)
     assert str(path) in str(raised.value)
+
+
+def test_a_damaged_file_imports_or_is_refused_with_a_message():
+    dice, refused = Dice(0), 0
+    for generate in [*KINDS.values()] * 20:
+        content = bytearray(generate(dice)[0].SerializeToString())
+        content[dice.int(0, len(content) - 1)] = dice.pick(0, 1, 7, 255)
+        try:
+            parse_onnx(bytes(content)).check_valid()
+        except InputError:
+            refused += 1
+    assert 0 < refused < 20 * len(KINDS)
 
 
 WEIGHTS = np.arange(512, dtype=np.float32)

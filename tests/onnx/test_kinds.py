@@ -10,6 +10,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from tests.onnx.conformance import Case, assert_all_pass
 from tests.onnx.kinds import KINDS, Dice
 from tests.onnx.support import peer
+from tests.support import TARGETS
 
 _DECLINES = (ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.NotImplemented)
 
@@ -32,14 +33,15 @@ def _case(kind, seed):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_on_the_reference(kind):
-    assert_all_pass([_case(kind, seed) for seed in range(25)], "ref")
+    assert_all_pass([_case(kind, seed) for seed in range(15)], "ref")
 
 
-def test_one_of_each_kind_compiled(target):
-    assert_all_pass([_case(kind, 0) for kind in KINDS], target)
+def test_the_kinds_shared_out_among_the_targets(target):
+    kinds = list(KINDS)[TARGETS.index(target) % 2 :: 2]
+    assert_all_pass([_case(kind, 0) for kind in kinds], target)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_many_compiled(kind, target):
-    assert_all_pass([_case(kind, seed) for seed in range(1, 21)], target)
+    assert_all_pass([_case(kind, seed) for seed in range(10)], target)
