@@ -141,15 +141,17 @@ def _quantize(dtype: DType, x: Number, scale: Number, zero_point: Number | None 
     if zero_point is not None:
         scaled = scaled + zero_point.to_float(x.element)
     lowest, highest = dtype.limits
-    return convert(scaled if dtype.is_integer else scaled.at_least(lowest).at_most(highest), dtype)
+    if dtype.is_integer:
+        return convert(scaled.where(scaled.is_nan(), -math.inf), dtype)
+    return convert(scaled.at_least(lowest).at_most(highest), dtype)
 
 
 def _quantize_to_byte(dtype: DType, scaled: Number, zero_point: Number | None) -> Number:
     lowest, highest = dtype.limits
-    code = round_small(scaled.at_least(-1024).at_most(1024))
+    code = round_small(scaled.like(-1024).where(scaled > -1024, scaled).at_most(1024))  # NaN too.
     if zero_point is not None:
         code = code + zero_point.to_integer(32)
-    return code.maximum(lowest).minimum(highest).where(scaled.is_nan(), 0).to_integer(8)
+    return code.maximum(lowest).minimum(highest).to_integer(8)
 
 
 def _dequantize(x: Number, scale: Number, zero_point: Number | None = None) -> Number:

@@ -60,12 +60,9 @@ def _correct_integers(ops: list[ir.Operation]) -> None:
             if promise in op.attributes:
                 del op.attributes[promise]
         # The gpu dialect cannot say that the sums of signed matrices are signed.
-        if "matrix_operands" in op.attributes and "ASigned" in str(
-            op.attributes["matrix_operands"]
-        ):
-            _add_flags(
-                op, "matrix_operands", "cooperative_matrix_operands_khr", "CSigned|ResultSigned"
-            )
+        name = "matrix_operands"
+        if name in op.attributes and "ASigned" in str(op.attributes[name]):
+            _add_flags(op, name, "cooperative_matrix_operands_khr", "CSigned|ResultSigned")
 
 
 def _keep_float_order(ops: list[ir.Operation]) -> None:

@@ -19,7 +19,7 @@ from dotfuse.lowering.number import Number, splat
 from dotfuse.lowering.portable import tosa
 from dotfuse.lowering.portable.group import Group, Held, Reader
 from dotfuse.lowering.portable.loops import Index, Loops
-from dotfuse.lowering.portable.reductions import sum_dtype, sums_as
+from dotfuse.lowering.portable.reductions import as_type, sum_dtype
 from dotfuse.lowering.tensors import bitcast, block, filled, lens_of, reshape
 from dotfuse.lowering.types import native_type, storage_type, tensor_of
 
@@ -28,15 +28,15 @@ def lower_dot(group: Group, dot: Instruction) -> Reader:
     a, b = dot.inputs
     total = sum_dtype(dot.shape.dtype)
     if not a.shape.elements:
-        return sums_as(dot, filled(dot.shape.lens, splat(0, storage_type(total))))
+        return _sums(group, dot, filled(dot.shape.lens, splat(0, storage_type(total))))
     if (product := tosa.matmul(group, dot)) is not None:
-        return Held(product, total)
+        return _sums(group, dot, product)
     factors = [_factor(group, a), _factor(group, b)]
     with Loops([*dot.shape.lens, a.shape.lens[-1]]) as loops:
         *batch, row, column, inner = loops.index
         left = factors[0](loops, (*batch, row, inner))
         right = factors[1](loops, (*batch, inner, column))
-        return sums_as(dot, _sum_of_products(loops, left, right, dot.shape.rank))
+        return _sums(group, dot, _sum_of_products(loops, left, right, dot.shape.rank))
 
 
 def lower_convolution(group: Group, convolution: Instruction) -> Reader:
@@ -44,7 +44,9 @@ def lower_convolution(group: Group, convolution: Instruction) -> Reader:
     assert isinstance(op, Convolution) and op.channels_last
     total = sum_dtype(convolution.shape.dtype)
     if not x.shape.elements:
-        return sums_as(convolution, filled(convolution.shape.lens, splat(0, storage_type(total))))
+        return _sums(
+            group, convolution, filled(convolution.shape.lens, splat(0, storage_type(total)))
+        )
     axes = op.window(x.shape, weights.shape)
     *pixels, filters = convolution.shape.lens
     *taps, channels = weights.shape.lens[1:]
@@ -70,7 +72,14 @@ def lower_convolution(group: Group, convolution: Instruction) -> Reader:
             _widened(right, weights.shape.dtype, group.device),
             len(result_lens),
         )
-    return sums_as(convolution, reshape(sums, convolution.shape.lens))
+    return _sums(group, convolution, reshape(sums, convolution.shape.lens))
+
+
+def _sums(group: Group, root: Instruction, sums: ir.Value) -> Reader:
+    """Reads the accumulators. A transposed epilogue is one that Vulkan's threads would race in."""
+    if any(isinstance(x.op, Transpose) and root.precedes(x) for x in root.module or ()):
+        sums = group.unfused(sums)
+    return as_type(root.shape.dtype, Held(sums, sum_dtype(root.shape.dtype)))
 
 
 def contracted(group: Group, value: Instruction) -> tuple[ir.Value, list[int]]:

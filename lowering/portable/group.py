@@ -86,7 +86,8 @@ class Group:
     def unfused(self, computed: ir.Value) -> ir.Value:
         """Keeps a tensor out of the dispatch that reads it, on Vulkan.
 
-        There IREE would compute it into workgroup memory, and read it back with no barrier.
+        There IREE would compute it into workgroup memory, and other threads would read it back
+        with no barrier.
         """
         return apart(computed) if self.device.api == "vulkan" else computed
 

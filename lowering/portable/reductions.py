@@ -43,11 +43,6 @@ def for_summing(element: Number) -> Number:
     return element if element.width >= 32 else element.to_integer(32)
 
 
-def sums_as(value: Instruction, sums: ir.Value) -> Reader:
-    """Reads a tensor of accumulators as the value's own type. Floats keep their precision."""
-    return as_type(value.shape.dtype, Held(sums, sum_dtype(value.shape.dtype)))
-
-
 def lower_reduce(group: Group, reduction: Instruction) -> Reader:
     op, (x,) = reduction.op, reduction.inputs
     assert isinstance(op, Reduce)
@@ -57,7 +52,9 @@ def lower_reduce(group: Group, reduction: Instruction) -> Reader:
         nothing = math.nan if op.kind == "mean" and dtype.is_float else identity_of(op.kind, dtype)
         return lambda loops, index: Number(scalar.constant(nothing, dtype))
     identity = identity_of(op.kind, dtype)
-    totals = as_type(dtype, fold(group.reader(x), x.shape.lens, axes, op.kind, identity))
+    totals = as_type(
+        dtype, fold(group.reader(x), x.shape.lens, axes, op.kind, identity, group.unfused)
+    )
 
     def read(loops: Loops, index: Index) -> Number:
         total = totals(loops, _without(index, axes))
@@ -74,7 +71,9 @@ def lower_arg_extreme(group: Group, search: Instruction) -> Reader:
     assert isinstance(op, ArgExtreme)
     axis = x.shape.axis(op.axis)
     read, extreme = group.reader(x), op.name.removeprefix("arg")
-    extremes = fold(read, x.shape.lens, [axis], extreme, identity_of(extreme, x.shape.dtype))
+    extremes = fold(
+        read, x.shape.lens, [axis], extreme, identity_of(extreme, x.shape.dtype), group.unfused
+    )
     kind, missing = ("max", -1) if op.select_last_index else ("min", x.shape.lens[axis])
 
     def place_if_extreme(loops: Loops, index: Index) -> Number:
@@ -83,7 +82,7 @@ def lower_arg_extreme(group: Group, search: Instruction) -> Reader:
         found = found | element.is_nan() if element.is_float else found
         return loops.number_of(index[axis]).where(~found, missing)
 
-    places = fold(place_if_extreme, x.shape.lens, [axis], kind, missing)
+    places = fold(place_if_extreme, x.shape.lens, [axis], kind, missing, group.unfused)
     return lambda loops, index: places(loops, _without(index, [axis])).to_integer(64)
 
 
@@ -98,7 +97,9 @@ def lower_pooling(group: Group, pooling: Instruction) -> Reader:
         window = zip(outputs, loops.index[rank:], axes, strict=True)
         under = (o * a.stride + tap * a.dilation + -a.before for o, tap, a in window)
         element = read_or(nothing, loops, group.reader(x), (batch, *under, channel), x.shape.lens)
-        folded = _combine(loops, element, range(rank, len(loops.lens)), kind, nothing)
+        folded = _combine(
+            loops, element, range(rank, len(loops.lens)), kind, nothing, group.unfused
+        )
     totals = as_type(x.shape.dtype, folded)
     if op.mode == "max":
         return totals

@@ -140,6 +140,8 @@ def reductions(cases):
     for value in moved:
         cases.add(f"sum of a {value.name}", build("reduce_sum", value, axes=[1]))
     cases.add("softmax", build("softmax", cases.random("f16", 5, 70), axis=1))
+    turned = build("softmax", cases.random("f32", 3, 2, 2, 7, 13), axis=4)
+    cases.add("turned softmax", build.transpose(turned, [0, 1, 4, 2, 3]))
     cases.add("layernorm", build("layernorm", cases.random("f32", 2, 5, 384)))
 
 
