@@ -194,7 +194,8 @@ class BitCast(Elementwise, name="bit_cast"):
 class QuantizeLinear(Elementwise, name="quantizelinear"):
     """saturate(round(x / scale) + zero_point), halves going to even; fp8 skips the rounding.
 
-    The result has the zero point's type, else `out_type`, else u8.
+    The result has the zero point's type, else `out_type`, else u8. NaN gives an integer type's
+    lowest value, so that a shift of the zero point shifts every result.
     """
 
     out_type: DType | None = None
@@ -211,7 +212,7 @@ class QuantizeLinear(Elementwise, name="quantizelinear"):
         scaled = np.rint(scaled) if dtype.is_integer else scaled
         if zero_point is not None:
             scaled = scaled + zero_point.astype(scaled.dtype)
-        saturated = scaled if dtype.is_integer else np.clip(scaled, *dtype.limits)
+        saturated = np.fmax(scaled, -np.inf) if dtype.is_integer else np.clip(scaled, *dtype.limits)
         return numerics.convert(saturated, dtype)
 
 

@@ -158,8 +158,9 @@ def expand_quantization(root: Instruction, build: Builder) -> Replacement:
     value = build("div", value, scale)
     value = build("nearbyint", value) if dtype.is_integer else value
     value = build("add", value, *offset) if offset else value
-    value = build.elementwise("clip", value, *dtype.limits) if dtype.is_float else value
-    return build.convert(value, dtype)
+    if dtype.is_float:
+        return build.convert(build.elementwise("clip", value, *dtype.limits), dtype)
+    return build.convert(build.elementwise("where", build("isnan", value), -math.inf, value), dtype)
 
 
 def simplify_qdq() -> Rewrite:

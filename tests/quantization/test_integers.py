@@ -251,3 +251,12 @@ def test_random_programs(name):
         errors.append(error_of(program, original, sample))
         fused(program, GPU, tolerance=2e-2)
     assert np.quantile(errors, 0.9) < (0.02 if name == "int8" else 0.1)
+
+
+@pytest.mark.parametrize("name", ["simplify_qdq", "rewrite_quantization"])
+def test_nan_quantizes_to_the_lowest_value_before_and_after_a_pass(name):
+    net, inputs = Pairs(), {"x0": np.float32([np.nan, -np.inf, 0.5])}
+    nan, lowest, _ = after([name], net.finish(net.pair(net.input(3), "u8")), inputs=inputs).eval(
+        inputs
+    )[0]
+    assert nan == lowest
