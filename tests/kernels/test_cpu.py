@@ -118,7 +118,9 @@ def test_erf_is_within_a_few_ulps():
     cases, x = Cases(), np.concatenate([sizes, -sizes]).astype(np.float32)
     cases.add("erf", cases.build("erf", cases.given(x)))
     (got,) = df.compile(cases.program, "cpu").run(cases.inputs)
-    np.testing.assert_allclose(got, [math.erf(value) for value in x], rtol=5e-7)
+    want, near_one = np.array([math.erf(value) for value in x]), np.abs(x) > 2
+    np.testing.assert_allclose(got, want, rtol=5e-7)
+    np.testing.assert_allclose(got[near_one], want[near_one], rtol=2**-24)
     assert (np.abs(got[np.abs(x) >= 4]) == 1).all()
 
 

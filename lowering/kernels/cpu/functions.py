@@ -14,11 +14,13 @@ from dotfuse.lowering.number import Number, Operand
 _ROUNDER = 1.5 * 2**23 + 127
 """Adding it rounds to a whole number, and leaves that in the low bits as a biased exponent."""
 
-# Minimax fits: exp on [-0.35, 0.35], and erf(x) / x as a ratio of polynomials in x^2.
+# Minimax fits: exp on [-0.35, 0.35], erf(x) / x in x^2 up to 1, and erfc^(-1/16) from there on.
 _EXP = (1.0, 0.99999969, 0.49999115, 0.16667675, 0.04190253, 0.00828948)
-_ERF_ABOVE = (1.12837915, 0.190408407, 0.0527489589, 3.76569499e-3, 2.84883549e-4, 2.05005959e-6)
-_ERF_BELOW = (1.0, 0.502077798, 0.114109895, 0.0149693729, 1.16255275e-3, 3.80914727e-5)
-_ERF_IS_ONE = 3.92
+_ERF = (1.12837912, -0.376123262, 0.112801799, -0.0267113037, 4.91754135e-3, -5.63137681e-4)
+_ERFC_ROOT = (
+    *(1.00065321, 0.0676891973, 0.0473706504, 4.42740062e-3),
+    *(2.72714047e-3, -4.4725105e-4, 1.26821225e-4),
+)
 
 
 def decay(x: Number) -> Number:
@@ -29,9 +31,12 @@ def decay(x: Number) -> Number:
 
 
 def erf(x: Number) -> Number:
-    size, square = abs(x), x * x
-    ratio = size * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
-    return ratio.at_most(1).where(size > _ERF_IS_ONE, 1).with_sign_of(x)
+    """Near 1 it is 1 less a small tail, and so rounds well: GELU subtracts that 1 again."""
+    size = abs(x)
+    root = _polynomial(size, _ERFC_ROOT)
+    for _ in range(4):
+        root = root * root
+    return (1 - 1 / root).with_sign_of(x).where(size < 1, x * _polynomial(x * x, _ERF))
 
 
 def maximum(a: Number, b: Number) -> Number:
