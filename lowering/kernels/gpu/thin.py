@@ -9,11 +9,13 @@ from __future__ import annotations
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, memref
 
+from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import DType
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.emitter import Values, is_emulated
 from dotfuse.lowering.kernels.gpu.epilogue import Destination
 from dotfuse.lowering.kernels.index import Coordinates, Index, guards, lane_index, unflatten
 from dotfuse.lowering.kernels.maps import workgroup_threads
@@ -24,7 +26,6 @@ from dotfuse.lowering.kernels.views import Chain
 _MAX_ROWS = 4
 _QUADS = 2
 """Vectors of four columns in a thread: the eight weights of one 32-bit load."""
-_STRIPS = 4
 _RUN = 32
 """Consecutive depths in a thread: the usual block of weights that share a scale."""
 
@@ -35,13 +36,26 @@ def is_thin(product: Product) -> bool:
     return floats and a.rows <= _MAX_ROWS and b.rows % 4 == 0 and Chain.ending_at(b.value) is None
 
 
+def _threads(device: Device, product: Product) -> tuple[int, int]:
+    """How many lie across the columns, and how many along the depth: enough to fill the device."""
+    rows, columns = product.a.rows, product.b.rows
+    strips = 8 if columns >= 60 * device.compute_units and not is_emulated(device) else 4
+    threads = workgroup_threads(device)
+    room = device.workgroup_memory // (_QUADS * WORD)
+    most = 0 if is_emulated(device) else min(device.max_workgroup_threads, room) // rows
+    while 2 * threads <= most and threads // strips * _RUN < product.a.depth:
+        threads *= 2
+    return strips, threads // strips
+
+
 def emit_thin(elements: Elements, product: Product) -> None:
     kernel, a, b = elements.kernel, product.a, product.b
-    threads, width = workgroup_threads(kernel.device), _STRIPS * _QUADS * 4
-    grid, slices, count = (a.batch, -(-b.rows // width)), threads // _STRIPS, a.rows * _QUADS
+    strips, slices = _threads(kernel.device, product)
+    threads, width, count = strips * slices, strips * _QUADS * 4, a.rows * _QUADS
+    grid = (a.batch, -(-b.rows // width))
     workgroup, thread = kernel.launch(grid[0] * grid[1], threads)
     batch, block = unflatten(workgroup, grid)
-    part, strip = divmod(thread, _STRIPS)
+    part, strip = divmod(thread, strips)
 
     def element(operand: Operand, row: Index, k: Index) -> ir.Value:
         at = operand.place(batch, row.confined(operand.rows), k.confined(a.depth))
@@ -61,10 +75,10 @@ def emit_thin(elements: Elements, product: Product) -> None:
     sums = kernel.nest(extents, one_depth, zeros, kernel.unroll(_RUN))
     exchange = allocate_shared(kernel, zeros[0].type, threads * count)
     for i, total in enumerate(sums):
-        memref.store(total, exchange, [kernel.subscript((part * count + i) * _STRIPS + strip)])
+        memref.store(total, exchange, [kernel.subscript((part * count + i) * strips + strip)])
     kernel.barrier()
 
-    outputs = count * _STRIPS
+    outputs = count * strips
     destination = Destination(
         elements,
         product.root,
@@ -85,7 +99,7 @@ def emit_thin(elements: Elements, product: Product) -> None:
             ]
 
         (total,) = kernel.nest([slices], add_slice, zeros[:1], kernel.unroll(slices))
-        row, quad, strip = unflatten(mine, (a.rows, _QUADS, _STRIPS))
+        row, quad, strip = unflatten(mine, (a.rows, _QUADS, strips))
         destination.write(
             [destination.stores(row, (strip * _QUADS + quad) * 4 + lane_index(4), total)]
         )
