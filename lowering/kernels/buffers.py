@@ -16,6 +16,7 @@ from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.module import Module
 from dotfuse.dialects.shape import Shape
+from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.emitter import Kernel, assembly
 from dotfuse.lowering.kernels.index import Index
@@ -42,6 +43,10 @@ class Buffer:
         self.elements = shape.elements
         self.writable = writable
         self.subspans: dict[ir.Type, ir.OpView] = {}
+
+    def read(self, offset: Index) -> ir.Value:
+        """A load, widened to the register type."""
+        return scalar.widen(self.load(offset), self.dtype)
 
     def load(self, offset: Index) -> ir.Value:
         lanes = offset.lanes
@@ -106,32 +111,39 @@ class Buffer:
 
 
 class NibbleBuffer(Buffer):
-    """A constant of a 4-bit type, packed eight to a 32-bit word."""
+    """A constant of a 4-bit type, packed eight to a 32-bit word.
+
+    Each holds its distance from the type's lowest value, so none needs its sign extended.
+    """
 
     def __init__(self, kernel: Kernel, shape: Shape) -> None:
         super().__init__(kernel, Shape(DType.I32, [-(-shape.elements // 8)]), writable=False)
+        self._lowest = shape.dtype.limits[0]
 
-    def load(self, offset: Index) -> ir.Value:
+    def read(self, offset: Index) -> ir.Value:
         if self.kernel.on_cpu and offset.lanes % 8 == 0 and offset.vector_number() is not None:
-            return self._whole_words(offset)
-        return vectors.by_lane(offset.lanes, lambda lane: self._nibble(offset.at_lane(lane)))
+            shifted = self._whole_words(offset)
+        else:
+            shifted = vectors.by_lane(offset.lanes, lambda lane: self._nibble(offset.at_lane(lane)))
+        return ((Number(shifted) & 15) + self._lowest).to_integer(8).value
 
     def _whole_words(self, offset: Index) -> ir.Value:
-        lanes, load = offset.lanes, super().load
-        words = [load(offset.at_lane(first) // 8) for first in range(0, lanes, 8)]
+        lanes = offset.lanes
+        words = [self.load(offset.at_lane(first) // 8) for first in range(0, lanes, 8)]
         shifts = vectors.by_lane(lanes, lambda lane: splat(lane % 8 * 4, words[0].type))
         copies = vectors.by_lane(lanes, lambda lane: words[lane // 8])
-        return (Number(copies) >> Number(shifts) & 15).to_integer(8).value
+        return (Number(copies) >> Number(shifts)).value
 
     def _nibble(self, offset: Index) -> ir.Value:
         kernel, (number, place) = self.kernel, divmod(offset, 8)
-        word = Number(kernel.once((self, number), partial(super().load, number)))
+        word = Number(kernel.once((self, number), partial(self.load, number)))
         shift = Number(kernel.number(place * 4)).to_integer(32)
-        return (word >> shift & 15).to_integer(8).value
+        return (word >> shift).value
 
     @staticmethod
     def pack(values: Array) -> Array:
-        nibbles = np.pad(values.astype(np.uint8).reshape(-1) & 15, (0, -values.size % 8))
+        distances = values.astype(np.int8) - DType.of(values.dtype).limits[0]
+        nibbles = np.pad(distances.view(np.uint8).reshape(-1), (0, -values.size % 8))
         return np.asarray(nibbles[::2] | nibbles[1::2] << 4).view("<i4")
 
 

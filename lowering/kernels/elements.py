@@ -143,8 +143,7 @@ class Elements:
             raise Unschedulable(f"{op.name} is read at more than one place")
         match op:
             case Parameter():
-                stored = self.bindings.input(instruction).load(flatten(at, shape.lens))
-                return scalar.widen(stored, shape.dtype)
+                return self.bindings.input(instruction).read(flatten(at, shape.lens))
             case Literal() if shape.elements == 1:
                 return scalar.constant(op.value.item(), shape.dtype)
             case _ if isinstance(op, views.VIEWS):
