@@ -1,0 +1,34 @@
+"""What real drivers need of the SPIR-V, and lavapipe does not show."""
+
+import dotfuse as df
+
+PROGRAM = """
+    x = @param:x -> f16[1,8,30]
+    w = @literal{seed=1} -> f16[8,8,3]
+    a = @param:a -> f32[12,100]
+    b = @param:b -> f32[12,100]
+    padded = convolution[padding={1}](x, w)
+    quotient = div(a, b)
+    product = mul(quotient, b)
+    total = reduce_sum[axes={1}](product)
+    @return(padded, total)"""
+
+
+def shaders(**options):
+    return df.read_stage(df.parse_text(PROGRAM), "asm", arch="ampere", **options)
+
+
+def test_no_promise_lets_a_driver_drop_a_guard_or_regroup_floats():
+    text = shaders()
+    assert "signed_wrap" not in text and "SignedZeroInfNanPreserve" in text
+    arithmetic = [
+        line for line in text.splitlines() if "spirv.FAdd" in line or "spirv.FMul" in line
+    ]
+    assert arithmetic and all("no_contraction" in line for line in arithmetic)
+    assert text.count("spirv.FDiv") == 2 * text.count("spirv.FOrdNotEqual") > 0
+    assert "non_writable" in text
+
+
+def test_a_shader_that_sums_in_memory_has_no_read_only_buffer():
+    (summing,) = (s for s in shaders(portable=True).split("spirv.module") if "spirv.FDiv" in s)
+    assert "spirv.mlir.loop" in summing and "non_writable" not in summing
