@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import signal
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.synchronize import Lock
+from pathlib import Path
 
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.errors import DotfuseError
 from dotfuse.lowering.kernels.gpu.costs import ranked_plans
 from dotfuse.lowering.kernels.gpu.plans import Problem
 from dotfuse.lowering.kernels.gpu.units.base import Tiling
+from dotfuse.pipelines.iree import scratch_folder
 from dotfuse.pipelines.tuning.trials import Subject, run_trial
 
 _PER_TRIAL = 6
@@ -87,7 +91,8 @@ class Search:
         deadline, spawn = time.monotonic() + self._seconds, multiprocessing.get_context("spawn")
         workers = min(self._workers, len(self._trials))
         with (
-            spawn.Pool(workers, _share, [spawn.Lock()]) as pool,
+            scratch_folder() as folder,
+            spawn.Pool(workers, _start_worker, [spawn.Lock(), folder]) as pool,
             suppress(multiprocessing.TimeoutError),
         ):
             finished = pool.imap_unordered(_run, self._trials)
@@ -113,9 +118,11 @@ def _candidates(problem: Problem, device: Device) -> list[Tiling]:
     return [tiling for *_, tiling in sorted(scored)]
 
 
-def _share(turn: Lock) -> None:
+def _start_worker(turn: Lock, folder: Path) -> None:
+    """The search ends its workers when time is up or on Ctrl-C, and removes their files."""
     global _turn
-    _turn = turn
+    _turn, tempfile.tempdir = turn, str(folder)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _run(trial: _Trial) -> tuple[Problem, dict[Tiling, float | str]]:

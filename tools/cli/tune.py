@@ -6,7 +6,7 @@ from dataclasses import asdict, astuple
 from dotfuse.dialects.errors import InputError
 from dotfuse.pipelines.targets import DeviceTarget
 from dotfuse.pipelines.tuning.problems import tunable_ops
-from dotfuse.pipelines.tuning.record import add_tilings, default_record
+from dotfuse.pipelines.tuning.record import add_tilings, default_record, read_tuning
 from dotfuse.pipelines.tuning.search import Outcome, Search
 from dotfuse.pipelines.tuning.trials import Subject
 from dotfuse.tools.cli.console import Console, table
@@ -28,7 +28,8 @@ def run(options: Namespace, console: Console) -> None:
     if path == default_record():
         path.parent.mkdir(parents=True, exist_ok=True)
     request.check_output(path)
-    add_tilings(path, target.device, {})  # A damaged record is refused before the work, not after.
+    if path.exists():
+        read_tuning(target.device, path)  # A damaged record is refused before the work, not after.
 
     subjects = {
         problem: Subject.of(op)
