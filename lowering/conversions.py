@@ -75,7 +75,7 @@ def _saturate(x: Number, target: DType) -> Number:
 def small_difference(x: Number, y: Number) -> Number:
     """x - y as an f32, for integers of 16 bits or fewer, without a GPU's slow conversions."""
     a, b = ((n.to_integer(32) + _WHOLE_BITS).bitcast(ir.F32Type.get()) for n in (x, y))
-    return Number((a - b).value)
+    return a - b
 
 
 def round_small(x: Number) -> Number:
@@ -124,6 +124,6 @@ def _encode_fp8(x: Number, dtype: DType) -> Number:
     code = normal.where(size < float(info.smallest_normal), steps.to_integer(32))
     code = code.where(code > _fp8_code(info.max, dtype), _fp8_code(math.inf, dtype))
     code = code.where(x.is_nan(), _fp8_code(math.nan, dtype))
-    signed = code | x.bits() >> 24 & 0x80
+    signed: Number = code | x.bits() >> 24 & 0x80
     has_negative_zero = _fp8_code(math.nan, dtype) != 0x80
     return signed if has_negative_zero else signed.where(code.equals(0), 0)

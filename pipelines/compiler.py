@@ -42,7 +42,7 @@ class Evaluated:
 
 
 @overload
-def compile(  # type: ignore[overload-overlap]
+def compile(
     program: Program, target: Literal["ref"] | ReferenceTarget, **options: Any
 ) -> Evaluated: ...
 @overload

@@ -25,6 +25,11 @@ def require(target):
         pytest.skip(str(error))
 
 
+def slow(*values):
+    """A parameter set that only `-m slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def relative_error(got, want):
     """The L2 norm of the difference over that of the expected values."""
     got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)

@@ -40,7 +40,8 @@ def lower_scatter(group: Group, scatter: Instruction) -> Reader:
         regions=1,
     )
     with ir.InsertionPoint(body := lowered.regions[0].blocks.append(*[storage_type(held)] * 2)):
-        combined = _combine(op.reduction, *body.arguments, held)
+        new, old = body.arguments
+        combined = _combine(op.reduction, new, old, held)
         ir.Operation.create("iree_linalg_ext.yield", operands=[combined])
     return Held(lowered.result, held)
 

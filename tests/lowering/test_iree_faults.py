@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dotfuse as df
-from tests.support import Cases, require
+from tests.support import Cases, require, slow
 
 
 def faults():
@@ -31,7 +31,7 @@ def faults():
     return cases
 
 
-@pytest.mark.parametrize("portable", [False, True], ids=["scheduled", "portable"])
+@pytest.mark.parametrize("portable", [slow(False), True], ids=["scheduled", "portable"])
 def test_each_is_worked_around(target, portable):
     faults().check(target, portable=portable)
 

@@ -5,7 +5,7 @@ import pytest
 
 from dotfuse import DType, Module, Shape, compile
 from dotfuse.dialects.builder import Builder
-from tests.support import Cases
+from tests.support import TARGETS, Cases, require, slow
 
 
 def views(cases):
@@ -227,12 +227,14 @@ FAMILIES = [
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("target", [name if name != "vulkan" else slow(name) for name in TARGETS])
 def test_matches_the_reference(family, target):
+    require(target)
     family(cases := Cases())
     cases.check(target, portable=True)
 
 
-@pytest.mark.parametrize("arch", ["x86-64-v3", "plain"])
+@pytest.mark.parametrize("arch", [slow("x86-64-v3"), "plain"])
 def test_a_long_sort_fits(arch):
     cases = Cases()
     cases.add("sort", cases.build("topk", cases.random("f32", 4, 20_000), k=20_000, axis=1))

@@ -5,7 +5,7 @@ import pytest
 
 from dotfuse import DType, ShapeError, compile
 from dotfuse.dialects.ops.elementwise import TABLE
-from tests.support import Cases
+from tests.support import Cases, slow
 
 ALL_TYPES = [dtype for dtype in DType if dtype is not DType.TUPLE]
 SIZES = [0, 1e-30, 1e-7, 1e-3, 0.1, 0.3, 0.5, 0.75, 0.999, 1, 1.001, 1.5, 2, 2.5, 3, 4.2, 5, 7.3]
@@ -62,14 +62,10 @@ def tolerance(name, dtype):
     return {DType.F16: 1e-3, DType.BF16: 8e-3}.get(dtype, 0), 2e-38
 
 
-QUICK = [DType.F32, DType.F64, DType.I8, DType.U32, DType.I64, DType.BOOL]
+QUICK = [DType.F32, DType.I8]
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in ALL_TYPES],
-    ids=str,
-)
+@pytest.mark.parametrize("dtype", [x if x in QUICK else slow(x) for x in ALL_TYPES], ids=str)
 def test_every_row_of_the_table(target, dtype):
     cases = Cases()
     inputs = operands(cases, dtype)
@@ -83,6 +79,7 @@ def test_every_row_of_the_table(target, dtype):
     check_each_element(cases, target, portable=True)
 
 
+@pytest.mark.slow
 def test_transcendental_functions_of_integers_truncate(target):
     cases = Cases()
     x = cases.given(np.array([-12, -5, -2, -1, 0, 1, 2, 3, 4, 8, 9, 12], np.int32))
@@ -92,9 +89,7 @@ def test_transcendental_functions_of_integers_truncate(target):
     check_each_element(cases, target, portable=True)
 
 
-@pytest.mark.parametrize(
-    "sources", [QUICK, pytest.param(ALL_TYPES, marks=pytest.mark.slow)], ids=["some", "all"]
-)
+@pytest.mark.parametrize("sources", [[DType.F32], slow(ALL_TYPES)], ids=["some", "all"])
 def test_conversions_are_exact(target, sources):
     cases = Cases()
     for source in sources:
@@ -104,6 +99,7 @@ def test_conversions_are_exact(target, sources):
     check_each_element(cases, target, exact=True, portable=True)
 
 
+@pytest.mark.slow
 def test_every_narrow_float_and_every_tie_between_two(target):
     cases = Cases()
     for dtype in filter(lambda dtype: dtype.is_narrow_float, ALL_TYPES):

@@ -10,6 +10,7 @@ import pytest
 import dotfuse as df
 from dotfuse.pipelines.architectures import ARCHITECTURES
 from dotfuse.pipelines.cache import Cache, cache_key
+from tests.support import slow
 
 CPU = ARCHITECTURES["x86-64-v3"]
 
@@ -121,7 +122,7 @@ def test_a_folder_that_cannot_be_written_does_not_stop_a_build(tmp_path):
     assert put(Cache(tmp_path / "file" / "cache"), "a", 10)
 
 
-@pytest.mark.parametrize("arch", ["x86-64-v3", "ampere", "gfx942", "sm_80"])
+@pytest.mark.parametrize("arch", ["x86-64-v3", *map(slow, ["ampere", "gfx942", "sm_80"])])
 def test_builds_are_reproducible(arch, tmp_path):
     program = df.Program()
     build = df.Builder(main := program.get_main_module())

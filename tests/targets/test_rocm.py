@@ -4,7 +4,7 @@ import pytest
 
 import dotfuse as df
 from tests.lowering import test_portable
-from tests.support import Cases, assert_close
+from tests.support import Cases, assert_close, slow
 from tests.targets.amd import AMD, compile_as_for_rocm, inspect_assembly
 
 
@@ -53,7 +53,7 @@ def check_on_cpu(cases, tolerance=None):
         assert_close(got, want, tolerance, name)
 
 
-@pytest.mark.parametrize("dtype", ["f16", "i8", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["f16", slow("i8"), slow("bf16")])
 def test_the_same_mlir_is_right_on_a_cpu(dtype):
     check_on_cpu(layers(dtype))
 

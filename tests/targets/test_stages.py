@@ -17,7 +17,7 @@ from iree.compiler.tools.binaries import find_tool
 import dotfuse as df
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.lowering.portable.loops import Loops
-from tests.support import assert_matches_reference
+from tests.support import assert_matches_reference, slow
 
 TEXT = """
     x = @param:x -> f32[8,32]
@@ -87,7 +87,7 @@ def test_an_unknown_stage_or_op_is_refused():
         df.read_stage(df.parse_text(TEXT), "mlir", "cpu", op="nothing")
 
 
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("portable", [False, slow(True)])
 def test_the_file_says_which_dispatches_each_mlir_op_became(target, portable):
     from dotfuse.runtime.timing import dispatches
 
