@@ -36,7 +36,8 @@ def lower_dot(group: Group, dot: Instruction) -> Reader:
         *batch, row, column, inner = loops.index
         left = factors[0](loops, (*batch, row, inner))
         right = factors[1](loops, (*batch, inner, column))
-        return _sums(group, dot, _sum_of_products(loops, left, right, dot.shape.rank))
+        sums = _sum_of_products(loops, left, right, dot.shape.rank)
+    return _sums(group, dot, sums)
 
 
 def lower_convolution(group: Group, convolution: Instruction) -> Reader:

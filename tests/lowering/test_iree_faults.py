@@ -22,6 +22,9 @@ def faults():
     cases.add("-inf maximum", build("reduce_max", given(np.full(8, -np.inf, "f4")), axes=[0]))
     cases.add("f16 sums", build("reduce_sum", given(np.full((2, 4096), 0.75, "f2")), axes=[1]))
     cases.add("one-lane division", build("div", *(cases.random("u32", 400) for _ in "ab")))
+    keys = build.transpose(cases.random("f32", 2, 3, 7, 9), [0, 1, 3, 2])
+    scores = build("dot", cases.random("f32", 2, 3, 5, 9), keys)
+    cases.add("turned epilogue", build.transpose(build("exp", scores), [0, 3, 1, 2]))
     rows, a, b = given(np.int32([0, 0, 1])), cases.random("i64", 3), cases.random("i64", 3)
     for data, updates in ((a, b), (b, b)):
         cases.add("shared function", build("scatter", data, rows, updates, reduction="add"))
