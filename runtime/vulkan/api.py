@@ -73,7 +73,7 @@ Properties = _typed(
     name=c_char * 256,
     _early_limits=c_char * 236,
     workgroup_memory=c_uint32,
-    _workgroup_counts=c_uint32 * 3,
+    workgroup_counts=c_uint32 * 3,
     workgroup_threads=c_uint32,
     _late_limits=c_char * 292,
 )

@@ -40,7 +40,9 @@ class LogicalDevice:
         self._commands = self.create(
             "CommandPool", api.CommandPoolInfo(flags=_RESETTABLE, family=family)
         )
-        memory = api.MemoryProperties()
+        properties, memory = api.Properties(), api.MemoryProperties()
+        self.vk.vkGetPhysicalDeviceProperties2(physical, byref(properties))
+        self.largest_grid: list[int] = list(properties.workgroup_counts)
         self.vk.vkGetPhysicalDeviceMemoryProperties(physical, byref(memory))
         self._memory_flags: list[int] = memory.flags_and_heaps[: 2 * memory.count : 2]
 

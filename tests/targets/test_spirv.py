@@ -1,6 +1,9 @@
 """What real drivers need of the SPIR-V, and lavapipe does not show."""
 
+import pytest
+
 import dotfuse as df
+from tests.support import require
 
 PROGRAM = """
     x = @param:x -> f16[1,8,30]
@@ -32,3 +35,12 @@ def test_no_promise_lets_a_driver_drop_a_guard_or_regroup_floats():
 def test_a_shader_that_sums_in_memory_has_no_read_only_buffer():
     (summing,) = (s for s in shaders(portable=True).split("spirv.module") if "spirv.FDiv" in s)
     assert "spirv.mlir.loop" in summing and "non_writable" not in summing
+
+
+def test_more_workgroups_than_the_device_allows_are_refused(monkeypatch):
+    require("vulkan")
+    program = df.parse_text("x = @param:x -> f32[65536]\ny = relu(x)")
+    (small := df.compile(df.parse_text("x = @param:x -> f32[1]\ny = relu(x)"), "vulkan")).wait()
+    monkeypatch.setattr(small._open().queue.device, "largest_grid", [8, 8, 8])
+    with pytest.raises(df.UnsupportedError, match=r"workgroups, and the device allows \[8, 8, 8\]"):
+        df.compile(program, "vulkan").run(df.generate_inputs(program))
