@@ -61,10 +61,13 @@ class Case:
         wide = {
             k: x.astype(np.float64) if x.dtype.kind == "f" else x for k, x in self.inputs.items()
         }
-        exact = ReferenceEvaluator(plain.model).run(None, wide)
-        rows = list(zip(results, self.outputs, exact, strict=True))
+        try:
+            exact = ReferenceEvaluator(plain.model).run(None, wide)
+        except Exception:  # Then nothing excuses the results.
+            return False
+        rows = list(zip(results, self.outputs, map(np.asarray, exact), strict=True))
         return all(
-            (got.dtype, got.shape) == (stored.dtype, stored.shape)
+            (got.dtype, got.shape) == (stored.dtype, stored.shape) == (stored.dtype, true.shape)
             and got.dtype.kind == "f"
             and np.allclose(got, true, self.rtol, self.atol)
             for got, stored, true in rows
