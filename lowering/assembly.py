@@ -19,8 +19,8 @@ from dotfuse.dialects.ops.nested import GetTupleElem, If, Loop, MlirOp
 from dotfuse.dialects.ops.views import Reshape
 from dotfuse.dialects.structure import structure_key
 from dotfuse.lowering import scalar
+from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.lowering.kernels.library import KernelLibrary
-from dotfuse.lowering.kernels.schedule import Tuning
 from dotfuse.lowering.portable.function import emit_function
 from dotfuse.lowering.tensors import apart, empty_like, location_of, parts_of, reshape
 from dotfuse.lowering.types import storage_dtype, tensor_type

@@ -13,7 +13,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
 
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
@@ -31,8 +30,6 @@ from dotfuse.pipelines.replay import add_replays
 from dotfuse.pipelines.variants import add_conditions, answer_conditions
 from dotfuse.runtime.archive import WEIGHTS_SUFFIX
 from dotfuse.runtime.signature import MlirOpRecord, Signature, needs_of
-
-Progress: TypeAlias = Callable[[str], None]
 
 EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
 """More bytes of weights go beside the file, since IREE needs thrice their size to embed them."""

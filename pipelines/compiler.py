@@ -1,11 +1,14 @@
-"""The compiler's public calls: `compile`, `lower` and `read_stage`."""
+"""The compiler's public calls: `compile`, `lower` and `read_stage`.
+
+What needs MLIR is imported where it is used: loading that takes longer than a hit in the cache.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NoReturn, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
@@ -13,18 +16,16 @@ from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.protocols import Target
 from dotfuse.dialects.text.printer import format_module, format_program
-from dotfuse.pipelines.build import Progress
 from dotfuse.pipelines.cache import Cache, cache_key
-from dotfuse.pipelines.dumps import IREE_STAGES, Dump, iree_stage
-from dotfuse.pipelines.executables import build_executable, build_file, open_executable
-from dotfuse.pipelines.failures import explain
-from dotfuse.pipelines.iree import IreeError
-from dotfuse.pipelines.lowered import Lowered
+from dotfuse.pipelines.settings import Progress, open_executable
 from dotfuse.pipelines.targets import DeviceTarget, ReferenceTarget, get_target
 from dotfuse.runtime.executable import Executable
 from dotfuse.runtime.signature import Specialization
 
-STAGES = ("imported", "optimized", "fused", "mlir", *IREE_STAGES)
+if TYPE_CHECKING:
+    from dotfuse.pipelines.dumps import Dump
+    from dotfuse.pipelines.lowered import Lowered
+
 _DEVICE_TARGETS = "choose cpu, vulkan, rocm or cuda"
 
 
@@ -76,10 +77,15 @@ def compile(
         tuning = {kernel: dict(choices) for kernel, choices in settings.tuning.items()}
         key = cache_key(programs, settings.devices, [settings.portable, tuning])
     if not store or key is None:
+        from dotfuse.pipelines.dumps import Dump
+        from dotfuse.pipelines.executables import build_executable
+
         folder = None if dump is None else Dump(dump)
         return build_executable(_lower(programs, chosen, folder, progress), folder, progress)
 
     def write(path: Path) -> None:
+        from dotfuse.pipelines.executables import build_file
+
         build_file(_lower(programs, chosen, None, progress), path, None, progress)
 
     def open_file(path: Path) -> Executable:
@@ -103,12 +109,17 @@ def read_stage(
     op: str | None = None,
     **options: Any,
 ) -> str:
-    """One of STAGES as text, without weights.
+    """One stage as text, without weights.
 
     From `fused` on, `op` narrows it to the `mlir_op` of that name, or that holds that node.
     """
-    if stage not in STAGES:
-        raise InputError(f"unknown stage {stage!r}; use one of {', '.join(STAGES)}")
+    from dotfuse.pipelines.dumps import IREE_STAGES, iree_stage
+    from dotfuse.pipelines.failures import explain
+    from dotfuse.pipelines.iree import IreeError
+
+    stages = ("imported", "optimized", "fused", "mlir", *IREE_STAGES)
+    if stage not in stages:
+        raise InputError(f"unknown stage {stage!r}; use one of {', '.join(stages)}")
     if stage in ("imported", "optimized"):
         if op is not None:
             raise InputError(f"the stage {stage!r} has no mlir_op yet; read 'fused' or a later one")
@@ -134,6 +145,8 @@ def _lower(
     dump: Dump | None = None,
     progress: Progress = lambda phase: None,
 ) -> Lowered:
+    from dotfuse.pipelines.lowered import Lowered
+
     progress("optimizing")
     fused, entries = [program.copy() for program in programs], []
     for position, program in enumerate(fused):

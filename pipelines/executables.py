@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from dotfuse.pipelines.architectures import ARCHITECTURES
-from dotfuse.pipelines.build import Build, Progress
+from dotfuse.pipelines.build import Build
 from dotfuse.pipelines.dumps import ASSEMBLY_FLAGS, Dump
 from dotfuse.pipelines.failures import explain
 from dotfuse.pipelines.iree import IreeError, scratch_folder
-from dotfuse.pipelines.lowered import Lowered, Settings
-from dotfuse.runtime import devices
+from dotfuse.pipelines.lowered import Lowered
+from dotfuse.pipelines.settings import Progress, open_executable
 from dotfuse.runtime.executable import Executable
 
 
@@ -41,10 +40,3 @@ def build_executable(
     with scratch_folder() as folder:
         build_file(lowered, folder / "model.vmfb", dump, progress)
         return open_executable(folder / "model.vmfb", lowered.settings)
-
-
-def open_executable(path: Path, settings: Settings) -> Executable:
-    """It will run on the device that it was compiled for, if that was one of those present."""
-    device = settings.device
-    is_probed = device.name not in ARCHITECTURES and device in devices.probe(device.api)
-    return Executable(path, device=device if is_probed else None)

@@ -19,7 +19,6 @@ from iree.compiler.tools.binaries import find_tool
 
 from dotfuse.dialects.errors import CompilerError
 
-DEFAULT_TIME_LIMIT = 900.0
 _PR_SET_PDEATHSIG = 1
 
 

@@ -11,7 +11,8 @@ from iree.compiler import ir
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import DType
 from dotfuse.lowering.tensors import nested_ops
-from dotfuse.pipelines.iree import DEFAULT_TIME_LIMIT, iree_compile, scratch_folder
+from dotfuse.pipelines.iree import iree_compile, scratch_folder
+from dotfuse.pipelines.settings import DEFAULT_TIME_LIMIT
 
 _DRIVERS = {"cpu": "local", "vulkan": "vulkan", "cuda": "cuda", "rocm": "hip"}
 _COMPUTE = {

@@ -3,43 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from iree.compiler import ir
 
-from dotfuse.dialects.device import Device
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.module import Module
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.assembly import Assembly, standalone
-from dotfuse.lowering.kernels.schedule import Tuning
-from dotfuse.pipelines.iree import DEFAULT_TIME_LIMIT
 from dotfuse.pipelines.iree_target import set_target
+from dotfuse.pipelines.settings import Settings
 from dotfuse.runtime.signature import Specialization
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What a fused program is compiled for, and how."""
-
-    devices: tuple[Device, ...]
-    """One, or on ROCm several architectures that share a file."""
-    portable: bool = False
-    tuning: Tuning = field(default_factory=dict)
-    time_limit: float = DEFAULT_TIME_LIMIT
-
-    @property
-    def device(self) -> Device:
-        """What all the devices can do."""
-        first, *others = self.devices
-        shapes = first.matrix_shapes
-        for other in others:
-            operands = {shape.operand for shape in other.matrix_shapes}
-            shapes = tuple(shape for shape in shapes if shape.operand in operands)
-        return replace(first, matrix_shapes=shapes) if others else first
 
 
 class Lowered:

@@ -19,12 +19,10 @@ from dotfuse.dialects.operator import Operator
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.protocols import Pass
 from dotfuse.dialects.shape import Shape
-from dotfuse.lowering.kernels.schedule import Tuning
+from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.pipelines.architectures import ARCHITECTURES
-from dotfuse.pipelines.executables import build_executable
-from dotfuse.pipelines.iree import DEFAULT_TIME_LIMIT
-from dotfuse.pipelines.lowered import Lowered, Settings
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
+from dotfuse.pipelines.settings import DEFAULT_TIME_LIMIT, Settings
 from dotfuse.pipelines.tuning.record import read_tuning
 from dotfuse.runtime import devices
 from dotfuse.runtime.arrays import DeviceArray
@@ -192,6 +190,9 @@ class _Build:
     name: str = "build"
 
     def apply(self, module: Module) -> None:
+        from dotfuse.pipelines.executables import build_executable
+        from dotfuse.pipelines.lowered import Lowered
+
         if module.name != "main":
             return
         executable = build_executable(

@@ -17,7 +17,8 @@ from dotfuse.dialects.structure import structure_key
 from dotfuse.lowering.kernels.buffers import Argument, Bindings
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable
-from dotfuse.lowering.kernels.schedule import Tuning, constant_parameters, emit_kernel
+from dotfuse.lowering.kernels.gpu.tiling import Tuning
+from dotfuse.lowering.kernels.schedule import constant_parameters, emit_kernel
 from dotfuse.lowering.types import tensor_type
 
 _MAX_ELEMENTS = 1 << 30

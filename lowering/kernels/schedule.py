@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Collection
 
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.instruction import Instruction
@@ -17,13 +16,10 @@ from dotfuse.lowering.kernels.gpu.costs import ranked_plans
 from dotfuse.lowering.kernels.gpu.plans import Plan, Problem, plan_with
 from dotfuse.lowering.kernels.gpu.products import emit_product
 from dotfuse.lowering.kernels.gpu.thin import emit_thin, is_thin
-from dotfuse.lowering.kernels.gpu.units.base import Tiling
+from dotfuse.lowering.kernels.gpu.tiling import Tiling, Tuning
 from dotfuse.lowering.kernels.maps import emit_map
 from dotfuse.lowering.kernels.problem import Product
 from dotfuse.lowering.kernels.rows import ROW_ROOTS, emit_rows
-
-Tuning: TypeAlias = Mapping[str, Mapping[str, Any]]
-"""The fields of a `Tiling`, by `Problem.key`, or by the name of one `mlir_op`."""
 
 _FEWEST_TILED_FILTERS = 8
 

@@ -14,8 +14,7 @@ import platformdirs
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike, write_atomically
-from dotfuse.lowering.kernels.gpu.units.base import Tiling
-from dotfuse.lowering.kernels.schedule import Tuning
+from dotfuse.lowering.kernels.gpu.tiling import Tiling, Tuning
 
 _FORMAT, _VERSION = "dotfuse-tuning", 1
 _LARGEST_SIZE = 1024

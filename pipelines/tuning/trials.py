@@ -19,9 +19,10 @@ from dotfuse.dialects.operator import Operator, make_op
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.shape import Shape
-from dotfuse.lowering.kernels.gpu.units.base import Tiling
+from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.pipelines.executables import build_executable
-from dotfuse.pipelines.lowered import Lowered, Settings
+from dotfuse.pipelines.lowered import Lowered
+from dotfuse.pipelines.settings import Settings
 from dotfuse.runtime.signature import Specialization
 from dotfuse.runtime.timing import kernel_times
 

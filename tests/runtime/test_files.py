@@ -15,7 +15,7 @@ import dotfuse as df
 from dotfuse import InputError
 from dotfuse.pipelines import build
 from dotfuse.pipelines.architectures import ARCHITECTURES
-from dotfuse.pipelines.lowered import Settings
+from dotfuse.pipelines.settings import Settings
 from dotfuse.pipelines.targets import DeviceTarget
 from dotfuse.runtime import archive, devices, timing
 from dotfuse.runtime.executable import Executable, load

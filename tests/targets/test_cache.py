@@ -1,6 +1,8 @@
 """The cache, and the reproducible builds that it relies on."""
 
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -131,3 +133,13 @@ def test_builds_are_reproducible(arch, tmp_path):
     for name in "ab":
         df.compile(program, arch=arch, cache=False).save(tmp_path / name)
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
+def test_a_hit_does_not_load_mlir():
+    script = (
+        "import sys, dotfuse as df;"
+        "df.compile(df.parse_text('x = @param:x -> f32[3]\\ny = abs(x)'), 'cpu');"
+        "print('iree.compiler' in sys.modules)"
+    )
+    runs = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
+    assert [run.strip() for run in runs] == ["True", "False"]

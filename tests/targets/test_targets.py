@@ -10,7 +10,7 @@ import pytest
 import dotfuse as df
 from dotfuse.pipelines import build
 from dotfuse.pipelines.architectures import ARCHITECTURES
-from dotfuse.pipelines.lowered import Settings
+from dotfuse.pipelines.settings import Settings
 from dotfuse.pipelines.targets import DeviceTarget
 from tests.support import assert_close, assert_matches_reference, require, slow
 

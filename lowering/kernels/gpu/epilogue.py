@@ -18,7 +18,8 @@ from dotfuse.dialects.instruction import Instruction
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.elements import Elements, Store
 from dotfuse.lowering.kernels.emitter import Values
-from dotfuse.lowering.kernels.gpu.units.base import Fragment, Tiling, Unit
+from dotfuse.lowering.kernels.gpu.tiling import Tiling
+from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
 from dotfuse.lowering.kernels.index import Coordinates, Guard, Index, guards, lane_index
 from dotfuse.lowering.kernels.shared import Layout, Tile, sums_layout
 from dotfuse.lowering.types import register_type

@@ -15,8 +15,9 @@ from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.emitter import is_emulated
 from dotfuse.lowering.kernels.gpu.epilogue import scratch_layout
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
+from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units import UNITS
-from dotfuse.lowering.kernels.gpu.units.base import Fragment, Tiling, Unit
+from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
 from dotfuse.lowering.kernels.problem import Operand, Product
 from dotfuse.lowering.kernels.shared import Layout
 from dotfuse.lowering.kernels.views import Chain

@@ -14,7 +14,8 @@ from dotfuse.lowering.kernels.emitter import is_emulated
 from dotfuse.lowering.kernels.gpu.staging import (
     copies_asynchronously,
 )
-from dotfuse.lowering.kernels.gpu.units.base import Fragment, Tiling, Unit
+from dotfuse.lowering.kernels.gpu.tiling import Tiling
+from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
 from dotfuse.lowering.kernels.gpu.units.cooperative import Cooperative
 from dotfuse.lowering.kernels.gpu.units.fma import Fma
 from dotfuse.lowering.kernels.gpu.units.nvidia import MmaSync

@@ -16,7 +16,7 @@ from dotfuse.lowering.kernels.gpu.attention.base import OnlineSoftmax
 from dotfuse.lowering.kernels.gpu.staging import (
     word_of,
 )
-from dotfuse.lowering.kernels.gpu.units.base import Tiling
+from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.index import Index, lane_index
 from dotfuse.lowering.kernels.shared import Tile
 

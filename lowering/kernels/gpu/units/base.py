@@ -10,42 +10,9 @@ from typing import ClassVar
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import DType
 from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.index import Index, unflatten
 from dotfuse.lowering.kernels.shared import PANEL, Layout, Shared, Tile
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """A workgroup computes `m` by `n` results, `k` deep at each step, from `stages` buffers.
-
-    Its groups (threads, subgroups or warpgroups, by the unit) form a grid over that tile. Groups
-    along k sum apart and are added in the epilogue, which gives thin problems their parallelism.
-    """
-
-    unit: str
-    m: int
-    n: int
-    k: int
-    groups_m: int
-    groups_n: int
-    groups_k: int = 1
-    stages: int = 1
-
-    @property
-    def groups(self) -> int:
-        return self.groups_m * self.groups_n * self.groups_k
-
-    @property
-    def group_m(self) -> int:
-        return self.m // self.groups_m
-
-    @property
-    def group_n(self) -> int:
-        return self.n // self.groups_n
-
-    @property
-    def group_k(self) -> int:
-        return self.k // self.groups_k
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import ptx
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.emitter import Values, assembly, compute_capability
-from dotfuse.lowering.kernels.gpu.units.base import Background, Fragment, Tiling, Unit, matrix_type
+from dotfuse.lowering.kernels.gpu.tiling import Tiling
+from dotfuse.lowering.kernels.gpu.units.base import Background, Fragment, Unit, matrix_type
 from dotfuse.lowering.kernels.index import Index
 from dotfuse.lowering.kernels.shared import PANEL, Layout, Tile
 

@@ -1,0 +1,46 @@
+"""What a program is compiled for. A hit in the cache needs only this, and so never loads MLIR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeAlias
+
+from dotfuse.dialects.device import Device
+from dotfuse.lowering.kernels.gpu.tiling import Tuning
+from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.runtime import devices
+from dotfuse.runtime.executable import Executable
+
+DEFAULT_TIME_LIMIT = 900.0
+
+Progress: TypeAlias = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a fused program is compiled for, and how."""
+
+    devices: tuple[Device, ...]
+    """One, or on ROCm several architectures that share a file."""
+    portable: bool = False
+    tuning: Tuning = field(default_factory=dict)
+    time_limit: float = DEFAULT_TIME_LIMIT
+
+    @property
+    def device(self) -> Device:
+        """What all the devices can do."""
+        first, *others = self.devices
+        shapes = first.matrix_shapes
+        for other in others:
+            operands = {shape.operand for shape in other.matrix_shapes}
+            shapes = tuple(shape for shape in shapes if shape.operand in operands)
+        return replace(first, matrix_shapes=shapes) if others else first
+
+
+def open_executable(path: Path, settings: Settings) -> Executable:
+    """It will run on the device that it was compiled for, if that was one of those present."""
+    device = settings.device
+    is_probed = device.name not in ARCHITECTURES and device in devices.probe(device.api)
+    return Executable(path, device=device if is_probed else None)
