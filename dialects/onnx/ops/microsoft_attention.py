@@ -96,14 +96,14 @@ def packed_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, ...]:
-    one_of("do_rotary", do_rotary, 0)
-    one_of("past_present_share_buffer", past_present_share_buffer, 0)
     projected = node.add(node.matmul(x, weights), *([bias] if bias else []))
     return attend_to_projections(
         node,
         *(node.split(projected, 2, qkv_hidden_sizes or 3), mask, past, score_bias),
         num_heads=num_heads,
+        do_rotary=do_rotary,
         mask_filter_value=mask_filter_value,
+        past_present_share_buffer=past_present_share_buffer,
         scale=scale,
         unidirectional=unidirectional,
     )
@@ -115,9 +115,14 @@ def attend_to_projections(
     mask: Tensor | None,
     past: Tensor | None,
     score_bias: Tensor | None,
+    *,
+    do_rotary: int,
+    past_present_share_buffer: int,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
     """Attention whose past, and present, hold the keys and the values in one tensor."""
+    one_of("do_rotary", do_rotary, 0)
+    one_of("past_present_share_buffer", past_present_share_buffer, 0)
     q, k, v = projections
     keys, values = (past and node.at(past, 0, i) for i in range(2))
     result, *present = multi_head_attention(

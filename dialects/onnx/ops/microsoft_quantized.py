@@ -221,14 +221,14 @@ def attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, ...]:
-    one_of("do_rotary", do_rotary, 0)
-    one_of("past_present_share_buffer", past_present_share_buffer, 0)
     projected = scaled_matmul(node, x, weights, x_scale, w_scale, x_zero, w_zero, bias)
     return attend_to_projections(
         node,
         *(node.split(projected, 2, 3), mask, past, None),
         num_heads=num_heads,
+        do_rotary=do_rotary,
         mask_filter_value=mask_filter_value,
+        past_present_share_buffer=past_present_share_buffer,
         scale=scale,
         unidirectional=unidirectional,
     )
