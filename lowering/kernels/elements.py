@@ -17,11 +17,11 @@ from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.module import Module
 from dotfuse.dialects.operator import Operator, make_op
-from dotfuse.dialects.ops.elementwise import Convert, Elementwise
+from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear, Elementwise
 from dotfuse.dialects.ops.movement import Concat, Gather, Pad
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import quick, serial, vectors, views
-from dotfuse.lowering.kernels.buffers import Bindings
+from dotfuse.lowering.kernels.bindings import Bindings
 from dotfuse.lowering.kernels.cpu import functions as cpu_functions
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.index import (
@@ -34,6 +34,7 @@ from dotfuse.lowering.kernels.index import (
     lanes_of,
     unflatten,
 )
+from dotfuse.lowering.kernels.nibbles import NibbleBuffer
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.types import register_type
 
@@ -151,6 +152,8 @@ class Elements:
                 return self.value(
                     inputs[0], views.read_by(instruction, at) if source is None else source
                 )
+            case DequantizeLinear() if (weights := self._from_nibbles(instruction, at)) is not None:
+                return weights
             case Elementwise():
                 operands = [self.value(value, at) for value in inputs]
                 if instruction in self._tolerant and op.name in quick.FUNCTIONS:
@@ -172,6 +175,22 @@ class Elements:
         if self.kernel.on_cpu and (cheaper := cpu_functions.replacement(op, result)):
             return cheaper(*map(Number, operands)).value
         return scalar.emit(op, operands, types, result)
+
+    def _from_nibbles(self, dequantize: Instruction, at: Coordinates) -> ir.Value | None:
+        """A GPU's cheaper way to dequantize a 4-bit constant, if that is what this is."""
+        stored, scale, *zero_point = dequantize.inputs
+        chain = views.Chain.ending_at(stored)
+        if self.kernel.on_cpu or chain is None or scale.shape.dtype is DType.F64:
+            return None
+        buffer, (offset, pads) = self.bindings.input(chain.parameter), chain.locate(at)
+        if pads or not isinstance(buffer, NibbleBuffer):
+            return None
+        zero = scalar.constant(0, DType.F32)
+        if zero_point:
+            zero = self.convert(self.value(zero_point[0], at), stored.shape.dtype, DType.F32)
+        if vectors.lanes_in(zero) > offset.lanes:
+            return None
+        return self.apply("mul", DType.F32, buffer.read_less(offset, zero), self.value(scale, at))
 
     def _concat(self, concat: Instruction, axis: int, at: Coordinates) -> ir.Value:
         lanes, parts = lanes_of(at), concat.inputs

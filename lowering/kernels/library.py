@@ -14,7 +14,7 @@ from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.shape import Shape
 from dotfuse.dialects.structure import structure_key
-from dotfuse.lowering.kernels.buffers import Argument, Bindings
+from dotfuse.lowering.kernels.bindings import Argument, Bindings
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable
 from dotfuse.lowering.kernels.gpu.tiling import Tuning

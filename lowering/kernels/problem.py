@@ -12,7 +12,8 @@ import numpy as np
 from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
-from dotfuse.lowering.kernels.buffers import WORD, Bindings, Repack
+from dotfuse.lowering.kernels.bindings import Bindings, Repack
+from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.index import (
     Coordinates,

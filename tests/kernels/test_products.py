@@ -80,7 +80,13 @@ def test_plain_integer_products_wrap(target):
 def test_four_bit_weights_stay_packed(target):
     cases = Cases()
     build = cases.build
-    for dtype, rows, blocks, columns in [("u4", 1, 8, 256), ("i4", 3, 3, 44), ("u4", 20, 2, 48)]:
+    for dtype, rows, blocks, columns in [
+        ("u4", 1, 8, 256),
+        ("i4", 3, 3, 44),
+        ("u4", 20, 2, 48),
+        ("i4", 4, 43, 64),
+        ("i4", 33, 5, 128),
+    ]:
         lens = [blocks, 32, columns]
         scale, zero = (
             build.broadcast(weights(cases, t, blocks, 1, columns), lens) for t in ("f16", dtype)

@@ -28,6 +28,8 @@ _QUADS = 2
 """Vectors of four columns in a thread: the eight weights of one 32-bit load."""
 _RUN = 32
 """Consecutive depths in a thread: the usual block of weights that share a scale."""
+_FAN_IN = 8
+"""Sums that a thread adds in the first of two rounds."""
 
 
 def is_thin(product: Product) -> bool:
@@ -62,23 +64,52 @@ def emit_thin(elements: Elements, product: Product) -> None:
         value = elements.value_or(operand.value, at, 0, *guards(k, a.depth))
         return vectors.spread(value, 4)
 
-    def one_depth(at: Coordinates, sums: Values) -> Values:
-        k = (at[0] * slices + part) * _RUN + at[1]
+    def one_depth(k: Index, sums: Values) -> Values:
         left = block * width + strip * _QUADS * 4 + lane_index(4)
         return [
             math.fma(element(a, Index(i // _QUADS), k), element(b, left + i % _QUADS * 4, k), total)
             for i, total in enumerate(sums)
         ]
 
-    extents = [-(-a.depth // (slices * _RUN)), _RUN]
+    def one_round(number: Index, sums: Values) -> Values:
+        run = number * slices + part
+        first = run.confined(runs) * _RUN
+
+        def add_run() -> Values:
+            return kernel.nest(
+                [_RUN],
+                lambda at, totals: one_depth(first + at[0], totals),
+                sums,
+                kernel.unroll(_RUN),
+            )
+
+        return kernel.choose(guards(run, runs), [x.type for x in sums], add_run, sums.copy)
+
+    runs = -(-a.depth // _RUN)
     zeros = [scalar.constant(0, DType.F32, 4)] * count
-    sums = kernel.nest(extents, one_depth, zeros, kernel.unroll(_RUN))
+    sums = kernel.loop(-(-runs // slices), one_round, zeros)
     exchange = allocate_shared(kernel, zeros[0].type, threads * count)
     for i, total in enumerate(sums):
         memref.store(total, exchange, [kernel.subscript((part * count + i) * strips + strip)])
     kernel.barrier()
 
     outputs = count * strips
+
+    def sum_of(parts: int, first: Index, stride: int) -> ir.Value:
+        def add(at: Coordinates, total: Values) -> Values:
+            place = kernel.subscript(first + at[0] * stride)
+            return [arith.addf(total[0], memref.load(exchange, [place]))]
+
+        return kernel.nest([parts], add, zeros[:1], kernel.unroll(parts))[0]
+
+    remaining = slices
+    if slices % _FAN_IN == 0:
+        remaining //= _FAN_IN
+        with kernel.when(guards(thread, outputs * remaining)):
+            mine = thread.confined(outputs * remaining)
+            total = sum_of(_FAN_IN, mine, outputs * remaining)
+            memref.store(total, exchange, [kernel.subscript(mine)])
+        kernel.barrier()
     destination = Destination(
         elements,
         product.root,
@@ -91,14 +122,7 @@ def emit_thin(elements: Elements, product: Product) -> None:
     with kernel.when(guards(thread, outputs)):
         mine = thread.confined(outputs)
 
-        def add_slice(at: Coordinates, total: Values) -> Values:
-            return [
-                arith.addf(
-                    total[0], memref.load(exchange, [kernel.subscript(at[0] * outputs + mine)])
-                )
-            ]
-
-        (total,) = kernel.nest([slices], add_slice, zeros[:1], kernel.unroll(slices))
+        total = sum_of(remaining, mine, outputs)
         row, quad, strip = unflatten(mine, (a.rows, _QUADS, strips))
         destination.write(
             [destination.stores(row, (strip * _QUADS + quad) * 4 + lane_index(4), total)]
