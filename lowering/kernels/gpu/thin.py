@@ -24,6 +24,8 @@ from dotfuse.lowering.kernels.shared import allocate_shared
 from dotfuse.lowering.kernels.views import Chain
 
 _MAX_ROWS = 4
+_MAX_THREADS = 512
+"""More would leave each too few registers for the loads of a whole run."""
 _QUADS = 2
 """Vectors of four columns in a thread: the eight weights of one 32-bit load."""
 _RUN = 32
@@ -45,7 +47,7 @@ def _threads(device: Device, product: Product) -> tuple[int, int]:
     threads = workgroup_threads(device)
     room = device.workgroup_memory // (_QUADS * WORD)
     most = 0 if is_emulated(device) else min(device.max_workgroup_threads, room) // rows
-    while 2 * threads <= most and threads // strips * _RUN < product.a.depth:
+    while 2 * threads <= min(most, _MAX_THREADS) and threads // strips * _RUN < product.a.depth:
         threads *= 2
     return strips, threads // strips
 
