@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.generate import generate_inputs
@@ -28,7 +29,7 @@ from dotfuse.pipelines.quantization.layers import (
     name_layers,
 )
 
-_EIGHT_BIT = {"int8": DType.I8, "fp8": DType.F8E4M3FN}
+_EIGHT_BIT = ("int8", "fp8")
 _SIXTEEN_BIT = {"fp16": DType.F16, "bf16": DType.BF16}
 _INT4 = "int4_weights"
 _SHARE = "eliminate_common_subexpression"
@@ -87,7 +88,7 @@ class Precision:
 def quantize(program: Program, precision: Precision, target: object = None) -> Report:
     """Lowers the precision of a program. Its parameters and results keep their types.
 
-    Ranges and errors come from the reference, so the program is the same whatever the `target`.
+    Ranges and errors come from the reference. The `target` chooses only the flavour of fp8.
     """
     if not precision:
         return Report()
@@ -97,8 +98,9 @@ def quantize(program: Program, precision: Precision, target: object = None) -> R
     program.apply(canonical_passes())
     name_layers(program)
     main, calibrates = program.get_main_module(), precision.int8 or precision.fp8
+    byte = DType.I8 if precision.int8 else _fp8_of(target)
     if not calibrates and precision.max_error is None:
-        _lower(program, precision, {})
+        _lower(program, precision, byte, {})
         return Report()
 
     samples: Iterable[dict[str, Array]] = checked_samples(main, _samples(program, precision))
@@ -106,14 +108,23 @@ def quantize(program: Program, precision: Precision, target: object = None) -> R
     statistics = eight_bit.measure(main, samples, precision.percentile) if calibrates else {}
 
     def without(kept: Collection[Change]) -> Program:
-        return _lower(program.copy(), precision, statistics, kept)
+        return _lower(program.copy(), precision, byte, statistics, kept)
 
     report = Report()
     if precision.max_error is not None:
         changes = _changes(program, precision)
         report = meet_budget(program, changes, without, list(samples), precision.max_error)
-    _lower(program, precision, statistics, [Change(x.precision, x.layer) for x in report.kept])
+    kept = [Change(x.precision, x.layer) for x in report.kept]
+    _lower(program, precision, byte, statistics, kept)
     return report
+
+
+def _fp8_of(target: object) -> DType:
+    """f8e4m3fn, unless the device's matrix instructions take f8e4m3fnuz, as gfx942's do."""
+    device = getattr(target, "device", None)
+    shapes = device.matrix_shapes if isinstance(device, Device) else ()
+    fnuz = any(shape.operand is DType.F8E4M3FNUZ for shape in shapes)
+    return DType.F8E4M3FNUZ if fnuz else DType.F8E4M3FN
 
 
 def _samples(program: Program, precision: Precision) -> Iterable[Sample]:
@@ -146,6 +157,7 @@ def _changes(program: Program, precision: Precision) -> list[Change]:
 def _lower(
     program: Program,
     precision: Precision,
+    byte: DType,
     statistics: eight_bit.Calibration,
     kept: Collection[Change] = (),
 ) -> Program:
@@ -154,7 +166,7 @@ def _lower(
         layers = frozenset(change.layer for change in kept if change.precision == name)
         exemptions = Exemptions(precision.keep_float, layers)
         if name in _EIGHT_BIT:
-            eight_bit.insert_pairs(main, _EIGHT_BIT[name], statistics, exemptions.within(main))
+            eight_bit.insert_pairs(main, byte, statistics, exemptions.within(main))
             program.apply(named_passes(_SHARE, "simplify_qdq", _SHARE, "narrow_storage", _SHARE))
         elif name in _SIXTEEN_BIT:
             narrowing = NarrowFloats(_SIXTEEN_BIT[name], exemptions)
@@ -199,7 +211,7 @@ def quantize_fp8(
     percentile: float | None = None,
     keep_float: Sequence[str] = (),
 ) -> None:
-    """As `quantize_int8`, in f8e4m3fn."""
+    """As `quantize_int8`, in f8e4m3fn, or in f8e4m3fnuz if the target multiplies that instead."""
     chosen = Precision(
         fp8=True, calibration=calibration, percentile=percentile, keep_float=keep_float
     )

@@ -5,7 +5,7 @@ import weakref
 import numpy as np
 import pytest
 
-from dotfuse import DType, InputError
+from dotfuse import DType, InputError, get_target
 from dotfuse.dialects.generate import generate_inputs
 from dotfuse.pipelines.quantization import (
     Precision,
@@ -59,13 +59,22 @@ def test_a_transformer_keeps_its_seven_mlir_ops_a_layer():
     assert stored_types(result) == {DType.I8, DType.F16}
 
 
+@pytest.mark.parametrize(
+    ("arch", "flavour"),
+    [
+        (None, DType.F8E4M3FN),
+        ("gfx942", DType.F8E4M3FNUZ),
+        ("gfx950", DType.F8E4M3FN),
+        ("gfx942,gfx1201", DType.F8E4M3FN),
+    ],
+)
 @pytest.mark.parametrize("network", [one_dot, residual_network])
-def test_fp8(network):
+def test_fp8(network, arch, flavour):
     program, samples = network(), samples_for(network())
-    quantize_fp8(program, calibration=samples)
+    quantize_fp8(program, arch and get_target(arch=arch), calibration=samples)
     assert 1e-3 < error_of(program, network(), samples[0]) < 0.1
     products = [x for x in steps(fused(program)) if x.name.endswith(("dot", "convolution"))]
-    assert {x.shape.dtype for found in products for x in found.inputs} == {DType.F8E4M3FN}
+    assert {x.shape.dtype for found in products for x in found.inputs} == {flavour}
 
 
 def test_weights_have_a_scale_for_each_channel():

@@ -198,3 +198,8 @@ def test_the_cache_is_shown_and_cleared(dotfuse, monkeypatch, tmp_path):
     assert "generating code" not in dotfuse("compile tiny.dfir --cpu").err
     assert dotfuse("cache --json").json["bytes"] > 0
     assert dotfuse("cache --clear --json").json["bytes"] == 0
+
+
+@pytest.mark.parametrize(("arch", "flavour"), [("gfx942", "f8e4m3fnuz["), ("gfx950", "f8e4m3fn[")])
+def test_fp8_has_the_flavour_of_the_chip(dotfuse, arch, flavour):
+    assert flavour in dotfuse(f"read layers.dfir --fp8 --arch {arch}").out

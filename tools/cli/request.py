@@ -71,7 +71,8 @@ class Request:
         copy, precision = program.copy(), self.precision(program)
         if precision:
             self.console.phase("quantizing")
-            if report := str(quantize(copy, precision)):
+            target = self.target if precision.fp8 else None
+            if report := str(quantize(copy, precision, target)):
                 self.console.note(report)
         return copy
 

@@ -54,7 +54,8 @@ class Checker:
         want = self.reference(program, inputs)
         try:
             quantized, kept = program.copy(), matching_patterns(program, self.precision.keep_float)
-            quantize(quantized, replace(self.precision, calibration=[inputs], keep_float=kept))
+            precision = replace(self.precision, calibration=[inputs], keep_float=kept)
+            quantize(quantized, precision, self.target)
             got = self._run(quantized, inputs, cache=False)
         except Exception as error:
             return self._failure(label, error)

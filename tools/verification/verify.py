@@ -78,7 +78,7 @@ def _verify(
     for position, instruction in enumerate(twins):  # So that it can be found after the passes.
         instruction.origin = instruction.origin or (f"@{position}",)
     quantized = program.copy()
-    if report := str(quantize(quantized, checker.precision)):
+    if report := str(quantize(quantized, checker.precision, checker.target)):
         checker.progress(report)
     whole = checker.whole(program, quantized, inputs, catch=mode != "whole")
 
