@@ -215,6 +215,13 @@ def absorb_operand_scale(root: Instruction, build: Builder) -> Replacement:
 
 
 @rule(Attention)
+def drop_zero_bias(root: Instruction, build: Builder) -> Replacement:
+    """attention(q, k, v, 0) -> attention(q, k, v)"""
+    has_zeros = len(root.inputs) == 4 and number_of(root.inputs[3]) == 0
+    return build(root.op, *root.inputs[:3]) if has_zeros else None
+
+
+@rule(Attention)
 def share_repeated_heads(root: Instruction, build: Builder) -> Replacement:
     """Keys and values repeated for a group of heads -> a batch axis along which they broadcast"""
     match root.inputs[1]:
@@ -228,5 +235,5 @@ def share_repeated_heads(root: Instruction, build: Builder) -> Replacement:
 
 
 def fuse_attention() -> Rewrite:
-    rules = (recognize_attention, absorb_operand_scale, share_repeated_heads)
+    rules = (recognize_attention, absorb_operand_scale, drop_zero_bias, share_repeated_heads)
     return Rewrite(_PASS, (*SIMPLIFYING_RULES, *rules))

@@ -54,6 +54,14 @@ def test_scales_and_masks(name):
     assert found in (["attention"], ["pointwise", "attention"])
 
 
+def test_a_bias_of_zeros_is_dropped():
+    net = Spelling()
+    zeros = net.broadcast(net.literal(np.float32(0)), [2, 3, 4, 5])
+    (op,) = mlir_ops(fused(net.finish(net("attention", net.q, net.k, net.v, zeros))))
+    (attention,) = (x for x in op.modules[0] if x.name == "attention")
+    assert len(attention.inputs) == 3
+
+
 def test_a_scale_on_the_operands():
     net = Spelling()
     net.q, net.k = net.do("mul", net.q, 0.5), net.do("div", net.k, 4)
