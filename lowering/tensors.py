@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 from iree.compiler import ir
-from iree.compiler.dialects import flow, linalg, tensor, util
+from iree.compiler.dialects import arith, flow, linalg, tensor, util
 
 from dotfuse.dialects.shape import Shape
+from dotfuse.lowering.number import splat
 from dotfuse.lowering.types import storage_type, tensor_of
 
 
@@ -73,6 +75,48 @@ def block(value: ir.Value, starts: Sequence[int], lens: Sequence[int]) -> ir.Val
     return tensor.extract_slice(kind, value, [], [], [], starts, lens, [1] * len(lens))
 
 
+def zero_padded(
+    value: ir.Value, lens: Sequence[int], before: Sequence[int] | None = None
+) -> ir.Value:
+    """The tensor among zeros, by default in the first corner."""
+    if tuple(lens) == lens_of(value):
+        return value
+    low, element = list(before or [0] * len(lens)), value.type.element_type
+    high = [new - old - first for new, old, first in zip(lens, lens_of(value), low, strict=True)]
+    zero = splat(0, element)
+    pad = tensor.PadOp(tensor_of(lens, element), value, [], [], low, high)
+    with ir.InsertionPoint(pad.region.blocks.append(*[ir.IndexType.get()] * len(lens))):
+        tensor.yield_(zero)
+    return pad.result
+
+
+def trimmed(value: ir.Value, lens: Sequence[int]) -> ir.Value:
+    """The first corner, as a masked store. Unlike a slice, that can end a dispatch."""
+    if tuple(lens) == lens_of(value):
+        return value
+    index, output = ir.IndexType.get(), empty(lens, value.type.element_type)
+    store = ir.Operation.create(
+        "iree_linalg_ext.map_store", results=[output.type], operands=[value, output], regions=1
+    )
+    with ir.InsertionPoint(body := store.regions[0].blocks.append(*[index] * len(lens))):
+        inside = [
+            arith.cmpi(arith.CmpIPredicate.ult, position, arith.constant(index, kept))
+            for position, kept, whole in zip(body.arguments, lens, lens_of(value), strict=True)
+            if kept < whole
+        ]
+        mask = reduce(arith.andi, inside)
+        ir.Operation.create("iree_linalg_ext.yield", operands=[*body.arguments, mask])
+    return store.result
+
+
+def one_dispatch(kind: ir.Type, compute: Callable[[], ir.Value]) -> ir.Value:
+    """Makes one dispatch of what `compute` emits, where IREE would make several."""
+    region = flow.DispatchRegionOp([kind], [], [])
+    with ir.InsertionPoint(region.regions[0].blocks.append()):
+        flow.ReturnOp([compute()])
+    return region.results[0]
+
+
 def apart(value: ir.Value) -> ir.Value:
     """Hides where a value came from, until IREE has formed its dispatches."""
     return util.optimization_barrier([value.type], [value])
@@ -82,6 +126,12 @@ def bitcast(value: ir.Value, element: ir.Type) -> ir.Value:
     """The same bytes as another element type of their width. It costs no dispatch."""
     if value.type.element_type == element:
         return value
+    # A dispatch reads a slice in place only if nothing but reshapes come after it.
+    view = value.owner
+    if isinstance(view, tensor.ExtractSliceOp):
+        return block(bitcast(view.source, element), list(view.static_offsets), lens_of(value))
+    if isinstance(view, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
+        return reshape(bitcast(view.src, element), lens_of(value))
     return flow.tensor_bitcast(tensor_of(lens_of(value), element), value, [], [])
 
 

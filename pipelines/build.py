@@ -21,12 +21,14 @@ from dotfuse.dialects.costs import byte_count, operation_count
 from dotfuse.dialects.instruction import Instruction
 from dotfuse.lowering.tensors import nested_ops, parts_of
 from dotfuse.pipelines import spirv
+from dotfuse.pipelines.amd import choose_tiles
 from dotfuse.pipelines.iree import IreeError, command_line, iree_compile, write_module
 from dotfuse.pipelines.iree_faults import avoid_faults
 from dotfuse.pipelines.iree_target import SIMPLE_REDUCTIONS, enable_wgmma, flags_for
 from dotfuse.pipelines.lowered import Lowered, mlir_ops
 from dotfuse.pipelines.parameters import write_archive
 from dotfuse.pipelines.replay import add_replays
+from dotfuse.pipelines.settings import Settings
 from dotfuse.pipelines.variants import add_conditions, answer_conditions
 from dotfuse.runtime.archive import WEIGHTS_SUFFIX
 from dotfuse.runtime.signature import MlirOpRecord, Signature, needs_of
@@ -43,8 +45,9 @@ class Build:
         self.lowered, self.folder = lowered, folder
         self.commands: dict[str, str] = {}
         """By the file that it read, each command that has run."""
-        self._flags = flags_for(lowered.settings.device)
-        self._has_variants = len(lowered.settings.devices) > 1
+        self.flags = flags_for(lowered.settings.device)
+        self.edits = _codegen_edits(lowered.settings)
+        """By the phase of IREE that each follows, in order."""
 
     def form_dispatches(self) -> Path:
         """Runs to the end of IREE's flow phase, and inlines the portable functions."""
@@ -67,20 +70,12 @@ class Build:
         except IreeError as error:
             if "failed to distribute" not in error.log:
                 raise
-        self._flags += SIMPLE_REDUCTIONS
+        self.flags += SIMPLE_REDUCTIONS
         return self._generate_code(source, flags)
 
     def _generate_code(self, source: Path, flags: Sequence[str]) -> Path:
-        device = self.lowered.settings.device
-        edits: dict[str, Callable[[ir.Module], None]] = {}
-        if self._has_variants:
-            edits["executable-sources"] = add_conditions
-        if device.api == "vulkan":
-            edits["executable-targets"] = lambda module: spirv.correct(module, device)
-        elif device.arch == "sm_90":
-            edits["executable-targets"] = enable_wgmma
         start = "--compile-from=flow"
-        for phase, edit in edits.items():
+        for phase, edit in self.edits.items():
             raw = self.run(source, f"{phase}-raw.mlirbc", start, f"--compile-to={phase}", _BYTECODE)
             with _editing(raw, source := self.folder / f"{phase}.mlirbc") as module:
                 edit(module)
@@ -93,7 +88,7 @@ class Build:
         add_replays(raw, hal := self.folder / "hal.mlirbc")
         with _editing(hal, hal) as module:
             weights.fill(module)
-            if self._has_variants:
+            if len(self.lowered.settings.devices) > 1:
                 answer_conditions(module)
         del module  # It holds a copy of the weights.
         shutil.move(self.run(hal, "model.vmfb", "--compile-from=hal"), path)
@@ -101,9 +96,24 @@ class Build:
             write_archive(path.with_suffix(WEIGHTS_SUFFIX), weights)
 
     def run(self, source: Path, output: str, *flags: str) -> Path:
-        flags = (*self._flags, *flags)
+        flags = (*self.flags, *flags)
         self.commands[source.name] = command_line(source.name, flags, output)
         return iree_compile(source, output, flags, self.lowered.settings.time_limit)
+
+
+def _codegen_edits(settings: Settings) -> dict[str, Callable[[ir.Module], None]]:
+    device = settings.device
+
+    def prepare_variants(module: ir.Module) -> None:
+        choose_tiles(module)
+        if len(settings.devices) > 1:
+            add_conditions(module)
+
+    if device.api == "rocm":
+        return {"executable-sources": prepare_variants}
+    if device.api == "vulkan":
+        return {"executable-targets": lambda module: spirv.correct(module, device)}
+    return {"executable-targets": enable_wgmma} if device.arch == "sm_90" else {}
 
 
 @contextmanager

@@ -1,29 +1,42 @@
-"""Attention as one `iree_linalg_ext` op, which IREE schedules on AMD's matrix instructions."""
+"""Attention as one `iree_linalg_ext` op, for ROCm.
+
+Its tiles need sequences that they divide, and a head size that is a power of two. Sequences are
+padded as they are loaded; a head is padded by a dispatch of its own.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
+import numpy as np
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.operator import Operator
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.lowering import scalar
 from dotfuse.lowering.number import Number, splat
-from dotfuse.lowering.portable.contractions import contracted, has_matrix_instruction
+from dotfuse.lowering.portable.contractions import contracted
 from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred, nearest_inside, stored
 from dotfuse.lowering.portable.loops import Index, Loops
-from dotfuse.lowering.portable.reductions import fold
-from dotfuse.lowering.tensors import apart, block, empty, lens_of
-from dotfuse.lowering.types import native_type
+from dotfuse.lowering.tensors import filled, one_dispatch, trimmed, zero_padded
+from dotfuse.lowering.types import native_type, tensor_type
 
-_TILE = 32
-"""IREE uses no matrix instruction unless the lengths are multiples of 16; 32 suits all."""
+_Lens: TypeAlias = tuple[int, ...]
+_Operand: TypeAlias = tuple[ir.Value, list[int]]
+"""A tensor, and for each of its axes that of the queries, keys or values which it holds."""
+
+FRAGMENT = 16
+"""The rows and columns of a matrix instruction."""
+WIDEST_TILE = 128
+"""Of values. IREE can pad keys and values as it loads them only if their tiles are equally wide."""
+_WIDEST_HEAD = 256
 _LOWEST_BIAS = -2e38
 """IREE multiplies the bias by log2(e), which must not make a finite one infinite."""
 
@@ -32,55 +45,84 @@ def is_one_op(value: Instruction, device: Device) -> bool:
     """Otherwise attention expands into two dots and a softmax."""
     if not isinstance(value.op, Attention) or device.api != "rocm":
         return False
-    queries, keys, values = (x.shape for x in value.inputs[:3])
-    fits = queries.lens[-1] % 16 == values.lens[-1] % 16 == 0 and queries.lens[-2] >= 16
-    is_empty = 0 in queries.lens + keys.lens + values.lens
-    return fits and not is_empty and value.shape.dtype in (DType.F16, DType.BF16, DType.F32)
+    width = max(x.shape.lens[-1] for x in value.inputs[:3])
+    fits = width <= _WIDEST_HEAD and all(x.shape.elements for x in value.inputs)
+    return fits and value.shape.dtype in (DType.F16, DType.BF16, DType.F32)
 
 
 def lower_attention(group: Group, attention: Instruction) -> Reader:
-    op, rank = attention.op, attention.shape.rank
-    assert isinstance(op, Attention)
-    rows, keys = (x.shape.lens[-2] for x in attention.inputs[:2])
-    zeroes_rows = op.zero_masked_rows and len(attention.inputs) == 4
-    if rows % 16 == keys % 16 == 0 or not has_matrix_instruction(
-        group.device, attention.shape.dtype
-    ):
-        operands = [contracted(group, x) for x in attention.inputs[:3]]
-        sums = _attend(group, attention, operands, rows, keys)
-        group.readers[attention] = _by_row(Held(sums, DType.F32), range(rank))
-    else:
-        _attend_padded(group, attention, with_epilogue=not zeroes_rows)
-    result = group.readers[attention]
-    if not zeroes_rows:
-        return result
-    bias = attention.inputs[3]
-    highest = fold(group.reader(bias), bias.shape.lens, [rank - 1], "max", -math.inf)
+    matrices = attention.inputs[:3]
+    real = [x.shape.lens for x in matrices]
+    padded = _padded_lens(real)
+    operands = [contracted(group, x) for x in matrices]
+    queries, keys, values = (set(held) for _, held in operands)
+    # IREE lets only the keys and the values, together, repeat along an axis.
+    loads = len(queries) == attention.shape.rank and keys == values
+    if loads and real == padded:
+        return _attend(group, attention, operands, real)
+    if not (loads and real[0][-1] == real[2][-1] == padded[0][-1] <= WIDEST_TILE):
+        operands = _padded_copies(group, matrices, padded)
+    end, axes = _epilogue_end(attention, padded[0])
 
-    def unless_masked(loops: Loops, index: Index) -> Number:
-        return result(loops, index).where(highest(loops, index[:-1]).equals(-math.inf), 0)
+    def compute() -> ir.Value:
+        loaded = [
+            (zero_padded(tensor, [lens[axis] for axis in held]), held)
+            for (tensor, held), lens in zip(operands, padded, strict=True)
+        ]
+        group.readers[attention] = _attend(group, attention, loaded, padded)
+        with Loops([padded[0][axis] for axis in axes]) as loops:
+            element = group.read(loops, end, loops.index)
+            (result,) = loops.collect([stored(loops, element, end.shape.dtype)])
+        return trimmed(result, end.shape.lens)
 
-    return unless_masked
-
-
-def _attend_padded(group: Group, attention: Instruction, with_epilogue: bool) -> None:
-    """The epilogue runs on the padded rows too, since IREE fuses nothing across their removal."""
-    (*batch, rows, columns), rank = attention.shape.lens, attention.shape.rank
-    lengths = [-(-x.shape.lens[-2] // _TILE) * _TILE for x in attention.inputs[:3]]
-    padded = [(x, list(range(rank))) for x in _padded(group, attention.inputs[:3], lengths)]
-    sums = _attend(group, attention, padded, lengths[0], lengths[1])
-    group.readers[attention] = _by_row(Held(sums, DType.F32), range(rank))
-    end, axes = _epilogue_end(attention) if with_epilogue else (attention, list(range(rank)))
-    with Loops(lens_of(sums)) as loops:
-        row, *outer, column = loops.index
-        element = group.read(loops, end, tuple((*outer, row, column)[axis] for axis in axes))
-        (whole,) = loops.collect([stored(loops, element, end.shape.dtype)])
-    real = block(apart(whole), [0] * rank, [rows, *batch, columns])
-    group.readers[end] = _by_row(Held(real, end.shape.dtype), axes)
+    group.readers[end] = Held(one_dispatch(tensor_type(end.shape), compute), end.shape.dtype)
+    return group.readers[attention]
 
 
-def _epilogue_end(attention: Instruction) -> tuple[Instruction, list[int]]:
-    """The last value that treats all rows alike, and attention's axis for each of its own."""
+def _padded_lens(real: Sequence[_Lens]) -> list[_Lens]:
+    """A sequence that is padded anyway gets an even count of fragments, for larger tiles."""
+    width = 1 << (max(FRAGMENT, *(lens[-1] for lens in real)) - 1).bit_length()
+
+    def whole(length: int) -> int:
+        unit = FRAGMENT if length <= FRAGMENT or length % FRAGMENT == 0 else 2 * FRAGMENT
+        return -(-length // unit) * unit
+
+    return [(*lens[:-2], whole(lens[-2]), width) for lens in real]
+
+
+def _padded_copies(
+    group: Group, values: Sequence[Instruction], shapes: Sequence[_Lens]
+) -> list[_Operand]:
+    """Those of one shape share a dispatch, unless they might be the same view of one tensor.
+
+    IREE fails on a dispatch with two results that turn out to be equal.
+    """
+    views = list(map(_views_to, values))
+    kinds = [(lens, views[:i].count(views[i])) for i, lens in enumerate(shapes)]
+    tensors: dict[int, ir.Value] = {}
+    for kind in dict.fromkeys(kinds):
+        alike = [position for position, other in enumerate(kinds) if other == kind]
+        with Loops(kind[0]) as loops:
+            elements = []
+            for value in map(values.__getitem__, alike):
+                index, inside = nearest_inside(loops, loops.index, value.shape.lens)
+                bits = Number(stored(loops, group.read(loops, value, index), value.shape.dtype))
+                bits = bits if inside is None else bits.like(0).where(inside, bits)
+                elements.append(bits.bitcast(native_type(value.shape.dtype)).value)
+            tensors.update(zip(alike, loops.collect(elements), strict=True))
+    return [(tensors[position], list(range(len(lens)))) for position, lens in enumerate(shapes)]
+
+
+def _views_to(value: Instruction) -> list[Operator]:
+    views = []
+    while value.inputs:
+        views.append(value.op)
+        value = value.inputs[0]
+    return views
+
+
+def _epilogue_end(attention: Instruction, padded: _Lens) -> tuple[Instruction, list[int]]:
+    """The last value that can be computed in the padding too, and attention's axis for each."""
     end, axes = attention, list(range(attention.shape.rank))
 
     def suits(x: Instruction) -> bool:
@@ -90,7 +132,8 @@ def _epilogue_end(attention: Instruction) -> tuple[Instruction, list[int]]:
         lens = (1,) * (len(axes) - source.shape.rank) + source.shape.lens
         if isinstance(source.op, Reshape) and is_deferred(source):
             source = source.inputs[0]
-        return not source.inputs and lens[axes.index(len(axes) - 2)] == 1
+        fits = all(n in (1, padded[axis]) for n, axis in zip(lens, axes, strict=True))
+        return fits and not source.inputs
 
     while end.user_count == 1:
         (user,) = end.users
@@ -102,50 +145,48 @@ def _epilogue_end(attention: Instruction) -> tuple[Instruction, list[int]]:
     return end, axes
 
 
-def _by_row(held: Held, axes: Sequence[int]) -> Reader:
-    """Reads a tensor whose first axis is attention's rows, as a value with those of its axes."""
-
-    def read(loops: Loops, index: Index) -> Number:
-        *outer, row, column = (index[axes.index(axis)] for axis in range(len(axes)))
-        return held(loops, (row, *outer, column))
-
-    return read
-
-
 def _attend(
-    group: Group,
-    attention: Instruction,
-    operands: list[tuple[ir.Value, list[int]]],
-    rows: int,
-    keys: int,
-) -> ir.Value:
-    """The rows are the result's first axis, so that dropping padded ones takes no copy."""
-    op, rank, single = attention.op, attention.shape.rank, ir.F32Type.get()
+    group: Group, attention: Instruction, operands: Sequence[_Operand], lens: Sequence[_Lens]
+) -> Reader:
+    """An online softmax. Its sum of weights is zero in just the rows that are wholly masked."""
+    op, loop_count, single = attention.op, attention.shape.rank + 2, ir.F32Type.get()
     assert isinstance(op, Attention)
-    *batch_lens, _, columns = attention.shape.lens
-    *batch, row, column, depth, key = map(ir.AffineDimExpr.get, range(rank + 2))
+    by_row, (keys, columns) = lens[0][:-1], lens[2][-2:]
+    *batch, row, column, depth, key = map(ir.AffineDimExpr.get, range(loop_count))
     roles = [(row, depth), (key, depth), (key, column)]
-    indexed = [
+    inputs = [
         (tensor, [[*batch, *role][axis] for axis in axes])
         for (tensor, axes), role in zip(operands, roles, strict=True)
     ]
     # IREE's own scale would be applied to the queries, and round them.
-    indexed.append((splat(1, operands[0][0].type.element_type), []))
-    if (mask := _mask(group, attention, [*batch_lens, rows, keys])) is not None:
-        indexed.append((mask, [*batch, row, key]))
-    indexed.append((output := empty([rows, *batch_lens, columns], single), [row, *batch, column]))
-    maps = [ir.AffineMapAttr.get(ir.AffineMap.get(rank + 2, 0, index)) for _, index in indexed]
+    inputs.append((splat(1, operands[0][0].type.element_type), []))
+    if (mask := _mask(group, attention, [*by_row, keys])) is not None:
+        inputs.append((mask, [*batch, row, key]))
+    outputs = [
+        (filled([*by_row, columns], splat(0, single)), [*batch, row, column]),
+        (filled(by_row, splat(float(np.finfo(np.float32).min), single)), [*batch, row]),
+        (filled(by_row, splat(0, single)), [*batch, row]),
+    ]
+    maps = [ir.AffineMap.get(loop_count, 0, index) for _, index in inputs + outputs]
     fused = ir.Operation.create(
-        "iree_linalg_ext.attention",
-        results=[output.type],
-        operands=[value for value, _ in indexed],
-        attributes={"indexing_maps": ir.ArrayAttr.get(maps)},
+        "iree_linalg_ext.online_attention",
+        results=[tensor.type for tensor, _ in outputs],
+        operands=[value for value, _ in inputs + outputs],
+        attributes={"indexing_maps": ir.ArrayAttr.get(list(map(ir.AffineMapAttr.get, maps)))},
         regions=1,
     )
     with ir.InsertionPoint(scores := fused.regions[0].blocks.append(single)):
         scaled = Number(scores.arguments[0]) * op.scale
         ir.Operation.create("iree_linalg_ext.yield", operands=[scaled.value])
-    return fused.result
+    weighted, _, totals = fused.results
+
+    def normalized(loops: Loops, index: Index) -> Number:
+        total = Number(loops.load(totals, index[:-1]))
+        if op.zero_masked_rows:
+            total = total.where(total.equals(0), 1)
+        return Number(loops.load(weighted, index)) * (1 / total)
+
+    return normalized
 
 
 def _mask(group: Group, attention: Instruction, lens: Sequence[int]) -> ir.Value | None:
@@ -162,19 +203,3 @@ def _mask(group: Group, attention: Instruction, lens: Sequence[int]) -> ir.Value
         if keys < lens[-1]:
             element = element.where(loops.number_of(loops.index[-1]) >= keys, -math.inf)
         return loops.collect([element.value])[0]
-
-
-def _padded(group: Group, values: Sequence[Instruction], rows: Sequence[int]) -> list[ir.Value]:
-    """Each with its last row repeated to a number of rows. Those of one shape share a dispatch."""
-    shapes = [(*x.shape.lens[:-2], n, x.shape.lens[-1]) for x, n in zip(values, rows, strict=True)]
-    tensors: dict[int, ir.Value] = {}
-    for lens in dict.fromkeys(shapes):
-        alike = [position for position, shape in enumerate(shapes) if shape == lens]
-        with Loops(lens) as loops:
-            elements = []
-            for value in map(values.__getitem__, alike):
-                index, _ = nearest_inside(loops, loops.index, value.shape.lens)
-                bits = stored(loops, group.read(loops, value, index), value.shape.dtype)
-                elements.append(Number(bits).bitcast(native_type(value.shape.dtype)).value)
-            tensors.update(zip(alike, loops.collect(elements), strict=True))
-    return [tensors[position] for position in range(len(values))]

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import tensor
 
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ops.elementwise import DequantizeLinear
 from dotfuse.dialects.ops.linear import Convolution
-from dotfuse.dialects.ops.views import MultiBroadcast, Transpose
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.dialects.ops.windows import WindowAxis
 from dotfuse.lowering.conversions import from_storage
 from dotfuse.lowering.number import Number, splat
 from dotfuse.lowering.portable import tosa
-from dotfuse.lowering.portable.group import Group, Held, Reader
-from dotfuse.lowering.portable.loops import Index, Loops
+from dotfuse.lowering.portable.group import Group, Held, Reader, stored
+from dotfuse.lowering.portable.loops import START, Loops, Position
 from dotfuse.lowering.portable.reductions import as_type, sum_dtype
-from dotfuse.lowering.tensors import bitcast, block, filled, lens_of, reshape
-from dotfuse.lowering.types import native_type, storage_type, tensor_of
+from dotfuse.lowering.tensors import apart, bitcast, block, filled, lens_of, reshape, zero_padded
+from dotfuse.lowering.types import native_type, storage_type
 
 
 def lower_dot(group: Group, dot: Instruction) -> Reader:
@@ -29,15 +29,55 @@ def lower_dot(group: Group, dot: Instruction) -> Reader:
     total = sum_dtype(dot.shape.dtype)
     if not a.shape.elements:
         return _sums(group, dot, filled(dot.shape.lens, splat(0, storage_type(total))))
+    if (decoded := _decoded_blocks(group, b)) is not None:
+        return _sums(group, dot, _dot_by_blocks(group, a, decoded))
     if (product := tosa.matmul(group, dot)) is not None:
         return _sums(group, dot, product)
-    factors = [_factor(group, a), _factor(group, b)]
-    with Loops([*dot.shape.lens, a.shape.lens[-1]]) as loops:
+    (left, left_axes), (right, right_axes) = contracted(group, a), contracted(group, b)
+    # Along an axis that both operands repeat, so does the result. IREE crashes on such a loop.
+    lens = [n if axis in left_axes + right_axes else 1 for axis, n in enumerate(dot.shape.lens)]
+    with Loops([*lens, a.shape.lens[-1]]) as loops:
         *batch, row, column, inner = loops.index
-        left = factors[0](loops, (*batch, row, inner))
-        right = factors[1](loops, (*batch, inner, column))
-        sums = _sum_of_products(loops, left, right, dot.shape.rank)
-    return _sums(group, dot, sums)
+
+        def factor(held: ir.Value, axes: list[int], dtype: DType, *matrix: Position) -> Number:
+            index = tuple((*batch, *matrix)[axis] for axis in axes)
+            return _widened(loops.operand(held, index), dtype, group.device)
+
+        sums = _sum_of_products(
+            loops,
+            factor(left, left_axes, a.shape.dtype, row, inner),
+            factor(right, right_axes, b.shape.dtype, inner, column),
+            dot.shape.rank,
+        )
+    read = _sums(group, dot, sums)
+    if tuple(lens) == dot.shape.lens:
+        return read
+    return lambda loops, index: read(
+        loops, tuple(at if n > 1 else START for at, n in zip(index, lens, strict=True))
+    )
+
+
+def _decoded_blocks(group: Group, weights: Instruction) -> Instruction | None:
+    """On ROCm, a matrix that is dequantized as [block, place in the block, column]."""
+    match weights:
+        case Instruction(Reshape(), [Instruction(DequantizeLinear()) as blocks]):
+            is_matrix = weights.shape.rank == 2 and blocks.shape.lens[2:] == weights.shape.lens[1:]
+            suits = weights.shape.dtype in (DType.F16, DType.BF16, DType.F32)
+            return blocks if is_matrix and suits and group.device.api == "rocm" else None
+    return None
+
+
+def _dot_by_blocks(group: Group, a: Instruction, blocks: Instruction) -> ir.Value:
+    """Sums over both axes of the depth. With no reshape between, IREE decodes as it multiplies."""
+    (count, each, columns), rows, dtype = blocks.shape.lens, a.shape.lens[0], a.shape.dtype
+    left = reshape(_operand(group, a), [rows, count, each])
+    with Loops(blocks.shape.lens) as loops:
+        bits = Number(stored(loops, group.read(loops, blocks, loops.index), dtype))
+        (right,) = loops.collect([bits.bitcast(native_type(dtype)).value])
+    with Loops([rows, columns, count, each]) as loops:
+        row, column, *depth = loops.index
+        factors = loops.operand(left, (row, *depth)), loops.operand(right, (*depth, column))
+        return _sum_of_products(loops, *(_widened(x, dtype, group.device) for x in factors), 2)
 
 
 def lower_convolution(group: Group, convolution: Instruction) -> Reader:
@@ -52,12 +92,8 @@ def lower_convolution(group: Group, convolution: Instruction) -> Reader:
     *pixels, filters = convolution.shape.lens
     *taps, channels = weights.shape.lens[1:]
     groups = [op.group] if op.group > 1 else []
-    image = _padded(_operand(group, x), axes)
-    # With one output along an axis, linalg reads the index as a plain loop over the whole axis.
-    spatial = zip(axes, lens_of(image)[1:-1], strict=True)
-    read = [(a.taps - 1) * a.dilation + 1 if a.outputs == 1 else n for a, n in spatial]
-    image = block(image, [0] * x.shape.rank, [pixels[0], *read, x.shape.lens[-1]])
-    image = reshape(image, [*lens_of(image)[:-1], *groups, channels])
+    image = reshape(_operand(group, x), [*x.shape.lens[:-1], *groups, channels])
+    image = _under_windows(image, axes)
     kernel = reshape(_operand(group, weights), [*groups, filters // op.group, *taps, channels])
     result_lens = [*pixels, *groups, filters // op.group]
     with Loops([*result_lens, *taps, channels]) as loops:
@@ -102,27 +138,21 @@ def contracted(group: Group, value: Instruction) -> tuple[ir.Value, list[int]]:
     return reshape(_operand(group, value), lens), [axis for axis in axes if axis is not None]
 
 
-def _factor(group: Group, value: Instruction) -> Reader:
-    stored, axes = contracted(group, value)
-
-    def read(loops: Loops, index: Index) -> Number:
-        element = loops.operand(stored, tuple(index[axis] for axis in axes))
-        return _widened(element, value.shape.dtype, group.device)
-
-    return read
-
-
 def _operand(group: Group, value: Instruction) -> ir.Value:
-    """What IREE can contract: bf16 and fp8 become f32, unless a matrix instruction has them."""
-    dtype = value.shape.dtype
-    stored = group.operand(value)
+    """What IREE can contract. bf16 and fp8 are widened unless a matrix instruction has them."""
+    dtype, device = value.shape.dtype, group.device
+    held = group.operand(value)
     if storage_type(dtype) == native_type(dtype):
-        return stored
-    if has_matrix_instruction(group.device, dtype):
-        return bitcast(stored, native_type(dtype))
+        return held
+    if has_matrix_instruction(device, dtype):
+        return bitcast(held, native_type(dtype))
     with Loops(value.shape.lens) as loops:
-        (widened,) = loops.collect([Held(stored, dtype)(loops, loops.index).value])
-    return group.unfused(widened)
+        element = Held(held, dtype)(loops, loops.index)
+        if has_matrix_instruction(device, DType.BF16):  # Which holds every fp8 value.
+            element = (element.bits() >> 16).to_integer(16).bitcast(native_type(DType.BF16))
+        (widened,) = loops.collect([element.value])
+    # Fused into a convolution, a GPU would widen the whole image into workgroup memory.
+    return widened if device.api == "cpu" else apart(widened)
 
 
 def has_matrix_instruction(device: Device, dtype: DType) -> bool:
@@ -148,14 +178,16 @@ def _sum_of_products(loops: Loops, a: Number, b: Number, kept: int) -> ir.Value:
     return loops.fold(a * b, range(kept, len(loops.lens)), 0, operator.add)
 
 
-def _padded(image: ir.Value, axes: Sequence[WindowAxis]) -> ir.Value:
-    low, high = [0, *(axis.before for axis in axes), 0], [0, *(axis.reach for axis in axes), 0]
-    if not any(low + high):
-        return image
-    element = image.type.element_type
-    lens = map(sum, zip(lens_of(image), low, high, strict=True))
-    zero = splat(0, element)
-    pad = tensor.PadOp(tensor_of(list(lens), element), image, [], [], low, high)
-    with ir.InsertionPoint(pad.region.blocks.append(*[ir.IndexType.get()] * len(low))):
-        tensor.yield_(zero)
-    return pad.result
+def _under_windows(image: ir.Value, axes: Sequence[WindowAxis]) -> ir.Value:
+    """The padded image, up to the last element that is read. IREE miscounts if there is more."""
+    (batch, *sides), rank = lens_of(image), image.type.rank
+
+    def with_sides(lens: Iterable[int]) -> list[int]:
+        return [batch, *lens, *sides[len(axes) :]]
+
+    read = [(a.outputs - 1) * a.stride + (a.taps - 1) * a.dilation + 1 for a in axes]
+    kept = [min(side, max(1, n - a.before)) for side, n, a in zip(sides, read, axes, strict=False)]
+    padded = [max(n, a.before + k) for n, k, a in zip(read, kept, axes, strict=True)]
+    before = [0, *(axis.before for axis in axes), *[0] * (rank - 1 - len(axes))]
+    image = zero_padded(block(image, [0] * rank, with_sides(kept)), with_sides(padded), before)
+    return block(image, [0] * rank, with_sides(read))

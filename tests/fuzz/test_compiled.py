@@ -14,8 +14,7 @@ from tests.fuzz.rules import case_of
 BATCH = 30
 
 
-def assert_agree(seeds, name, portable):
-    target = df.get_target(name, portable=portable)
+def assert_agree(seeds, target):
     types = [dtype for dtype in ALL_TYPES if storage_dtype(dtype) in target.device.types]
     cases = [case_of(seed, types) for seed in seeds]
     for case, complaint in failures(cases, target):
@@ -25,10 +24,11 @@ def assert_agree(seeds, name, portable):
 
 
 def test_some_graphs_agree_with_the_reference(target):
-    assert_agree(range(12), target, portable=False)
+    assert_agree(range(12), df.get_target(target))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 3000, BATCH))
 def test_many_graphs_agree_with_the_reference(target, first):
-    assert_agree(range(first, first + BATCH), target, portable=first % (3 * BATCH) == 0)
+    portable = first % (3 * BATCH) == 0
+    assert_agree(range(first, first + BATCH), df.get_target(target, portable=portable))

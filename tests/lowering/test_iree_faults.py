@@ -7,6 +7,21 @@ import dotfuse as df
 from tests.support import Cases, require, slow
 
 
+def split_depths(cases):
+    """Convolutions whose taps and channels do not merge into one axis."""
+    build = cases.build
+    turned = build.transpose(cases.random("f16", 2, 16, 8), [1, 2, 0])
+    line = {"padding": [0], "stride": [1], "dilation": [1], "group": 2}
+    cases.add(
+        "turned weights", build("convolution", cases.random("f16", 7, 16, 32), turned, **line)
+    )
+    for group in (1, 2):
+        for taps in ([5, 3], [3, 5]):
+            image = cases.random("f16", 2, 32, *(5 if n == 5 else 34 for n in taps))
+            weights = cases.random("f16", 32, 32 // group, *taps)
+            cases.add("one output", build("convolution", image, weights, group=group))
+
+
 def faults():
     cases = Cases()
     build, given = cases.build, cases.given
@@ -25,6 +40,23 @@ def faults():
     keys = build.transpose(cases.random("f32", 2, 3, 7, 9), [0, 1, 3, 2])
     scores = build("dot", cases.random("f32", 2, 3, 5, 9), keys)
     cases.add("turned epilogue", build.transpose(build("exp", scores), [0, 3, 1, 2]))
+    block = build("slice", cases.random("f16", 5, 48), axes=[1], starts=[16], ends=[32])
+    block = build.reshape(block, [5, 2, 8])
+    cases.add("pad of a block", build("pad", block, pads=[0, 0, 0, 3, 0, 8]))
+    cases.add("gather from a block", build("gather", block, given([7, 0, 3, 3]), axis=2))
+    both, values = cases.random("f16", 3, 17, 3), cases.random("f16", 3, 17, 16)
+    cases.add("queries that are the keys", build("attention", both, both, values))
+    repeated = [build.broadcast(cases.random("f16", 16, 16), [3, 16, 16]) for _ in "ab"]
+    cases.add("both factors repeat", build("relu", build("dot", *repeated)))
+    cases.add("some heads repeat", build("attention", *repeated, cases.random("f16", 3, 16, 16)))
+    image, weights = cases.random("f16", 3, 6, 18, 3), cases.random("f16", 6, 3, 2, 2)
+    window = {"stride": [2, 1], "dilation": [2, 1], "group": 2}
+    cases.add("a row is not read", build("convolution", image, weights, **window))
+    turned = build.transpose(cases.random("f16", 130, 5), [1, 0])
+    cases.add("shallow", build("relu", build("dot", cases.random("f16", 3, 5), turned)))
+    image, weights = cases.random("f16", 3, 8, 2, 5), cases.random("f16", 20, 8, 1, 1)
+    cases.add("one padded tap", build("convolution", image, weights, padding=[1, 2]))
+    split_depths(cases)
     rows, a, b = given(np.int32([0, 0, 1])), cases.random("i64", 3), cases.random("i64", 3)
     for data, updates in ((a, b), (b, b)):
         cases.add("shared function", build("scatter", data, rows, updates, reduction="add"))

@@ -3,24 +3,30 @@
 import re
 from dataclasses import dataclass, replace
 
+from iree.compiler import ir
+
 import dotfuse as df
 from dotfuse.dialects.ops.linear import Convolution, Dot
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.structure import structure_key
+from dotfuse.pipelines.amd import choose_tiles
 from dotfuse.pipelines.architectures import ARCHITECTURES
 from dotfuse.pipelines.build import Build
 from dotfuse.pipelines.dumps import ASSEMBLY_FLAGS
 from dotfuse.pipelines.executables import build_executable
-from dotfuse.pipelines.iree_target import set_target
+from dotfuse.pipelines.iree_target import flags_for, set_target
 from dotfuse.pipelines.lowered import mlir_ops
 
 AMD = [name for name, device in ARCHITECTURES.items() if device.api == "rocm"]
+_NVIDIA_MMA = "mma = [<NV_MMA_SYNC_F32_16x8x16_F16>, <NV_MMA_SYNC_F32_16x8x16_BF16>]"
 
 
 @dataclass(frozen=True)
 class Report:
     dispatches: int
     faults: list[str]
+    split: list[tuple[str, ...]]
+    """The dispatches of each dot, convolution and attention that has several."""
 
 
 def inspect_assembly(program, arch, folder):
@@ -39,13 +45,16 @@ def inspect_assembly(program, arch, folder):
         structure_key(op.modules[0]): (op, record)
         for op, record in zip(mlir_ops(lowered.program), records, strict=True)
     }
+    split = []
     for op, record in distinct.values():
         for root in op.modules[0]:
+            if any(_problem(root)) and len(record.dispatches) > 1:
+                split.append(record.dispatches)
             if min(_problem(root)) >= 64 and root.inputs[0].shape.dtype in operands:
                 code = "".join(kernels[name] for name in record.dispatches)
                 if not re.search("v_mfma|v_wmma", code):
                     faults.append(f"{record.dispatches} has no matrix instruction")
-    return Report(sum(len(record.dispatches) for record in records), faults)
+    return Report(sum(len(record.dispatches) for record in records), faults, split)
 
 
 def compile_as_for_rocm(program, arch, target):
@@ -54,6 +63,25 @@ def compile_as_for_rocm(program, arch, target):
     lowered.settings = replace(lowered.settings, devices=(df.get_target(target).device,))
     set_target(lowered.assembly.module, lowered.settings.devices)
     return build_executable(lowered)
+
+
+class BuildForNvidia(Build):
+    """Takes what was lowered for ROCm through ROCm's flags, tiles and IREE pipelines, to PTX.
+
+    Only the matrix instructions and LLVM's backend differ, so an NVIDIA card can stand in.
+    """
+
+    def __init__(self, lowered, folder):
+        flags = flags_for(lowered.settings.device)
+        nvidia = replace(ARCHITECTURES["sm_80"], workgroup_memory=48 * 1024)
+        lowered.settings = replace(lowered.settings, devices=(nvidia,))
+        module, after = lowered.assembly.module, "subgroup_size_choices"
+        set_target(module, [nvidia])
+        attributes = module.operation.attributes
+        target = str(attributes["hal.device.targets"]).replace(after, f"{_NVIDIA_MMA}, {after}")
+        attributes["hal.device.targets"] = ir.Attribute.parse(target, module.context)
+        super().__init__(lowered, folder)
+        self.flags, self.edits = flags, {"executable-sources": choose_tiles}
 
 
 def _problem(root):

@@ -51,5 +51,6 @@ def test_rocm_uses_matrix_instructions_and_spills_nothing(name, arch, precision,
         df.quantize(program, df.Precision(**{precision: True}), df.get_target(arch=arch))
     report = inspect_assembly(program, arch, tmp_path)
     assert not report.faults
+    assert not report.split
     on_vulkan = len(list(mlir_ops(df.lower(program, arch="rdna3", portable=True).program)))
     assert report.dispatches <= 1.2 * on_vulkan
