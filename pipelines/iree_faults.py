@@ -13,7 +13,6 @@ from dotfuse.lowering.number import Number
 from dotfuse.lowering.portable.group import nearest_inside
 from dotfuse.lowering.portable.loops import Loops
 from dotfuse.lowering.tensors import lens_of, nested_ops
-from dotfuse.pipelines.amd.products import is_product
 
 _LOAD = "iree_tensor_ext.dispatch.tensor.load"
 _BLOCK_ATTRIBUTES = ("offsets", "sizes", "strides")
@@ -54,7 +53,7 @@ def _spell_out_lone_pad(pad: ir.Operation) -> None:
     On CUDA and ROCm, IREE would put the source in the first corner, whatever comes before it.
     """
     before, (source,) = list(pad.attributes["static_low"]), pad.operands
-    if not any(before) or all(is_product(use.owner.operation) for use in pad.result.uses):
+    if not any(before) or all(_reduces(use.owner.operation) for use in pad.result.uses):
         return
     with ir.InsertionPoint(pad), pad.location, Loops(lens_of(pad.result)) as loops:
         shifted = tuple(at + -count for at, count in zip(loops.index, before, strict=True))
@@ -82,9 +81,8 @@ def _gather_from_whole(extract: ir.Operation) -> None:
     index, rank = ir.IndexType.get(), whole.rank
     with ir.InsertionPoint(load):
         loaded = load.clone().operation
-        for name, values in zip(
-            _BLOCK_ATTRIBUTES, ([0] * rank, whole.shape, [1] * rank), strict=True
-        ):
+        everything = [0] * rank, whole.shape, [1] * rank
+        for name, values in zip(_BLOCK_ATTRIBUTES, everything, strict=True):
             loaded.attributes[f"static_{name}"] = ir.DenseI64ArrayAttr.get(values)
         loaded.result.set_type(whole)
     kept = list(zip(indices, block.type.shape, strict=True))
@@ -106,7 +104,7 @@ def _keep_scalar(dispatch: list[ir.Operation]) -> None:
     if not names & _FAIL_ON_ONE_LANE or "iree_linalg_ext.yield" in names:
         return
     generics = [op for op in dispatch if op.name == "linalg.generic"]
-    root = ([op for op in generics if not all(_parallel_loops(op))] or generics)[-1]
+    root = (list(filter(_reduces, generics)) or generics)[-1]
     workgroup_tile = [int(parallel) for parallel in _parallel_loops(root)]
     if not any(workgroup_tile):
         return
@@ -120,6 +118,10 @@ def _keep_scalar(dispatch: list[ir.Operation]) -> None:
         "translation_info = #iree_codegen.translation_info<"
         f"pipeline = #iree_gpu.spirv_pipeline<BaseDistribute> workgroup_size = [{_THREADS}, 1, 1]>>"
     )
+
+
+def _reduces(op: ir.Operation) -> bool:
+    return op.name == "linalg.generic" and not all(_parallel_loops(op))
 
 
 def _parallel_loops(generic: ir.Operation) -> list[bool]:

@@ -77,7 +77,8 @@ def _dot_by_blocks(group: Group, a: Instruction, blocks: Instruction) -> ir.Valu
     with Loops([rows, columns, count, each]) as loops:
         row, column, *depth = loops.index
         factors = loops.operand(left, (row, *depth)), loops.operand(right, (*depth, column))
-        return _sum_of_products(loops, *(_widened(x, dtype, group.device) for x in factors), 2)
+        first, second = (_widened(x, dtype, group.device) for x in factors)
+        return _sum_of_products(loops, first, second, 2)
 
 
 def lower_convolution(group: Group, convolution: Instruction) -> Reader:

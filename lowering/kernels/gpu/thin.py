@@ -123,7 +123,6 @@ def emit_thin(elements: Elements, product: Product) -> None:
     )
     with kernel.when(guards(thread, outputs)):
         mine = thread.confined(outputs)
-
         total = sum_of(remaining, mine, outputs)
         row, quad, strip = unflatten(mine, (a.rows, _QUADS, strips))
         destination.write(
