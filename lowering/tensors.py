@@ -117,6 +117,14 @@ def one_dispatch(kind: ir.Type, compute: Callable[[], ir.Value]) -> ir.Value:
     return region.results[0]
 
 
+def is_computed(value: ir.Value) -> bool:
+    """Whether a loop nest makes this tensor, or the one that it is a view of."""
+    views = tensor.ExtractSliceOp | tensor.ExpandShapeOp | tensor.CollapseShapeOp
+    while isinstance(value.owner, views):
+        value = value.owner.operands[0]
+    return isinstance(value.owner, linalg.GenericOp)
+
+
 def apart(value: ir.Value) -> ir.Value:
     """Hides where a value came from, until IREE has formed its dispatches."""
     return util.optimization_barrier([value.type], [value])

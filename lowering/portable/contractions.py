@@ -20,7 +20,16 @@ from dotfuse.lowering.portable import tosa
 from dotfuse.lowering.portable.group import Group, Held, Reader, stored
 from dotfuse.lowering.portable.loops import START, Loops, Position
 from dotfuse.lowering.portable.reductions import as_type, sum_dtype
-from dotfuse.lowering.tensors import apart, bitcast, block, filled, lens_of, reshape, zero_padded
+from dotfuse.lowering.tensors import (
+    apart,
+    bitcast,
+    block,
+    filled,
+    is_computed,
+    lens_of,
+    reshape,
+    zero_padded,
+)
 from dotfuse.lowering.types import native_type, storage_type
 
 
@@ -143,6 +152,8 @@ def _operand(group: Group, value: Instruction) -> ir.Value:
     """What IREE can contract. bf16 and fp8 are widened unless a matrix instruction has them."""
     dtype, device = value.shape.dtype, group.device
     held = group.operand(value)
+    if device.api == "rocm" and is_computed(held):
+        held = apart(held)  # IREE would fold a broadcast into the product, and crash on that.
     if storage_type(dtype) == native_type(dtype):
         return held
     if has_matrix_instruction(device, dtype):

@@ -14,6 +14,8 @@ from dotfuse.pipelines.amd.dispatch import Root, loops_of
 _THREADS = 64
 _FEWEST_SUMS = 4096
 """With fewer, IREE's way of sharing out the depth is better."""
+_THIN = 4
+"""With so few rows or columns, IREE multiplies by vectors."""
 _BODIES = (["arith.mulf", "arith.addf"], ["arith.muli", "arith.addi"])
 
 
@@ -42,15 +44,14 @@ class _Product:
 
 def tile_product(root: Root) -> None:
     product = _Product(root)
-    if _confuses_im2col(product):
+    # Neither a product with a vector nor a depthwise convolution has both.
+    is_matrix = bool(product.rows and product.columns)
+    lacks_instructions = not root.instructions and product.size(product.kept) >= _FEWEST_SUMS
+    if _confuses_im2col(product) or (
+        is_matrix and (lacks_instructions or _takes_odd_steps(product))
+    ):
         _in_registers(product)
-    elif not (product.rows and product.columns):
-        return  # A product with a vector, or a depthwise convolution.
-    elif product.size(product.summed) < FRAGMENT:
-        _in_registers(product)  # LLVM may crash on IREE's loads for so little depth.
-    elif not root.instructions and product.size(product.kept) >= _FEWEST_SUMS:
-        _in_registers(product)
-    elif _tempts_sparse_instructions(product):
+    elif is_matrix and _tempts_sparse_instructions(product):
         (_in_registers if product.has_windows else _in_one_fragment)(product)
 
 
@@ -65,10 +66,17 @@ def _confuses_im2col(product: _Product) -> bool:
     return product.has_windows and not (adjacent and sum(x in summed for x in product.left) <= 1)
 
 
+def _takes_odd_steps(product: _Product) -> bool:
+    """IREE sums a small product of an odd depth in vectors of 5 or 7, on which LLVM crashes."""
+    depth = product.size(product.summed)
+    is_thin = min(product.size(product.rows), product.size(product.columns)) <= _THIN
+    return depth < FRAGMENT or (is_thin and depth % 4 != 0)
+
+
 def _tempts_sparse_instructions(product: _Product) -> bool:
     """IREE multiplies up to 8 rows by sparse instructions, which it can do only for gfx942."""
     root, rows = product.root, product.size(product.rows)
-    as_vectors = rows <= 4 and product.size(product.columns) > root.subgroup_size
+    as_vectors = rows <= _THIN and product.size(product.columns) > root.subgroup_size
     offered = any(name.startswith("VDMFMA") for name in root.instructions)
     return offered and root.chip.arch != "gfx942" and rows <= 8 and not as_vectors
 

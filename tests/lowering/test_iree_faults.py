@@ -52,8 +52,11 @@ def faults():
     image, weights = cases.random("f16", 3, 6, 18, 3), cases.random("f16", 6, 3, 2, 2)
     window = {"stride": [2, 1], "dilation": [2, 1], "group": 2}
     cases.add("a row is not read", build("convolution", image, weights, **window))
-    turned = build.transpose(cases.random("f16", 130, 5), [1, 0])
-    cases.add("shallow", build("relu", build("dot", cases.random("f16", 3, 5), turned)))
+    for depth in (5, 65):
+        turned = build.transpose(cases.random("f16", 130, depth), [1, 0])
+        cases.add("odd depth", build("relu", build("dot", cases.random("f16", 3, depth), turned)))
+    equal_rows = build.broadcast(cases.random("f16", 16), [3, 16])
+    cases.add("equal rows", build("dot", equal_rows, cases.random("f16", 16, 16)))
     image, weights = cases.random("f16", 3, 8, 2, 5), cases.random("f16", 20, 8, 1, 1)
     cases.add("one padded tap", build("convolution", image, weights, padding=[1, 2]))
     split_depths(cases)
@@ -71,9 +74,10 @@ def test_each_is_worked_around(target, portable):
     faults().check(target, portable=portable)
 
 
-def test_each_compiles_for_rocm():
+@pytest.mark.parametrize("arch", ["gfx950", *map(slow, ("gfx90a", "gfx942", "gfx1100", "gfx1201"))])
+def test_each_compiles_for_rocm(arch):
     program = faults().program
-    assert df.compile(program, arch="gfx942").get_output_shapes() == program.get_output_shapes()
+    assert df.compile(program, arch=arch).get_output_shapes() == program.get_output_shapes()
 
 
 def test_changing_an_array_afterwards_does_not_reach_the_model():
