@@ -50,6 +50,8 @@ _TARGET_FLAGS = {
         "--iree-dispatch-creation-enable-fuse-padding-into-linalg-consumer-ops",
         "--iree-dispatch-creation-enable-aggressive-fusion",
         "--iree-opt-generalize-matmul",
+        # Padding before the implicit product, rather than after, can spill thousands of registers.
+        "--iree-codegen-llvmgpu-igemm-pad-convolution=false",
     ),
 }
 SIMPLE_REDUCTIONS = ["--iree-codegen-llvmgpu-use-reduction-vector-distribution=false"]
