@@ -24,7 +24,7 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.number import Number, splat
 from dotfuse.lowering.portable.contractions import contracted
 from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred, nearest_inside, stored
-from dotfuse.lowering.portable.loops import Index, Loops
+from dotfuse.lowering.portable.loops import START, Index, Loops
 from dotfuse.lowering.tensors import filled, one_dispatch, trimmed, zero_padded
 from dotfuse.lowering.types import native_type, tensor_type
 
@@ -69,13 +69,18 @@ def lower_attention(group: Group, attention: Instruction) -> Reader:
             (zero_padded(tensor, [lens[axis] for axis in held]), held)
             for (tensor, held), lens in zip(operands, padded, strict=True)
         ]
-        group.readers[attention] = _attend(group, attention, loaded, padded)
+        attended = _attend(group, attention, loaded, padded)
         with Loops([padded[0][axis] for axis in axes]) as loops:
-            element = group.read(loops, end, loops.index)
+            here = attended(loops, tuple(loops.index[axes.index(axis)] for axis in sorted(axes)))
+            group.readers[attention] = lambda *_: here
+            # The epilogue's other inputs have nothing beyond an axis of length 1.
+            pairs = zip(loops.index, end.shape.lens, strict=True)
+            element = group.read(loops, end, tuple(at if n > 1 else START for at, n in pairs))
             (result,) = loops.collect([stored(loops, element, end.shape.dtype)])
         return trimmed(result, end.shape.lens)
 
     group.readers[end] = Held(one_dispatch(tensor_type(end.shape), compute), end.shape.dtype)
+    # Unless attention is the end, only the dispatch has read it, and nothing else will.
     return group.readers[attention]
 
 

@@ -7,7 +7,7 @@ from dotfuse.pipelines.lowered import mlir_ops
 from tests.onnx.export import model_path
 from tests.onnx.support import peer
 from tests.support import relative_error
-from tests.targets.amd import AMD, inspect_assembly
+from tests.targets.amd import AMD, compile_as_for_rocm, inspect_assembly
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +28,15 @@ def test_matches_onnxruntime(name, portable, target):
     program = load(name)
     inputs = df.generate_inputs(program)
     results = df.compile(program, target, portable=portable).run(inputs)
+    for got, want in zip(results, peer(model_path(name)).run(None, inputs), strict=True):
+        assert relative_error(got, want) < 1e-4
+
+
+@pytest.mark.parametrize("name", DIMS)
+def test_what_rocm_gets_is_right_on_a_cpu(name):
+    program = load(name)
+    inputs = df.generate_inputs(program)
+    results = compile_as_for_rocm(program, "gfx942", "cpu").run(inputs)
     for got, want in zip(results, peer(model_path(name)).run(None, inputs), strict=True):
         assert relative_error(got, want) < 1e-4
 

@@ -206,6 +206,6 @@ def test_several_chips_each_get_their_own_tiles(tmp_path):
     assert set(re.findall("v_mfma|v_wmma", assembly)) == {"v_mfma", "v_wmma"}
 
 
-def test_its_attention_keeps_the_meaning_of_masks():
+def test_its_masks_keep_their_meaning_on_a_cpu():
     test_portable.attention(cases := Cases())
     check_on_cpu(cases)

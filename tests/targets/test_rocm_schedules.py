@@ -84,9 +84,26 @@ def random_dot(cases, random):
     return build("dot", operand(m, k), operand(k, n))
 
 
+def random_attention(cases, random):
+    """The mask and the factor that follows may each repeat along any axes."""
+    build = cases.build
+    rows, keys = (random.choice([1, 7, 16, 48, 50, 64, 130]) for _ in "mn")
+    depth = random.choice([1, 16, 32, 40, 64, 64, 128])
+    columns, batch = random.choice([depth, depth, depth, 32]), [random.choice([1, 2]), 3]
+
+    def repeating(*lens):
+        return build.broadcast(cases.random("f16", *(random.choice([1, n]) for n in lens)), lens)
+
+    matrices = [(rows, depth), (keys, depth), (keys, columns)]
+    operands = [cases.random("f16", *batch, *lens) for lens in matrices]
+    mask = [repeating(*batch, rows, keys)] if random.random() < 0.7 else []
+    mixed = build("attention", *operands, *mask, scale=0.1)
+    return build("mul", mixed, repeating(*mixed.shape.lens))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
-@pytest.mark.parametrize("product", [random_convolution, random_dot])
+@pytest.mark.parametrize("product", [random_convolution, random_dot, random_attention])
 def test_random_products_on_matrix_instructions(product, seed, stand_in):
     cases, random = Cases(), Random(seed)
     for _ in range(12):
