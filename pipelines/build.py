@@ -105,15 +105,19 @@ def _codegen_edits(settings: Settings) -> dict[str, Callable[[ir.Module], None]]
     device = settings.device
 
     def prepare_variants(module: ir.Module) -> None:
-        choose_tiles(module)
+        if device.api == "rocm":
+            choose_tiles(module)
         if len(settings.devices) > 1:
             add_conditions(module)
 
-    if device.api == "rocm":
-        return {"executable-sources": prepare_variants}
+    edits: dict[str, Callable[[ir.Module], None]] = {}
+    if device.api == "rocm" or len(settings.devices) > 1:
+        edits["executable-sources"] = prepare_variants
     if device.api == "vulkan":
-        return {"executable-targets": lambda module: spirv.correct(module, device)}
-    return {"executable-targets": enable_wgmma} if device.arch == "sm_90" else {}
+        edits["executable-targets"] = lambda module: spirv.correct(module, device)
+    elif device.arch == "sm_90":
+        edits["executable-targets"] = enable_wgmma
+    return edits
 
 
 @contextmanager
