@@ -8,7 +8,7 @@ import numpy as np
 import dotfuse as df
 from benchmarks.contest import Artifact
 from benchmarks.workers import Call
-from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.ir.dtypes import Array
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import numpy as np
 import dotfuse as df
 from benchmarks.contest import Artifact
 from benchmarks.workers import Call
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.files import open_atomically
+from dotfuse.dialects.ir.dtypes import Array
 
 INT4_BLOCK = 128
 """Rows of B that share a scale."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Convolution, Dot
 from dotfuse.dialects.ops.networks import Attention

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dotfuse.dialects.builtins import Parameter
-from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.builtins import Parameter
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
 
 _KEEP_EVERY_VALUE = {
     *("transpose", "reshape", "multibroadcast", "broadcast", "squeeze", "unsqueeze", "flatten"),

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dotfuse.dialects.domains import positive_parameters, safe_index_limits
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.shape import Shape
 
 if TYPE_CHECKING:
     from dotfuse.dialects.program import Program

@@ -8,16 +8,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.arguments import bind_arguments
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import CompilerError, InputError
-from dotfuse.dialects.evaluate import evaluate
 from dotfuse.dialects.files import PathLike
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.lengths import trim_results
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.protocols import Pass, Target
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.arguments import bind_arguments
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.evaluate import evaluate
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.lengths import trim_results
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.protocols import Pass, Target
+from dotfuse.dialects.ir.shape import Shape
 
 PassObserver: TypeAlias = Callable[[Pass, "Program"], None]
 

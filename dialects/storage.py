@@ -16,14 +16,14 @@ from typing import BinaryIO
 
 import numpy as np
 
-from dotfuse.dialects.builtins import Literal, Parameter, Return
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike, open_atomically
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.structure import operator_key
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.shape import Shape
-from dotfuse.dialects.structure import operator_key
 from dotfuse.dialects.text.attributes import read_operator
 from dotfuse.dialects.text.parser import parse_text
 from dotfuse.dialects.text.printer import Printer, format_operator

@@ -7,9 +7,6 @@ import importlib
 import typing
 
 if typing.TYPE_CHECKING:
-    from dotfuse.dialects.builder import Builder as Builder
-    from dotfuse.dialects.composite import Composite as Composite
-    from dotfuse.dialects.dtypes import DType as DType
     from dotfuse.dialects.errors import CompilerError as CompilerError
     from dotfuse.dialects.errors import DeviceError as DeviceError
     from dotfuse.dialects.errors import DotfuseError as DotfuseError
@@ -19,16 +16,19 @@ if typing.TYPE_CHECKING:
     from dotfuse.dialects.generate import generate_argument as generate_argument
     from dotfuse.dialects.generate import generate_inputs as generate_inputs
     from dotfuse.dialects.generate import generate_literal as generate_literal
-    from dotfuse.dialects.instruction import Instruction as Instruction
-    from dotfuse.dialects.module import Module as Module
+    from dotfuse.dialects.ir.builder import Builder as Builder
+    from dotfuse.dialects.ir.composite import Composite as Composite
+    from dotfuse.dialects.ir.dtypes import DType as DType
+    from dotfuse.dialects.ir.instruction import Instruction as Instruction
+    from dotfuse.dialects.ir.module import Module as Module
+    from dotfuse.dialects.ir.operator import Operator as Operator
+    from dotfuse.dialects.ir.operator import make_op as make_op
+    from dotfuse.dialects.ir.protocols import Pass as Pass
+    from dotfuse.dialects.ir.protocols import Target as Target
+    from dotfuse.dialects.ir.shape import Shape as Shape
     from dotfuse.dialects.onnx import parse_onnx as parse_onnx
-    from dotfuse.dialects.operator import Operator as Operator
-    from dotfuse.dialects.operator import make_op as make_op
     from dotfuse.dialects.ops.elementwise import Elementwise as Elementwise
     from dotfuse.dialects.program import Program as Program
-    from dotfuse.dialects.protocols import Pass as Pass
-    from dotfuse.dialects.protocols import Target as Target
-    from dotfuse.dialects.shape import Shape as Shape
     from dotfuse.dialects.text.parser import parse_text as parse_text
     from dotfuse.lowering.registry import register_lowering as register_lowering
     from dotfuse.pipelines.compiler import compile as compile
@@ -51,9 +51,9 @@ if typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _LAZY = {
-    "Builder": "dialects.builder",
-    "Composite": "dialects.composite",
-    "DType": "dialects.dtypes",
+    "Builder": "dialects.ir.builder",
+    "Composite": "dialects.ir.composite",
+    "DType": "dialects.ir.dtypes",
     "CompilerError": "dialects.errors",
     "DeviceError": "dialects.errors",
     "DotfuseError": "dialects.errors",
@@ -63,15 +63,15 @@ _LAZY = {
     "generate_argument": "dialects.generate",
     "generate_inputs": "dialects.generate",
     "generate_literal": "dialects.generate",
-    "Instruction": "dialects.instruction",
-    "Module": "dialects.module",
+    "Instruction": "dialects.ir.instruction",
+    "Module": "dialects.ir.module",
     "parse_onnx": "dialects.onnx",
-    "Operator": "dialects.operator",
-    "make_op": "dialects.operator",
+    "Operator": "dialects.ir.operator",
+    "make_op": "dialects.ir.operator",
     "Program": "dialects.program",
-    "Pass": "dialects.protocols",
-    "Target": "dialects.protocols",
-    "Shape": "dialects.shape",
+    "Pass": "dialects.ir.protocols",
+    "Target": "dialects.ir.protocols",
+    "Shape": "dialects.ir.shape",
     "parse_text": "dialects.text.parser",
     "compile": "pipelines.compiler",
     "lower": "pipelines.compiler",

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 import dotfuse as df
-from dotfuse.dialects.builtins import Parameter
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.files import PathLike
+from dotfuse.dialects.ir.builtins import Parameter
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.text.printer import format_program
 from dotfuse.tools.migraphx import operators
 from dotfuse.tools.migraphx.importing import import_onnx

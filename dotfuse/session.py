@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import onnx
 
-from dotfuse.dialects.arguments import as_argument, check_names
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.ir.arguments import as_argument, check_names
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.protocols import Target
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.onnx.importer import parse_for_inputs
 from dotfuse.dialects.onnx.interface import Declared, declared_dims, required_inputs
 from dotfuse.dialects.onnx.model import Model, ModelSource
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.protocols import Target
-from dotfuse.dialects.shape import Shape
 from dotfuse.pipelines.compiler import compile
 from dotfuse.pipelines.targets import get_target
 from dotfuse.runtime.devices import probe

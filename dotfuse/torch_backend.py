@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.errors import UnsupportedError
+from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.session import InferenceSession
 
 _KEPT = 16

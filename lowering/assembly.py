@@ -9,15 +9,15 @@ from contextlib import contextmanager
 from iree.compiler import ir
 from iree.compiler.dialects import func, scf, tensor
 
-from dotfuse.dialects.builtins import Literal, Return
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import CompilerError, UnsupportedError
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.builtins import Literal, Return
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.dialects.ops.nested import GetTupleElem, If, Loop, MlirOp
 from dotfuse.dialects.ops.views import Reshape
-from dotfuse.dialects.structure import structure_key
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.lowering.kernels.library import KernelLibrary

@@ -9,7 +9,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import math as math_ops
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.types import register_type, storage_type
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 from dotfuse.dialects.errors import InputError, UnsupportedError
-from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.ir.operator import Operator
 
 Lowering: TypeAlias = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Lowering)

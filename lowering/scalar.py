@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import math as math_ops
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ops import elementwise as ops
 from dotfuse.lowering import functions, registry
 from dotfuse.lowering.conversions import (

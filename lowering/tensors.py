@@ -9,7 +9,7 @@ from functools import reduce
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, linalg, tensor, util
 
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering.number import splat
 from dotfuse.lowering.types import storage_type, tensor_of
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.shape import Shape
 
 _FLOATS = {
     DType.F16: ir.F16Type,

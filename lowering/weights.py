@@ -13,9 +13,9 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import util
 
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import CompilerError
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering.tensors import nested_ops, reshape
 from dotfuse.lowering.types import storage_dtype, tensor_of, tensor_type
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from dotfuse.dialects.device import Api, Device, MatrixShape
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.runtime.devices.cpu import X86_LEVELS
 
 _ALL_TYPES = frozenset(DType) - {DType.TUPLE}

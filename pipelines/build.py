@@ -18,7 +18,7 @@ from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
 from dotfuse.dialects.costs import byte_count, operation_count
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering.tensors import nested_ops, parts_of
 from dotfuse.pipelines import spirv
 from dotfuse.pipelines.amd import choose_tiles

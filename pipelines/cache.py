@@ -22,11 +22,11 @@ from typing import TypeVar
 
 import platformdirs
 
-from dotfuse.dialects.builtins import Literal
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.ir.builtins import Literal
+from dotfuse.dialects.ir.structure import operator_key
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.structure import operator_key
 from dotfuse.runtime.records import to_json
 
 _Opened = TypeVar("_Opened")

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.protocols import Target
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.protocols import Target
 from dotfuse.dialects.text.printer import format_module, format_program
 from dotfuse.pipelines.cache import Cache, cache_key
 from dotfuse.pipelines.settings import Progress, open_executable

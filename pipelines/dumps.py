@@ -11,9 +11,9 @@ from iree.compiler import ir
 
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike, write_atomically
-from dotfuse.dialects.module import Remark
+from dotfuse.dialects.ir.module import Remark
+from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.protocols import Pass
 from dotfuse.dialects.text.printer import format_program
 from dotfuse.lowering.assembly import symbol_for
 from dotfuse.pipelines.build import Build

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from dotfuse.dialects.errors import CompilerError
 from dotfuse.dialects.files import write_atomically
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.structure import structure_key
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.dialects.text.printer import format_program
 from dotfuse.lowering.assembly import symbol_for
 from dotfuse.pipelines.build import Build

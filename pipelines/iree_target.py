@@ -9,7 +9,7 @@ from functools import cache
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.tensors import nested_ops
 from dotfuse.pipelines.iree import iree_compile, scratch_folder
 from dotfuse.pipelines.settings import DEFAULT_TIME_LIMIT

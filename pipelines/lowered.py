@@ -8,8 +8,8 @@ from functools import cached_property
 from iree.compiler import ir
 
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.assembly import Assembly, standalone

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.protocols import Pass
+from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.pipelines.passes import PASSES
 
 _TIDY = ("simplify", "eliminate_common_subexpression")

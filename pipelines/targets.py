@@ -8,17 +8,17 @@ from typing import Any, cast, get_args
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.builtins import Parameter
 from dotfuse.dialects.device import Api, Device
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import DeviceError, InputError
 from dotfuse.dialects.files import PathLike
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.builtins import Parameter
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import Operator
+from dotfuse.dialects.ir.protocols import Pass
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.protocols import Pass
-from dotfuse.dialects.shape import Shape
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.pipelines.architectures import ARCHITECTURES
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes

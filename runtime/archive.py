@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 import iree.runtime as ireert
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike, open_atomically
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.failures import FAILURES, summary
 from dotfuse.runtime.hal.queue import vm_instance
 from dotfuse.runtime.plan import REPLAY_SUFFIX, Constant, Plan

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.cuda import dlpack
 from dotfuse.runtime.cuda.queue import DEFAULT_STREAM, CudaQueue, address
 from dotfuse.runtime.drivers import open_queue

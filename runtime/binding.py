@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.arguments import as_argument, check_names
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.lengths import length_name
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.arguments import as_argument, check_names
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.lengths import length_name
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.arrays import DeviceArray, upload
 from dotfuse.runtime.cuda import dlpack
 from dotfuse.runtime.cuda.queue import CudaQueue

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.arguments import check_names
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
-from dotfuse.dialects.lengths import trim_results
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.arguments import check_names
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.lengths import trim_results
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime import devices
 from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.arrays import DeviceArray, download

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.failures import FAILURES
 
 ALIGNMENT = 64

@@ -12,8 +12,8 @@ from weakref import finalize
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import DeviceError
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.devices.found import Found, Kind
 from dotfuse.runtime.failures import FAILURES, device_error
 from dotfuse.runtime.memory import Block, Pool, Region

@@ -7,8 +7,8 @@ from functools import cache
 from types import UnionType
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.shape import Shape
 
 T = TypeVar("T")
 

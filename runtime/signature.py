@@ -14,10 +14,10 @@ from iree.runtime.version import VERSION
 
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.domains import index_limits, positive_parameters, safe_index_limits
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.records import from_json, to_json
 
 FORMAT_VERSION = 1

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.arguments import bind_arguments
 from dotfuse.dialects.errors import UnsupportedError
+from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.runtime.arrays import DeviceArray
 from dotfuse.runtime.binding import bind_inputs
 from dotfuse.runtime.executable import Executable

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike, open_atomically
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.numerics import for_arithmetic
-from dotfuse.dialects.shape import Shape
 
 
 def read_arrays(path: PathLike) -> dict[str, Array]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.builtins import Literal, Parameter, Return
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.structure import dependency_order
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.structure import dependency_order
 
 
 def is_source(instruction: Instruction) -> bool:

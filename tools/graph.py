@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dotfuse.dialects.builtins import Literal, Parameter, Return
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.nested import MlirOp
-from dotfuse.dialects.shape import Shape
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from dotfuse.dialects import storage
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.text.parser import parse_text
 

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import UnsupportedError
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime import timing
 from dotfuse.runtime.executable import Executable
 from dotfuse.runtime.signature import MlirOpRecord

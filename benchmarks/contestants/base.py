@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from benchmarks.results import Kernel, Measure, Times
-from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.timing import time_calls
 
 Timer: TypeAlias = Callable[[float], float]

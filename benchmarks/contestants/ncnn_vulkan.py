@@ -11,8 +11,8 @@ import onnx
 from benchmarks.catalog import ModelCase
 from benchmarks.contestants.base import Contestant
 from benchmarks.workers import Unavailable
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.files import write_atomically
+from dotfuse.dialects.ir.dtypes import Array
 
 _PARAM_MAGIC = 7767517
 _F32_FOLLOWS = struct.pack("<I", 0)

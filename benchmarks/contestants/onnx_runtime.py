@@ -7,8 +7,8 @@ import onnxruntime as ort
 from benchmarks.catalog import ModelCase
 from benchmarks.contestants.base import Contestant
 from benchmarks.workers import Unavailable
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.files import write_atomically
+from dotfuse.dialects.ir.dtypes import Array
 
 _ERRORS_ONLY = 3
 

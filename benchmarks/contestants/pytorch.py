@@ -14,7 +14,7 @@ from benchmarks.dot_cases import DotCase
 from benchmarks.networks import seeded
 from benchmarks.results import Kernel, Measure
 from benchmarks.workers import Unavailable
-from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.timing import time_calls
 
 _IN_FLIGHT = 16

@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.builds import Case
 from benchmarks.contestants.base import Contestant, Timer
 from benchmarks.results import Kernel, Measure
-from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime import timing
 from dotfuse.runtime.executable import load
 

@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import UnsupportedError
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.onnx.node import Bounded, Node, Tensor, Value, supported
 from dotfuse.dialects.onnx.registry import Converter
 from dotfuse.dialects.ops.numerics import identity_of

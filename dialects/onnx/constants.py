@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.builtins import Parameter
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import UnsupportedError
-from dotfuse.dialects.evaluate import compute
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.structure import dependency_order
+from dotfuse.dialects.ir.builtins import Parameter
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.evaluate import compute
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.structure import dependency_order
 
 MAX_FOLDED_BYTES = 1 << 28
 MAX_SHAPE_INPUT_ELEMENTS = 64

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import onnx
 
 from dotfuse.dialects.errors import InputError, UnsupportedError
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.onnx.node import Bounded, Value
 from dotfuse.dialects.onnx.tensors import type_code
 

@@ -9,8 +9,8 @@ from typing import Any
 import onnx
 
 from dotfuse.dialects.errors import InputError, UnsupportedError
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.onnx import registry
 from dotfuse.dialects.onnx.bounded import apply_to_bounded, involves_bounded
 from dotfuse.dialects.onnx.constants import Constants

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.arguments import as_argument
-from dotfuse.dialects.builtins import Parameter
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError, UnsupportedError
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.lengths import length_name
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.arguments import as_argument
+from dotfuse.dialects.ir.builtins import Parameter
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.lengths import length_name
+from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.onnx.constants import NeedsValuesError
 from dotfuse.dialects.onnx.functions import opsets_of
 from dotfuse.dialects.onnx.graph import AlreadyRefusedError, Import, Refusal, Scope

@@ -9,10 +9,10 @@ from numbers import Integral
 
 import onnx
 
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import InputError, UnsupportedError
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.onnx.tensors import element_type
-from dotfuse.dialects.shape import Shape
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.errors import UnsupportedError
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.onnx.constants import Constants, check_folded_size
-from dotfuse.dialects.operator import Operator
 from dotfuse.dialects.ops.movement import Concat
 
 Tensor: TypeAlias = Instruction

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import onnx
 
 from dotfuse.dialects.errors import InputError, UnsupportedError
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.onnx.node import Node, Value
 
 NEWEST_OPSET = 29

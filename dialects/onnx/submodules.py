@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from dotfuse.dialects.builtins import Parameter, Return
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module, parameter_name
+from dotfuse.dialects.ir.builtins import Parameter, Return
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module, parameter_name
+from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.structure import dependency_order
 from dotfuse.dialects.onnx.node import Node, Tensor, Value, supported
-from dotfuse.dialects.shape import Shape
-from dotfuse.dialects.structure import dependency_order
 
 MAX_UNROLLED = 32
 """A loop reads its condition back from the device at each step, so short ones are unrolled."""

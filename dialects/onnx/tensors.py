@@ -10,8 +10,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.errors import InputError, UnsupportedError
+from dotfuse.dialects.ir.dtypes import Array, DType
 
 
 def element_type(code: int) -> DType:

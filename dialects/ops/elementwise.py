@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.operator import OPERATORS, Operator, require
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.operator import OPERATORS, Operator, require
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops import numerics
 from dotfuse.dialects.ops.numerics import for_arithmetic
-from dotfuse.dialects.shape import Shape
 
 
 class Elementwise(Operator):

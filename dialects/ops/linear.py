@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.operator import Operator, require
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.operator import Operator, require
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops import numerics, windows
-from dotfuse.dialects.shape import Shape
 
 
 class Contraction(Operator):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.operator import Operator, require
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.operator import Operator, require
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.numerics import for_arithmetic
-from dotfuse.dialects.shape import Shape
 
 
 @dataclass(frozen=True)

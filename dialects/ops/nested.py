@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.evaluate import call
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.operator import Operator, require
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.evaluate import call
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import Operator, require
+from dotfuse.dialects.ir.shape import Shape
 
 _FLAG = Shape(DType.BOOL)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.composite import Composite
-from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.operator import require
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.composite import Composite
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.ops.numerics import for_arithmetic
 
 

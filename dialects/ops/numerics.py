@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.ir.dtypes import Array, DType
 
 
 def for_arithmetic(x: Array) -> Array:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.operator import OPERATORS, Operator, require
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.operator import OPERATORS, Operator, require
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops import numerics
-from dotfuse.dialects.shape import Shape
 
 # The elementwise operator that each reduction folds with, and numpy's.
 _REDUCTIONS: dict[str, tuple[str, np.ufunc]] = {

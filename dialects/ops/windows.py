@@ -9,10 +9,10 @@ from functools import reduce
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.operator import Operator, require
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.operator import Operator, require
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops import numerics
-from dotfuse.dialects.shape import Shape
 
 
 @dataclass(frozen=True)

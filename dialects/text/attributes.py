@@ -7,9 +7,9 @@ from functools import cache, partial
 from types import NoneType, UnionType
 from typing import Any
 
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.operator import OPERATORS, Operator, make_op
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.operator import OPERATORS, Operator, make_op
 from dotfuse.dialects.text.tokens import KEYWORDS, Line, Token
 
 

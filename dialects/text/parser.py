@@ -9,15 +9,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.builtins import Literal, Parameter, Return
-from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.generate import generate_literal
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import Operator
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.shape import Shape
 from dotfuse.dialects.text.attributes import read_operator
 from dotfuse.dialects.text.tokens import KEYWORDS, MAX_NESTING, Line, Token
 

@@ -8,11 +8,11 @@ from typing import TypeAlias
 
 from iree.compiler import ir
 
-from dotfuse.dialects.builtins import Parameter
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.builtins import Parameter
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering.kernels.buffers import Buffer, pipeline_layout
 from dotfuse.lowering.kernels.emitter import Kernel
 from dotfuse.lowering.kernels.nibbles import NibbleBuffer

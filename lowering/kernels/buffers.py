@@ -5,8 +5,8 @@ from __future__ import annotations
 from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, memref, vector
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.emitter import Kernel, assembly

@@ -12,11 +12,11 @@ from functools import partial
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from dotfuse.dialects.builtins import Literal, Parameter
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.operator import Operator, make_op
+from dotfuse.dialects.ir.builtins import Literal, Parameter
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import Operator, make_op
 from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear, Elementwise
 from dotfuse.dialects.ops.movement import Concat, Gather, Pad
 from dotfuse.lowering import scalar

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from dotfuse.dialects.shape import standard_strides
+from dotfuse.dialects.ir.shape import standard_strides
 
 _SERIALS = itertools.count(1)
 

@@ -10,10 +10,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import flow
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.shape import Shape
-from dotfuse.dialects.structure import structure_key
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.lowering.kernels.bindings import Argument, Bindings
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 from iree.compiler import ir
 
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.buffers import Buffer
 from dotfuse.lowering.kernels.emitter import Kernel

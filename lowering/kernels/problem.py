@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.lowering.kernels.bindings import Bindings, Repack
 from dotfuse.lowering.kernels.buffers import WORD

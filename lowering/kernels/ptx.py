@@ -8,7 +8,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, memref
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels.buffers import WORD, Buffer
 from dotfuse.lowering.kernels.emitter import Values, assembly, compute_capability
 from dotfuse.lowering.kernels.index import Guard, Index

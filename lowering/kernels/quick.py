@@ -11,10 +11,10 @@ from collections.abc import Callable
 from iree.compiler import ir
 from iree.compiler.dialects import math as math_ops
 
-from dotfuse.dialects.builtins import Return
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.builtins import Return
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
 from dotfuse.lowering.kernels import ptx, vectors
 from dotfuse.lowering.number import Number
 

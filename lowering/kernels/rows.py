@@ -14,8 +14,8 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, gpu, memref
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.numerics import identity_of
 from dotfuse.dialects.ops.reductions import ArgExtreme, Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.linear import Contraction, Convolution
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.lowering.kernels.cpu.schedule import emit_on_cpu

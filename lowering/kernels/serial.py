@@ -13,8 +13,8 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import math as math_dialect
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution, Dot
 from dotfuse.dialects.ops.numerics import identity_of
 from dotfuse.dialects.ops.reductions import Reduce

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import memref
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels.buffers import WORD, word_type
 from dotfuse.lowering.kernels.emitter import Kernel
 from dotfuse.lowering.kernels.index import Index

@@ -6,9 +6,9 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from dotfuse.dialects.builtins import Parameter
-from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.builtins import Parameter
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.movement import Pad
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 from dotfuse.lowering.kernels.index import Coordinates, Guard, Index, flatten, guards, unflatten

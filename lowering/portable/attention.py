@@ -14,9 +14,9 @@ import numpy as np
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose

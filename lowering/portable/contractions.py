@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import DequantizeLinear
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose

@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.builtins import Literal, Parameter, Return
-from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.errors import UnsupportedError
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.composite import Composite
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import Operator
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Contraction, Convolution, Dot
 from dotfuse.dialects.ops.movement import Scatter
@@ -24,7 +25,6 @@ from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import ArgExtreme, PrefixScanSum, Reduce, TopK
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.dialects.ops.windows import Pooling
-from dotfuse.dialects.shape import Shape
 from dotfuse.lowering import registry
 from dotfuse.lowering.portable import attention, contractions, reductions, scan, scatter, topk, tosa
 from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred

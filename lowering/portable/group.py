@@ -13,10 +13,10 @@ from typing import TypeAlias
 import numpy as np
 from iree.compiler import ir
 
-from dotfuse.dialects.builtins import Literal
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.builtins import Literal
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.movement import Concat, Gather, Pad
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose

@@ -9,7 +9,7 @@ from typing import Self, TypeAlias
 from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.tensors import block, empty, filled
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.numerics import identity_of
 from dotfuse.dialects.ops.reductions import ArgExtreme, Reduce
 from dotfuse.dialects.ops.windows import Pooling

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.reductions import PrefixScanSum
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.portable.group import Group, Held, Reader

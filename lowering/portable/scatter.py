@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from iree.compiler import ir
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import TableOp
 from dotfuse.dialects.ops.movement import Scatter
 from dotfuse.lowering import scalar

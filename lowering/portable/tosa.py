@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import tosa
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.views import MultiBroadcast
 from dotfuse.lowering.portable.group import Group
 from dotfuse.lowering.tensors import reshape

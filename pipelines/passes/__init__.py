@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from dotfuse.dialects.protocols import Pass
+from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.pipelines.passes.attention import fuse_attention
 from dotfuse.pipelines.passes.cleanup import DeadCodeElimination, EliminateCommonSubexpression
 from dotfuse.pipelines.passes.convolutions import fold_into_convolutions, widen_thin_convolutions

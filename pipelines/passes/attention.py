@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Remark
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Remark
 from dotfuse.dialects.ops.elementwise import Convert
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import Reduce

@@ -7,12 +7,12 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.builtins import Literal, Parameter, Return
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.operator import signature_of
-from dotfuse.dialects.structure import operator_key
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import signature_of
+from dotfuse.dialects.ir.structure import operator_key
 
 
 def ensure_return(module: Module) -> None:

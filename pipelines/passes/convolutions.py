@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.movement import Pad
 from dotfuse.dialects.ops.windows import Pooling, spatial_lens

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.builtins import Return
-from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module, Remark
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.builtins import Return
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module, Remark
+from dotfuse.dialects.ir.structure import operator_key
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Dot
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.views import Reshape, Slice, Transpose
-from dotfuse.dialects.structure import operator_key
 from dotfuse.pipelines.passes.cleanup import ensure_return, erase_if_dead
 from dotfuse.pipelines.passes.matching import (
     constant_along,

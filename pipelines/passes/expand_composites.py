@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.builtins import Literal, Parameter, Return
-from dotfuse.dialects.composite import Composite
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.composite import Composite
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.nested import MlirOp, Pointwise
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.pipelines.passes.cleanup import ensure_return

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.builtins import Literal
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.evaluate import compute
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.operator import Operator, signature_of
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.builtins import Literal
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.evaluate import compute
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.operator import Operator, signature_of
 from dotfuse.dialects.ops import numerics
 from dotfuse.dialects.ops.elementwise import DequantizeLinear, Elementwise
 from dotfuse.dialects.ops.linear import Contraction, Convolution

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.composite import Composite
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.composite import Composite
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.elementwise import BitCast, Convert
 from dotfuse.pipelines.passes.expand_composites import undo_fusion
 from dotfuse.pipelines.passes.fold_constants import COMPUTING

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.builtins import Literal
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.builtins import Literal
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.movement import Concat, Gather, Pad

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.shape import standard_strides
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
-from dotfuse.dialects.shape import standard_strides
 
 VIEWS = (Transpose, Reshape, MultiBroadcast, Slice)
 MAX_VIEW_CHAIN = 12

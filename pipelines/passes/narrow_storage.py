@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.builtins import Parameter, Return
-from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.builtins import Parameter, Return
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear, QuantizeLinear
 from dotfuse.dialects.ops.movement import Concat, Pad
 from dotfuse.dialects.ops.views import Reshape, Slice, Transpose

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.errors import CompilerError
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ops.nested import GetTupleElem
 from dotfuse.pipelines.passes.cleanup import ensure_return, erase_if_dead, remove_dead_code
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Convert, Where
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.pipelines.passes.matching import either_order, is_constant, number_of, varying_lens

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear, QuantizeLinear
 from dotfuse.dialects.ops.linear import Convolution, QuantConvolution, QuantDot
 from dotfuse.dialects.zero_points import SIGN_BIT, as_signed, centred_product

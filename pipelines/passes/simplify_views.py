@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.movement import Concat, Gather, Pad
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose

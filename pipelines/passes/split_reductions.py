@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.shape import MAX_RANK
 from dotfuse.dialects.ops.reductions import Reduce
-from dotfuse.dialects.shape import MAX_RANK
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 
 # A kernel works on a row with one workgroup, so a few very long rows leave a device idle.

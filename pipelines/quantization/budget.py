@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.evaluate import evaluate
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.evaluate import evaluate
 from dotfuse.dialects.program import Program
 
 _RANKING_SAMPLES = 2

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.arguments import bind_arguments
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.evaluate import evaluate
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.arguments import bind_arguments
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.evaluate import evaluate
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
 
 Sample: TypeAlias = Mapping[str, Any]
 

@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.elementwise import DequantizeLinear, QuantizeLinear
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.views import Slice

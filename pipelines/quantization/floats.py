@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.builtins import Parameter
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.builtins import Parameter
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.elementwise import (
     BitCast,
     Convert,

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 from dotfuse.pipelines.quantization.layers import Exemptions
 

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.generate import generate_inputs
+from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.program import Program
 from dotfuse.pipelines.pipeline import canonical_passes, named_passes
 from dotfuse.pipelines.quantization import eight_bit

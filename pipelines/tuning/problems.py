@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.kernels.gpu.plans import Problem
 from dotfuse.lowering.kernels.gpu.thin import is_thin

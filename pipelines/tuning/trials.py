@@ -8,17 +8,17 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.builtins import Literal
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.generate import generate_argument
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.operator import Operator, make_op
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.builtins import Literal
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import Operator, make_op
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.shape import Shape
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.pipelines.executables import build_executable
 from dotfuse.pipelines.lowered import Lowered

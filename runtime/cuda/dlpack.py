@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.shape import Shape
 
 CUDA = 2
 """DLPack's number for the device type."""

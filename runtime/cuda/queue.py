@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.cuda import dlpack
 from dotfuse.runtime.devices.cuda import driver
 from dotfuse.runtime.devices.found import Found

@@ -7,7 +7,7 @@ import platform
 from pathlib import Path
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.runtime.devices.found import Found, Kind
 
 # LLVM's name for each feature that matters, and Linux's.

@@ -7,8 +7,8 @@ import re
 from ctypes import byref, c_int
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import DeviceError
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.runtime.devices.found import Found, Kind
 from dotfuse.runtime.libraries import open_library
 

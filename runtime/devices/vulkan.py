@@ -7,8 +7,8 @@ from ctypes import byref, c_void_p
 from functools import cache
 
 from dotfuse.dialects.device import Device, MatrixShape
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import DeviceError
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.runtime.devices.found import Found, Kind
 from dotfuse.runtime.vulkan import api
 

@@ -9,8 +9,8 @@ from typing import Any
 import iree.runtime as ireert
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.devices import shortcomings
 from dotfuse.runtime.failures import FAILURES

@@ -12,7 +12,7 @@ import numpy as np
 from iree.runtime import BufferUsage, MemoryType
 from iree.runtime._binding import create_hal_driver, disable_leak_checker, parse_flags
 
-from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.devices.found import Found
 from dotfuse.runtime.memory import Block, Region
 from dotfuse.runtime.queues import MAX_IN_FLIGHT, StagedQueue

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ctypes import byref, c_char_p, c_float, c_uint64, c_void_p
 from typing import Any
 
-from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.memory import bytes_at
 from dotfuse.runtime.vulkan import api
 

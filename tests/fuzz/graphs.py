@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 import dotfuse as df
-from dotfuse.dialects.builtins import Literal
-from dotfuse.dialects.evaluate import compute
+from dotfuse.dialects.ir.builtins import Literal
+from dotfuse.dialects.ir.evaluate import compute
 from dotfuse.dialects.ops.elementwise import Kind
 from dotfuse.dialects.ops.numerics import for_arithmetic
 from dotfuse.dialects.text.printer import format_program

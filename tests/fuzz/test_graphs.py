@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 
 import dotfuse as df
-from dotfuse.dialects.operator import OPERATORS
+from dotfuse.dialects.ir.operator import OPERATORS
 from dotfuse.dialects.storage import read_program, write_program
 from dotfuse.dialects.text.printer import format_program
 from dotfuse.pipelines.passes import PASSES

@@ -24,10 +24,10 @@ from onnx.reference import ReferenceEvaluator
 import dotfuse
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.files import write_atomically
-from dotfuse.dialects.lengths import trim_results
+from dotfuse.dialects.ir.lengths import trim_results
+from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.dialects.onnx.importer import parse_for_inputs
 from dotfuse.dialects.onnx.model import Model
-from dotfuse.dialects.structure import structure_key
 
 _BATCH_INSTRUCTIONS = 1500
 _BATCH_PROGRAMS = 60

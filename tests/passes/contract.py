@@ -1,12 +1,12 @@
 """What lowering may assume of a program after fusion, as assertions."""
 
-from dotfuse.dialects.composite import Composite
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.composite import Composite
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.structure import dependency_order
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.movement import Concat, Gather, Pad
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
-from dotfuse.dialects.structure import dependency_order
 from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS
 from dotfuse.pipelines.passes.fusion.traits import ROOTS
 from dotfuse.pipelines.passes.matching import VIEWS

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from iree.compiler import ir
 
 import dotfuse as df
+from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.dialects.ops.linear import Convolution, Dot
 from dotfuse.dialects.ops.networks import Attention
-from dotfuse.dialects.structure import structure_key
 from dotfuse.pipelines.amd import choose_tiles
 from dotfuse.pipelines.architectures import ARCHITECTURES
 from dotfuse.pipelines.build import Build

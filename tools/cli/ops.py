@@ -5,7 +5,7 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
 
-from dotfuse.dialects.operator import OPERATORS
+from dotfuse.dialects.ir.operator import OPERATORS
 from dotfuse.tools.cli.console import Console, table
 
 _Section = tuple[str, Any]

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from dotfuse.dialects.arguments import bind_arguments
 from dotfuse.dialects.files import write_atomically
 from dotfuse.dialects.generate import generate_inputs
+from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cli.request import Request
 from dotfuse.tools.report.measure import measure

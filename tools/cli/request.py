@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dotfuse.dialects.arguments import bind_arguments
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import DeviceError, InputError
 from dotfuse.dialects.generate import generate_arguments
+from dotfuse.dialects.ir.arguments import bind_arguments
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.protocols import Pass
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.protocols import Pass
-from dotfuse.dialects.shape import Shape
 from dotfuse.tools.arrays import TENSOR_SUFFIXES, fit_inputs, read_arrays, read_inputs
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cuts import trim

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.arguments import bind_arguments
-from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.generate import generate_inputs
+from dotfuse.dialects.ir.arguments import bind_arguments
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.numerics import for_arithmetic
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.shape import Shape
 from dotfuse.tools.arrays import check_output_path, write_arrays
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cli.request import Request

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import ShapeError, UnsupportedError
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.operator import OPERATORS
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import OPERATORS
 from dotfuse.dialects.ops.elementwise import TABLE
 from dotfuse.tools.migraphx.values import dtype_of
 

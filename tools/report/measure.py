@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import DeviceError, InputError
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.protocols import Target
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.protocols import Target
 from dotfuse.pipelines.compiler import lower
 from dotfuse.runtime import devices
 from dotfuse.runtime.executable import Executable

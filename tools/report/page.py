@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any
 
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.program import Program
 from dotfuse.tools.graph import Box, boxes_of
 from dotfuse.tools.profile import OpTime, format_seconds

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.shape import Shape
 from dotfuse.pipelines.quantization import Precision
 
 

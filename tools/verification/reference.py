@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.arguments import bind_arguments
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.evaluate import evaluate
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.arguments import bind_arguments
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.evaluate import evaluate
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.numerics import for_arithmetic
 from dotfuse.dialects.program import Program
 from dotfuse.tools.cuts import is_view

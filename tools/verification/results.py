@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.files import PathLike, make_directory, write_atomically
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.text.printer import format_program
 from dotfuse.tools.arrays import write_arrays

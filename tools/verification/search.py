@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.text.printer import Printer
 from dotfuse.tools.cuts import Cut, body, is_source, is_view, live_values, needed_by

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
-from dotfuse.dialects.arguments import bind_arguments
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.generate import generate_inputs
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.arguments import bind_arguments
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.protocols import Target
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.protocols import Target
 from dotfuse.pipelines.quantization import Precision, quantize
 from dotfuse.pipelines.targets import get_target
 from dotfuse.runtime.executable import Executable, load

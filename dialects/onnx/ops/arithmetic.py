@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.tensors import element_type

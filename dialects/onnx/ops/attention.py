@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.node import Node, Tensor, one_of
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.tensors import element_type
-from dotfuse.dialects.operator import require
 
 
 def split_heads(node: Node, x: Tensor, heads: int) -> Tensor:

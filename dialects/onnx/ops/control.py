@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from functools import partial
 
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import UnsupportedError
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.constants import NeedsValuesError
 from dotfuse.dialects.onnx.graph import Subgraph
 from dotfuse.dialects.onnx.node import Bounded, Ints, Node, Tensor, Value, supported
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.submodules import Step, branch, repeat, row_of, tensors
-from dotfuse.dialects.operator import require
 
 MAX_UNROLLED_LOOP = 4096
 

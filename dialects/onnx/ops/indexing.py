@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.operator import require
+from dotfuse.dialects.ir.shape import standard_strides
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, index_type, one_of
 from dotfuse.dialects.onnx.registry import converter
-from dotfuse.dialects.operator import require
-from dotfuse.dialects.shape import standard_strides
 
 
 def from_front(node: Node, indices: Tensor, length: int) -> Tensor:

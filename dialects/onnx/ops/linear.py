@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.node import Node, Tensor, supported
 from dotfuse.dialects.onnx.registry import converter
-from dotfuse.dialects.operator import require
 
 
 @converter("MatMul")

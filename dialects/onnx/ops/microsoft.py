@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.onnx.node import Node, Tensor, one_of, supported
 from dotfuse.dialects.onnx.ops import activations, linear, norms, windows
 from dotfuse.dialects.onnx.ops.recurrent import named_activations

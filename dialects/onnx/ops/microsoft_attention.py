@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of, supported
 from dotfuse.dialects.onnx.ops.attention import (
     after_past,

@@ -6,8 +6,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import ShapeError
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of, supported
 from dotfuse.dialects.onnx.ops.microsoft import embed_layer_normalization
 from dotfuse.dialects.onnx.ops.microsoft_attention import attend_to_projections
@@ -22,7 +23,6 @@ from dotfuse.dialects.onnx.ops.quantized import (
 )
 from dotfuse.dialects.onnx.ops.windows import average_pool
 from dotfuse.dialects.onnx.registry import MICROSOFT, converter
-from dotfuse.dialects.operator import require
 
 
 def _like(node: Node, real: Tensor, stored: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of, supported
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.tensors import element_type

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor
 from dotfuse.dialects.onnx.ops.windows import add_bias, window_geometry
 from dotfuse.dialects.onnx.registry import MICROSOFT, converter
 from dotfuse.dialects.onnx.tensors import element_type
-from dotfuse.dialects.operator import require
 from dotfuse.dialects.ops.linear import QuantConvolution, QuantDot
 from dotfuse.dialects.zero_points import centred_product
 

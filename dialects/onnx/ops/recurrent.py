@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.node import Node, Tensor, one_of
 from dotfuse.dialects.onnx.ops import activations as act
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.submodules import Step, repeat, row_of
-from dotfuse.dialects.operator import require
 
 Activation = Callable[[Node, Tensor], Tensor]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor
 from dotfuse.dialects.onnx.ops.arithmetic import log_sum_exp
 from dotfuse.dialects.onnx.registry import converter

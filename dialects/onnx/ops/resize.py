@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.constants import check_folded_size
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
 from dotfuse.dialects.onnx.ops.sampling import cubic_weight, linear_weight
 from dotfuse.dialects.onnx.registry import converter
-from dotfuse.dialects.operator import require
 
 _MOST_SEPARATE_TAPS = 4
 

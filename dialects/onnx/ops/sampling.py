@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
 from dotfuse.dialects.onnx.ops.indexing import flat_index
 from dotfuse.dialects.onnx.ops.windows import add_bias, window_geometry

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.shape import standard_strides
 from dotfuse.dialects.onnx.node import Bounded, Ints, Node, Tensor, Value, index_type, supported
 from dotfuse.dialects.onnx.ops.indexing import gather_elements
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.submodules import Step, repeat
-from dotfuse.dialects.shape import standard_strides
 
 _NOTE = "the result's length depends on data"
 

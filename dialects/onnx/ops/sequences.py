@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.graph import Subgraph
 from dotfuse.dialects.onnx.node import Node, Tensor, Value
 from dotfuse.dialects.onnx.registry import converter
-from dotfuse.dialects.operator import require
 
 
 def _position(node: Node, sequence: list[Tensor], given: Tensor | None, last: int) -> int:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.constants import check_folded_size
 from dotfuse.dialects.onnx.node import Node, Tensor
 from dotfuse.dialects.onnx.registry import converter
-from dotfuse.dialects.operator import require
 
 _NOTE = "a product with a dense f64 matrix"
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array, DType
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.operator import make_op, require
 from dotfuse.dialects.onnx.constants import check_folded_size
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of, supported
 from dotfuse.dialects.onnx.registry import converter
-from dotfuse.dialects.operator import make_op, require
 from dotfuse.dialects.ops.windows import Pooling, WindowAxis, window_axes
 
 

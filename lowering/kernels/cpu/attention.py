@@ -13,8 +13,8 @@ from functools import partial
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels.cpu.functions import decay

@@ -11,8 +11,8 @@ import math
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.attention import biased_scores, normalizer, softmax_shift

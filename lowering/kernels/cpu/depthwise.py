@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.windows import WindowAxis
 from dotfuse.lowering.kernels import serial, vectors, views

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from iree.compiler.dialects import llvm
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.operator import Operator
 from dotfuse.lowering.number import Number, Operand
 
 _ROUNDER = 1.5 * 2**23 + 127

@@ -15,8 +15,8 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import vector
 
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.movement import Pad
 from dotfuse.lowering.kernels import vectors

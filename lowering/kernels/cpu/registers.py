@@ -13,7 +13,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, vector
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.functions import multiply_add
 from dotfuse.lowering.kernels.emitter import Kernel, Values

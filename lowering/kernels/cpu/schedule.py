@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.lowering.kernels.cpu import decoding, depthwise, thin, winograd
 from dotfuse.lowering.kernels.cpu.attention import emit_attention

@@ -17,10 +17,10 @@ import numpy as np
 from iree.compiler import ir
 from numpy.polynomial import polynomial
 
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.linear import Convolution
-from dotfuse.dialects.shape import Shape
 from dotfuse.lowering.kernels.cpu.functions import multiply_add
 from dotfuse.lowering.kernels.cpu.registers import UNROLL, Multiplier, Strips, multiply
 from dotfuse.lowering.kernels.cpu.scratch import (

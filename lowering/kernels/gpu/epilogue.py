@@ -14,7 +14,7 @@ from functools import partial, reduce
 from iree.compiler import ir
 from iree.compiler.dialects import vector
 
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.elements import Elements, Store
 from dotfuse.lowering.kernels.emitter import Values

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Elementwise, TableOp
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.emitter import is_emulated

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import ptx, vectors
 from dotfuse.lowering.kernels.buffers import word_type

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module, parameter_name
-from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module, parameter_name
+from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ops.nested import MlirOp, Pointwise
 from dotfuse.pipelines.passes.cleanup import erase_if_dead
 from dotfuse.pipelines.passes.expand_composites import inline_pointwise

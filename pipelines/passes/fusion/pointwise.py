@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module, parameter_name
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module, parameter_name
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.nested import Pointwise
 from dotfuse.pipelines.passes.cleanup import (

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module, Remark
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module, Remark
 from dotfuse.dialects.ops.movement import Gather
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.builtins import Literal, Parameter, Return
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module, parameter_name
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module, parameter_name
 from dotfuse.dialects.ops.movement import Concat
 from dotfuse.dialects.ops.nested import GetTupleElem, If, Loop, MlirOp, Pointwise
 from dotfuse.dialects.ops.views import Reshape

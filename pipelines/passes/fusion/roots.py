@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module, Remark
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module, Remark
 from dotfuse.dialects.ops.elementwise import DequantizeLinear
 from dotfuse.dialects.ops.linear import Convolution, Dot
 from dotfuse.dialects.ops.movement import Pad

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dotfuse.dialects.builtins import Parameter, Return
-from dotfuse.dialects.dtypes import DType
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.builtins import Parameter, Return
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import (
     Convert,
     DequantizeLinear,

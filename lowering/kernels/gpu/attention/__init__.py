@@ -6,7 +6,7 @@ the maximum rises, so the scores never reach device memory.
 
 from __future__ import annotations
 
-from dotfuse.dialects.instruction import Instruction
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.attention.in_registers import InRegisters

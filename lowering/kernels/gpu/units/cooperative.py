@@ -6,7 +6,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import gpu
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.emitter import Values

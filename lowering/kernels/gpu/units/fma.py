@@ -6,7 +6,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, math
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dtypes import DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from dotfuse.dialects.dtypes import Array
+from dotfuse.dialects.ir.dtypes import Array
 
 _LENGTH_NAME = re.compile(r"(.*):length-of-axis-(\d+)", re.DOTALL)
 

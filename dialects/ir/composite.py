@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.evaluate import call
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module, parameter_name
-from dotfuse.dialects.operator import Operator, require, signature_of
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.evaluate import call
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module, parameter_name
+from dotfuse.dialects.ir.operator import Operator, require, signature_of
+from dotfuse.dialects.ir.shape import Shape
 
 
 class Composite(Operator):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.shape import Shape
 
 
 def bind_arguments(shapes: Mapping[str, Shape], given: Mapping[str, Any]) -> dict[str, Array]:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import index
 
-from dotfuse.dialects.dtypes import Array, DType
 from dotfuse.dialects.errors import ShapeError
+from dotfuse.dialects.ir.dtypes import Array, DType
 
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 48

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from dotfuse.dialects.builtins import Literal
-from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.operator import Operator, infer_shape
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.builtins import Literal
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.operator import Operator, infer_shape
+from dotfuse.dialects.ir.shape import Shape
 
 if TYPE_CHECKING:
-    from dotfuse.dialects.module import Module
+    from dotfuse.dialects.ir.module import Module
 
 
 class Instruction:

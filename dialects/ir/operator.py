@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import DType
 from dotfuse.dialects.errors import InputError, ShapeError
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.shape import Shape
 
 if TYPE_CHECKING:
-    from dotfuse.dialects.module import Module
+    from dotfuse.dialects.ir.module import Module
 
 OPERATORS: dict[str, Callable[..., Operator]] = {}
 

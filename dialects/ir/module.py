@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects import structure
-from dotfuse.dialects.builtins import Literal, Parameter, Return
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.operator import Operator, make_op
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir import structure
+from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.operator import Operator, make_op
+from dotfuse.dialects.ir.shape import Shape
 
 # Instructions carry increasing numbers, spaced so widely that inserting seldom has to renumber.
 _ORDER_GAP = 1 << 1024

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from dotfuse.dialects.module import Module
+from dotfuse.dialects.ir.module import Module
 
 
 class Pass(Protocol):

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.builtins import Literal, Parameter, Return
-from dotfuse.dialects.dtypes import Array, DType
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.operator import Operator, make_op
+from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import Operator, make_op
 
 
 class Builder:

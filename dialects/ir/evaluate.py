@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.builtins import Parameter
-from dotfuse.dialects.dtypes import Array
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.module import Module
-from dotfuse.dialects.operator import signature_of
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.builtins import Parameter
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import signature_of
+from dotfuse.dialects.ir.shape import Shape
 
 Observer: TypeAlias = Callable[[Instruction, Any], None]
 

@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from dotfuse.dialects.dtypes import Array
-from dotfuse.dialects.operator import Operator
-from dotfuse.dialects.shape import Shape
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.operator import Operator
+from dotfuse.dialects.ir.shape import Shape
 
 
 @dataclass(frozen=True)

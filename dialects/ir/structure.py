@@ -6,12 +6,12 @@ import hashlib
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING
 
-from dotfuse.dialects.builtins import Literal
-from dotfuse.dialects.instruction import Instruction
-from dotfuse.dialects.operator import Operator
+from dotfuse.dialects.ir.builtins import Literal
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.operator import Operator
 
 if TYPE_CHECKING:
-    from dotfuse.dialects.module import Module
+    from dotfuse.dialects.ir.module import Module
 
 
 def dependency_order(roots: Iterable[Instruction]) -> list[Instruction]:
