@@ -16,8 +16,11 @@ from dotfuse.dialects.ir.evaluate import evaluate
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.lengths import trim_results
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.printer import format_module
 from dotfuse.dialects.ir.protocols import Pass, Target
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.storage import load_program, save_program
+from dotfuse.dialects.text.parser import parse_module
 
 PassObserver: TypeAlias = Callable[[Pass, "Program"], None]
 
@@ -100,16 +103,13 @@ class Program:
 
     def save(self, path: PathLike) -> None:
         """Writes the program whole, weights included."""
-        from dotfuse.dialects.storage import save_program
-
-        save_program(self, path)
+        self.check_valid()
+        save_program(self._main, path)
 
     @staticmethod
     def load(path: PathLike) -> Program:
         """A program that `save` wrote. Its weights are read from the file as they are used."""
-        from dotfuse.dialects.storage import load_program
-
-        return load_program(path)
+        return Program(load_program(path))
 
     def copy(self) -> Program:
         self.check_valid()
@@ -126,9 +126,19 @@ class Program:
         return isinstance(other, Program) and self._main == other._main
 
     def __str__(self) -> str:
-        from dotfuse.dialects.text.printer import format_program
-
         return format_program(self)
+
+
+def parse_text(
+    text: str, source: str = "", weights: Callable[[int, Shape], Array] | None = None
+) -> Program:
+    """The program that the text describes. The arguments are those of `parse_module`."""
+    return Program(parse_module(text, source, weights))
+
+
+def format_program(program: Program, *, full: bool = False, origins: bool = False) -> str:
+    """`full` writes the weights too, and `origins` the nodes that each instruction came from."""
+    return format_module(program.get_main_module(), full=full, origins=origins)
 
 
 def _apply(current: Pass, module: Module, done: set[int]) -> None:

@@ -21,12 +21,12 @@ from dotfuse.dialects.files import PathLike, open_atomically
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.printer import Printer, format_operator
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ir.structure import operator_key
-from dotfuse.dialects.program import Program
 from dotfuse.dialects.text.attributes import read_operator
-from dotfuse.dialects.text.parser import parse_text
-from dotfuse.dialects.text.printer import Printer, format_operator
+from dotfuse.dialects.text.parser import parse_module
 from dotfuse.dialects.text.tokens import Line
 
 MAGIC = b"\x93DOTFUSE"
@@ -35,12 +35,12 @@ _HEADER = struct.Struct("<8sIIQQ")
 _ALIGNMENT = 64
 
 
-def save_program(program: Program, path: PathLike) -> None:
+def save_program(main: Module, path: PathLike) -> None:
     with open_atomically(path) as file:
-        write_program(program, file)
+        write_program(main, file)
 
 
-def load_program(path: PathLike) -> Program:
+def load_program(path: PathLike) -> Module:
     name = os.fspath(path)
     try:
         with Path(path).open("rb") as file:
@@ -51,9 +51,8 @@ def load_program(path: PathLike) -> Program:
     return read_program(data, name)
 
 
-def write_program(program: Program, file: BinaryIO) -> None:
-    program.check_valid()
-    for module in program.modules:
+def write_program(main: Module, file: BinaryIO) -> None:
+    for module in main.walk():
         for instruction in module:
             _check_storable(instruction)
     weights: dict[int, tuple[int, Array]] = {}
@@ -66,7 +65,7 @@ def write_program(program: Program, file: BinaryIO) -> None:
             end = _aligned(end + weight.nbytes)
         return f"offset={weights[id(weight)][0]}"
 
-    text = Printer(program.get_main_module(), place, origins=True).text().encode()
+    text = Printer(main, place, origins=True).text().encode()
     start = _aligned(_HEADER.size + len(text))
     header = _HEADER.pack(MAGIC, VERSION, zlib.crc32(text), len(text), start + end)
     file.write((header + text).ljust(start, b"\0"))
@@ -75,7 +74,7 @@ def write_program(program: Program, file: BinaryIO) -> None:
         file.write(bytes(_aligned(weight.nbytes) - weight.nbytes))
 
 
-def read_program(data: bytes | mmap.mmap, name: str) -> Program:
+def read_program(data: bytes | mmap.mmap, name: str) -> Module:
     """The program's weights are views of `data`."""
     if len(data) < _HEADER.size or data[: len(MAGIC)] != MAGIC:
         raise InputError(f"{name} is not a saved dotfuse program; `Program.save` writes one")
@@ -96,7 +95,7 @@ def read_program(data: bytes | mmap.mmap, name: str) -> Program:
         flat = np.frombuffer(data, shape.dtype.numpy, shape.elements, start + offset)
         return flat.reshape(shape.lens)
 
-    return parse_text(text.decode(errors="replace"), name, weight)
+    return parse_module(text.decode(errors="replace"), name, weight)
 
 
 def _check_storable(instruction: Instruction) -> None:

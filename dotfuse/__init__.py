@@ -7,17 +7,15 @@ import importlib
 import typing
 
 if typing.TYPE_CHECKING:
+    from dotfuse.dialects.builder import Builder as Builder
+    from dotfuse.dialects.composite import Composite as Composite
     from dotfuse.dialects.errors import CompilerError as CompilerError
     from dotfuse.dialects.errors import DeviceError as DeviceError
     from dotfuse.dialects.errors import DotfuseError as DotfuseError
     from dotfuse.dialects.errors import InputError as InputError
     from dotfuse.dialects.errors import ShapeError as ShapeError
     from dotfuse.dialects.errors import UnsupportedError as UnsupportedError
-    from dotfuse.dialects.generate import generate_argument as generate_argument
     from dotfuse.dialects.generate import generate_inputs as generate_inputs
-    from dotfuse.dialects.generate import generate_literal as generate_literal
-    from dotfuse.dialects.ir.builder import Builder as Builder
-    from dotfuse.dialects.ir.composite import Composite as Composite
     from dotfuse.dialects.ir.dtypes import DType as DType
     from dotfuse.dialects.ir.instruction import Instruction as Instruction
     from dotfuse.dialects.ir.module import Module as Module
@@ -29,7 +27,9 @@ if typing.TYPE_CHECKING:
     from dotfuse.dialects.onnx import parse_onnx as parse_onnx
     from dotfuse.dialects.ops.elementwise import Elementwise as Elementwise
     from dotfuse.dialects.program import Program as Program
-    from dotfuse.dialects.text.parser import parse_text as parse_text
+    from dotfuse.dialects.program import parse_text as parse_text
+    from dotfuse.dialects.seeded import generate_argument as generate_argument
+    from dotfuse.dialects.seeded import generate_literal as generate_literal
     from dotfuse.lowering.registry import register_lowering as register_lowering
     from dotfuse.pipelines.compiler import compile as compile
     from dotfuse.pipelines.compiler import lower as lower
@@ -51,8 +51,8 @@ if typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _LAZY = {
-    "Builder": "dialects.ir.builder",
-    "Composite": "dialects.ir.composite",
+    "Builder": "dialects.builder",
+    "Composite": "dialects.composite",
     "DType": "dialects.ir.dtypes",
     "CompilerError": "dialects.errors",
     "DeviceError": "dialects.errors",
@@ -60,9 +60,9 @@ _LAZY = {
     "InputError": "dialects.errors",
     "ShapeError": "dialects.errors",
     "UnsupportedError": "dialects.errors",
-    "generate_argument": "dialects.generate",
+    "generate_argument": "dialects.seeded",
     "generate_inputs": "dialects.generate",
-    "generate_literal": "dialects.generate",
+    "generate_literal": "dialects.seeded",
     "Instruction": "dialects.ir.instruction",
     "Module": "dialects.ir.module",
     "parse_onnx": "dialects.onnx",
@@ -72,7 +72,7 @@ _LAZY = {
     "Pass": "dialects.ir.protocols",
     "Target": "dialects.ir.protocols",
     "Shape": "dialects.ir.shape",
-    "parse_text": "dialects.text.parser",
+    "parse_text": "dialects.program",
     "compile": "pipelines.compiler",
     "lower": "pipelines.compiler",
     "read_stage": "pipelines.compiler",

@@ -14,7 +14,7 @@ import dotfuse as df
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
-from dotfuse.dialects.text.printer import format_program
+from dotfuse.dialects.program import format_program
 from dotfuse.tools.migraphx import operators
 from dotfuse.tools.migraphx.importing import import_onnx
 from dotfuse.tools.migraphx.values import argument as argument

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.printer import format_module
 from dotfuse.dialects.ir.protocols import Target
-from dotfuse.dialects.program import Program
-from dotfuse.dialects.text.printer import format_module, format_program
+from dotfuse.dialects.program import Program, format_program
 from dotfuse.pipelines.cache import Cache, cache_key
 from dotfuse.pipelines.settings import Progress, open_executable
 from dotfuse.pipelines.targets import DeviceTarget, ReferenceTarget, get_target

@@ -13,8 +13,7 @@ from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike, write_atomically
 from dotfuse.dialects.ir.module import Remark
 from dotfuse.dialects.ir.protocols import Pass
-from dotfuse.dialects.program import Program
-from dotfuse.dialects.text.printer import format_program
+from dotfuse.dialects.program import Program, format_program
 from dotfuse.lowering.assembly import symbol_for
 from dotfuse.pipelines.build import Build
 from dotfuse.pipelines.iree import IreeError, scratch_folder

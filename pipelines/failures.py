@@ -9,7 +9,7 @@ from dotfuse.dialects.errors import CompilerError
 from dotfuse.dialects.files import write_atomically
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.structure import structure_key
-from dotfuse.dialects.text.printer import format_program
+from dotfuse.dialects.program import format_program
 from dotfuse.lowering.assembly import symbol_for
 from dotfuse.pipelines.build import Build
 from dotfuse.pipelines.iree import IreeError, command_line, scratch_folder

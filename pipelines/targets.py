@@ -8,10 +8,10 @@ from typing import Any, cast, get_args
 
 import numpy as np
 
+from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.device import Api, Device
 from dotfuse.dialects.errors import DeviceError, InputError
 from dotfuse.dialects.files import PathLike
-from dotfuse.dialects.ir.builder import Builder
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.module import Module

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from dotfuse import Builder, DeviceError, DType, Program, Shape
-from dotfuse.dialects.generate import generate_argument, generate_inputs
-from dotfuse.dialects.text.parser import parse_text
+from dotfuse.dialects.generate import generate_inputs
+from dotfuse.dialects.program import parse_text
+from dotfuse.dialects.seeded import generate_argument
 
 TARGETS = ("cpu", "vulkan", "cuda", "rocm")
 _TOLERANCES = {DType.F64: 1e-12, DType.F32: 1e-5, DType.F16: 2e-3, DType.BF16: 1.6e-2}

@@ -11,8 +11,7 @@ from typing import Literal
 from dotfuse.dialects import storage
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.dtypes import Array
-from dotfuse.dialects.program import Program
-from dotfuse.dialects.text.parser import parse_text
+from dotfuse.dialects.program import Program, parse_text
 
 Kind = Literal["onnx", "saved", "text", "vmfb"]
 

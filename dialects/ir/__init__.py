@@ -1,1 +1,1 @@
-"""The IR: types, shapes, instructions, modules and their evaluation. It defines no operator."""
+"""The IR: types, shapes, instructions, modules and their evaluation. It imports no operator."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from dotfuse.dialects.errors import ShapeError
 from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.dtypes import Array
-from dotfuse.dialects.ir.operator import Operator, infer_shape
+from dotfuse.dialects.ir.operator import Operator, signature_of
 from dotfuse.dialects.ir.shape import Shape
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class Instruction:
         modules: Sequence[Module] = (),
         origin: Iterable[str] = (),
     ) -> None:
-        self.shape: Shape = infer_shape(op, [value.shape for value in inputs], modules)
+        self.shape: Shape = _infer_shape(op, [value.shape for value in inputs], modules)
         self.op = op
         self.modules = tuple(modules)
         self.origin = tuple(dict.fromkeys(origin))
@@ -89,7 +90,7 @@ class Instruction:
         """
         inputs = inputs or self.inputs
         modules = self.modules if modules is None else tuple(modules)
-        shape = infer_shape(op, [value.shape for value in inputs], modules)
+        shape = _infer_shape(op, [value.shape for value in inputs], modules)
         for instruction, changed in self._shapes_if(shape).items():
             instruction.shape = changed
         self.op, self.modules = op, modules
@@ -104,7 +105,7 @@ class Instruction:
         while self.module is not None and later is not self.module.end:
             if any(value in changed for value in later.inputs):
                 shapes = [changed.get(value, value.shape) for value in later.inputs]
-                changed[later] = infer_shape(later.op, shapes, later.modules)
+                changed[later] = _infer_shape(later.op, shapes, later.modules)
             later = later._next
         return changed
 
@@ -130,3 +131,19 @@ class Instruction:
 
     def __str__(self) -> str:
         return repr(self) if self.module is None else self.module.debug_print(self)
+
+
+def _infer_shape(op: Operator, inputs: Sequence[Shape], modules: Sequence[Module] = ()) -> Shape:
+    """Applies the shape rule, after checking the number of inputs against its signature."""
+    fewest, most, keywords = signature_of(type(op).infer)
+    try:
+        if not fewest <= len(inputs) <= most:
+            raise ShapeError(f"takes {fewest if len(inputs) < fewest else most} input(s)")
+        if modules and "modules" not in keywords:
+            raise ShapeError("takes no submodules")
+        if not op.takes_tuples and any(shape.is_tuple for shape in inputs):
+            raise ShapeError("takes no tuple; read one element with get_tuple_elem")
+        extras = {"modules": modules} if "modules" in keywords else {}
+        return op.infer(*(shape.standard() for shape in inputs), **extras)
+    except ShapeError as error:
+        raise ShapeError(f"{op.name}({', '.join(map(str, inputs))}): {error}") from None

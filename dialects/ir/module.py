@@ -13,6 +13,7 @@ from dotfuse.dialects.ir import structure
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import Operator, make_op
+from dotfuse.dialects.ir.printer import format_instructions, format_module
 from dotfuse.dialects.ir.shape import Shape
 
 # Instructions carry increasing numbers, spaced so widely that inserting seldom has to renumber.
@@ -205,7 +206,7 @@ class Module:
 
     def sort(self) -> Module:
         """Gives the canonical order, so that two ways to build one graph compare equal."""
-        self._reorder(structure.canonical_order(self))
+        self._reorder(structure.canonical_order(list(self), self.bound_parameters))
         return self
 
     def validate(self) -> Instruction | None:
@@ -243,14 +244,10 @@ class Module:
 
     def debug_print(self, instructions: Instruction | Iterable[Instruction]) -> str:
         """The lines that these instructions have in the printed module."""
-        from dotfuse.dialects.text.printer import format_instructions
-
         chosen = [instructions] if isinstance(instructions, Instruction) else list(instructions)
         return format_instructions(self, chosen)
 
     def __str__(self) -> str:
-        from dotfuse.dialects.text.printer import format_module
-
         return format_module(self)
 
     def __repr__(self) -> str:

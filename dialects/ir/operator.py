@@ -5,18 +5,15 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from dotfuse.dialects.errors import InputError, ShapeError
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
-
-if TYPE_CHECKING:
-    from dotfuse.dialects.ir.module import Module
 
 OPERATORS: dict[str, Callable[..., Operator]] = {}
 
@@ -33,6 +30,7 @@ class Operator:
     """
 
     name: str
+    takes_tuples = False
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name is None:
@@ -83,22 +81,6 @@ def make_op(name: str, /, **attributes: Any) -> Operator:
         known = ", ".join(inspect.signature(OPERATORS[name]).parameters) or "none"
         given = ", ".join(attributes) or "none"
         raise InputError(f"the attributes of '{name}' are: {known}; given: {given}") from error
-
-
-def infer_shape(op: Operator, inputs: Sequence[Shape], modules: Sequence[Module] = ()) -> Shape:
-    """Applies the shape rule, after checking the number of inputs against its signature."""
-    fewest, most, keywords = signature_of(type(op).infer)
-    try:
-        if not fewest <= len(inputs) <= most:
-            raise ShapeError(f"takes {fewest if len(inputs) < fewest else most} input(s)")
-        if modules and "modules" not in keywords:
-            raise ShapeError("takes no submodules")
-        if op.name != "get_tuple_elem" and any(shape.is_tuple for shape in inputs):
-            raise ShapeError("takes no tuple; read one element with get_tuple_elem")
-        extras = {"modules": modules} if "modules" in keywords else {}
-        return op.infer(*(shape.standard() for shape in inputs), **extras)
-    except ShapeError as error:
-        raise ShapeError(f"{op.name}({', '.join(map(str, inputs))}): {error}") from None
 
 
 @cache

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Iterable, Sequence
 
 from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import Operator
-
-if TYPE_CHECKING:
-    from dotfuse.dialects.ir.module import Module
 
 
 def dependency_order(roots: Iterable[Instruction]) -> list[Instruction]:
@@ -30,22 +26,24 @@ def dependency_order(roots: Iterable[Instruction]) -> list[Instruction]:
     return ordered
 
 
-def canonical_order(module: Module) -> list[Instruction]:
-    """Parameters by name, unused values by content, then the results depth first."""
-    if not len(module):
+def canonical_order(
+    module: Sequence[Instruction], parameters: Sequence[Instruction]
+) -> list[Instruction]:
+    """The parameters, unused values by content, then the results depth first."""
+    if not module:
         return []
-    unused = [found for found in module if not found.user_count and found is not module.last]
+    last = module[-1]
+    unused = [found for found in module if not found.user_count and found is not last]
     if unused:
         contents: dict[Instruction, bytes] = {}
         for found in module:
             parts = [_spelling(found.op), *(contents[value] for value in found.inputs)]
             contents[found] = hashlib.sha256(b"".join(parts)).digest()
         unused.sort(key=contents.__getitem__)
-    parameters = [found for found in module.bound_parameters if found is not module.last]
-    return dependency_order([*parameters, *unused, module.last])
+    return dependency_order([*(found for found in parameters if found is not last), *unused, last])
 
 
-def structure_key(module: Module) -> Hashable:
+def structure_key(module: Iterable[Instruction]) -> Hashable:
     """Equal for modules that hold the same instructions in the same order, whatever their names."""
     positions = {instruction: position for position, instruction in enumerate(module)}
     return tuple(

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.errors import UnsupportedError
-from dotfuse.dialects.ir.builder import Builder
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module

@@ -38,6 +38,7 @@ def _one_or_tuple(shapes: Sequence[Shape]) -> Shape:
 @dataclass(frozen=True)
 class GetTupleElem(Operator, name="get_tuple_elem"):
     index: int = 0
+    takes_tuples = True
 
     def infer(self, x: Shape) -> Shape:
         require(0 <= self.index < len(x.parts), f"there is no element {self.index}")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from dotfuse.dialects.ir.builder import Builder
-from dotfuse.dialects.ir.composite import Composite
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import require

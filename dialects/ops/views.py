@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.ir.builder import Builder
-from dotfuse.dialects.ir.composite import Composite
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import Operator, require

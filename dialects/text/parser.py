@@ -1,4 +1,4 @@
-"""Text to a program."""
+"""Text to modules."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.generate import generate_literal
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ir.shape import Shape
-from dotfuse.dialects.program import Program
+from dotfuse.dialects.seeded import generate_literal
 from dotfuse.dialects.text.attributes import read_operator
 from dotfuse.dialects.text.tokens import KEYWORDS, MAX_NESTING, Line, Token
 
@@ -28,10 +27,10 @@ _Label: TypeAlias = tuple[str, str]
 """A module's name, and the `@2` that tells it from an earlier one of that name."""
 
 
-def parse_text(
+def parse_module(
     text: str, source: str = "", weights: Callable[[int, Shape], Array] | None = None
-) -> Program:
-    """The program that the text describes. Its first module is the main one.
+) -> Module:
+    """The text's first module, which holds the others.
 
     `source` names the text in messages. `weights` supplies each `@literal{offset=N}`.
     """
@@ -40,7 +39,7 @@ def parse_text(
         parser.read(Line(content, source, number))
     if not parser.blocks:
         raise InputError(f"{source or 'the text'} is empty; a program has at least one instruction")
-    return Program(parser.build(next(iter(parser.blocks.values()))))
+    return parser.build(next(iter(parser.blocks.values())))
 
 
 @dataclass

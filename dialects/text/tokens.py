@@ -1,4 +1,4 @@
-"""The words of the text form: how one line splits into tokens, and how a name is spelled."""
+"""How one line of the text form splits into tokens."""
 
 from __future__ import annotations
 
@@ -8,36 +8,20 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.ir.spelling import NUMBER, WORD
 
 T = TypeVar("T")
 
 MAX_NESTING = 32
 KEYWORDS = {"true": True, "false": False, "null": None}
 
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?:inf|nan)(?![\w.:]))"
-_WORD = r"[^\W\d][\w.]*(?::[\w.]+)*"
 _TOKEN = re.compile(
     rf"""\s*(?:
-        (?P<end>\#.*|$) | (?P<number>{_NUMBER}) | (?P<word>{_WORD}) | (?P<sigil>[@%]\w+)
+        (?P<end>\#.*|$) | (?P<number>{NUMBER}) | (?P<word>{WORD}) | (?P<sigil>[@%]\w+)
         | (?P<string>"[^"\\]*(?:\\.[^"\\]*)*") | (?P<mark>->|\.\.\.|\S)
     )""",
     re.VERBOSE | re.DOTALL,
 )
-
-
-def is_word(name: str) -> bool:
-    """Whether a name reads back as itself without quotes."""
-    match = _TOKEN.match(name)
-    return match is not None and match["word"] == name
-
-
-def quote(text: str) -> str:
-    """A JSON string, in which only what does not print is escaped."""
-    return json.dumps(text, ensure_ascii=not text.isprintable())
-
-
-def spell(name: str) -> str:
-    return name if is_word(name) else quote(name)
 
 
 class Token(NamedTuple):

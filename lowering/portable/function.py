@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func
 
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.errors import UnsupportedError
-from dotfuse.dialects.ir.builder import Builder
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
-from dotfuse.dialects.ir.composite import Composite
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Operator

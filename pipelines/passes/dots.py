@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.builtins import Return
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction

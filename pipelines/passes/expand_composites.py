@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
-from dotfuse.dialects.ir.composite import Composite
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module

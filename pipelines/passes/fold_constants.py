@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.ir.builder import Builder
 from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.evaluate import compute

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dotfuse.dialects.ir.builder import Builder
-from dotfuse.dialects.ir.composite import Composite
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module

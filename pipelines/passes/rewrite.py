@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.errors import CompilerError
-from dotfuse.dialects.ir.builder import Builder
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Operator

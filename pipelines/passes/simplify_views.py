@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.movement import Concat, Gather, Pad

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import MAX_RANK
 from dotfuse.dialects.ops.reductions import Reduce

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import DequantizeLinear, QuantizeLinear
 from dotfuse.pipelines.passes.matching import (

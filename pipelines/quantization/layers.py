@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.ir.composite import Composite
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.linear import Contraction

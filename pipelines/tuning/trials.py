@@ -8,9 +8,8 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.generate import generate_argument
-from dotfuse.dialects.ir.builder import Builder
 from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
@@ -19,6 +18,7 @@ from dotfuse.dialects.ir.operator import Operator, make_op
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.program import Program
+from dotfuse.dialects.seeded import generate_argument
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.pipelines.executables import build_executable
 from dotfuse.pipelines.lowered import Lowered

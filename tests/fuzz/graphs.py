@@ -14,7 +14,7 @@ from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.evaluate import compute
 from dotfuse.dialects.ops.elementwise import Kind
 from dotfuse.dialects.ops.numerics import for_arithmetic
-from dotfuse.dialects.text.printer import format_program
+from dotfuse.dialects.program import format_program
 from dotfuse.tools.cuts import Cut, body, is_source, needed_by
 from tests.fuzz.rounding import Rejected, bound_error
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 import pytest
 
 import dotfuse as df
+from dotfuse.dialects.program import format_program
 from dotfuse.dialects.storage import read_program, write_program
-from dotfuse.dialects.text.printer import format_program
 from tests.fuzz.rules import case_of
 from tests.ir.test_text import CANONICAL
 
@@ -48,7 +48,7 @@ def check_text(seed, attempts):
 
 def check_saved(seed, attempts):
     draw, saved = random.Random(seed), io.BytesIO()
-    write_program(case_of(seed).program, saved)
+    write_program(case_of(seed).program.get_main_module(), saved)
     data = saved.getvalue()
     [length] = struct.unpack_from("<Q", data, 16)
     for _ in range(attempts):

@@ -9,7 +9,7 @@ import pytest
 
 import dotfuse as df
 from dotfuse.dialects.files import open_atomically, write_atomically
-from dotfuse.dialects.text.printer import format_program
+from dotfuse.dialects.program import format_program
 from tests.ir.test_text import CANONICAL, TENSOR_TYPES, holding
 
 VERSION_1 = Path(__file__).parent / "data" / "version1.dfp"

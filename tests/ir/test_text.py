@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dotfuse as df
-from dotfuse.dialects.text.printer import format_program
+from dotfuse.dialects.program import format_program
 
 TENSOR_TYPES = [dtype for dtype in df.DType if dtype is not df.DType.TUPLE]
 

@@ -8,7 +8,7 @@ import pytest
 
 from dotfuse import DType, Shape
 from dotfuse.dialects.device import MatrixShape
-from dotfuse.dialects.generate import generate_argument
+from dotfuse.dialects.seeded import generate_argument
 from dotfuse.lowering.kernels.gpu.costs import ranked_plans
 from dotfuse.pipelines.architectures import ARCHITECTURES
 from dotfuse.pipelines.compiler import lower, read_stage

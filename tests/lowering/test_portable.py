@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dotfuse import DType, Module, Shape, compile
-from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.builder import Builder
 from tests.support import TARGETS, Cases, require, slow
 
 

@@ -1,6 +1,6 @@
 """What lowering may assume of a program after fusion, as assertions."""
 
-from dotfuse.dialects.ir.composite import Composite
+from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.structure import dependency_order
 from dotfuse.dialects.ops.elementwise import Elementwise

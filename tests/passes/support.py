@@ -7,7 +7,7 @@ import numpy as np
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.generate import generate_inputs
 from dotfuse.dialects.ir.dtypes import DType
-from dotfuse.dialects.text.parser import parse_text
+from dotfuse.dialects.program import parse_text
 from dotfuse.pipelines.passes import PASSES
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
 from tests.passes.contract import assert_fused

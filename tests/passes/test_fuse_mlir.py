@@ -2,7 +2,7 @@
 
 import pytest
 
-from dotfuse.dialects.text.parser import parse_text
+from dotfuse.dialects.program import parse_text
 from dotfuse.pipelines.passes import PASSES
 from tests.passes.support import (
     after,

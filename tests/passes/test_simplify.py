@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dotfuse import Builder, CompilerError, InputError, Program, Shape
-from dotfuse.dialects.text.parser import parse_text
+from dotfuse.dialects.program import parse_text
 from dotfuse.pipelines.passes import PASSES
 from dotfuse.pipelines.passes.rewrite import Rewrite, rule
 from dotfuse.pipelines.pipeline import optimization_passes

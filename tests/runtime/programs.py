@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 import dotfuse as df
-from dotfuse.dialects.text.parser import parse_text
+from dotfuse.dialects.program import parse_text
 
 # Weights, a temporary, an index, and results that are computed, an input, and a constant.
 LAYERS = """

@@ -11,8 +11,8 @@ import pytest
 
 import dotfuse as df
 from dotfuse import DeviceError, DType, InputError, Shape
-from dotfuse.dialects.generate import generate_argument
-from dotfuse.dialects.text.parser import parse_text
+from dotfuse.dialects.program import parse_text
+from dotfuse.dialects.seeded import generate_argument
 from dotfuse.runtime import devices, timing
 from dotfuse.runtime.arrays import DeviceArray, download, upload
 from dotfuse.runtime.calls import Loaded

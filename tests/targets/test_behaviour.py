@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dotfuse as df
-from dotfuse.dialects.generate import generate_argument
+from dotfuse.dialects.seeded import generate_argument
 from tests.support import Cases, assert_close
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import write_atomically
-from dotfuse.dialects.program import Program
-from dotfuse.dialects.text.printer import format_program
+from dotfuse.dialects.program import Program, format_program
 from dotfuse.pipelines.compiler import lower, read_stage
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
 from dotfuse.tools.cli.console import Console, highlighted

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.errors import ShapeError, UnsupportedError
-from dotfuse.dialects.ir.builder import Builder
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module

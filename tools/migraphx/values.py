@@ -13,10 +13,10 @@ import numpy as np
 
 from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.files import PathLike
-from dotfuse.dialects.generate import span, with_strides
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.shape import Shape, standard_strides
 from dotfuse.dialects.program import Program
+from dotfuse.dialects.seeded import span, with_strides
 
 _TYPES = (
     "bool half float double uint8 int8 uint16 int16 int32 int64 uint32 uint64 "

@@ -10,8 +10,7 @@ from typing import Any
 from dotfuse.dialects.errors import DeviceError, DotfuseError, InputError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.protocols import Target
-from dotfuse.dialects.program import Program
-from dotfuse.dialects.text.parser import parse_text
+from dotfuse.dialects.program import Program, parse_text
 from dotfuse.pipelines.compiler import compile
 from dotfuse.pipelines.lowered import mlir_ops
 from dotfuse.pipelines.passes import PASSES

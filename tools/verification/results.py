@@ -11,8 +11,7 @@ from typing import Any
 from dotfuse.dialects.files import PathLike, make_directory, write_atomically
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.program import Program
-from dotfuse.dialects.text.printer import format_program
+from dotfuse.dialects.program import Program, format_program
 from dotfuse.tools.arrays import write_arrays
 from dotfuse.tools.verification.compare import Comparison, Tolerances
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.printer import Printer
 from dotfuse.dialects.program import Program
-from dotfuse.dialects.text.printer import Printer
 from dotfuse.tools.cuts import Cut, body, is_source, is_view, live_values, needed_by
 from dotfuse.tools.verification.checker import Checker
 from dotfuse.tools.verification.reference import visit_values

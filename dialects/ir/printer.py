@@ -1,4 +1,4 @@
-"""Programs as text. Printed in full, a program parses back to an equal one."""
+"""Modules as text. Printed in full, a module parses back to an equal one."""
 
 from __future__ import annotations
 
@@ -12,22 +12,16 @@ import numpy as np
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Operator
-from dotfuse.dialects.text.tokens import is_word, quote, spell
+from dotfuse.dialects.ir.spelling import is_word, quote, spell
 
 if TYPE_CHECKING:
-    from dotfuse.dialects.program import Program
+    from dotfuse.dialects.ir.module import Module
 
 LARGEST_LISTED = 64
 """A literal with more elements is a weight: it is elided, or written as bytes."""
 
 WeightWriter: TypeAlias = Callable[[Array], str]
-
-
-def format_program(program: Program, *, full: bool = False, origins: bool = False) -> str:
-    """`full` writes the weights too, and `origins` the nodes that each instruction came from."""
-    return format_module(program.get_main_module(), full=full, origins=origins)
 
 
 def format_module(module: Module, *, full: bool = False, origins: bool = False) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from dotfuse.dialects.ir.builder import Builder
+from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.evaluate import call
 from dotfuse.dialects.ir.instruction import Instruction
