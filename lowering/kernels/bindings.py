@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -11,7 +11,6 @@ from iree.compiler import ir
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering.kernels.buffers import Buffer, pipeline_layout
 from dotfuse.lowering.kernels.emitter import Kernel
@@ -29,17 +28,47 @@ class Argument:
     repack: Repack | None = None
 
 
-class Bindings:
-    """Binds a buffer when the kernel first asks for it. Results come after the arguments."""
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A result of the `mlir_op`, or its scratch. It holds garbage until a launch writes it."""
 
-    def __init__(self, kernel: Kernel, module: Module, constants: Collection[Instruction]) -> None:
+    shape: Shape
+
+
+Source: TypeAlias = Argument | Tensor
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of a kernel, whose bindings are `reads` and then `writes`.
+
+    It may read what it writes. A tensor that an earlier launch wrote is updated in place, and then
+    is the only one that the launch writes.
+    """
+
+    symbol: str
+    reads: tuple[Source, ...]
+    writes: tuple[Tensor, ...]
+
+
+class Bindings:
+    """Binds a buffer when the kernel first asks for it."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        sources: Mapping[Instruction, Source],
+        results: Sequence[Tensor],
+        constants: Collection[Instruction],
+    ) -> None:
         self.kernel = kernel
-        self.results = [Buffer(kernel, value.shape, writable=True) for value in module.results]
-        self.workspaces: list[tuple[Shape, Buffer]] = []
-        self._arguments = {value: Argument(i) for i, value in enumerate(module.bound_parameters)}
+        self._sources = dict(sources)
         self._constants = constants
         self._inputs: dict[Instruction, Buffer] = {}
+        self._reads: list[tuple[Source, Buffer]] = []
+        self._writes: dict[Tensor, Buffer] = {}
         self._repacked: dict[Hashable, Instruction] = {}
+        self.results = list(map(self.writing, results))
 
     def input(self, parameter: Instruction) -> Buffer:
         if parameter not in self._inputs:
@@ -47,19 +76,30 @@ class Bindings:
         return self._inputs[parameter]
 
     def _bind(self, parameter: Instruction) -> Buffer:
-        if parameter in self._constants and parameter.shape.dtype in (DType.I4, DType.U4):
-            nibbles = NibbleBuffer(self.kernel, parameter.shape)
-            self._arguments[parameter] = replace(self._arguments[parameter], repack=nibbles.pack)
-            return nibbles
+        source = self._sources[parameter]
+        if isinstance(source, Tensor):
+            return self.reading(source)
         buffer = Buffer(self.kernel, parameter.shape, writable=False)
-        if self.kernel.starts_early and not self.is_constant(parameter):
+        if parameter in self._constants and parameter.shape.dtype in (DType.I4, DType.U4):
+            buffer = NibbleBuffer(self.kernel, parameter.shape)
+            source = replace(source, repack=buffer.pack)
+        elif self.kernel.starts_early and not self.is_constant(parameter):
             buffer.keep_coherent()
+        self._reads.append((source, buffer))
         return buffer
 
-    def workspace(self, shape: Shape) -> Buffer:
-        """Memory for the kernel's own use: one more result, which nothing reads."""
-        self.workspaces.append((shape, Buffer(self.kernel, shape, writable=True)))
-        return self.workspaces[-1][1]
+    def reading(self, tensor: Tensor) -> Buffer:
+        """What an earlier launch of the same `mlir_op` wrote."""
+        buffer = Buffer(self.kernel, tensor.shape, writable=False)
+        if self.kernel.starts_early:
+            buffer.keep_coherent()
+        self._reads.append((tensor, buffer))
+        return buffer
+
+    def writing(self, tensor: Tensor) -> Buffer:
+        if tensor not in self._writes:
+            self._writes[tensor] = Buffer(self.kernel, tensor.shape, writable=True)
+        return self._writes[tensor]
 
     def is_constant(self, parameter: Instruction) -> bool:
         return parameter in self._constants or parameter in self._repacked.values()
@@ -77,23 +117,23 @@ class Bindings:
         key = (value, tuple(lens))
         if key not in self._repacked:
             parameter = Instruction(Parameter("repacked", value.shape.with_lens(lens)))
-            self._arguments[parameter] = Argument(
-                self._arguments[chain.parameter].position, lambda array: arrange(chain.apply(array))
+            source = self._sources[chain.parameter]
+            assert isinstance(source, Argument)
+            self._sources[parameter] = Argument(
+                source.position, lambda array: arrange(chain.apply(array))
             )
             self._repacked[key] = parameter
         return self._repacked[key]
 
-    def finish(self) -> list[Argument]:
-        """Completes the kernel, and gives the arguments that a dispatch must pass."""
-        used = [
-            (self._arguments[p], buffer) for p, buffer in self._inputs.items() if buffer.subspans
-        ]
-        buffers = [buffer for _, buffer in used] + self.results
-        buffers += [buffer for _, buffer in self.workspaces]
+    def finish(self) -> Launch:
+        """Completes the kernel. Only the buffers that it touches are bound."""
+        reads = [(source, buffer) for source, buffer in self._reads if buffer.subspans]
+        writes = {tensor: buffer for tensor, buffer in self._writes.items() if buffer.subspans}
+        buffers = [buffer for _, buffer in reads] + list(writes.values())
         layout = pipeline_layout([buffer.writable for buffer in buffers])
         for binding, buffer in enumerate(buffers):
             for subspan in buffer.subspans.values():
                 subspan.attributes["layout"] = layout
                 subspan.attributes["binding"] = ir.IntegerAttr.get(ir.IndexType.get(), binding)
         self.kernel.finish(layout)
-        return [argument for argument, _ in used]
+        return Launch(self.kernel.name, tuple(source for source, _ in reads), tuple(writes))

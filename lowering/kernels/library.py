@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 
 from iree.compiler import ir
 from iree.compiler.dialects import flow
@@ -12,34 +11,27 @@ from iree.compiler.dialects import flow
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ir.structure import structure_key
-from dotfuse.lowering.kernels.bindings import Argument, Bindings
-from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable
+from dotfuse.lowering.kernels.bindings import Argument, Source, Tensor
+from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
-from dotfuse.lowering.kernels.schedule import constant_parameters, emit_kernel
+from dotfuse.lowering.kernels.job import Job
+from dotfuse.lowering.kernels.schedule import constant_parameters, schedule
+from dotfuse.lowering.tensors import parts_of
 from dotfuse.lowering.types import tensor_type
 
 _MAX_ELEMENTS = 1 << 30
 """In one value on a GPU, where indices have 32 bits."""
 
 
-@dataclass(frozen=True)
-class _Entry:
-    symbol: str
-    arguments: list[Argument]
-    workspaces: list[Shape]
-
-
 class KernelLibrary:
     def __init__(self, module: ir.Module, device: Device, tuning: Tuning) -> None:
         self.symbols: dict[str, list[str]] = {}
-        """The dispatch that runs each scheduled `mlir_op`, by the name of its submodule."""
+        """The dispatches that run each scheduled `mlir_op`, by the name of its submodule."""
         self.refusals: dict[str, str] = {}
         """Why each of the others takes the portable route."""
         self._module, self._device, self._tuning = module, device, tuning
-        self._entries: dict[Hashable, _Entry | str] = {}
+        self._jobs: dict[Hashable, Job | str] = {}
 
     def dispatch(
         self,
@@ -47,46 +39,60 @@ class KernelLibrary:
         value_of: Callable[[Instruction], ir.Value],
         constant: Callable[[Array], ir.Value],
     ) -> list[ir.Value] | None:
-        """Emits a call of the kernel at the insertion point, or nothing if there is no kernel."""
+        """Emits the launches at the insertion point, or nothing if there is no kernel."""
+        job = self.job_for(mlir_op)
+        if job is None:
+            return None
+        written: dict[Tensor, ir.Value] = {}
+
+        def operand(source: Source) -> ir.Value:
+            if not isinstance(source, Argument):
+                return written[source]
+            value = mlir_op.inputs[source.position]
+            if source.repack is None or value.literal is None:
+                return value_of(value)
+            return constant(source.repack(value.literal))
+
+        for launch in job.launches:
+            updated = [tensor for tensor in launch.writes if tensor in written]
+            operands = list(map(operand, [*launch.reads, *updated]))
+            results = [tensor_type(tensor.shape) for tensor in launch.writes]
+            export = ir.ArrayAttr.get([ir.SymbolRefAttr.get([launch.symbol, launch.symbol])])
+            call = flow.DispatchOp(results, [], export, operands, [], [])
+            if updated:
+                assert len(results) == 1, "IREE would bind the updated tensor before the others"
+                position = ir.IntegerAttr.get(ir.IndexType.get(), len(launch.reads))
+                call.attributes["tied_operands"] = ir.ArrayAttr.get([position])
+            written.update(zip(launch.writes, call.results, strict=True))
+        return [written[tensor] for tensor in job.results]
+
+    def job_for(self, mlir_op: Instruction) -> Job | None:
+        """The launches of an `mlir_op`, with their kernels generated, if it can be scheduled."""
         (module,) = mlir_op.modules
         variables = tuple(value.literal is None for value in mlir_op.inputs)
         key = structure_key(module), variables, module.name if module.name in self._tuning else None
-        if key not in self._entries:
-            self._entries[key] = self._generate(mlir_op)
-        entry = self._entries[key]
-        if isinstance(entry, str):
-            self.refusals[module.name] = entry
+        if key not in self._jobs:
+            self._jobs[key] = self._generate(mlir_op)
+        job = self._jobs[key]
+        if isinstance(job, str):
+            self.refusals[module.name] = job
             return None
-        operands = []
-        for argument in entry.arguments:
-            source = mlir_op.inputs[argument.position]
-            if argument.repack is None or source.literal is None:
-                operands.append(value_of(source))
-            else:
-                operands.append(constant(argument.repack(source.literal)))
-        self.symbols[module.name] = [entry.symbol]
-        shapes = module.get_output_shapes()
-        results = [tensor_type(shape) for shape in (*shapes, *entry.workspaces)]
-        export = ir.ArrayAttr.get([ir.SymbolRefAttr.get([entry.symbol, entry.symbol])])
-        return list(flow.DispatchOp(results, [], export, operands, [], []).results)[: len(shapes)]
+        self.symbols[module.name] = [launch.symbol for launch in job.launches]
+        return job
 
-    def _generate(self, mlir_op: Instruction) -> _Entry | str:
+    def _generate(self, mlir_op: Instruction) -> Job | str:
         (module,), device = mlir_op.modules, self._device
         if device.api == "rocm":
             return "IREE schedules AMD's matrix instructions itself"
-        sizes = [found.shape.elements for found in module]
+        sizes = [part.elements for found in module for part in parts_of(found.shape)]
         if not all(sizes) or (device.api != "cpu" and max(sizes) > _MAX_ELEMENTS):
             return "a value is empty, or too large for 32-bit indices"
         root = re.sub(r"\W", "_", mlir_op.op.attributes()["op"].name, flags=re.ASCII)
-        symbol = f"kernel{len(self._entries)}_{root}"
-        constants = constant_parameters(mlir_op)
-        with ir.InsertionPoint.at_block_begin(self._module.body):
-            kernel = Kernel(symbol, device)
-        bindings = Bindings(kernel, module, constants)
+        name = f"kernel{len(self._jobs)}_{root}"
+        job = Job.of(module, constant_parameters(mlir_op), name, device, self._module)
         try:
-            with ir.InsertionPoint(kernel.entry):
-                emit_kernel(Elements(module, bindings), constants, self._tuning)
+            schedule(job, self._tuning)
         except Unschedulable as reason:
-            kernel.source.erase()
+            job.discard()
             return str(reason)
-        return _Entry(symbol, bindings.finish(), [shape for shape, _ in bindings.workspaces])
+        return job

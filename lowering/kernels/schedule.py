@@ -17,6 +17,7 @@ from dotfuse.lowering.kernels.gpu.plans import Plan, Problem, plan_with
 from dotfuse.lowering.kernels.gpu.products import emit_product
 from dotfuse.lowering.kernels.gpu.thin import emit_thin, is_thin
 from dotfuse.lowering.kernels.gpu.tiling import Tiling, Tuning
+from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.maps import emit_map
 from dotfuse.lowering.kernels.problem import Product
 from dotfuse.lowering.kernels.rows import ROW_ROOTS, emit_rows
@@ -46,8 +47,13 @@ def choose_plan(problem: Problem, device: Device, tuning: Tuning, name: str) -> 
     return plan or next(iter(ranked_plans(problem, device)), None)
 
 
-def emit_kernel(elements: Elements, constants: Collection[Instruction], tuning: Tuning) -> None:
-    """Raises Unschedulable if no kernel suits."""
+def schedule(job: Job, tuning: Tuning) -> None:
+    """Adds the launches that compute the job's results. Raises Unschedulable if none suit."""
+    with job.kernel() as elements:
+        _emit_kernel(elements, job.constants, tuning)
+
+
+def _emit_kernel(elements: Elements, constants: Collection[Instruction], tuning: Tuning) -> None:
     module, device = elements.module, elements.kernel.device
     attention = next((found for found in module if isinstance(found.op, Attention)), None)
     root = attention or next((x for x in module if isinstance(x.op, Contraction)), None)

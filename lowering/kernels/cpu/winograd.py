@@ -21,6 +21,7 @@ from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.linear import Convolution
+from dotfuse.lowering.kernels.bindings import Tensor
 from dotfuse.lowering.kernels.cpu.functions import multiply_add
 from dotfuse.lowering.kernels.cpu.registers import UNROLL, Multiplier, Strips, multiply
 from dotfuse.lowering.kernels.cpu.scratch import (
@@ -142,7 +143,7 @@ class _Winograd:
         # One more line keeps the rows of a register tile in different sets of the cache.
         self.stride = area * self.channels + _LINE
         lens = (self.tasks, self.tiles, self.stride)
-        self.evaluated = elements.bindings.workspace(Shape(F32, lens))
+        self.evaluated = elements.bindings.writing(Tensor(Shape(F32, lens)))
         self.products = Scratch(kernel, F32, (self.tiles, area, self.width))
         self.weights = self._transformed_weights()
 

@@ -1,0 +1,61 @@
+"""The work of one `mlir_op`, as a list of launches over its inputs, results and scratch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from iree.compiler import ir
+
+from dotfuse.dialects.device import Device
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.lowering.kernels.bindings import Argument, Bindings, Launch, Source, Tensor
+from dotfuse.lowering.kernels.elements import Elements
+from dotfuse.lowering.kernels.emitter import Kernel
+
+
+@dataclass(frozen=True)
+class Job:
+    """The launches run in order. Any tensor that they write and that is no result is scratch."""
+
+    module: Module
+    sources: Mapping[Instruction, Source]
+    """Where each of the module's parameters is found."""
+    results: Sequence[Tensor]
+    constants: Collection[Instruction]
+    """The parameters whose values are known at compile time."""
+    name: str
+    device: Device
+    destination: ir.Module
+    launches: list[Launch] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+
+    @staticmethod
+    def of(
+        module: Module,
+        constants: Collection[Instruction],
+        name: str,
+        device: Device,
+        destination: ir.Module,
+    ) -> Job:
+        sources = {value: Argument(i) for i, value in enumerate(module.bound_parameters)}
+        results = list(map(Tensor, module.get_output_shapes()))
+        return Job(module, sources, results, constants, name, device, destination)
+
+    @contextmanager
+    def kernel(self, role: str = "") -> Iterator[Elements]:
+        """Adds a launch of the kernel that is emitted inside. Its role tells it from the others."""
+        symbol = f"{self.name}_{len(self.launches)}_{role}" if role else self.name
+        with ir.InsertionPoint.at_block_begin(self.destination.body):
+            self.kernels.append(kernel := Kernel(symbol, self.device))
+        bindings = Bindings(kernel, self.sources, self.results, self.constants)
+        with ir.InsertionPoint(kernel.entry):
+            yield Elements(self.module, bindings)
+        self.launches.append(bindings.finish())
+
+    def discard(self) -> None:
+        """Removes the kernels from the MLIR module."""
+        for kernel in self.kernels:
+            kernel.source.erase()
