@@ -37,7 +37,6 @@ class Tensors:
 
     def __init__(self, file: Path | None, folder: Path | None = None) -> None:
         self.folder = folder or (file and file.absolute().parent)
-        # A model hub's cache links both the model and its data into one folder of blobs.
         homes = (self.folder, file and file.resolve().parent)
         self._homes = [home.resolve() for home in homes if home]
         self._mapped: dict[str, Array] = {}
@@ -91,7 +90,7 @@ class Tensors:
                 "give the model as a path, or name their folder with data_folder"
             )
         path = self.folder / location
-        if not any(path.resolve().is_relative_to(home) for home in self._homes):
+        if not self._belongs_to_model(location, path.resolve()):
             raise StorageError(
                 f"the external data path '{location}' leaves the model's folder; "
                 "keep the data beside the model"
@@ -105,6 +104,18 @@ class Tensors:
             ) from error
         self._mapped[location] = np.frombuffer(mapped, np.uint8)
         return self._mapped[location]
+
+    def _belongs_to_model(self, location: str, target: Path) -> bool:
+        """Whether the file lies with the model, or is linked from there into a model hub's store.
+
+        A hub's cache keeps contents in folders named `blobs`, at several levels above the model.
+        """
+        if any(target.is_relative_to(home) for home in self._homes):
+            return True
+        named = Path(location)
+        stores = (above / "blobs" for home in self._homes for above in home.parents)
+        climbs = named.anchor or ".." in named.parts
+        return not climbs and any(target.is_relative_to(store) for store in stores)
 
 
 def read_tensor_file(path: Path) -> tuple[str, Array]:

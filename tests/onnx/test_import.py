@@ -221,13 +221,35 @@ def test_external_data_of_a_model_in_memory_needs_its_folder(tmp_path):
     np.testing.assert_array_equal(result, WEIGHTS + 1)
 
 
-def test_external_data_linked_as_in_a_hubs_cache(tmp_path):
-    _with_external_data(tmp_path / "blobs")
-    (tmp_path / "snapshot").mkdir()
+def _in_a_hubs_cache(cache, shared, location="weights.bin"):
+    """Each file links to its repository's blobs, and a shared one from there to the cache's."""
+    blobs, snapshot = cache / "models--a--b/blobs", cache / "models--a--b/snapshots/1/onnx"
+    snapshot.mkdir(parents=True)
+    _with_external_data(blobs, location)
     for name in ("model.onnx", "weights.bin"):
-        (tmp_path / "snapshot" / name).symlink_to(tmp_path / "blobs" / name)
-    (result,) = parse_onnx(tmp_path / "snapshot" / "model.onnx").eval({"x0": 0})
-    np.testing.assert_array_equal(result, WEIGHTS)
+        (snapshot / name).symlink_to(f"../../../blobs/{name}")
+        if name in shared:
+            (cache / "blobs" / name[:2]).mkdir(parents=True)
+            (blobs / name).rename(cache / "blobs" / name[:2] / name)
+            (blobs / name).symlink_to(f"../../blobs/{name[:2]}/{name}")
+    return snapshot / "model.onnx"
+
+
+@pytest.mark.parametrize("shared", ["", "model.onnx", "weights.bin", "model.onnx weights.bin"])
+def test_external_data_linked_as_in_a_hubs_cache(tmp_path, shared):
+    path = _in_a_hubs_cache(tmp_path, shared)
+    for program in (parse_onnx(path), parse_onnx(path.read_bytes(), data_folder=path.parent)):
+        np.testing.assert_array_equal(program.eval({"x0": 0})[0], WEIGHTS)
+
+
+@pytest.mark.parametrize("location", ["../../../../blobs/we/weights.bin", "link.bin"])
+def test_a_hubs_cache_opens_no_way_out(tmp_path, location):
+    path = _in_a_hubs_cache(tmp_path, "weights.bin", location)
+    (tmp_path / "token").write_bytes(bytes(4096))
+    (tmp_path / "models--a--b/blobs/link.bin").symlink_to(tmp_path / "token")
+    (path.parent / "link.bin").symlink_to("../../../blobs/link.bin")
+    with pytest.raises(InputError, match="leaves the model's folder"):
+        parse_onnx(path)
 
 
 @pytest.mark.parametrize(
