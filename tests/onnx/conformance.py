@@ -28,9 +28,16 @@ from dotfuse.dialects.ir.lengths import trim_results
 from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.dialects.onnx.importer import parse_for_inputs
 from dotfuse.dialects.onnx.model import Model
+from tests.onnx.support import peer
 
 _BATCH_INSTRUCTIONS = 1500
 _BATCH_PROGRAMS = 60
+# onnx 1.24 corrected the outputs of these, to what onnxruntime computes.
+_MISTAKEN_BEFORE_1_24 = {
+    "test_maxunpool_export_with_output_shape",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
 
 
 @dataclass
@@ -87,6 +94,8 @@ def node_cases():
         if not {onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING}.intersection(types):
             named = {info.name: _array(x) for info, x in zip(graph.input, inputs, strict=False)}
             expected = list(map(_array, outputs))
+            if case.name in _MISTAKEN_BEFORE_1_24 and onnx.__version__.startswith("1.23."):
+                expected = peer(case.model).run(None, named)
             cases.append(Case(case.name, case.model, named, expected, case.rtol, case.atol))
     return sorted(cases, key=lambda case: case.name)
 

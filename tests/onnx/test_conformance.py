@@ -1,5 +1,6 @@
 """ONNX's own node cases, and the models that other compilers have got wrong."""
 
+import json
 import random
 from pathlib import Path
 
@@ -12,19 +13,33 @@ from dotfuse import InferenceSession, InputError
 from dotfuse.dialects.onnx.tensors import read_tensor_file
 from tests.onnx.conformance import Case, assert_all_pass, node_cases, outcomes
 
-TRAPS = sorted((Path(__file__).parent / "traps").iterdir())
+HERE = Path(__file__).parent
+TRAPS = sorted((HERE / "traps").iterdir())
+REFUSED = set((HERE / "refused.txt").read_text().split())
+# Their stored outputs are further from the true result than the tolerance that they state.
+INEXACT = {"test_attention_4d_causal_fp16_expanded", "test_dft_inverse", "test_dft_inverse_opset19"}
+
+
+def _assert_as_pinned(cases, target):
+    """Each case passes, but for those that are named here."""
+    found = {name: rest for name, *rest in outcomes(cases, target)}
+    assert len(found) == len(cases)
+    surprises = {
+        name: (verdict, why)
+        for name, (verdict, why) in found.items()
+        if verdict != ("refused" if name in REFUSED else "passed")
+        and not (verdict == "closer" and name in INEXACT)
+    }
+    assert surprises == {}
 
 
 def test_every_case_is_right_on_the_reference_or_refused():
-    found = list(outcomes(node_cases(), "ref"))
-    assert [outcome for outcome in found if outcome[1] in ("wrong", "failed")] == []
-    assert sum(verdict == "passed" for _, verdict, _ in found) >= 0.95 * len(found) > 1900
+    assert len(node_cases()) > 1800
+    _assert_as_pinned(node_cases(), "ref")
 
 
 def test_a_seeded_sample_is_right_when_compiled(target):
-    found = list(outcomes(random.Random(0).sample(node_cases(), 24), target))
-    assert [outcome for outcome in found if outcome[1] in ("wrong", "failed")] == []
-    assert sum(verdict == "passed" for _, verdict, _ in found) >= 20
+    _assert_as_pinned(random.Random(0).sample(node_cases(), 24), target)
 
 
 def test_a_wrong_answer_is_called_wrong():
@@ -40,7 +55,9 @@ def _trap(folder):
     path = folder / "model.onnx"
     names = [x.name for x in InferenceSession(path, target="ref").get_inputs()]
     inputs = dict(zip(names, arrays("input"), strict=True))
-    return Case(folder.name, path, inputs, arrays("output"), atol=1e-6)
+    stated = folder / "data.json"
+    tolerances = json.loads(stated.read_text()) if stated.exists() else {"atol": 1e-6}
+    return Case(folder.name, path, inputs, arrays("output"), **tolerances)
 
 
 def test_known_traps(any_target):
