@@ -9,20 +9,7 @@ from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
-
-_KEEP_EVERY_VALUE = {
-    *("transpose", "reshape", "multibroadcast", "broadcast", "squeeze", "unsqueeze", "flatten"),
-    *("reverse", "identity", "contiguous", "concat"),
-}
-_KEEP_SOME_VALUES = {
-    *("slice", "step", "pad", "gather", "where", "convert", "get_tuple_elem"),
-    *("min", "max", "clip", "mod", "fmod", "abs", "relu", "div"),
-}
-# For each operator, the input that it wants positive.
-_POSITIVE_INPUT = dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "pow"), 0) | {
-    "quantizelinear": 1,
-    "batch_norm_inference": 2,
-}
+from dotfuse.dialects.ir.traits import Trait
 
 
 class _Limit(NamedTuple):
@@ -47,9 +34,10 @@ def positive_parameters(module: Module) -> set[str]:
     """The parameters that reach a square root, a logarithm or a scale through views alone."""
     positive: set[Instruction] = set()
     for instruction in reversed(module):
-        if instruction.name in _POSITIVE_INPUT:
-            positive.add(instruction.inputs[_POSITIVE_INPUT[instruction.name]])
-        if instruction in positive and instruction.name in _KEEP_EVERY_VALUE | {"slice", "convert"}:
+        if (position := instruction.op.positive_input()) is not None:
+            positive.add(instruction.inputs[position])
+        keeps_signs = instruction.op.has(Trait.KEEPS_VALUES | Trait.VIEW)
+        if instruction in positive and (keeps_signs or instruction.name == "convert"):
             positive.update(instruction.inputs)
     return {found.op.parameter for found in positive if isinstance(found.op, Parameter)}
 
@@ -82,7 +70,7 @@ def _demands(user: Instruction, limit: _Limit | None) -> Iterator[tuple[Instruct
         yield inputs[1], _Limit(length, length if user.shape.elements else None)
     if user.modules:
         yield from _demands_of_submodules(user, limit)
-    elif limit is not None and name in _KEEP_EVERY_VALUE:
+    elif limit is not None and user.op.has(Trait.KEEPS_VALUES):
         yield from ((value, limit) for value in inputs)
     elif limit is not None:
         sources = inputs[:1] if name == "gather" else inputs
@@ -104,7 +92,7 @@ def _demands_of_submodules(
 
 
 def _safe_input_limit(user: Instruction, inputs: Sequence[Instruction], limit: int) -> int:
-    if user.name in _KEEP_SOME_VALUES:
+    if user.op.has(Trait.KEEPS_RANGE):
         return limit
     if user.name in ("add", "mul"):
         constants = [value for value in map(_constant, inputs) if value is not None and value.size]

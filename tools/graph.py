@@ -8,6 +8,7 @@ from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.nested import MlirOp
 
 
@@ -22,14 +23,15 @@ class Box:
     instruction: Instruction
 
 
-def boxes_of(module: Module, hidden: tuple[str, ...] = ()) -> list[Box]:
-    """Constants and their views get no box. Arrows pass through the operators named `hidden`."""
+def boxes_of(module: Module, *, fused: bool = False) -> list[Box]:
+    """Constants and their views get no box. Nor, if `fused`, do views that need no kernel."""
     boxes: list[Box] = []
     positions: dict[Instruction, tuple[int, ...]] = {}
     for found in module:
         inputs = tuple({position: None for x in found.inputs for position in positions[x]})
-        is_constant_view = not inputs and found.op.output_alias() is not None
-        if isinstance(found.op, Literal | Return) or is_constant_view or found.name in hidden:
+        is_free = not inputs or (fused and found.op.has(Trait.NEEDS_NO_KERNEL))
+        is_view = found.op.output_alias() is not None
+        if isinstance(found.op, Literal | Return) or (is_view and is_free):
             positions[found] = inputs
             continue
         positions[found] = (len(boxes),)

@@ -11,10 +11,12 @@ import numpy as np
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.traits import Trait
 
 
 @dataclass(frozen=True)
 class Parameter(Operator, name="@param"):
+    traits = Trait.NEEDS_NO_KERNEL
     parameter: str
     shape: Shape
 
@@ -24,6 +26,8 @@ class Parameter(Operator, name="@param"):
 
 class Literal(Operator, name="@literal"):
     """A constant. It adopts the array, which may be mapped or strided, and never copies it."""
+
+    traits = Trait.NEEDS_NO_KERNEL
 
     def __init__(self, value: Array) -> None:
         self.value: Array = np.asarray(value).view()
@@ -65,6 +69,7 @@ class Literal(Operator, name="@literal"):
 class Return(Operator, name="@return"):
     """Ends a module. `names` labels the results, and is empty if they have no names."""
 
+    traits = Trait.NEEDS_NO_KERNEL
     names: tuple[str, ...] = ()
 
     def infer(self, *results: Shape) -> Shape:

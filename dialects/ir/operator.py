@@ -14,6 +14,7 @@ import numpy as np
 from dotfuse.dialects.errors import InputError, ShapeError
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.traits import Trait
 
 OPERATORS: dict[str, Callable[..., Operator]] = {}
 
@@ -56,6 +57,23 @@ class Operator:
     def compute(self, *inputs: Any, **extras: Any) -> Any:
         """The result: an array, or a tuple of them. The evaluator rounds it to its type."""
         raise NotImplementedError(f"operator '{self.name}' has no numpy meaning")
+
+    @property
+    def traits(self) -> Trait:
+        """A subclass states its own as a class attribute."""
+        return Trait.NONE
+
+    def has(self, traits: Trait) -> bool:
+        """Whether it has any of these traits."""
+        return bool(self.traits & traits)
+
+    def neutral_operand(self) -> int | None:
+        """The number that, as the second of two inputs, makes the result the first."""
+        return None
+
+    def positive_input(self) -> int | None:
+        """The input that must be positive for the result to be of use."""
+        return None
 
     def output_alias(self) -> int | None:
         """The input whose memory the result shares, if this operator is only a view of one."""

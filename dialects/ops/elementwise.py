@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Flag, auto
 from functools import partial
 from typing import Any
@@ -13,12 +13,17 @@ import numpy as np
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.operator import OPERATORS, Operator, require
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops import numerics
 from dotfuse.dialects.ops.numerics import for_arithmetic
 
 
 class Elementwise(Operator):
     """All inputs have the same lengths, and so has the result."""
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.COMPUTES
 
 
 def common_shape(*inputs: Shape) -> Shape:
@@ -45,68 +50,87 @@ class Row:
     arity: int
     meaning: Callable[..., Any]
     accepts: Kind = Kind.NUMBER
+    traits: Trait = Trait.NONE
     gives_bool: bool = False
-    transcendental: bool = False
-    """On integers it computes in f32, and converts back."""
+    neutral_operand: int | None = None
+    positive_input: int | None = None
+
+    @property
+    def transcendental(self) -> bool:
+        return Trait.TRANSCENDENTAL in self.traits
 
 
-def _transcendental(meaning: Callable[..., Any]) -> Row:
-    return Row(1, meaning, transcendental=True)
+def _arithmetic(meaning: Callable[..., Any], traits: Trait, neutral: int) -> Row:
+    return Row(2, meaning, traits=traits | Trait.CONTINUOUS, neutral_operand=neutral)
+
+
+def _transcendental(meaning: Callable[..., Any], traits: Trait = Trait.NONE) -> Row:
+    return Row(1, meaning, traits=traits | Trait.TRANSCENDENTAL)
+
+
+def _of_positives(meaning: Callable[..., Any]) -> Row:
+    return replace(_transcendental(meaning), positive_input=0)
 
 
 def _rounding(meaning: Callable[..., Any]) -> Row:
     return Row(1, lambda x: meaning(x) if x.dtype.kind == "f" else x)
 
 
+_LIMITS = Trait.BOUNDS | Trait.KEEPS_RANGE | Trait.CONTINUOUS
+_REMAINDER = Trait.COSTLY | Trait.KEEPS_RANGE
+
 TABLE: dict[str, Row] = {
-    "add": Row(2, np.add),
-    "sub": Row(2, np.subtract),
-    "mul": Row(2, np.multiply),
-    "div": Row(2, numerics.divide),
-    "pow": Row(2, numerics.power),
-    "mod": Row(2, np.mod),  # The sign of the divisor.
-    "fmod": Row(2, np.fmod),  # The sign of the dividend.
-    "min": Row(2, np.minimum, Kind.ANY),  # NaN wins, here and in max, relu and clip.
-    "max": Row(2, np.maximum, Kind.ANY),
-    "sqdiff": Row(2, lambda a, b: np.square(a - b)),
+    "add": _arithmetic(np.add, Trait.COMMUTATIVE | Trait.MASKS, 0),
+    "sub": _arithmetic(np.subtract, Trait.BOUNDS, 0),
+    "mul": _arithmetic(np.multiply, Trait.COMMUTATIVE | Trait.MASKS | Trait.GROWS, 1),
+    "div": _arithmetic(numerics.divide, Trait.COSTLY | Trait.KEEPS_RANGE, 1),
+    "pow": Row(
+        2, numerics.power, traits=Trait.COSTLY | Trait.GROWS, neutral_operand=1, positive_input=0
+    ),
+    "mod": Row(2, np.mod, traits=_REMAINDER),  # The sign of the divisor.
+    "fmod": Row(2, np.fmod, traits=_REMAINDER),  # The sign of the dividend.
+    # NaN wins in min, max, relu and clip.
+    "min": Row(2, np.minimum, Kind.ANY, _LIMITS | Trait.COMMUTATIVE),
+    "max": Row(2, np.maximum, Kind.ANY, _LIMITS | Trait.COMMUTATIVE),
+    "sqdiff": Row(2, lambda a, b: np.square(a - b), traits=Trait.GROWS),
     "prelu": Row(2, lambda x, slope: np.where(x < 0, x * slope, x)),
-    "clip": Row(3, lambda x, low, high: np.minimum(np.maximum(x, low), high)),
-    "abs": Row(1, np.abs),
-    "neg": Row(1, np.negative),
+    "clip": Row(3, lambda x, low, high: np.minimum(np.maximum(x, low), high), traits=_LIMITS),
+    "abs": Row(1, np.abs, traits=Trait.CONTINUOUS | Trait.KEEPS_RANGE),
+    "neg": Row(1, np.negative, traits=Trait.CONTINUOUS),
     "sign": Row(1, np.sign),
-    "relu": Row(1, lambda x: np.maximum(x, 0)),
+    "relu": Row(1, lambda x: np.maximum(x, 0), traits=Trait.CONTINUOUS | Trait.KEEPS_RANGE),
     "ceil": _rounding(np.ceil),
     "floor": _rounding(np.floor),
     "nearbyint": _rounding(np.rint),  # Halves go to even.
-    "equal": Row(2, np.equal, Kind.ANY, gives_bool=True),
+    "equal": Row(2, np.equal, Kind.ANY, Trait.COMMUTATIVE, gives_bool=True),
     "greater": Row(2, np.greater, Kind.ANY, gives_bool=True),
     "less": Row(2, np.less, Kind.ANY, gives_bool=True),
     "isnan": Row(1, np.isnan, Kind.FLOAT, gives_bool=True),
     "isinf": Row(1, np.isinf, Kind.FLOAT, gives_bool=True),
     "not": Row(1, np.logical_not, Kind.BOOL),
-    "logical_and": Row(2, np.logical_and, Kind.BOOL),
-    "logical_or": Row(2, np.logical_or, Kind.BOOL),
-    "logical_xor": Row(2, np.logical_xor, Kind.BOOL),
+    "logical_and": Row(2, np.logical_and, Kind.BOOL, Trait.COMMUTATIVE, neutral_operand=1),
+    "logical_or": Row(2, np.logical_or, Kind.BOOL, Trait.COMMUTATIVE, neutral_operand=0),
+    "logical_xor": Row(2, np.logical_xor, Kind.BOOL, Trait.COMMUTATIVE),
     "bitwise_not": Row(1, np.invert, Kind.BITS),
-    "bitwise_and": Row(2, np.bitwise_and, Kind.BITS),
-    "bitwise_or": Row(2, np.bitwise_or, Kind.BITS),
-    "bitwise_xor": Row(2, np.bitwise_xor, Kind.BITS),
+    "bitwise_and": Row(2, np.bitwise_and, Kind.BITS, Trait.COMMUTATIVE),
+    "bitwise_or": Row(2, np.bitwise_or, Kind.BITS, Trait.COMMUTATIVE),
+    "bitwise_xor": Row(2, np.bitwise_xor, Kind.BITS, Trait.COMMUTATIVE),
     "shift_left": Row(2, np.left_shift, Kind.INTEGER),  # By the width or more, all bits leave.
     "shift_right": Row(2, np.right_shift, Kind.INTEGER),
-    "exp": _transcendental(np.exp),
-    "log": _transcendental(np.log),
-    "log2": _transcendental(np.log2),
-    "sqrt": _transcendental(np.sqrt),
-    "rsqrt": _transcendental(lambda x: 1 / np.sqrt(x)),
-    "recip": _transcendental(np.reciprocal),
-    "erf": _transcendental(numerics.erf),
-    "sigmoid": _transcendental(lambda x: 1 / (1 + np.exp(-x))),
+    "exp": _transcendental(np.exp, Trait.CONTINUOUS | Trait.GROWS),
+    "log": _of_positives(np.log),
+    "log2": _of_positives(np.log2),
+    "sqrt": _of_positives(np.sqrt),
+    "rsqrt": _of_positives(lambda x: 1 / np.sqrt(x)),
+    "recip": _transcendental(np.reciprocal, Trait.CONTINUOUS),
+    "erf": _transcendental(numerics.erf, Trait.CONTINUOUS),
+    "sigmoid": _transcendental(lambda x: 1 / (1 + np.exp(-x)), Trait.CONTINUOUS),
     "sin": _transcendental(np.sin),
     "cos": _transcendental(np.cos),
     "tan": _transcendental(np.tan),
     "sinh": _transcendental(np.sinh),
     "cosh": _transcendental(np.cosh),
-    "tanh": _transcendental(np.tanh),
+    "tanh": _transcendental(np.tanh, Trait.CONTINUOUS),
     "asin": _transcendental(np.arcsin),
     "acos": _transcendental(np.arccos),
     "atan": _transcendental(np.arctan),
@@ -126,6 +150,16 @@ class TableOp(Elementwise):
     def row(self) -> Row:
         return TABLE[self.name]
 
+    @property
+    def traits(self) -> Trait:
+        return Trait.COMPUTES | self.row.traits
+
+    def neutral_operand(self) -> int | None:
+        return self.row.neutral_operand
+
+    def positive_input(self) -> int | None:
+        return self.row.positive_input
+
     def infer(self, *inputs: Shape) -> Shape:
         require(len(inputs) == self.row.arity, f"takes {self.row.arity} input(s)")
         shape = common_shape(*inputs)
@@ -144,6 +178,7 @@ OPERATORS.update({name: partial(TableOp, name) for name in TABLE})
 
 @dataclass(frozen=True)
 class LeakyRelu(Elementwise, name="leaky_relu"):
+    traits = Trait.COMPUTES | Trait.CONTINUOUS
     alpha: float = 0.01
 
     def infer(self, x: Shape) -> Shape:
@@ -158,6 +193,8 @@ class LeakyRelu(Elementwise, name="leaky_relu"):
 
 @dataclass(frozen=True)
 class Where(Elementwise, name="where"):
+    traits = Trait.COMPUTES | Trait.KEEPS_RANGE | Trait.MASKS | Trait.BOUNDS
+
     def infer(self, condition: Shape, if_true: Shape, if_false: Shape) -> Shape:
         require(condition.dtype is DType.BOOL, "the condition must be bool")
         return common_shape(if_true, if_false, condition.with_dtype(if_true.dtype))
@@ -168,6 +205,7 @@ class Where(Elementwise, name="where"):
 
 @dataclass(frozen=True)
 class Convert(Elementwise, name="convert"):
+    traits = Trait.COMPUTES | Trait.ENCODES | Trait.DECODES | Trait.KEEPS_RANGE | Trait.CONTINUOUS
     target_type: DType = DType.F16
 
     def infer(self, x: Shape) -> Shape:
@@ -198,7 +236,11 @@ class QuantizeLinear(Elementwise, name="quantizelinear"):
     lowest value, so that a shift of the zero point shifts every result.
     """
 
+    traits = Trait.COMPUTES | Trait.ENCODES
     out_type: DType | None = None
+
+    def positive_input(self) -> int:
+        return 1
 
     def infer(self, x: Shape, scale: Shape, zero_point: Shape | None = None) -> Shape:
         require(common_shape(x, scale).dtype.is_float, "the input and the scale must be floats")
@@ -219,6 +261,8 @@ class QuantizeLinear(Elementwise, name="quantizelinear"):
 @dataclass(frozen=True)
 class DequantizeLinear(Elementwise, name="dequantizelinear"):
     """(x - zero_point) * scale, with the scale's type."""
+
+    traits = Trait.COMPUTES | Trait.DECODES
 
     def infer(self, x: Shape, scale: Shape, zero_point: Shape | None = None) -> Shape:
         require(scale.dtype.is_float, "the scale must be a float")

@@ -9,11 +9,14 @@ import numpy as np
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.operator import Operator, require
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops import numerics, windows
 
 
 class Contraction(Operator):
     """Sums products of its two operands, in a type wider than theirs if they are floats."""
+
+    traits = Trait.COMPUTES | Trait.ROOT
 
     def result_type(self, a: DType, b: DType) -> DType:
         require(a is b and a is not DType.BOOL, "operands must have one numeric type")

@@ -9,11 +9,13 @@ import numpy as np
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.operator import Operator, require
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.numerics import for_arithmetic
 
 
 @dataclass(frozen=True)
 class Concat(Operator, name="concat"):
+    traits = Trait.COMPUTES | Trait.MOVES | Trait.KEEPS_VALUES
     axis: int = 0
 
     def infer(self, first: Shape, *rest: Shape) -> Shape:
@@ -31,6 +33,7 @@ class Concat(Operator, name="concat"):
 class Pad(Operator, name="pad"):
     """Surrounds the input with `value`. `pads` lists every axis's start, then every axis's end."""
 
+    traits = Trait.COMPUTES | Trait.MOVES | Trait.KEEPS_RANGE
     pads: tuple[int, ...]
     value: float = 0
 
@@ -57,6 +60,7 @@ class Gather(Operator, name="gather"):
     An index out of range is an error in the reference; compiled code clamps it.
     """
 
+    traits = Trait.COMPUTES | Trait.MOVES | Trait.KEEPS_RANGE
     axis: int = 0
 
     def infer(self, data: Shape, indices: Shape) -> Shape:
@@ -79,6 +83,7 @@ class Scatter(Operator, name="scatter"):
     Indices follow the rules of `gather`.
     """
 
+    traits = Trait.COMPUTES
     reduction: str = "none"
 
     def infer(self, data: Shape, indices: Shape, updates: Shape) -> Shape:

@@ -16,6 +16,7 @@ from dotfuse.dialects.ir.evaluate import call
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Operator, require
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.traits import Trait
 
 _FLAG = Shape(DType.BOOL)
 
@@ -37,6 +38,7 @@ def _one_or_tuple(shapes: Sequence[Shape]) -> Shape:
 
 @dataclass(frozen=True)
 class GetTupleElem(Operator, name="get_tuple_elem"):
+    traits = Trait.NEEDS_NO_KERNEL | Trait.KEEPS_RANGE
     index: int = 0
     takes_tuples = True
 
@@ -69,6 +71,7 @@ class Pointwise(Operator, name="pointwise"):
 class MlirOp(Operator, name="mlir_op"):
     """A group of operators on tensors that becomes one dispatch. `op` is the group's root."""
 
+    traits = Trait.NEEDS_NO_KERNEL
     op: Operator
 
     def infer(self, *inputs: Shape, modules: Sequence[Module]) -> Shape:
@@ -82,6 +85,8 @@ class MlirOp(Operator, name="mlir_op"):
 @dataclass(frozen=True)
 class If(Operator, name="if"):
     """Runs the first submodule on the other inputs if the condition holds, else the second."""
+
+    traits = Trait.NEEDS_NO_KERNEL
 
     def infer(self, condition: Shape, *inputs: Shape, modules: Sequence[Module]) -> Shape:
         require(condition == _FLAG, "the condition must be a bool scalar")
@@ -104,6 +109,7 @@ class Loop(Operator, name="loop"):
     The submodule takes all but the condition, and returns the next condition and carried values.
     """
 
+    traits = Trait.NEEDS_NO_KERNEL
     carried: int
 
     def infer(self, condition: Shape, *inputs: Shape, modules: Sequence[Module]) -> Shape:

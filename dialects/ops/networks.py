@@ -10,6 +10,7 @@ from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import require
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.numerics import for_arithmetic
 
 
@@ -64,6 +65,9 @@ class BatchNormInference(Composite, name="batch_norm_inference"):
     """(x - mean) / sqrt(variance + epsilon) * scale + bias, each statistic a vector for axis 1."""
 
     epsilon: float = 1e-5
+
+    def positive_input(self) -> int:
+        return 2
 
     def expand(
         self,
@@ -133,6 +137,7 @@ class Attention(Composite, name="attention"):
     or zeros with `zero_masked_rows`.
     """
 
+    traits = Trait.ROOT | Trait.MASKS
     scale: float = 1.0
     zero_masked_rows: bool = False
 

@@ -12,6 +12,7 @@ import numpy as np
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.operator import OPERATORS, Operator, require
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops import numerics
 
 # The elementwise operator that each reduction folds with, and numpy's.
@@ -40,6 +41,10 @@ class Reduce(Operator):
 
     name: str
     axes: tuple[int, ...] = ()
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.COMPUTES | (Trait.CONTINUOUS if self.combiner == "add" else Trait.NONE)
 
     @property
     def kind(self) -> str:
@@ -81,6 +86,7 @@ OPERATORS.update({f"reduce_{kind}": partial(Reduce, f"reduce_{kind}") for kind i
 class ArgExtreme(Operator):
     """`argmax` and `argmin`, as i64. NaN counts as the extreme."""
 
+    traits = Trait.COMPUTES
     name: str
     axis: int = 0
     select_last_index: bool = False
@@ -102,6 +108,7 @@ OPERATORS.update({name: partial(ArgExtreme, name) for name in ("argmax", "argmin
 
 @dataclass(frozen=True)
 class PrefixScanSum(Operator, name="prefix_scan_sum"):
+    traits = Trait.COMPUTES
     axis: int = 0
     exclusive: bool = False
     reverse: bool = False
@@ -127,6 +134,7 @@ class TopK(Operator, name="topk"):
     NaN is larger than any number.
     """
 
+    traits = Trait.COMPUTES
     k: int = 1
     axis: int = 0
     largest: bool = True

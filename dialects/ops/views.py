@@ -17,6 +17,9 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import Operator, require
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.traits import Trait
+
+_PRIMITIVE = Trait.VIEW | Trait.CONTINUOUS
 
 
 class View(Operator):
@@ -26,6 +29,7 @@ class View(Operator):
 
 @dataclass(frozen=True)
 class Transpose(View, name="transpose"):
+    traits = _PRIMITIVE | Trait.REARRANGES | Trait.KEEPS_VALUES
     permutation: tuple[int, ...]
 
     def infer(self, x: Shape) -> Shape:
@@ -41,6 +45,7 @@ class Transpose(View, name="transpose"):
 class Reshape(View, name="reshape"):
     """One length may be -1, to be inferred. A 0 copies the input's length unless `allow_zero`."""
 
+    traits = _PRIMITIVE | Trait.REARRANGES | Trait.KEEPS_VALUES | Trait.NEEDS_NO_KERNEL
     dims: tuple[int, ...]
     allow_zero: bool = False
 
@@ -63,6 +68,7 @@ class Reshape(View, name="reshape"):
 class MultiBroadcast(View, name="multibroadcast"):
     """Broadcasts as numpy does, aligning the last axes."""
 
+    traits = _PRIMITIVE | Trait.KEEPS_VALUES
     out_lens: tuple[int, ...]
 
     def infer(self, x: Shape) -> Shape:
@@ -79,6 +85,7 @@ class MultiBroadcast(View, name="multibroadcast"):
 class Slice(View, name="slice"):
     """`x[start:end:step]` on each of the axes, by Python's rules. Steps default to 1."""
 
+    traits = _PRIMITIVE | Trait.KEEPS_RANGE
     axes: tuple[int, ...]
     starts: tuple[int, ...]
     ends: tuple[int, ...]
@@ -105,6 +112,8 @@ class Slice(View, name="slice"):
 
 class ViewAlias(Composite, View):
     """Another spelling of a primitive view."""
+
+    traits = Trait.KEEPS_VALUES
 
 
 @dataclass(frozen=True)
@@ -175,6 +184,7 @@ class Flatten(ViewAlias, name="flatten"):
 class Step(ViewAlias, name="step"):
     """Every n-th element along each of the axes; a negative step walks from the end."""
 
+    traits = Trait.KEEPS_RANGE
     axes: tuple[int, ...]
     steps: tuple[int, ...]
 

@@ -12,6 +12,7 @@ import numpy as np
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.operator import Operator, require
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops import numerics
 
 
@@ -91,6 +92,7 @@ def each_tap(
 class Pooling(Operator, name="pooling"):
     """The `max` or `average` of each window of N,C,spatial (or N,spatial,C) data."""
 
+    traits = Trait.COMPUTES | Trait.ROOT
     mode: str = "average"
     lengths: tuple[int, ...] = (1, 1)
     padding: tuple[int, ...] = ()

@@ -17,6 +17,7 @@ from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Operator, make_op
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear, Elementwise
 from dotfuse.dialects.ops.movement import Concat, Gather, Pad
 from dotfuse.lowering import scalar
@@ -147,7 +148,7 @@ class Elements:
                 return self.bindings.input(instruction).read(flatten(at, shape.lens))
             case Literal() if shape.elements == 1:
                 return scalar.constant(op.value.item(), shape.dtype)
-            case _ if isinstance(op, views.VIEWS):
+            case _ if op.has(Trait.VIEW):
                 source = self._sources.get((instruction, at))
                 return self.value(
                     inputs[0], views.read_by(instruction, at) if source is None else source

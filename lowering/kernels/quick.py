@@ -15,14 +15,10 @@ from dotfuse.dialects.device import Device
 from dotfuse.dialects.ir.builtins import Return
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.lowering.kernels import ptx, vectors
 from dotfuse.lowering.number import Number
 
-_CONTINUOUS = {
-    *("add", "sub", "mul", "div", "neg", "abs", "min", "max", "clip", "relu", "leaky_relu"),
-    *("exp", "erf", "tanh", "sigmoid", "recip", "convert", "reduce_sum", "reduce_mean"),
-    *("transpose", "reshape", "multibroadcast", "slice"),
-}
 # log2(erfc(t)) / t on [0, 4]. erf is within 1e-6, and far closer in the tail that GELU cancels.
 _LOG_ERFC = [-1.6279225, -0.91807401, -0.15020433, 0.031716672, -0.0041713435, 0.00024696761]
 
@@ -37,7 +33,7 @@ def tolerant_values(module: Module) -> set[Instruction]:
             if all(
                 rounded
                 if isinstance(user.op, Return)
-                else user in tolerant and user.name in _CONTINUOUS
+                else user in tolerant and user.op.has(Trait.CONTINUOUS)
                 for user in found.users
             ) and (found.user_count or rounded):
                 tolerant.add(found)

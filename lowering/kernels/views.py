@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.movement import Pad
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 from dotfuse.lowering.kernels.index import Coordinates, Guard, Index, flatten, guards, unflatten
-
-VIEWS = (Transpose, Reshape, MultiBroadcast, Slice)
 
 
 def read_by(view: Instruction, at: Coordinates) -> Coordinates:
@@ -61,7 +60,7 @@ class Chain:
     @staticmethod
     def ending_at(value: Instruction) -> Chain | None:
         steps = []
-        while isinstance(value.op, VIEWS) or _pads_with_zero(value):
+        while value.op.has(Trait.VIEW) or _pads_with_zero(value):
             steps.append(value)
             value = value.inputs[0]
         return Chain(value, tuple(reversed(steps))) if isinstance(value.op, Parameter) else None

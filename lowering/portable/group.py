@@ -17,6 +17,7 @@ from dotfuse.dialects.device import Device
 from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.movement import Concat, Gather, Pad
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
@@ -161,8 +162,7 @@ def is_deferred(value: Instruction) -> bool:
         return _without_ones(value.shape.lens) == _without_ones(value.inputs[0].shape.lens)
     if isinstance(value.op, Literal):
         return value.shape.elements == 1
-    views = Transpose | MultiBroadcast | Slice
-    return isinstance(value.op, Elementwise | views | Pad | Concat | Gather)
+    return isinstance(value.op, Elementwise) or value.op.has(Trait.VIEW | Trait.MOVES)
 
 
 def row_number(index: Number, length: int) -> Number:

@@ -61,7 +61,7 @@ def _keeps_matrices(value: Instruction) -> bool:
 def _factor(value: Instruction) -> tuple[Instruction, float] | None:
     """x and c, of x * c or x / (1 / c), for a positive number c."""
     if value.name in ("mul", "div"):
-        for x, other in either_order(value) if value.name == "mul" else [value.inputs]:
+        for x, other in either_order(value):
             number = number_of(other)
             if number is not None and 0 < number < math.inf:
                 return x, number if value.name == "mul" else 1 / number

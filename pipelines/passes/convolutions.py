@@ -44,7 +44,7 @@ def fold_channel_arithmetic(root: Instruction, build: Builder) -> Replacement:
     dtype = root.shape.dtype
     if not dtype.is_float or dtype.is_narrow_float:
         return None
-    for value, other in either_order(root) if root.name in ("add", "mul") else [root.inputs]:
+    for value, other in either_order(root):
         if (found := _with_bias(value)) is None:
             continue
         (convolution, bias), axis = found, channel_axis(found[0])

@@ -13,10 +13,11 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module, Remark
 from dotfuse.dialects.ir.structure import operator_key
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Dot
 from dotfuse.dialects.ops.networks import Attention
-from dotfuse.dialects.ops.views import Reshape, Slice, Transpose
+from dotfuse.dialects.ops.views import Reshape, Slice
 from dotfuse.pipelines.passes.cleanup import ensure_return, erase_if_dead
 from dotfuse.pipelines.passes.matching import (
     constant_along,
@@ -33,7 +34,6 @@ from dotfuse.pipelines.passes.simplify import SIMPLIFYING_RULES
 
 _MOST_MERGED = 4
 _MAX_TAIL = 8
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1}
 
 
 @rule(Dot)
@@ -63,7 +63,7 @@ class _Step:
 
     @property
     def key(self) -> Hashable:
-        commutes = self.instruction.name in ("add", "mul")
+        commutes = self.instruction.op.has(Trait.COMMUTATIVE)
         types = tuple(x.shape.dtype for x in self.instruction.inputs)
         return operator_key(self.instruction.op), 0 if commutes else self.position, types
 
@@ -73,9 +73,10 @@ class _Step:
 
     @property
     def is_optional(self) -> bool:
-        """Whether a dot that lacks this step can be given one that changes nothing."""
-        name = self.instruction.name
-        return name in _NEUTRAL and (name != "sub" or not self.position)
+        """Whether a dot that lacks this step can cheaply be given one that changes nothing."""
+        op = self.instruction.op
+        is_first = op.has(Trait.COMMUTATIVE) or not self.position
+        return is_first and op.neutral_operand() is not None and not op.has(Trait.COSTLY)
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class _Projection:
         """Whether the value is stored as it is, so that nothing is lost by making it a slice."""
         readers = list(self.value.users)
         for reader in readers:
-            if isinstance(reader.op, Reshape | Transpose) and len(readers) < 4 * _MAX_TAIL:
+            if reader.op.has(Trait.REARRANGES) and len(readers) < 4 * _MAX_TAIL:
                 readers += reader.users
         returned = any(isinstance(reader.op, Return) for reader in readers)
         return not returned and any(isinstance(x.op, Attention | Dot | Slice) for x in readers)
@@ -189,7 +190,7 @@ def _merged_step(
 ) -> Instruction:
     inputs = []
     for i, constant in enumerate(model.constants):
-        neutral = _NEUTRAL.get(model.instruction.name, 0)
+        neutral = model.instruction.op.neutral_operand()
         vectors = []
         for step, width in parts:
             vector = constant_along(step.constants[i], -1) if step else None

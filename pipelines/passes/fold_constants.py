@@ -11,12 +11,13 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.evaluate import compute
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import Operator, signature_of
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops import numerics
-from dotfuse.dialects.ops.elementwise import DequantizeLinear, Elementwise
+from dotfuse.dialects.ops.elementwise import DequantizeLinear
 from dotfuse.dialects.ops.linear import Contraction, Convolution
-from dotfuse.dialects.ops.movement import Concat, Gather, Pad, Scatter
+from dotfuse.dialects.ops.movement import Concat, Pad, Scatter
 from dotfuse.dialects.ops.nested import If
-from dotfuse.dialects.ops.reductions import ArgExtreme, PrefixScanSum, Reduce, TopK
+from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import Reshape, Slice, Transpose
 from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.pipelines.passes.cleanup import ensure_return
@@ -26,11 +27,6 @@ from dotfuse.pipelines.passes.rewrite import Replacement, rule
 MAX_FOLDED_ELEMENTS = 1 << 22
 """A fold may read or make this many elements, or as many as its literals already hold."""
 MAX_FOLDED_PRODUCTS = 1 << 30
-
-COMPUTING = (
-    *(Elementwise, Contraction, Pooling, Concat, Pad, Gather, Scatter),
-    *(Reduce, ArgExtreme, PrefixScanSum, TopK),
-)
 
 
 @rule(Operator)
@@ -85,7 +81,7 @@ def fold_view(root: Instruction, build: Builder) -> Replacement:
     return None if array is None else build.literal(root.op.compute(array))
 
 
-@rule(*COMPUTING)
+@rule(Trait.COMPUTES)
 def fold_computation(root: Instruction, build: Builder) -> Replacement:
     """f(constants) -> a literal. Quantized weights stay quantized."""
     if not all(map(is_constant, root.inputs)) or _is_too_large(root):

@@ -9,10 +9,10 @@ from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import BitCast, Convert
+from dotfuse.dialects.ops.linear import QuantizedContraction
 from dotfuse.pipelines.passes.expand_composites import undo_fusion
-from dotfuse.pipelines.passes.fold_constants import COMPUTING
-from dotfuse.pipelines.passes.matching import VIEWS
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 
 _WIDENED = (DType.F16, DType.BF16, DType.F32)
@@ -32,9 +32,9 @@ class FpToDouble:
                 return x
             return unrounded.get(x) or build.convert(x, DType.F64)
 
-        @rule(*COMPUTING, *VIEWS, Composite)
+        @rule(Trait.COMPUTES | Trait.VIEW, Composite)
         def compute_in_double(root: Instruction, build: Builder) -> Replacement:
-            if isinstance(root.op, BitCast) or root.name.startswith("quant_"):
+            if isinstance(root.op, BitCast | QuantizedContraction):
                 return None
             inputs = [widened(build, x) for x in root.inputs]
             if isinstance(root.op, Convert) and root.shape.dtype in _WIDENED:

@@ -11,9 +11,9 @@ from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import standard_strides
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 
-VIEWS = (Transpose, Reshape, MultiBroadcast, Slice)
 MAX_VIEW_CHAIN = 12
 """How many views a rule looks through, which keeps the cost of a match constant."""
 
@@ -21,7 +21,7 @@ MAX_VIEW_CHAIN = 12
 def view_chain(value: Instruction) -> list[Instruction]:
     """The value, then the input of each view in turn. The last is the source of the views."""
     chain = [value]
-    while isinstance(chain[-1].op, VIEWS) and len(chain) <= MAX_VIEW_CHAIN:
+    while chain[-1].op.has(Trait.VIEW) and len(chain) <= MAX_VIEW_CHAIN:
         chain.append(chain[-1].inputs[0])
     return chain
 
@@ -90,10 +90,11 @@ def origins(instructions: Iterable[Instruction]) -> tuple[str, ...]:
 
 
 def either_order(instruction: Instruction) -> Iterator[tuple[Instruction, Instruction]]:
-    """The two inputs of a commutative operator, both ways round."""
+    """The two inputs as they stand, and then the other way round if the operator commutes."""
     first, second = instruction.inputs
     yield first, second
-    yield second, first
+    if instruction.op.has(Trait.COMMUTATIVE):
+        yield second, first
 
 
 def inverse(permutation: Sequence[int]) -> tuple[int, ...]:

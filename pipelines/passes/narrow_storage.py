@@ -13,6 +13,7 @@ from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.builtins import Parameter, Return
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear, QuantizeLinear
 from dotfuse.dialects.ops.movement import Concat, Pad
 from dotfuse.dialects.ops.views import Reshape, Slice, Transpose
@@ -24,7 +25,7 @@ from dotfuse.pipelines.passes.simplify import SIMPLIFYING_RULES
 
 def _size_change(recoding: Instruction) -> int:
     """Bytes gained by a change of float type, or a quantization that is one for all elements."""
-    if not isinstance(recoding.op, Convert | QuantizeLinear | DequantizeLinear):
+    if not recoding.op.has(Trait.ENCODES | Trait.DECODES):
         return 0
     x, *constants = recoding.inputs
     if isinstance(recoding.op, Convert):
@@ -52,7 +53,7 @@ def _picks_elements(value: Instruction) -> bool:
     return all(a.dilation == 1 and max(a.before, a.after) < a.taps for a in axes)
 
 
-@rule(Convert, QuantizeLinear)
+@rule(Trait.ENCODES)
 def narrow_early(root: Instruction, build: Builder) -> Replacement:
     """narrow(move(x)) -> move(narrow(x)), for views, pad, concat and max pooling"""
     moved = root.inputs[0]

@@ -12,11 +12,13 @@ from dotfuse.dialects.errors import CompilerError
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Operator
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.nested import GetTupleElem
 from dotfuse.pipelines.passes.cleanup import ensure_return, erase_if_dead, remove_dead_code
 
 Replacement: TypeAlias = Instruction | Sequence[Instruction] | None
 RuleFunction: TypeAlias = Callable[[Instruction, Builder], Replacement]
+Selector: TypeAlias = type[Operator] | str | Trait
 
 _SPARE_GENERATIONS = 256
 
@@ -29,14 +31,20 @@ class Rule:
     """
 
     function: RuleFunction
-    roots: tuple[type[Operator] | str, ...]
+    roots: tuple[Selector, ...]
 
     def matches(self, op: Operator) -> bool:
-        return any(op.name == r if isinstance(r, str) else isinstance(op, r) for r in self.roots)
+        return any(_selects(root, op) for root in self.roots)
 
 
-def rule(*roots: type[Operator] | str) -> Callable[[RuleFunction], Rule]:
-    """Makes a rule for instructions whose operator has one of these classes or names."""
+def _selects(selector: Selector, op: Operator) -> bool:
+    if isinstance(selector, Trait):
+        return op.has(selector)
+    return op.name == selector if isinstance(selector, str) else isinstance(op, selector)
+
+
+def rule(*roots: Selector) -> Callable[[RuleFunction], Rule]:
+    """Makes a rule for instructions whose operator has one of these classes, names or traits."""
     return lambda function: Rule(function, roots)
 
 

@@ -9,20 +9,11 @@ import numpy as np
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ops.elementwise import Convert, Where
+from dotfuse.dialects.ops.elementwise import Convert, Elementwise, Where
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.pipelines.passes.matching import either_order, is_constant, number_of, varying_lens
 from dotfuse.pipelines.passes.rewrite import Replacement, rule
 
-_NEUTRAL = {
-    "add": 0,
-    "sub": 0,
-    "logical_or": 0,
-    "mul": 1,
-    "div": 1,
-    "pow": 1,
-    "logical_and": 1,
-}
 _WIDER_FLOATS = {1: (DType.F32, DType.F64, DType.BF16), 2: (DType.F32, DType.F64), 4: (DType.F64,)}
 
 
@@ -35,14 +26,12 @@ def holds_exactly(wide: DType, narrow: DType) -> bool:
     return bool(wide.limits[0] <= narrow.limits[0] and narrow.limits[1] <= wide.limits[1])
 
 
-@rule(*_NEUTRAL)
+@rule(Elementwise)
 def drop_neutral_operand(root: Instruction, build: Builder) -> Replacement:
     """x + 0 -> x, x * 1 -> x, and their kin"""
-    ordered = root.name in ("sub", "div", "pow")
-    for x, other in [root.inputs] if ordered else either_order(root):
-        if number_of(other) == _NEUTRAL[root.name]:
-            return x
-    return None
+    if (neutral := root.op.neutral_operand()) is None:
+        return None
+    return next((x for x, other in either_order(root) if number_of(other) == neutral), None)
 
 
 @rule("add", "sub")

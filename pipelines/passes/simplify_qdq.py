@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear, QuantizeLinear
 from dotfuse.dialects.ops.linear import Convolution, QuantConvolution, QuantDot
 from dotfuse.dialects.zero_points import SIGN_BIT, as_signed, centred_product
 from dotfuse.pipelines.passes.matching import (
-    VIEWS,
     constant_of,
     number_of,
     replay,
@@ -137,7 +137,7 @@ def quantize_signed(root: Instruction, build: Builder) -> Replacement:
     value, mask = flipped.inputs
     if number_of(mask) != SIGN_BIT:
         return None
-    if isinstance(value.op, VIEWS):
+    if value.op.has(Trait.VIEW):
         return build(value.op, as_signed(build, value.inputs[0]))
     if not isinstance(value.op, QuantizeLinear):
         return None

@@ -12,29 +12,22 @@ from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import Operator
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import (
     BitCast,
-    Convert,
     DequantizeLinear,
     Elementwise,
-    QuantizeLinear,
 )
-from dotfuse.dialects.ops.linear import Contraction
-from dotfuse.dialects.ops.movement import Concat, Gather, Pad
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape
-from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.pipelines.passes.matching import is_constant, replay, source_of, view_chain
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 from dotfuse.pipelines.quantization.layers import Exemptions, layer_roots
 
 _WIDE = (DType.F32, DType.F64)
-_NARROWABLE = (Elementwise, Contraction, Attention, Pooling, Concat, Pad, Gather)
-_GROWING = ("mul", "pow", "exp", "sqdiff")
 _STANDS_FOR_INFINITY = 1e9
-_MASKING = ("where", "add", "mul", "attention")
-_BOUNDING = ("where", "sub", "min", "max", "clip")
 
 
 @dataclass(frozen=True)
@@ -50,12 +43,12 @@ class NarrowFloats:
         exempt |= _sensitive(module, self.dtype)
         decoded = _decoded(module)
 
-        @rule(*_NARROWABLE)
+        @rule(Operator)
         def narrow(root: Instruction, build: Builder) -> Replacement:
             if root in exempt or not narrowable(root):
                 return None
             inputs, narrows = list(root.inputs), root not in decoded or _decodes_weights(root)
-            if root.name in _MASKING or (narrows and root.name in _BOUNDING):
+            if root.op.has(Trait.MASKS) or (narrows and root.op.has(Trait.BOUNDS)):
                 inputs = [_with_finite_masks(build, x, self.dtype) for x in inputs]
             if narrows:
                 for position, x in enumerate(inputs):
@@ -68,11 +61,12 @@ class NarrowFloats:
 
 def narrowable(instruction: Instruction) -> bool:
     """Whether this has a counterpart in a 16-bit type, and is not that already."""
-    if not isinstance(instruction.op, _NARROWABLE):
+    op = instruction.op
+    if not (isinstance(op, Elementwise) or op.has(Trait.ROOT | Trait.MOVES)):
         return False
-    if isinstance(instruction.op, Convert | BitCast | QuantizeLinear | DequantizeLinear):
+    if isinstance(op, BitCast) or op.has(Trait.ENCODES | Trait.DECODES):
         return _decodes_weights(instruction)
-    if isinstance(instruction.op, Attention) and instruction.shape.dtype not in _WIDE:
+    if isinstance(op, Attention) and instruction.shape.dtype not in _WIDE:
         return False
     return any(x.shape.dtype in _WIDE for x in instruction.inputs)
 
@@ -105,7 +99,7 @@ def _sensitive(module: Module, dtype: DType) -> set[Instruction]:
             found.add(instruction)
     for reduction in [x for x in found if isinstance(x.op, Reduce)]:
         (summed,) = reduction.inputs
-        if summed.name in _GROWING and summed.user_count == 1:
+        if summed.op.has(Trait.GROWS) and summed.user_count == 1:
             found.add(summed)
     return found
 
@@ -141,9 +135,9 @@ def _overflowing(array: Array, dtype: DType) -> Array:
 
 def _are_masks(instruction: Instruction, numbers: Array) -> bool:
     """Whether these numbers mean "lower than anything", or "no bound"."""
-    if instruction.name in _BOUNDING:
+    if instruction.op.has(Trait.BOUNDS):
         return bool((np.abs(numbers) >= _STANDS_FOR_INFINITY).all())
-    return instruction.name in _MASKING and bool((numbers <= -_STANDS_FOR_INFINITY).all())
+    return instruction.op.has(Trait.MASKS) and bool((numbers <= -_STANDS_FOR_INFINITY).all())
 
 
 def _has_unfit_constant(instruction: Instruction, dtype: DType) -> bool:

@@ -3,13 +3,12 @@
 from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.structure import dependency_order
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
-from dotfuse.dialects.ops.movement import Concat, Gather, Pad
+from dotfuse.dialects.ops.movement import Concat, Pad
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS
-from dotfuse.pipelines.passes.fusion.traits import ROOTS
-from dotfuse.pipelines.passes.matching import VIEWS
 
 OUTER = {"@param", "@literal", "@return", "reshape", "get_tuple_elem", "if", "loop", "mlir_op"}
 
@@ -34,9 +33,9 @@ def _assert_mlir_op(instruction):
         assert not isinstance(step.op, Composite) or step.op == root
         assert step.literal is None or not step.shape.rank
         assert all(x.shape.elements for x in (step, *step.inputs))
-    free = (Elementwise, *VIEWS, Pad, Concat, Gather)
-    anchors = [x for x in steps if x.inputs and not isinstance(x.op, free)]
-    if isinstance(root, ROOTS):
+    computing = [x for x in steps if x.inputs and not x.op.has(Trait.VIEW | Trait.MOVES)]
+    anchors = [x for x in computing if not isinstance(x.op, Elementwise)]
+    if root.has(Trait.ROOT):
         _assert_root(body, steps, *anchors)
     elif isinstance(root, Reduce):
         _assert_reduction(body, steps, anchors)
@@ -59,7 +58,7 @@ def _assert_root(body, steps, root):
     assert getattr(root.op, "channels_last", True)
     for loader in dependency_order(root.inputs):
         decodes = loader.name == "dequantizelinear"
-        assert not loader.inputs or isinstance(loader.op, (*VIEWS, Pad)) or decodes
+        assert not loader.inputs or loader.op.has(Trait.VIEW) or loader.name == "pad" or decodes
         assert not decodes or loader.inputs[0].shape.dtype in (DType.I4, DType.U4)
     after = _after(steps, [root])
     assert all(isinstance(x.op, Elementwise | Reshape | Transpose) for x in after - {root})

@@ -15,8 +15,6 @@ from dotfuse.tools.profile import OpTime, format_seconds
 from dotfuse.tools.report.layout import BOX_HEIGHT, BOX_WIDTH, lay_out
 from dotfuse.tools.verification.compare import Comparison
 
-_FREE = ("reshape", "get_tuple_elem")
-
 
 @dataclass
 class Report:
@@ -29,7 +27,7 @@ class Report:
     errors: Mapping[Instruction, Comparison] = field(default_factory=dict)
 
     def html(self) -> str:
-        boxes = boxes_of(self.fused.get_main_module(), hidden=_FREE)
+        boxes = boxes_of(self.fused.get_main_module(), fused=True)
         layout = lay_out([box.inputs for box in boxes])
         data = {
             "title": self.title,

@@ -10,7 +10,8 @@ from functools import cached_property
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ops.elementwise import Elementwise, TableOp
+from dotfuse.dialects.ir.traits import Trait
+from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.emitter import is_emulated
 from dotfuse.lowering.kernels.gpu.epilogue import scratch_layout
@@ -95,7 +96,7 @@ def _runs(operand: Operand, constants: Collection[Instruction]) -> str:
 def _cost_of(instruction: Instruction) -> int:
     if not isinstance(instruction.op, Elementwise):
         return 0
-    return 10 if isinstance(instruction.op, TableOp) and instruction.op.row.transcendental else 1
+    return 10 if instruction.op.has(Trait.TRANSCENDENTAL) else 1
 
 
 @dataclass(frozen=True)

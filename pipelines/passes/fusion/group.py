@@ -8,20 +8,18 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
-from dotfuse.pipelines.passes.fusion.traits import (
-    MOVEMENT,
-    ROOTS,
+from dotfuse.pipelines.passes.fusion.criteria import (
     is_load,
     is_pointwise,
     is_scalar_literal,
-    is_transcendental,
     loads_directly,
     steps_of,
 )
-from dotfuse.pipelines.passes.matching import VIEWS, view_chain
+from dotfuse.pipelines.passes.matching import view_chain
 
 MAX_BINDINGS = 16
 """The most inputs and results, together, of one `mlir_op`."""
@@ -71,7 +69,7 @@ class Group:
 
     def _reads(self, member: Instruction) -> tuple[Instruction, ...]:
         """A member's inputs. The operands of a root are bound apart from all else."""
-        return () if isinstance(member.op, ROOTS) else member.inputs
+        return () if member.op.has(Trait.ROOT) else member.inputs
 
     def choose_results(self) -> None:
         """Decides what is stored, and drops the last members if their readers do them better."""
@@ -136,14 +134,14 @@ class Group:
                 paths[value] |= onward
 
         for member in self.members:
-            moves = isinstance(member.op, VIEWS + MOVEMENT)
+            moves = member.op.has(Trait.VIEW | Trait.MOVES)
             offer(member, {(member,) if moves else ()})
         while pending:
             value = heapq.heappop(pending)[1]
             shared = value.user_count > sum(r not in self.copies for r in readers[value])
             if shared and _is_copied_anyway(value):
                 continue
-            free = isinstance(value.op, VIEWS) or is_scalar_literal(value)
+            free = value.op.has(Trait.VIEW) or is_scalar_literal(value)
             if not free and not (allows(value, paths[value]) and _is_cheap(value, paths[value])):
                 continue
             stored = shared and not free and not is_load(value)
@@ -168,30 +166,30 @@ def _is_cheap(value: Instruction, paths: set[Path]) -> bool:
     if len(paths) > _MAX_PATHS:
         return False
     steps = steps_of(value)
-    if len(steps) <= _FEW_STEPS and not any(map(is_transcendental, steps)):
+    if len(steps) <= _FEW_STEPS and not any(x.op.has(Trait.TRANSCENDENTAL) for x in steps):
         return True
-    spreads = (MultiBroadcast, *MOVEMENT)
-    reads = sum(
-        max((x.shape.elements for x in path if isinstance(x.op, spreads)), default=0)
-        for path in paths
-    )
+    reads = sum(max((x.shape.elements for x in path if _spreads(x)), default=0) for path in paths)
     return reads <= max(_FEW_ELEMENTS, 4 * value.shape.elements)
+
+
+def _spreads(step: Instruction) -> bool:
+    return isinstance(step.op, MultiBroadcast) or step.op.has(Trait.MOVES)
 
 
 def _is_copied_anyway(value: Instruction) -> bool:
     """Whether this is a transpose that some root cannot read in place."""
     return isinstance(value.op, Transpose) and any(
-        isinstance(user.op, (MlirOp, *ROOTS)) and not _reads_through(user, value)
+        (isinstance(user.op, MlirOp) or user.op.has(Trait.ROOT)) and not _reads_through(user, value)
         for user in value.users
     )
 
 
 def _computes_inputs(reader: Instruction) -> bool:
-    return is_pointwise(reader) or isinstance(reader.op, (Reduce, *MOVEMENT))
+    return is_pointwise(reader) or isinstance(reader.op, Reduce) or reader.op.has(Trait.MOVES)
 
 
 def _reads_through(reader: Instruction, transpose: Instruction) -> bool:
-    if isinstance(reader.op, ROOTS):
+    if reader.op.has(Trait.ROOT):
         return loads_directly(reader, [transpose, transpose.inputs[0]])
     return _computes_inputs(reader) or isinstance(reader.op, Slice | MultiBroadcast)
 

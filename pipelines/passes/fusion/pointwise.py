@@ -14,8 +14,8 @@ from dotfuse.pipelines.passes.cleanup import (
     erase_if_dead,
     explicit_return,
 )
+from dotfuse.pipelines.passes.fusion.criteria import is_load, is_store
 from dotfuse.pipelines.passes.fusion.outline import ModuleNames
-from dotfuse.pipelines.passes.fusion.traits import is_load, is_store
 from dotfuse.pipelines.passes.matching import origins, scalar_of
 
 # Small enough that any one `pointwise` fits in an `mlir_op` beside its root.

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module, Remark
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.movement import Gather
 from dotfuse.dialects.ops.reductions import Reduce
-from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
+from dotfuse.dialects.ops.views import MultiBroadcast
 from dotfuse.pipelines.passes.cleanup import ensure_return, remove_dead_code
+from dotfuse.pipelines.passes.fusion.criteria import is_pointwise
 from dotfuse.pipelines.passes.fusion.group import Group, Path, Sweep
 from dotfuse.pipelines.passes.fusion.outline import ModuleNames, outline
-from dotfuse.pipelines.passes.fusion.traits import is_pointwise
 from dotfuse.pipelines.passes.split_reductions import has_enough_rows
 
 
@@ -56,9 +57,9 @@ def _rows(reduction: Instruction) -> tuple[tuple[int, ...], tuple[int, ...]]:
 def _fits(group: Group, instruction: Instruction) -> bool:
     if not group.has_room(instruction):
         return False
-    if isinstance(instruction.op, Reshape | Transpose):
+    if instruction.op.has(Trait.REARRANGES):
         return True
-    if any(isinstance(x.op, Reshape | Transpose) for x in instruction.inputs if x in group.members):
+    if any(x.op.has(Trait.REARRANGES) for x in instruction.inputs if x in group.members):
         return False
     if isinstance(instruction.op, Reduce):
         return _rows(instruction) == _rows(group.root)

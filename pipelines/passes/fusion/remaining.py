@@ -5,20 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module, parameter_name
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.movement import Concat
-from dotfuse.dialects.ops.nested import GetTupleElem, If, Loop, MlirOp, Pointwise
-from dotfuse.dialects.ops.views import Reshape
+from dotfuse.dialects.ops.nested import MlirOp, Pointwise
 from dotfuse.pipelines.passes.cleanup import ensure_return, erase_if_dead
+from dotfuse.pipelines.passes.fusion.criteria import is_pointwise
 from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS, Group, Path
 from dotfuse.pipelines.passes.fusion.outline import ModuleNames, outline
-from dotfuse.pipelines.passes.fusion.traits import MOVEMENT, is_pointwise
-from dotfuse.pipelines.passes.matching import VIEWS
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
-
-_FINISHED = (Parameter, Literal, Return, Reshape, GetTupleElem, If, Loop, MlirOp)
 
 
 @rule(Concat)
@@ -41,16 +37,16 @@ class WrapRemaining:
         Rewrite(self.name, (split_long_concat,)).apply(module)
         names = ModuleNames(module)
         for instruction in reversed(module):
-            if isinstance(instruction.op, _FINISHED):
+            if instruction.op.has(Trait.NEEDS_NO_KERNEL):
                 continue
-            if isinstance(instruction.op, VIEWS) or _allows(instruction, set()):
+            if instruction.op.has(Trait.VIEW) or _allows(instruction, set()):
                 outline(module, _ending_at(instruction), names.for_group("map"), Pointwise())
             else:
                 _wrap_alone(module, instruction, names.for_group(instruction.name))
 
 
 def _allows(value: Instruction, paths: set[Path]) -> bool:
-    return is_pointwise(value) or isinstance(value.op, MOVEMENT)
+    return is_pointwise(value) or value.op.has(Trait.MOVES)
 
 
 def _ending_at(last: Instruction) -> Group:

@@ -8,18 +8,16 @@ from dataclasses import dataclass
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module, Remark
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import DequantizeLinear
 from dotfuse.dialects.ops.linear import Convolution, Dot
 from dotfuse.dialects.ops.movement import Pad
 from dotfuse.dialects.ops.nested import Pointwise
 from dotfuse.dialects.ops.networks import Attention
-from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape
 from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.pipelines.passes.cleanup import ensure_return, explicit_return, remove_dead_code
-from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS, MAX_STEPS, Group, Path, Sweep
-from dotfuse.pipelines.passes.fusion.outline import ModuleNames, in_order, outline
-from dotfuse.pipelines.passes.fusion.traits import (
-    ROOTS,
+from dotfuse.pipelines.passes.fusion.criteria import (
     is_pointwise,
     is_scalar_literal,
     is_store,
@@ -27,6 +25,8 @@ from dotfuse.pipelines.passes.fusion.traits import (
     rejection,
     steps_of,
 )
+from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS, MAX_STEPS, Group, Path, Sweep
+from dotfuse.pipelines.passes.fusion.outline import ModuleNames, in_order, outline
 from dotfuse.pipelines.passes.matching import origins, source_of, strides_through, view_chain
 
 _ATTENTION_BIAS = 3
@@ -101,12 +101,12 @@ def _grow(module: Module, accepts: Callable[[Sweep, Group, Instruction], bool]) 
     sweep = Sweep()
     for instruction in module:
         group = sweep.visit(instruction)
-        if isinstance(instruction.op, ROOTS):
+        if instruction.op.has(Trait.ROOT):
             extra = 2 if _int4_weights(instruction) else 0
             sweep.start(instruction, reserved=len(instruction.inputs) + extra)
         elif group is None:
             continue
-        elif isinstance(instruction.op, Reshape | Transpose):
+        elif instruction.op.has(Trait.REARRANGES):
             if group.has_room(instruction):
                 sweep.join(group, instruction)
         else:

@@ -5,22 +5,14 @@ from __future__ import annotations
 from dotfuse.dialects.ir.builtins import Parameter, Return
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import (
     Convert,
-    DequantizeLinear,
     Elementwise,
-    QuantizeLinear,
-    TableOp,
 )
-from dotfuse.dialects.ops.linear import Contraction, Dot
-from dotfuse.dialects.ops.movement import Concat, Gather, Pad
+from dotfuse.dialects.ops.linear import Dot
 from dotfuse.dialects.ops.nested import Pointwise
-from dotfuse.dialects.ops.networks import Attention
-from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.pipelines.passes.matching import is_constant, source_of, strides_through
-
-ROOTS = (Contraction, Attention, Pooling)
-MOVEMENT = (Concat, Pad, Gather)
 
 
 def is_pointwise(instruction: Instruction) -> bool:
@@ -40,17 +32,13 @@ def steps_of(instruction: Instruction) -> list[Instruction]:
     ]
 
 
-def is_transcendental(step: Instruction) -> bool:
-    return isinstance(step.op, TableOp) and step.op.row.transcendental
-
-
 def is_load(instruction: Instruction) -> bool:
     """Whether this only decodes a stored tensor, so that each reader should repeat it.
 
     That is a widening of a narrow number, or any conversion of a parameter.
     """
     steps = steps_of(instruction)
-    if len(steps) != 1 or not isinstance(steps[0].op, Convert | DequantizeLinear):
+    if len(steps) != 1 or not steps[0].op.has(Trait.DECODES):
         return False
     stored, *others = instruction.inputs
     if isinstance(steps[0].op, Convert) and isinstance(source_of(stored).op, Parameter):
@@ -61,7 +49,7 @@ def is_load(instruction: Instruction) -> bool:
 def is_store(instruction: Instruction) -> bool:
     """Whether this only narrows a computed value that has other users: its producer's job."""
     steps = steps_of(instruction)
-    if len(steps) != 1 or not isinstance(steps[0].op, Convert | QuantizeLinear):
+    if len(steps) != 1 or not steps[0].op.has(Trait.ENCODES):
         return False
     wide = instruction.inputs[0]
     narrows = instruction.shape.bytes < wide.shape.bytes
@@ -76,7 +64,7 @@ def rejection(pointwise: Instruction) -> str | None:
             return f"{step.name} is not an elementwise primitive"
         if any(value.shape.dtype is DType.F64 for value in (step, *step.inputs)):
             return f"{step.name} does not fuse on {DType.F64}"
-        if is_transcendental(step) and not dtype.is_float:
+        if step.op.has(Trait.TRANSCENDENTAL) and not dtype.is_float:
             return f"{step.name} does not fuse on {dtype}"
     return None
 
