@@ -47,5 +47,5 @@ def single_node(op, *inputs, opset=21, outputs=1, domain="", **attributes):
         [helper.make_empty_tensor_value_info(name) for name in results if name],
         [numpy_helper.from_array(x.array, name) for name, x in given.items() if name not in feed],
     )
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid(domain or "com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), feed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -67,6 +68,32 @@ def softsign(node: Node, x: Tensor) -> Tensor:
 @converter("Swish", widen=True)
 def swish(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return node.mul(x, node("sigmoid", x if alpha == 1 else node.mul(x, alpha)))
+
+
+@converter("SwiGLU", widen=True)
+def swish_gate(node: Node, gate: Tensor, value: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return node.mul(swish(node, gate, alpha=alpha), value)
+
+
+@converter("Shrink", widen=True)
+def shrink(node: Node, x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    """An integer is compared with, and moved by, the real numbers given, and then truncated."""
+    if x.shape.dtype.is_float:
+        low, high = node.less(x, -lambd), node.less(lambd, x)
+        return node.where(low, node.add(x, bias), node.where(high, node.sub(x, bias), 0))
+    lowest, highest = x.shape.dtype.limits
+
+    def at_most(bound: float) -> Tensor:
+        if bound < lowest:
+            return node.full(x.shape.lens, False, DType.BOOL)
+        return node("not", node.less(math.floor(min(bound, highest)), x))
+
+    def moved(by: float) -> Tensor:
+        total = node.add(x, math.floor(by) % 2**64)
+        return node.where(at_most(-by), node.add(total, 1), total) if by % 1 else total
+
+    low = at_most(math.nextafter(-lambd, -math.inf))
+    return node.where(low, moved(bias), node.where(at_most(lambd), 0, moved(-bias)))
 
 
 @converter("ThresholdedRelu", widen=True)

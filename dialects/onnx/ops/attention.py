@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
+from dotfuse.dialects.onnx.graph import Subgraph
 from dotfuse.dialects.onnx.node import Node, Tensor, one_of
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.tensors import element_type
@@ -65,7 +66,6 @@ def attend(
     """
     batch, heads, _, size = q.shape.lens
     dtype, scale = q.shape.dtype, 1 / math.sqrt(size) if scale is None else scale
-    require(heads % k.shape.lens[1] == 0, "the key's heads must divide the query's")
     k, v = (_shared_heads(node, node.convert(x, dtype), batch, heads) for x in (k, v))
     lens = (*q.shape.lens[:3], k.shape.lens[2])
     bias = [node.broadcast(node.add(*biases), lens)] if biases else []
@@ -84,6 +84,7 @@ def attend(
 
 def _shared_heads(node: Node, x: Tensor, batch: int, heads: int) -> Tensor:
     _, own, *rest = x.shape.lens
+    require(heads % own == 0, "the key's heads must divide the query's")
     if own == heads:
         return node.broadcast(x, [batch, heads, *rest])
     return node.regroup(
@@ -116,6 +117,8 @@ def attention(
     q, dtype = split_heads(node, query, q_num_heads), query.shape.dtype
     k = after_past(node, past_key, split_heads(node, key, kv_num_heads))
     v = after_past(node, past_value, split_heads(node, value, kv_num_heads))
+    for name, heads, x in (("q_num_heads", q_num_heads, q), ("kv_num_heads", kv_num_heads, k)):
+        require(heads in (0, x.shape.lens[1]), f"{name} does not match {x.shape}")
     allowed, biases = [], []
     offset: Tensor | int = past_key.shape.lens[2] if past_key else 0
     if lengths:
@@ -154,6 +157,31 @@ def _to_every_key(node: Node, mask: Tensor, k: Tensor, fill: float) -> Tensor:
     if not mask.shape.rank or node.opset < 24:
         return mask
     return node.pad(mask, -1, 0, max(k.shape.lens[2] - mask.shape.lens[-1], 0), fill)
+
+
+@converter("FlexAttention", domain="ai.onnx.preview")
+def flex_attention(
+    node: Node,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    prob_mod: Subgraph | None = None,
+    scale: float | None = None,
+    score_mod: Subgraph | None = None,
+    softmax_precision: int = 0,
+) -> Tensor:
+    if not (prob_mod or score_mod or softmax_precision):
+        return attend(node, q, k, v, [], scale)
+    batch, heads, _, size = q.shape.lens
+    k, v = (_shared_heads(node, node.widen(x), batch, heads) for x in (k, v))
+    products = node("dot", node.widen(q), node.move_axis(k, 3, 2))
+    scores = node.mul(products, 1 / math.sqrt(size) if scale is None else scale)
+    scores = node.convert(scores, element_type(softmax_precision)) if softmax_precision else scores
+    (scores,) = score_mod(node, [scores]) if score_mod else [scores]
+    weights = node("softmax", scores, axis=3)
+    (weights,) = prob_mod(node, [weights]) if prob_mod else [weights]
+    return node.convert(node("dot", node.convert(weights, v.shape.dtype), v), q.shape.dtype)
 
 
 def rotate(node: Node, x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:

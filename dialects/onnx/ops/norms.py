@@ -5,7 +5,7 @@ from __future__ import annotations
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of, supported
 from dotfuse.dialects.onnx.registry import converter
-from dotfuse.dialects.onnx.tensors import element_type
+from dotfuse.dialects.onnx.tensors import element_type, type_code
 
 
 def scale_and_shift(node: Node, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -24,6 +24,11 @@ def moments(node: Node, x: Tensor, axes: Ints) -> tuple[Tensor, Tensor]:
 def inverse_rms(node: Node, x: Tensor, axes: Ints, epsilon: float) -> Tensor:
     x = node.widen(x)
     return node("rsqrt", node.add(node.reduce("mean", node.mul(x, x), axes), epsilon))
+
+
+def _stashed(node: Node, x: Tensor, stash_type: int) -> Tensor:
+    """A norm computes in f32 at least, so of the types that it may ask for only f64 matters."""
+    return node.convert(x, DType.F64) if stash_type == type_code(DType.F64) else x
 
 
 @converter("BatchNormalization", since=7)
@@ -71,11 +76,12 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Tensor, ...]:
-    axes = range(x.shape.axis(axis), x.shape.rank)
-    result = scale_and_shift(node, node("layernorm", x, axes=axes, epsilon=epsilon), scale, bias)
+    axes, wide = range(x.shape.axis(axis), x.shape.rank), _stashed(node, x, stash_type)
+    normalized = node.convert(node("layernorm", wide, axes=axes, epsilon=epsilon), x.shape.dtype)
+    result = scale_and_shift(node, normalized, scale, bias)
     if not any(node.wanted[1:]):
         return (result,)
-    mean, variance = moments(node, x, axes)
+    mean, variance = moments(node, wide, axes)
     saved = (mean, node("rsqrt", node.add(variance, epsilon)))
     return result, *(node.convert(statistic, element_type(stash_type)) for statistic in saved)
 
@@ -90,9 +96,24 @@ def rms_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Tensor, Tensor]:
+    x = _stashed(node, x, stash_type)
     factor = inverse_rms(node, x, range(x.shape.axis(axis), x.shape.rank), epsilon)
     normalized = node.convert(node.mul(node.widen(x), factor), scale.shape.dtype)
     return node.mul(normalized, scale), node.convert(factor, DType.F32)
+
+
+@converter("MeanVarianceNormalization", widen=True)
+def mean_variance_normalization(
+    node: Node, x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    """Centring twice removes the error of a large mean. The squares are scaled to stay finite."""
+    axes = axes or range(x.shape.rank)
+    for _ in range(2):
+        x = node.sub(x, node.reduce("mean", x, axes))
+    unit = node.elementwise("max", node.reduce("max", node("abs", x), axes), 1e-30)
+    scaled = node.div(x, unit)
+    deviation = node.mul(node("sqrt", node.reduce("mean", node.mul(scaled, scaled), axes)), unit)
+    return node.div(x, node.add(deviation, epsilon))
 
 
 def _normalized_groups(node: Node, x: Tensor, groups: int, epsilon: float) -> Tensor:
@@ -125,7 +146,8 @@ def group_normalization(
     stash_type: int = 1,
 ) -> Tensor:
     """The scale and bias are per group in opset 18, and per channel from opset 21."""
-    normalized = _normalized_groups(node, x, num_groups, epsilon)
+    wide = _stashed(node, x, stash_type)
+    normalized = node.convert(_normalized_groups(node, wide, num_groups, epsilon), x.shape.dtype)
     if scale.shape.elements == x.shape.lens[1]:
         normalized = node.reshape(normalized, x.shape.lens)
     return node.reshape(_per_channel(node, normalized, scale, bias), x.shape.lens)

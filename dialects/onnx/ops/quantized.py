@@ -9,7 +9,7 @@ import numpy as np
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor
-from dotfuse.dialects.onnx.ops.windows import add_bias, window_geometry
+from dotfuse.dialects.onnx.ops.windows import add_bias, taps_of, window_geometry
 from dotfuse.dialects.onnx.registry import MICROSOFT, converter
 from dotfuse.dialects.onnx.tensors import element_type
 from dotfuse.dialects.ops.linear import QuantConvolution, QuantDot
@@ -161,7 +161,7 @@ def integer_convolution(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    taps = weights.shape.lens[2:]
+    taps = taps_of(weights, kernel_shape)
     pads, strides, dilations = window_geometry(x, taps, auto_pad, pads, strides, dilations)
     op = QuantConvolution(tuple(pads), tuple(strides), tuple(dilations), group)
     zeros = (zero and node.along(zero, 1, x.shape.rank) for zero in (x_zero, w_zero))

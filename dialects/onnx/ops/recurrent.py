@@ -102,6 +102,7 @@ def _recurrent(
         x, initial = node.move_axis(x, 0, 1), [s and node.move_axis(s, 0, 1) for s in initial]
     functions = named_activations(activations or defaults * 2, activation_alpha, activation_beta)
     batch, hidden, dtype = x.shape.lens[1], recurrence.shape.lens[2], x.shape.dtype
+    require(hidden_size in (0, hidden), f"hidden_size does not match {recurrence.shape}")
     bias = bias or node.full([len(backwards), 2 * weights.shape.lens[1]], 0, dtype)
     columns = []
     for d, backward in enumerate(backwards):

@@ -10,9 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.operator import require
+from dotfuse.dialects.onnx.constants import check_folded_size
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
 from dotfuse.dialects.onnx.ops.indexing import flat_index
-from dotfuse.dialects.onnx.ops.windows import add_bias, window_geometry
+from dotfuse.dialects.onnx.ops.windows import add_bias, taps_of, window_geometry
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.submodules import Step, repeat
 from dotfuse.dialects.ops.windows import window_axes
@@ -64,6 +66,22 @@ def _corners(
             weight = node.convert(node.mul(*weights), values.shape.dtype)
             values = node.mul(values, node.unsqueeze(weight, -1))
         yield values
+
+
+@converter("AffineGrid", widen=True)
+def affine_grid(node: Node, theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+    batch, _, *lens = node.ints(size, "size")
+    rank, dtype = len(lens), theta.shape.dtype
+    require(theta.shape.lens == (batch, rank, rank + 1), f"{theta.shape} does not fit the size")
+    theta = node.unsqueeze(theta, *range(1, rank + 1))
+    terms = [node.at(theta, -1, rank)]
+    for axis, length in enumerate(lens):
+        check_folded_size(length * 8)
+        span = max(length - 1, 1) if align_corners else length
+        places = (2 * np.arange(length) + (not align_corners) - span) / span
+        along = node.constant(places.reshape(length, *[1] * (rank - axis)), dtype)
+        terms.append(node.mul(node.at(theta, -1, rank - 1 - axis), along))
+    return node.add(*terms)
 
 
 @converter("GridSample", widen=True)
@@ -177,7 +195,8 @@ def deformable_convolution(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    (batch, channels, *lens), (filters, _, *kernel) = x.shape.lens, weights.shape.lens
+    batch, channels, *lens = x.shape.lens
+    filters, kernel = weights.shape.lens[0], taps_of(weights, kernel_shape)
     axes = window_axes(
         lens, kernel, *window_geometry(x, kernel, "NOTSET", pads, strides, dilations)
     )

@@ -222,6 +222,17 @@ def _pad_with(
     return x
 
 
+@converter("CenterCropPad")
+def center_crop_pad(node: Node, x: Tensor, shape: Tensor, *, axes: Ints = ()) -> Tensor:
+    chosen = x.shape.axes(axes or range(x.shape.rank))
+    for axis, length in zip(chosen, node.ints(shape, "shape"), strict=True):
+        require(length >= 0, "a length cannot be negative")
+        growth = length - x.shape.lens[axis]
+        before = math.trunc(growth / 2)
+        x = node.pad(x, axis, before, growth - before)
+    return x
+
+
 @converter("DepthToSpace")
 def depth_to_space(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     one_of("mode", mode, "DCR", "CRD")

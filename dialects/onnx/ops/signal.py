@@ -1,6 +1,9 @@
-"""Fourier transforms, as products with a matrix."""
+"""Fourier transforms, as products with a matrix, and the windows that go with them."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +12,7 @@ from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.constants import check_folded_size
 from dotfuse.dialects.onnx.node import Node, Tensor
 from dotfuse.dialects.onnx.registry import converter
+from dotfuse.dialects.onnx.tensors import element_type
 
 _NOTE = "a product with a dense f64 matrix"
 
@@ -68,3 +72,39 @@ def short_time_transform(
     if window:
         frames = node.mul(frames, node.unsqueeze(window, 1))
     return _transform(node, frames, size, False, bool(onesided))
+
+
+def _window(
+    coefficients: Sequence[float],
+    node: Node,
+    size: Tensor,
+    *,
+    output_datatype: int = 1,
+    periodic: int = 1,
+) -> Tensor:
+    """A polynomial in sin(pi n / N)^2. Unlike a sum of cosines, it does not cancel at the ends."""
+    length = node.integer(size, "size")
+    check_folded_size(length * 8)
+    with np.errstate(invalid="ignore"):
+        turns = np.arange(length) / (length if periodic else length - 1)
+    values = np.polynomial.polynomial.polyval(np.sin(np.pi * turns) ** 2, coefficients)
+    return node.constant(values, element_type(output_datatype))
+
+
+converter("BlackmanWindow")(partial(_window, (0, 0.36, 0.64)))
+converter("HammingWindow")(partial(_window, (2 / 23, 21 / 23)))
+converter("HannWindow")(partial(_window, (0, 1)))
+
+
+@converter("HammingWindow", since=29)
+def hamming_window(
+    node: Node,
+    size: Tensor,
+    *,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    output_datatype: int = 1,
+    periodic: int = 1,
+) -> Tensor:
+    coefficients = (alpha - beta, 2 * beta)
+    return _window(coefficients, node, size, output_datatype=output_datatype, periodic=periodic)

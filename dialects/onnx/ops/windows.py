@@ -26,6 +26,13 @@ def _split_padding(totals: Ints, auto_pad: str) -> list[int]:
     return starts + [total - start for total, start in zip(totals, starts, strict=True)]
 
 
+def taps_of(weights: Tensor, kernel_shape: Ints) -> Ints:
+    """A convolution's window, which the attribute may repeat but not contradict."""
+    taps = weights.shape.lens[2:]
+    require(tuple(kernel_shape) in ((), taps), f"kernel_shape does not match {weights.shape}")
+    return taps
+
+
 def window_geometry(
     x: Tensor, taps: Ints, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints
 ) -> tuple[list[int], list[int], list[int]]:
@@ -34,6 +41,7 @@ def window_geometry(
     lens = x.shape.lens[2:]
     require(lens and len(taps) == len(lens), f"the window {list(taps)} does not fit {x.shape}")
     strides, dilations = _per_axis(strides, len(lens)), _per_axis(dilations, len(lens))
+    given = list(pads)
     if auto_pad.startswith("SAME"):
         totals = [
             max(0, (-(-n // s) - 1) * s + (k - 1) * d + 1 - n)
@@ -43,6 +51,7 @@ def window_geometry(
     elif auto_pad == "VALID" or not pads:
         pads = [0] * (2 * len(lens))
     require(len(pads) == 2 * len(lens), f"it needs {2 * len(lens)} pads")
+    require(not any(given) or given == list(pads), f"pads contradicts auto_pad={auto_pad}")
     return list(pads), strides, dilations
 
 
@@ -64,8 +73,7 @@ def convolution(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    taps = weights.shape.lens[2:]
-    require(tuple(kernel_shape) in ((), taps), f"kernel_shape does not match {weights.shape}")
+    taps = taps_of(weights, kernel_shape)
     pads, strides, dilations = window_geometry(x, taps, auto_pad, pads, strides, dilations)
     op = make_op("convolution", padding=pads, stride=strides, dilation=dilations, group=group)
     return add_bias(node, node(op, x, weights), bias)
@@ -91,7 +99,7 @@ def transposed_convolution(
 
     So no zeros are inserted into the input, and none is multiplied.
     """
-    lens, taps = x.shape.lens[2:], weights.shape.lens[2:]
+    lens, taps = x.shape.lens[2:], taps_of(weights, kernel_shape)
     rank = len(lens)
     pads, strides, dilations = window_geometry(x, taps, auto_pad, pads, strides, dilations)
     spans = [(k - 1) * d + 1 for k, d in zip(taps, dilations, strict=True)]
