@@ -19,6 +19,7 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.printer import format_module
 from dotfuse.dialects.ir.protocols import Pass, Target
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.mapping import check_files, files_of
 from dotfuse.dialects.storage import load_program, save_program
 from dotfuse.dialects.text.parser import parse_module
 
@@ -61,13 +62,16 @@ class Program:
         arguments = bind_arguments(self.get_parameter_shapes(), parameters or {})
         results = evaluate(self._main, arguments, self.context)
         copies = [np.array(result, order="C") for result in results]
+        check_files(files_of(self._main))
         return trim_results(self.get_output_names(), copies)
 
     def apply(self, passes: Iterable[Pass], observe: PassObserver | None = None) -> None:
         """Runs passes in order, validating after each. `observe` is called after each too."""
         self.check_valid()
+        files = files_of(self._main)  # A pass may leave no view of a file that it has read.
         for current in passes:
             _apply(current, self._main, set())
+            check_files(files)
             if (invalid := self.validate()) is not None:
                 raise CompilerError(f"after pass '{current.name}', {_misuse(invalid)}")
             if observe is not None:
@@ -93,8 +97,10 @@ class Program:
         return next((fault for fault in faults if fault is not None), None)
 
     def check_valid(self) -> None:
+        """Raises if `validate` finds a fault, or a file with its weights was written over."""
         if (invalid := self.validate()) is not None:
             raise InputError(f"the program is not valid: {_misuse(invalid)}")
+        check_files(files_of(self._main))
 
     def sort(self) -> Program:
         for module in self.modules:
@@ -108,7 +114,7 @@ class Program:
 
     @staticmethod
     def load(path: PathLike) -> Program:
-        """A program that `save` wrote. Its weights are read from the file as they are used."""
+        """A program that `save` wrote. Its weights are checked, and then mapped."""
         return Program(load_program(path))
 
     def copy(self) -> Program:

@@ -1,18 +1,17 @@
-"""A saved program: a header, its text form, then its weights, which are mapped and not read.
+"""A saved program: a header, its text form, its weights, which are mapped, and a checksum.
 
 The header holds the magic bytes, the format's version, the text's CRC-32, and the lengths of the
 text and of the whole file, all little-endian. Weights are row-major and aligned; the text gives
-each one's offset from the first.
+each one's offset from the first. The file ends in the CRC-32 of all before it, which version 1
+lacks.
 """
 
 from __future__ import annotations
 
-import mmap
 import os
 import struct
 import zlib
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -25,33 +24,50 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.printer import Printer, format_operator
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ir.structure import operator_key
+from dotfuse.dialects.mapping import MappedFile, check_files, crc32, files_of
 from dotfuse.dialects.text.attributes import read_operator
 from dotfuse.dialects.text.parser import parse_module
 from dotfuse.dialects.text.tokens import Line
 
 MAGIC = b"\x93DOTFUSE"
-VERSION = 1
+VERSION = 2
 _HEADER = struct.Struct("<8sIIQQ")
+_CHECKSUM = struct.Struct("<I")
 _ALIGNMENT = 64
 
 
 def save_program(main: Module, path: PathLike) -> None:
     with open_atomically(path) as file:
-        write_program(main, file)
+        checksum = 0
+        for piece in _pieces(main):
+            file.write(piece)
+            checksum = zlib.crc32(piece, checksum)
+        file.write(_CHECKSUM.pack(checksum))
+        check_files(files_of(main))
 
 
 def load_program(path: PathLike) -> Module:
+    """The program's weights are views of the file."""
     name = os.fspath(path)
     try:
-        with Path(path).open("rb") as file:
-            empty = not os.fstat(file.fileno()).st_size
-            data = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        file = MappedFile(path)
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror}") from error
-    return read_program(data, name)
+    except EOFError as error:
+        raise _not_a_program(name) from error
+    text = _checked_text(file, name)
+    weights = file.array()[_aligned(_HEADER.size + len(text)) :]
+
+    def weight(offset: int, shape: Shape) -> Array:
+        if offset < 0 or offset % _ALIGNMENT or offset + shape.bytes > weights.size:
+            raise InputError("its bytes are not in the file")
+        return weights[offset : offset + shape.bytes].view(shape.dtype.numpy).reshape(shape.lens)
+
+    return parse_module(text.decode(errors="replace"), name, weight)
 
 
-def write_program(main: Module, file: BinaryIO) -> None:
+def _pieces(main: Module) -> Iterator[bytes | memoryview]:
+    """All of the file but its last checksum."""
     for module in main.walk():
         for instruction in module:
             _check_storable(instruction)
@@ -67,35 +83,35 @@ def write_program(main: Module, file: BinaryIO) -> None:
 
     text = Printer(main, place, origins=True).text().encode()
     start = _aligned(_HEADER.size + len(text))
-    header = _HEADER.pack(MAGIC, VERSION, zlib.crc32(text), len(text), start + end)
-    file.write((header + text).ljust(start, b"\0"))
+    header = _HEADER.pack(MAGIC, VERSION, zlib.crc32(text), len(text), start + end + _CHECKSUM.size)
+    yield (header + text).ljust(start, b"\0")
     for _, weight in weights.values():
-        file.write(np.ascontiguousarray(weight).reshape(-1).view(np.uint8).data)
-        file.write(bytes(_aligned(weight.nbytes) - weight.nbytes))
+        yield np.ascontiguousarray(weight).reshape(-1).view(np.uint8).data
+        yield bytes(_aligned(weight.nbytes) - weight.nbytes)
 
 
-def read_program(data: bytes | mmap.mmap, name: str) -> Module:
-    """The program's weights are views of `data`."""
-    if len(data) < _HEADER.size or data[: len(MAGIC)] != MAGIC:
-        raise InputError(f"{name} is not a saved dotfuse program; `Program.save` writes one")
-    _, version, checksum, text_length, file_length = _HEADER.unpack_from(data)
-    if version != VERSION:
+def _checked_text(file: MappedFile, name: str) -> bytes:
+    """The text form, once all that the file's version allows has been checked."""
+    if len(file) < _HEADER.size or file[: len(MAGIC)] != MAGIC:
+        raise _not_a_program(name)
+    _, version, checksum, text_length, file_length = _HEADER.unpack_from(file)
+    if version not in (1, VERSION):
         raise InputError(
-            f"{name} has format version {version}, and this dotfuse reads version {VERSION}; "
-            "upgrade dotfuse"
+            f"{name} has format version {version}, and this dotfuse reads versions up to "
+            f"{VERSION}; upgrade dotfuse"
         )
-    text = data[_HEADER.size : _HEADER.size + text_length]
-    if (len(data), len(text), zlib.crc32(text)) != (file_length, text_length, checksum):
+    text = file[_HEADER.size : _HEADER.size + text_length]
+    whole = (len(file), len(text), zlib.crc32(text)) == (file_length, text_length, checksum)
+    if whole and version > 1:
+        covered = len(file) - _CHECKSUM.size
+        whole = _CHECKSUM.pack(crc32(file.pieces(0, covered))) == file[covered:]
+    if not whole:
         raise InputError(f"{name} is truncated or damaged; save or copy it again")
-    start = _aligned(_HEADER.size + text_length)
+    return text
 
-    def weight(offset: int, shape: Shape) -> Array:
-        if offset < 0 or offset % _ALIGNMENT or start + offset + shape.bytes > len(data):
-            raise InputError("its bytes are not in the file")
-        flat = np.frombuffer(data, shape.dtype.numpy, shape.elements, start + offset)
-        return flat.reshape(shape.lens)
 
-    return parse_module(text.decode(errors="replace"), name, weight)
+def _not_a_program(name: str) -> InputError:
+    return InputError(f"{name} is not a saved dotfuse program; `Program.save` writes one")
 
 
 def _check_storable(instruction: Instruction) -> None:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import struct
 import zipfile
-import zlib
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import iree.runtime as ireert
-import numpy as np
 
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike, open_atomically
 from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.mapping import MappedFile, crc32
 from dotfuse.runtime.failures import FAILURES, summary
 from dotfuse.runtime.hal.queue import vm_instance
 from dotfuse.runtime.plan import REPLAY_SUFFIX, Constant, Plan
@@ -23,7 +21,8 @@ from dotfuse.runtime.signature import IREE_RELEASE, Signature
 from dotfuse.runtime.weights import Weights
 
 WEIGHTS_SUFFIX = ".irpa"
-_PIECE_BYTES = 64 << 20
+_PROGRAM = "module.fb"
+"""The member that IREE reads in place, even as it unloads a module."""
 
 
 class Archive:
@@ -37,10 +36,18 @@ class Archive:
             self.module, self.signature = _read(self._code)
         except InputError as error:
             raise InputError(f"cannot load {self.name}: {error}") from error
+        self._code.keep_start(sum(self._locate(_PROGRAM)))
         self.weights: Weights | None = None
+        self._files = [self._code]
         if self.signature.external_weights:
             beside = Path(path).with_suffix(WEIGHTS_SUFFIX)
             self.weights = Weights(beside, _map(beside), self.name)
+            self._files.append(self.weights.mapping)
+
+    def check(self) -> None:
+        """Raises if a file was written over, and its content could not be kept."""
+        for file in self._files:
+            file.check()
 
     def plan(self, function: str) -> Plan | None:
         replay = self.module.lookup_function(function + REPLAY_SUFFIX)
@@ -59,25 +66,27 @@ class Archive:
             mapping, start = self.weights.mapping, self.weights.offset_of(constant.name)
         else:
             mapping, start = self._code, self._locate(constant.name)[0]
-        return np.frombuffer(mapping, np.uint8, constant.size, start + constant.offset)
+        return mapping.array()[start + constant.offset :][: constant.size]
 
     def release_pages(self) -> None:
         """Lets the host forget what a GPU now holds. Pages come back from the file if needed."""
-        for mapping in (self._code, self.weights and self.weights.mapping):
-            if mapping:
-                _release(mapping)
+        for file in self._files:
+            file.release_pages()
 
     def save(self, path: PathLike) -> None:
         """Both files are written in full before either takes its place."""
         weights_path = Path(path).with_suffix(WEIGHTS_SUFFIX) if self.weights else None
         if weights_path == Path(path):
             raise InputError(f"{os.fspath(path)} is where the weights go; end the name in .vmfb")
+        self.check()
         with open_atomically(path) as code:
-            _write(self._code, code)
+            code.writelines(self._code.pieces())
             code.flush()
+            self.check()
             if weights_path and self.weights:
                 with open_atomically(weights_path) as weights:
-                    _write(self.weights.mapping, weights)
+                    weights.writelines(self.weights.mapping.pieces())
+                    self.check()
 
     def _locate(self, name: str) -> tuple[int, int]:
         if name not in self._members:
@@ -88,29 +97,16 @@ class Archive:
         return InputError(f"{self.name} is damaged ({how}); compile the model again")
 
 
-def _release(mapping: mmap.mmap) -> None:
-    if hasattr(mmap, "MADV_DONTNEED"):
-        mapping.madvise(mmap.MADV_DONTNEED)
-
-
-def _write(mapping: mmap.mmap, file: BinaryIO) -> None:
-    """In pieces, so that a large file is never all in this process's memory."""
-    for start in range(0, len(mapping), _PIECE_BYTES):
-        file.write(memoryview(mapping)[start : start + _PIECE_BYTES])
-        _release(mapping)
-
-
-def _map(path: Path) -> mmap.mmap:
+def _map(path: Path) -> MappedFile:
     try:
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return MappedFile(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except EOFError as error:
         raise InputError(f"cannot load {path}: it is empty; compile the model again") from error
 
 
-def _list_members(code: mmap.mmap) -> dict[str, tuple[int, int]]:
+def _list_members(code: MappedFile) -> dict[str, tuple[int, int]]:
     """A `.vmfb` is also a ZIP archive, with no compression. Gives each member's start and size.
 
     Checksums are verified, since damaged code or weights would crash or give wrong results.
@@ -123,14 +119,14 @@ def _list_members(code: mmap.mmap) -> dict[str, tuple[int, int]]:
             name_and_extra = struct.unpack_from("<HH", code, entry.header_offset + 26)
             start = entry.header_offset + 30 + sum(name_and_extra)
             members[entry.filename] = start, entry.file_size
-            if zlib.crc32(memoryview(code)[start : start + entry.file_size]) != entry.CRC:
+            if crc32(code.pieces(start, entry.file_size)) != entry.CRC:
                 raise zipfile.BadZipFile(entry.filename)
     except (zipfile.BadZipFile, struct.error, ValueError, OverflowError, RuntimeError) as error:
         raise InputError("it is cut short or damaged; copy it again, or compile again") from error
     return members
 
 
-def _read(code: mmap.mmap) -> tuple[Any, Signature]:
+def _read(code: MappedFile) -> tuple[Any, Signature]:
     try:
         module = ireert.VmModule.wrap_buffer(vm_instance(), code)
         main = module.lookup_function("main")

@@ -79,6 +79,7 @@ class Executable:
             regions = loaded.call_of(entry.specialization)(bind_inputs(entry, inputs, queue))
             arrays = list(outputs or [np.empty(*layout) for layout in entry.output_layouts])
             download(queue, regions, arrays)
+        self._archive.check()
         return trim_results(entry.output_names, arrays) if entry.is_trimmed else arrays
 
     def submit(
@@ -142,6 +143,7 @@ class Executable:
         )
 
     def _open(self) -> Loaded:
+        self._archive.check()
         if self._loaded is None or self._loaded.queue.is_inherited:
             try:
                 device = devices.choose(self.signature.devices, self._device)

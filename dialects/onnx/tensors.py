@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from onnx import numpy_helper
 
 from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.mapping import MappedFile
+from dotfuse.dialects.onnx.order import subgraphs
 
 
 def element_type(code: int) -> DType:
@@ -39,7 +42,7 @@ class Tensors:
         self.folder = folder or (file and file.absolute().parent)
         homes = (self.folder, file and file.resolve().parent)
         self._homes = [home.resolve() for home in homes if home]
-        self._mapped: dict[str, Array] = {}
+        self._mapped: dict[str, MappedFile] = {}
 
     def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
         """A tensor's values. External data is mapped, not read."""
@@ -54,6 +57,15 @@ class Tensors:
             raise
         except (ValueError, TypeError, OverflowError) as error:
             raise StorageError(f"tensor '{tensor.name}' is damaged: {error}") from error
+
+    def open_files(self, graph: onnx.GraphProto) -> None:
+        """Maps the initializers' external data now, after which it may be deleted or replaced."""
+        entries = (entry for tensor in graph.initializer for entry in tensor.external_data)
+        for location in {entry.value for entry in entries if entry.key == "location"}:
+            with suppress(StorageError):  # It is raised again if an import needs the file.
+                self._map(location)
+        for inner in (inner for node in graph.node for inner in subgraphs(node)):
+            self.open_files(inner)
 
     def _dense(self, sparse: onnx.SparseTensorProto) -> Array:
         values, indices = self.array(sparse.values), self.array(sparse.indices)
@@ -83,7 +95,8 @@ class Tensors:
 
     def _map(self, location: str) -> Array:
         if location in self._mapped:
-            return self._mapped[location]
+            self._mapped[location].check()
+            return self._mapped[location].array()
         if self.folder is None:
             raise StorageError(
                 f"the weights are in the external file '{location}'; "
@@ -96,14 +109,15 @@ class Tensors:
                 "keep the data beside the model"
             )
         try:
-            mapped = np.memmap(path, np.uint8, "r") if path.stat().st_size else b""
+            self._mapped[location] = MappedFile(path)
+        except EOFError:
+            return np.empty(0, np.uint8)
         except OSError as error:
             raise StorageError(
                 f"cannot read the external data file {path}: {error.strerror}; "
                 "keep it beside the model"
             ) from error
-        self._mapped[location] = np.frombuffer(mapped, np.uint8)
-        return self._mapped[location]
+        return self._mapped[location].array()
 
     def _belongs_to_model(self, location: str, target: Path) -> bool:
         """Whether the file lies with the model, or is linked from there into a model hub's store.

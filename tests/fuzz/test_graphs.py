@@ -1,6 +1,6 @@
 """Random graphs on the reference: each pass keeps the result, and the stored forms round-trip."""
 
-import io
+import tempfile
 
 import pytest
 from hypothesis import given
@@ -8,7 +8,6 @@ from hypothesis import given
 import dotfuse as df
 from dotfuse.dialects.ir.operator import OPERATORS
 from dotfuse.dialects.program import format_program
-from dotfuse.dialects.storage import read_program, write_program
 from dotfuse.pipelines.passes import PASSES
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
 from tests.fuzz.rules import case_of, cases, seeded
@@ -16,9 +15,9 @@ from tests.fuzz.rules import case_of, cases, seeded
 
 def assert_round_trips(program):
     assert df.parse_text(format_program(program, full=True)) == program
-    saved = io.BytesIO()
-    write_program(program.get_main_module(), saved)
-    assert read_program(saved.getvalue(), "saved") == program.get_main_module()
+    with tempfile.TemporaryDirectory() as folder:
+        program.save(path := f"{folder}/saved.dfp")
+        assert df.Program.load(path) == program
 
 
 def assert_pipeline_keeps_results(case):

@@ -1,6 +1,5 @@
 """Damaged text and saved programs are read, or refused with an InputError: nothing else."""
 
-import io
 import random
 import re
 import struct
@@ -11,7 +10,6 @@ import pytest
 
 import dotfuse as df
 from dotfuse.dialects.program import format_program
-from dotfuse.dialects.storage import read_program, write_program
 from tests.fuzz.rules import case_of
 from tests.ir.test_text import CANONICAL
 
@@ -32,7 +30,7 @@ def mutate(text, draw):
     return "".join(words)
 
 
-def check_text(seed, attempts):
+def check_text(seed, attempts, folder):
     draw = random.Random(seed)
     text = format_program(case_of(seed).program) if seed % 4 else CANONICAL
     text = text.replace("...", "seed=1")
@@ -46,32 +44,35 @@ def check_text(seed, attempts):
             assert df.parse_text(format_program(program, full=True)) == program
 
 
-def check_saved(seed, attempts):
-    draw, saved = random.Random(seed), io.BytesIO()
-    write_program(case_of(seed).program.get_main_module(), saved)
-    data = saved.getvalue()
+def check_saved(seed, attempts, folder):
+    draw, path = random.Random(seed), folder / "saved.dfp"
+    case_of(seed).program.save(path)
+    data = path.read_bytes()
     [length] = struct.unpack_from("<Q", data, 16)
     for _ in range(attempts):
         flipped = bytearray(data[: draw.choice((len(data), draw.randrange(1, len(data))))])
-        flipped[draw.randrange(min(len(flipped), 32 + length))] ^= 1 << draw.randrange(8)
+        flipped[draw.randrange(len(flipped))] ^= 1 << draw.randrange(8)
+        path.write_bytes(flipped)
         with pytest.raises(df.InputError):
-            read_program(bytes(flipped), "saved")
+            df.Program.load(path)
         text = mutate(data[32 : 32 + length].decode(), draw).encode()
         header = data[:12] + struct.pack(
             "<IQQ", zlib.crc32(text), len(text), len(data) - length + len(text)
         )
+        content = header + text + data[32 + length : -4]
+        path.write_bytes(content + struct.pack("<I", zlib.crc32(content)))
         with suppress(df.InputError):
-            assert read_program(header + text + data[32 + length :], "saved").validate() is None
+            assert df.Program.load(path).validate() is None
 
 
 @pytest.mark.parametrize("check", [check_text, check_saved])
-def test_some_damaged_programs(check):
+def test_some_damaged_programs(check, tmp_path):
     for seed in range(20):
-        check(seed, 20)
+        check(seed, 20, tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("check", [check_text, check_saved])
-def test_many_damaged_programs(check):
+def test_many_damaged_programs(check, tmp_path):
     for seed in range(20, 320):
-        check(seed, 50)
+        check(seed, 50, tmp_path)

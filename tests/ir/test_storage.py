@@ -23,6 +23,24 @@ def test_a_file_of_version_1_opens():
     assert program.get_main_module().results[0].origin == ("/layer/MatMul",)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_weights_are_read(version):
+    main = df.Program.load(VERSION_1.with_name(f"weights-v{version}.dfp")).get_main_module()
+    weights = [found.literal for found in main if found.literal is not None]
+    for seed, (weight, dtype) in enumerate(zip(weights, ("f32", "f16", "i8"), strict=True), 1):
+        assert np.array_equal(weight, df.generate_literal(df.Shape(dtype, (96,)), seed))
+
+
+def test_a_flipped_bit_in_any_byte_is_refused(tmp_path):
+    data = VERSION_1.with_name("weights-v2.dfp").read_bytes()
+    for position in range(len(data)):
+        flipped = bytearray(data)
+        flipped[position] ^= 1 << position % 8
+        (tmp_path / "p.dfp").write_bytes(flipped)
+        with pytest.raises(df.InputError, match=r"p\.dfp"):
+            df.Program.load(tmp_path / "p.dfp")
+
+
 def test_modules_names_and_origins_are_kept(tmp_path):
     program = df.parse_text(CANONICAL)
     program.save(tmp_path / "p.dfp")
@@ -40,7 +58,7 @@ def test_weights_of_any_type_and_strides_are_kept(dtype, tmp_path):
 
 
 def test_weights_are_mapped_and_outlive_saving_over_their_file(tmp_path):
-    weights = np.arange(1000, dtype=np.float32)
+    weights = np.arange(100_000, dtype=np.float32)
     holding(weights).save(tmp_path / "p.dfp")
     loaded = df.Program.load(tmp_path / "p.dfp")
     memory = loaded.get_main_module().last.literal
@@ -57,7 +75,7 @@ def test_weights_are_mapped_and_outlive_saving_over_their_file(tmp_path):
         (lambda data: b"", "is not a saved dotfuse program"),
         (lambda data: data[:-1], "is truncated or damaged"),
         (lambda data: data.replace(b"dot", b"add"), "is truncated or damaged"),
-        (lambda data: data[:8] + b"\2" + data[9:], "has format version 2.*upgrade dotfuse"),
+        (lambda data: data[:8] + b"\3" + data[9:], "has format version 3.*upgrade dotfuse"),
     ],
 )
 def test_a_damaged_file_is_refused_by_name(damage, message, tmp_path):

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import platform
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -61,6 +62,35 @@ def test_version_1_is_read():
     assert len(timing.dispatches(executable)) == 3
     if platform.machine() == "x86_64":
         assert_layers_right(executable.run(layer_inputs()), layer_inputs())
+
+
+def assert_apart_right(executable):
+    """The stored `apart` models give the greater of each input and a seeded weight."""
+    shapes = executable.get_parameter_shapes()
+    inputs = {name: df.generate_argument(shape) for name, shape in shapes.items()}
+    for seed, (name, got) in enumerate(zip(shapes, executable.run(inputs), strict=True), 1):
+        weight = df.generate_literal(shapes[name], seed)
+        np.testing.assert_array_equal(got, np.maximum(inputs[name], weight))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored files are x86-64's")
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_weights_are_read_and_a_flipped_bit_is_refused_or_harmless(version, tmp_path):
+    path = Path(shutil.copy(STORED.with_name("apart-v1.vmfb"), tmp_path))
+    data = STORED.with_name(f"apart-v{version}.irpa").read_bytes()
+    path.with_suffix(".irpa").write_bytes(data)
+    assert_apart_right(load(path))
+    refused = 0
+    for position in (*range(0, 520, 3), *range(4096, 4800, 7)):  # The index, then the weights.
+        flipped = bytearray(data)
+        flipped[position] ^= 1 << position % 8
+        path.with_suffix(".irpa").write_bytes(flipped)
+        try:
+            assert_apart_right(load(path))
+        except InputError as error:
+            assert "apart-v1.irpa" in str(error)
+            refused += 1
+    assert refused > 150
 
 
 def test_stock_iree_runs_main(target, tmp_path):
@@ -190,6 +220,9 @@ def test_large_weights_go_beside_the_file(target, tmp_path, monkeypatch):
         weights.write_bytes(wrong)
         with pytest.raises(InputError, match=r"model\.irpa does not hold the weights"):
             load(path)
+    weights.write_bytes(whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:])
+    with pytest.raises(InputError, match=r"model\.irpa is damaged"):
+        load(path)
     weights.unlink()
     with pytest.raises(InputError, match=r"model\.irpa: No such file"):
         load(path)
