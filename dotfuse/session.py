@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +21,7 @@ from dotfuse.dialects.onnx.model import Model, ModelSource
 from dotfuse.dialects.program import Program
 from dotfuse.pipelines.compiler import compile
 from dotfuse.pipelines.targets import get_target
+from dotfuse.recent import Recent
 from dotfuse.runtime.devices import probe
 
 _PROVIDERS = {
@@ -68,7 +68,8 @@ class InferenceSession:
     `prepare` may change each imported program first, as `quantize_fp16` does. The `keep` latest
     shapes stay loaded; the others come back from the compile cache. `options` are those of
     `get_target`. With no `target`, onnxruntime's `providers` choose one; its `sess_options` are
-    accepted and have no effect. Threads may share a session.
+    accepted and have no effect. Threads may share a session, and only a call that needs a compile
+    waits for one.
     """
 
     def __init__(
@@ -89,13 +90,13 @@ class InferenceSession:
         elif options:
             raise InputError(f"give {', '.join(options)} to get_target when you make the target")
         self._target: Target = target
-        self._prepare, self._keep = prepare, max(keep, 1)
+        self._prepare = prepare
         graph = self._model.proto.graph
         self._inputs = {info.name: Declared.of(info) for info in graph.input}
         self._required = required_inputs(graph)
         self._outputs = [info.name for info in graph.output]
-        self._variants: list[_Variant] = []
-        self._lock = threading.Lock()
+        self._variants = Recent[_Variant](max(keep, 1))
+        self._model.tensors.open_files(graph)
 
     def get_inputs(self) -> list[NodeArg]:
         return [NodeArg.of(info) for info in self._required]
@@ -130,12 +131,9 @@ class InferenceSession:
 
     def _variant(self, inputs: Mapping[str, Array]) -> _Variant:
         shapes = tuple((name, x.shape) for name, x in inputs.items())
-        with self._lock:
-            found = next((known for known in self._variants if known.fits(shapes, inputs)), None)
-            found = found or self._compile(shapes, inputs)
-            others = (known for known in self._variants if known is not found)
-            self._variants = [found, *others][: self._keep]
-        return found
+        return self._variants.get(
+            lambda known: known.fits(shapes, inputs), lambda: self._compile(shapes, inputs)
+        )
 
     def _compile(self, shapes: Hashable, inputs: Mapping[str, Array]) -> _Variant:
         program = parse_for_inputs(self._model, inputs)

@@ -9,6 +9,7 @@ import torch
 
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.recent import Recent
 from dotfuse.session import InferenceSession
 
 _KEPT = 16
@@ -21,14 +22,13 @@ def compile_graph(
 
     Parameters are compiled in as weights, and compiled again once torch sees them change.
     """
-    compiled: dict[Hashable, _Compiled] = {}
+    compiled = Recent[_Compiled](_KEPT)
 
     def run(*arguments: Any) -> list[Any]:
         key = tuple(map(_identity, arguments))
-        found = compiled.pop(key, None) or _Compiled(graph, arguments, options or {})
-        compiled[key] = found
-        if len(compiled) > _KEPT:
-            del compiled[next(iter(compiled))]
+        found = compiled.get(
+            lambda known: known.key == key, lambda: _Compiled(key, graph, arguments, options or {})
+        )
         return found(arguments)
 
     return run
@@ -52,7 +52,10 @@ def _identity(argument: Any) -> Hashable:
 class _Compiled:
     """A graph compiled for one set of shapes and weights."""
 
-    def __init__(self, graph: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, key: Hashable, graph: Any, arguments: Sequence[Any], options: Mapping[str, Any]
+    ) -> None:
+        self.key = key
         self._positions = [i for i, argument in enumerate(arguments) if _is_data(argument)]
         tensors = {i: x.detach() for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
         self._device = next((x.device for x in tensors.values()), "cpu")
