@@ -96,7 +96,7 @@ class InferenceSession:
         self._required = required_inputs(graph)
         self._outputs = [info.name for info in graph.output]
         self._variants = Recent[_Variant](max(keep, 1))
-        self._model.tensors.open_files(graph)
+        self._model.tensors.open_files(self._model.proto)
 
     def get_inputs(self) -> list[NodeArg]:
         return [NodeArg.of(info) for info in self._required]

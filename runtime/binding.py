@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.ir.arguments import as_argument, check_names
+from dotfuse.dialects.ir.arguments import as_argument, check_names, mismatch
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.lengths import length_name
 from dotfuse.dialects.ir.shape import Shape
@@ -97,10 +97,7 @@ def _on_device(role: str, name: str, shape: Shape, value: Any, queue: Queue) -> 
     else:
         raise InputError(f"{role} {name} is a CUDA tensor; copy it to the host, or use target cuda")
     if given.lens != shape.lens or given.dtype is not shape.dtype:
-        raise InputError(
-            f"Incorrect shape {{{given.long_form()}}} for {role}: {name} "
-            f"should be: {shape.long_form()}"
-        )
+        raise mismatch(role, name, given, shape)
     return region
 
 

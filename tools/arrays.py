@@ -9,11 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.files import PathLike, open_atomically
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.numerics import for_arithmetic
+
+_SAFETENSORS_TYPES = {dtype.name.replace("F8", "F8_"): dtype for dtype in DType} | {
+    "F8_E4M3": DType.F8E4M3FN
+}
 
 
 def read_arrays(path: PathLike) -> dict[str, Array]:
@@ -28,6 +32,8 @@ def read_arrays(path: PathLike) -> dict[str, Array]:
         raise InputError(f"cannot read {file}: {error.strerror}") from error
     try:
         return reader(file)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{file}: {error}; convert the tensor to another type") from error
     except Exception as error:  # Each library has its own errors for a damaged file.
         cause = "it is damaged, or holds Python objects" if "pickle" in str(error) else error
         raise InputError(f"{file} is not a valid {file.suffix} file of tensors: {cause}") from error
@@ -45,6 +51,10 @@ def read_inputs(specifications: Sequence[str]) -> dict[str, Array]:
             raise InputError(f"--input gives {twice[0] or 'a tensor with no name'} twice")
         inputs |= arrays
     return inputs
+
+
+def input_files(specifications: Sequence[str]) -> list[Path]:
+    return [Path(_split(specification)[1]) for specification in specifications]
 
 
 def fit_inputs(inputs: Mapping[str, Array], shapes: Mapping[str, Shape]) -> dict[str, Array]:
@@ -119,9 +129,14 @@ def _read_protobuf(path: Path) -> dict[str, Array]:
 
 
 def _read_safetensors(path: Path) -> dict[str, Array]:
-    from safetensors.numpy import load_file
+    from safetensors import deserialize  # Its loader for numpy knows no fp8.
 
-    return load_file(path)
+    arrays = {}
+    for name, tensor in deserialize(path.read_bytes()):
+        if (dtype := _SAFETENSORS_TYPES.get(tensor["dtype"])) is None:
+            raise UnsupportedError(f"the element type {tensor['dtype']} of {name} is not supported")
+        arrays[name] = np.frombuffer(tensor["data"], dtype.numpy).reshape(tensor["shape"])
+    return dict(sorted(arrays.items()))
 
 
 _READERS: dict[str, Callable[[Path], dict[str, Array]]] = {

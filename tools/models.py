@@ -35,6 +35,21 @@ def kind_of(path: Path, *, by_suffix: bool = True) -> Kind:
     return "vmfb" if start.startswith(b"PK") else "onnx" if start.startswith(b"\x08") else "text"
 
 
+def companions_of(path: Path) -> list[Path]:
+    """The other files that a model keeps its weights in."""
+    kind = kind_of(path)
+    if kind == "vmfb":
+        from dotfuse.runtime.archive import WEIGHTS_SUFFIX
+
+        return [path.with_suffix(WEIGHTS_SUFFIX)]
+    if kind == "onnx":
+        from dotfuse.dialects.onnx.model import Model
+        from dotfuse.dialects.onnx.tensors import external_locations
+
+        return [path.parent / name for name in external_locations(Model.open(path).proto)]
+    return []
+
+
 @dataclass
 class Sizes:
     """What pins the symbolic dimensions of an ONNX model."""

@@ -45,15 +45,24 @@ def as_argument(name: str, shape: Shape, value: Any) -> Array:
         shape.dtype.is_integer,
     ) or (not hasattr(value, "dtype") and given.is_integer and shape.dtype.is_float)
     if array.shape != shape.lens or not convertible:
-        raise InputError(
-            f"Incorrect shape {{{Shape.of(array).long_form()}}} for parameter: {name} "
-            f"should be: {shape.long_form()}"
-        )
+        raise mismatch("parameter", name, Shape.of(array), shape)
     with np.errstate(all="ignore"):
         converted = array.astype(shape.dtype.numpy, copy=False)
     if given is not shape.dtype and not _fits(array, converted, shape.dtype):
         raise InputError(f"parameter {name} is {shape.dtype}, which cannot hold the values given")
     return converted
+
+
+def mismatch(role: str, name: str, given: Shape, wanted: Shape) -> InputError:
+    """The error for a parameter or an output that has other lengths, or else another type."""
+    if given.lens == wanted.lens:
+        return InputError(
+            f"Incorrect element type {given.dtype} for {role}: {name} should be: {wanted.dtype}"
+        )
+    return InputError(
+        f"Incorrect shape {{{given.long_form()}}} for {role}: {name} "
+        f"should be: {wanted.long_form()}"
+    )
 
 
 def _fits(original: Array, converted: Array, dtype: DType) -> bool:

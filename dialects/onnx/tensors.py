@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
 from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.mapping import MappedFile
-from dotfuse.dialects.onnx.order import subgraphs
 
 
 def element_type(code: int) -> DType:
@@ -29,6 +28,17 @@ def element_type(code: int) -> DType:
 
 def type_code(dtype: DType) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy))
+
+
+def external_locations(message: Message) -> set[str]:
+    """The files that the tensors anywhere in a model, or in a part of one, keep their data in."""
+    if isinstance(message, onnx.TensorProto):
+        return {entry.value for entry in message.external_data if entry.key == "location"}
+    fields = (value for field, value in message.ListFields() if field.message_type)
+    parts = (
+        part for value in fields for part in ([value] if isinstance(value, Message) else value)
+    )
+    return set().union(*map(external_locations, parts))
 
 
 class StorageError(InputError):
@@ -58,14 +68,11 @@ class Tensors:
         except (ValueError, TypeError, OverflowError) as error:
             raise StorageError(f"tensor '{tensor.name}' is damaged: {error}") from error
 
-    def open_files(self, graph: onnx.GraphProto) -> None:
-        """Maps the initializers' external data now, after which it may be deleted or replaced."""
-        entries = (entry for tensor in graph.initializer for entry in tensor.external_data)
-        for location in {entry.value for entry in entries if entry.key == "location"}:
+    def open_files(self, model: onnx.ModelProto) -> None:
+        """Maps all external data now, after which its files may be deleted or replaced."""
+        for location in external_locations(model):
             with suppress(StorageError):  # It is raised again if an import needs the file.
                 self._map(location)
-        for inner in (inner for node in graph.node for inner in subgraphs(node)):
-            self.open_files(inner)
 
     def _dense(self, sparse: onnx.SparseTensorProto) -> Array:
         values, indices = self.array(sparse.values), self.array(sparse.indices)
@@ -137,5 +144,7 @@ def read_tensor_file(path: Path) -> tuple[str, Array]:
     try:
         tensor = onnx.load_tensor_from_string(path.read_bytes())
         return tensor.name, Tensors(path).array(tensor)
+    except UnsupportedError:
+        raise
     except (DecodeError, InputError) as error:
         raise InputError(f"{path} does not hold an ONNX tensor: {error}") from error

@@ -64,7 +64,7 @@ def test_inputs_may_have_any_layout(executable, form):
         (lambda inputs: {"x": inputs["x"]}, "Parameter not found: ids"),
         (lambda inputs: {**inputs, "z": 1}, "no parameter named z"),
         (lambda inputs: list(inputs.values()), "as a dict by name"),
-        (lambda inputs: {**inputs, "ids": np.ones(3, np.float32)}, "Incorrect shape"),
+        (lambda inputs: {**inputs, "ids": np.ones(3, np.float32)}, "Incorrect element type"),
         (lambda inputs: {**inputs, "ids": [0, 5, 0]}, "ids holds 5, .* 5 entries"),
         (lambda inputs: {**inputs, "ids": [0, -6, 0]}, "ids holds -6"),
     ],
@@ -77,7 +77,9 @@ def test_bad_inputs_are_refused(executable, change, message):
 def test_a_device_array_of_another_type_is_refused(executable):
     inputs = layer_inputs()
     inputs["x"] = executable.to_device(inputs["x"].astype(np.float16))
-    with pytest.raises(InputError, match=r"Incorrect shape \{half_type.* for parameter: x"):
+    with pytest.raises(
+        InputError, match=r"Incorrect element type f16 for parameter: x should be: f32"
+    ):
         executable.run(inputs)
 
 

@@ -104,7 +104,10 @@ def refuses(dotfuse, vmfb):
             "ids i64[2,3], the 'bias'=é f32[4]; or ids i64[2,5]",
         ),
         ("run model.vmfb --input idz=far.npy", "There is no parameter named idz"),
-        ("run model.vmfb --input ids=floats.npy", "Incorrect shape {float_type, {2, 3}"),
+        (
+            "run model.vmfb --input ids=floats.npy",
+            "element type f32 for parameter: ids should be: i64",
+        ),
         ("run model.vmfb --input ids=far.npy", "ids"),
         ("run model.vmfb --input far.npy", f"write --input NAME=FILE, with one of: ids, {BIAS}"),
         ("run model.vmfb --input ids=far.npy --input ids=far.npy", "--input gives ids twice"),
@@ -129,6 +132,29 @@ def refuses(dotfuse, vmfb):
     ids=lambda value: value[:60],
 )
 def test_bad_input_exits_with_2(refuses, line, message):
+    refuses(line, message)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("compile apart.onnx --batch 1 --dim length=1 -o apart.irpa", "the weights of apart.onnx"),
+        ("compile apart.onnx --batch 1 --dim length=1 --cpu", "apart.irpa is the weights of"),
+        ("read apart.onnx --batch 1 --dim length=1 -o link", "link is the weights of apart.onnx"),
+        ("report apart.onnx -o ./apart.irpa", "the weights of apart.onnx"),
+        ("run layers.dfir --input x=inputs.npz -o inputs.npz", "inputs.npz is read by --input"),
+        ("compile layers.dfir --int8 --calibration . -o inputs.npz", "is read by --calibration"),
+        ("compile layers.dfir --tuning kept.vmfb -o kept.vmfb", "is read by --tuning"),
+        ("verify layers.dfir --input inputs.npz --reproducer .", "inputs.npz is read by --input"),
+    ],
+)
+def test_no_output_replaces_an_input(refuses, line, message):
+    apart = {"save_as_external_data": True, "location": "apart.irpa", "size_threshold": 0}
+    onnx.save(embedding_model(), "apart.onnx", **apart)
+    Path("link").symlink_to("apart.irpa")
+    np.savez("inputs.npz", x=np.ones((4, 8), np.float32))
+    Path("01-imported.dfir").write_text(Path("layers.dfir").read_text())
+    Path(".dotfuse-dump").write_text("01-imported.dfir\n")
     refuses(line, message)
 
 

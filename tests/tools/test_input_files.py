@@ -8,6 +8,9 @@ import onnx
 import pytest
 from safetensors.numpy import save_file
 
+import dotfuse as df
+from dotfuse.tools.arrays import read_arrays
+from tests.ir.test_text import TENSOR_TYPES
 from tests.tools.support import BIAS, embed
 
 IDS, VALUES = np.array([[1, 9, 3], [0, 2, 2]]), np.float32([0.5, -1, 0, 2])
@@ -60,6 +63,23 @@ def test_files_that_name_their_tensors(dotfuse):
     save_file({BIAS: VALUES.astype(ml_dtypes.bfloat16)}, "1.safetensors")
     got = result(dotfuse, "My Model (1).ONNX", "--input", "0.pb", "--input", "1.safetensors")
     np.testing.assert_allclose(got, embed(IDS, VALUES), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [x for x in TENSOR_TYPES if x.value[1:] != "4"], ids=str)
+def test_safetensors_of_every_type(dtype, tmp_path):
+    arrays = {str(lens): df.generate_argument(df.Shape(dtype, lens)) for lens in [(2, 3), (), (0,)]}
+    save_file(arrays, tmp_path / "x.safetensors")
+    for name, array in read_arrays(tmp_path / "x.safetensors").items():
+        np.testing.assert_array_equal(array, arrays.pop(name), strict=True)
+    assert not arrays
+
+
+def test_a_valid_file_of_a_type_that_dotfuse_lacks_is_not_called_invalid(dotfuse):
+    save_file({"x": VALUES.astype(np.complex64)}, "x.safetensors")
+    save_pb("x.pb", VALUES.astype(np.complex64))
+    for name in ("x.safetensors", "x.pb"):
+        said = dotfuse("run layers.dfir --input", name, code=2).err
+        assert f"error: {name}: the element type " in said and "is not supported" in said
 
 
 @pytest.mark.parametrize("name", ["PROGRAM.DFIR", "program.txt"])

@@ -13,6 +13,7 @@ def run(options: Namespace, console: Console) -> None:
     output = options.output or Path(f"{options.model.stem}.vmfb")
     programs = request.programs
     request.check_output(output)
+    request.keep_inputs([output.with_suffix(WEIGHTS_SUFFIX)])
     target = request.target
     executable = request.compile([request.quantized(p) for p in programs], options.dump)
     executable.save(output)

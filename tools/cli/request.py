@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,10 +18,10 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
-from dotfuse.tools.arrays import TENSOR_SUFFIXES, fit_inputs, read_arrays, read_inputs
+from dotfuse.tools.arrays import TENSOR_SUFFIXES, fit_inputs, input_files, read_arrays, read_inputs
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cuts import trim
-from dotfuse.tools.models import Sizes, kind_of, open_model
+from dotfuse.tools.models import Sizes, companions_of, kind_of, open_model
 
 if TYPE_CHECKING:  # Running a .vmfb must not need the compiler.
     from dotfuse.pipelines.quantization import Precision
@@ -31,6 +31,7 @@ if TYPE_CHECKING:  # Running a .vmfb must not need the compiler.
 _PRECISION_FLAGS = ("fp16", "bf16", "int8", "fp8", "int4_weights")
 _PRECISION_OPTIONS = ("calibration", "percentile", "block_size", "keep_float", "max_error")
 _MODEL_FLAGS = ("dim", "batch", "trim", "apply_pass", "arch", "portable", "tuning")
+_FILE_FLAGS = ("tuning", "compiled", "against")
 
 
 class Request:
@@ -171,8 +172,26 @@ class Request:
         if path.is_dir() or not path.parent.is_dir():
             problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
             raise InputError(f"cannot write {path}: {problem}")
-        if path.exists() and path.samefile(self.options.model):
-            raise InputError(f"{path} is the model itself; write to another file")
+        self.keep_inputs([path])
+
+    def keep_inputs(self, outputs: Iterable[Path]) -> None:
+        """Refuses to write or remove a file that the command reads, under any of its names."""
+        for output in filter(Path.is_file, outputs):
+            for source, role in self._sources():
+                if source.exists() and output.samefile(source):
+                    raise InputError(f"{output} is {role}; write somewhere else")
+
+    def _sources(self) -> Iterator[tuple[Path, str]]:
+        options = self.options
+        yield options.model, "the model itself"
+        yield from (
+            (path, f"the weights of {options.model}") for path in companions_of(options.model)
+        )
+        yield from ((path, "read by --input") for path in input_files(options.input))
+        yield from ((path, "read by --calibration") for path in _sample_files(options.calibration))
+        for flag in _FILE_FLAGS:
+            if path := getattr(options, flag, None):
+                yield Path(path), f"read by --{flag}"
 
     def _open(self, input_shapes: Mapping[str, Sequence[int]]) -> list[Program]:
         options, passes = self.options, _passes(self.options.apply_pass)

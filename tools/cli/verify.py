@@ -24,6 +24,7 @@ def run(options: Namespace, console: Console) -> int:
     if options.input and len(programs) > 1:
         programs = [request.choose(programs)]
     if options.reproducer:
+        request.keep_inputs(options.reproducer / name for name in Reproducer.FILES)
         make_directory(options.reproducer)
     texts, records = [], []
     for program in programs:

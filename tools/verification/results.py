@@ -53,21 +53,23 @@ class Check:
 class Reproducer:
     """A small program, and inputs on which it fails alone."""
 
+    FILES = ("program.dfir", "program.dfp", "inputs.npz")
+
     program: Program
     inputs: dict[str, Array]
 
     def save(self, directory: PathLike) -> tuple[Path, Path]:
         """Writes the program, as text unless its weights are large, and the inputs."""
-        folder = make_directory(directory)
+        text, saved, inputs = map(make_directory(directory).joinpath, self.FILES)
         literals = (found.literal for module in self.program.modules for found in module)
         if sum(value.nbytes for value in literals if value is not None) > _LARGEST_AS_TEXT:
-            model = folder / "program.dfp"
+            model = saved
             self.program.save(model)
         else:
-            model = folder / "program.dfir"
+            model = text
             write_atomically(model, format_program(self.program, full=True, origins=True) + "\n")
-        write_arrays(folder / "inputs.npz", self.inputs)
-        return model, folder / "inputs.npz"
+        write_arrays(inputs, self.inputs)
+        return model, inputs
 
 
 @dataclass(frozen=True)
