@@ -4,6 +4,7 @@ Each name is imported when first used, so `import dotfuse` loads neither numpy, 
 """
 
 import importlib
+import os
 import typing
 
 if typing.TYPE_CHECKING:
@@ -49,6 +50,11 @@ if typing.TYPE_CHECKING:
     from dotfuse.tools.verification.verify import verify as verify
 
 __version__ = "0.1.0"
+
+# In a checkout, this folder links to the five beside it. Where git makes no symbolic links, as on
+# Windows by default, each link is a text file, and the folders are found where they really are.
+if os.path.isfile(os.path.join(__path__[0], "dialects")):  # noqa: PTH113, PTH118
+    __path__.append(os.path.dirname(__path__[0]))  # noqa: PTH120
 
 _LAZY = {
     "Builder": "dialects.builder",

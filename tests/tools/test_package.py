@@ -54,13 +54,21 @@ def test_type_checkers_see_the_names_that_are_loaded_lazily():
     assert all(callable(getattr(df, name)) for name in df.__all__)
 
 
-def test_the_wheel_holds_the_real_folders_under_one_name(tmp_path):
-    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
-    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as archive:
-        held = {name for name in archive.namelist() if ".dist-info/" not in name}
+def wheel_of(project, folder):
+    """The names in the project's wheel."""
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=project)
+    with zipfile.ZipFile(*folder.glob("*.whl")) as archive:
+        return {name for name in archive.namelist() if ".dist-info/" not in name}
+
+
+def packaged_sources():
     sources = [path.relative_to(ROOT) for name in FOLDERS for path in (ROOT / name).rglob("*.*")]
     sources += [path.relative_to(ROOT / "dotfuse") for path in ROOT.glob("dotfuse/*.*")]
-    assert held == {f"dotfuse/{path.as_posix()}" for path in sources if path.suffix != ".pyc"}
+    return {f"dotfuse/{path.as_posix()}" for path in sources if path.suffix != ".pyc"}
+
+
+def test_the_wheel_holds_the_real_folders_under_one_name(tmp_path):
+    assert wheel_of(ROOT, tmp_path) == packaged_sources()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a child with its parent")
@@ -103,13 +111,31 @@ def checkout(tmp_path_factory):
     return folder
 
 
-def environment(folder, requirement, dependencies):
+@pytest.fixture(scope="module")
+def clone_without_links(checkout, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clone")
+    run("git", "clone", "--config", "core.symlinks=false", checkout, folder)
+    assert (folder / "dotfuse" / "dialects").is_file()
+    return folder
+
+
+def test_a_clone_without_links_imports_and_builds(clone_without_links, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(clone_without_links))  # As an editable install adds it.
+    imports = "; ".join(f"import dotfuse.{name} as x; print(x.__file__)" for name in FOLDERS)
+    found = run(sys.executable, "-c", imports, cwd=tmp_path).splitlines()
+    assert found == [str(clone_without_links / name / "__init__.py") for name in FOLDERS]
+    assert wheel_of(clone_without_links, tmp_path) == packaged_sources()
+
+
+def environment(folder, requirement, dependencies, *flags):
     """A new environment with dotfuse, and links to just these of the packages installed here."""
     venv.create(folder, symlinks=True)
     python = folder / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
+    run(
+        sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *flags, requirement
+    )
     [site] = folder.glob("lib/*/site-packages")
-    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"dotfuse"}
+    assert all("dotfuse" in path.name for path in site.iterdir())
     for name in dependencies:
         installed = distribution(name)
         for file in (file for file in installed.files if file.parts[0] != ".."):
@@ -135,6 +161,15 @@ def test_a_wheel_and_a_git_url_install_and_work_outside_the_checkout(checkout, v
     outputs = [run(each / "dotfuse", "run", "model.vmfb", cwd=tmp_path) for each in (bare, full)]
     assert outputs[0] == outputs[1] and outputs[0].startswith("y f32[1,2,4]")
     run(bare / "dotfuse", "compile", *model, cwd=tmp_path, code=3)
+
+
+@pytest.mark.slow
+def test_an_editable_install_of_a_clone_without_links(clone_without_links, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    needed = ("numpy", "ml_dtypes", "iree-base-runtime", "iree-base-compiler", "platformdirs")
+    scripts = environment(tmp_path / "editable", clone_without_links, needed, "--editable")
+    (tmp_path / "layers.dfir").write_text(LAYERS)
+    assert "PASSED" in run(scripts / "dotfuse", "verify", "layers.dfir", "--cpu", cwd=tmp_path)
 
 
 @pytest.mark.slow
