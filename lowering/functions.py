@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from functools import cache
+from itertools import pairwise
 
 from iree.compiler.dialects import math as math_ops
 
@@ -35,9 +36,18 @@ def exp(x: Number) -> Number:
     return _scale(rest.polynomial([1 / math.factorial(n) for n in range(14)]), whole.to_integer(64))
 
 
+def expm1(x: Number) -> Number:
+    series = x.polynomial([1 / math.factorial(n + 1) for n in range(_terms(x, 8, 15))])
+    return (exp(x) - 1).where(abs(x) < 0.5, x * series)
+
+
 def log(x: Number) -> Number:
     exponent, rest = _split_logarithm(x)
     return _logarithm_edges(x, exponent * _LN2 + rest)
+
+
+def log1p(x: Number) -> Number:
+    return log(1 + x).where((x > -0.3) & (x < 0.4), _log_of_ratio(x / (2 + x)))
 
 
 def log2(x: Number) -> Number:
@@ -89,7 +99,7 @@ def acosh(x: Number) -> Number:
 
 def atanh(x: Number) -> Number:
     size = abs(x)
-    return (_log1p(2 * size / (1 - size)) * 0.5).with_sign_of(x).where(size > 1, math.nan)
+    return (log1p(2 * size / (1 - size)) * 0.5).with_sign_of(x).where(size > 1, math.nan)
 
 
 def atan(x: Number) -> Number:
@@ -214,14 +224,10 @@ def _logarithm_edges(x: Number, result: Number) -> Number:
     return result.where(x.equals(0), -math.inf).where(~(x < math.inf), x).where(x < 0, math.nan)
 
 
-def _log1p(x: Number) -> Number:
-    return log(1 + x).where(x < 0.4, _log_of_ratio(x / (2 + x)))
-
-
 def _log_of_about_twice(x: Number, excess: Number) -> Number:
     """log(1 + excess), where 1 + excess nears 2x as x grows, and overflows on the way."""
     large = x > 2.0**28
-    return _log1p(excess.where(large, x - 1)) + x.like(0).where(large, _LN2)
+    return log1p(excess.where(large, x - 1)) + x.like(0).where(large, _LN2)
 
 
 @cache
@@ -239,32 +245,46 @@ def _two_over_pi(bits: int) -> int:
 def _quarter_turns(x: Number) -> tuple[Number, Number]:
     """q and r, where x is q pi/2 + r and |r| is at most pi/4, however large x is.
 
-    Of the bits of 2/pi, those that are high for the exponent of x only add whole turns. The two
-    words after them, times the significand, give the angle as a fraction of a turn.
+    Of the bits of 2/pi, those that are high for the exponent of x only add whole turns. The three
+    words after them, times the significand, give the angle as a fraction of a turn. Near a
+    multiple of pi/2 the whole of the first word cancels.
     """
     width, places = x.width, _fraction_bits(x)
     significand, exponent = _unpack(x)
     position = (exponent + (width - 2)).maximum(0).unsigned
     index, offset = position / width, position & width - 1
-    count = (_bias(x) - places + width) // width + 3
+    count = (_bias(x) - places + width) // width + 4
     digits = _two_over_pi(width * (count - 1))
     table = [digits >> width * (count - 1 - i) for i in range(count)]
 
     def word(ahead: int) -> Number:
         found = position.like(table[ahead])
-        for i in range(1, count - 2):
+        for i in range(1, count - 3):
             found = found.where(index.equals(i), table[i + ahead])
         return found
 
-    words = [word(ahead) for ahead in range(3)]
-    high, low = (words[i] << offset | words[i + 1] >> 1 >> width - 1 - offset for i in (0, 1))
-    carry = significand.to_float(x.element) * low.to_float(x.element) * 2.0**-width
-    turn = significand * high + carry.to_integer(width)
-    turn = turn.where(x < 0, -turn)
+    words = pairwise(map(word, range(4)))
+    high, middle, low = (a << offset | b >> 1 >> width - 1 - offset for a, b in words)
+    below = significand * middle  # Read as signed, it borrows from the word above.
+    turn = significand * high + _high_word(significand, middle) + (below.unsigned >> width - 1)
     quarters = (turn + (1 << width - 3)) >> width - 2
-    rest = (turn - (quarters << width - 2)).to_float(x.element) * (math.pi * 2.0 ** (1 - width))
+    rest = significand.to_float(x.element) * low.to_float(x.element)
+    for part in (below, turn - (quarters << width - 2)):
+        rest = rest * 2.0**-width + part.to_float(x.element)
+    rest = rest * (math.pi * 2.0 ** (1 - width))
     small = abs(x) < 0.75
-    return quarters.where(small, 0), rest.where(small, x).where(~(abs(x) < math.inf), math.nan)
+    rest = rest.where(x < 0, -rest).where(small, x).where(~(abs(x) < math.inf), math.nan)
+    return quarters.where(x < 0, -quarters).where(small, 0), rest
+
+
+def _high_word(a: Number, b: Number) -> Number:
+    """The upper half of the full product of two unsigned integers."""
+    half = a.width // 2
+    mask = (1 << half) - 1
+    (a1, a0), (b1, b0) = ((n.unsigned >> half, n.unsigned & mask) for n in (a, b))
+    first = a1 * b0 + (a0 * b0 >> half)
+    second = a0 * b1 + (first & mask)
+    return a1 * b1 + (first >> half) + (second >> half)
 
 
 def _sine(quarters: Number, rest: Number) -> Number:

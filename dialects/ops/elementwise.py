@@ -118,6 +118,8 @@ TABLE: dict[str, Row] = {
     "shift_left": Row(2, np.left_shift, Kind.INTEGER),  # By the width or more, all bits leave.
     "shift_right": Row(2, np.right_shift, Kind.INTEGER),
     "exp": _transcendental(np.exp, Trait.CONTINUOUS | Trait.GROWS),
+    "expm1": _transcendental(np.expm1, Trait.CONTINUOUS),
+    "log1p": _transcendental(np.log1p),
     "log": _of_positives(np.log),
     "log2": _of_positives(np.log2),
     "sqrt": _of_positives(np.sqrt),

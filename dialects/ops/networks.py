@@ -100,9 +100,7 @@ class Elu(Composite, name="elu"):
 
     def expand(self, build: Builder, x: Instruction) -> Instruction:
         wide = _as_float(build, x)
-        below = build.elementwise(
-            "mul", build.elementwise("sub", build("exp", wide), 1), self.alpha
-        )
+        below = build.elementwise("mul", build("expm1", wide), self.alpha)
         chosen = build("where", build.elementwise("less", wide, 0), below, wide)
         return build.convert(chosen, x.shape.dtype)
 

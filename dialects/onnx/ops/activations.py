@@ -1,4 +1,4 @@
-"""Activation functions. Those that are not here come from ONNX's own function bodies."""
+"""Activation functions."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import partial
 
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.onnx.node import Node, Tensor, one_of, supported
-from dotfuse.dialects.onnx.ops.arithmetic import log1p, log_sum_exp
+from dotfuse.dialects.onnx.ops.arithmetic import log_sum_exp
 from dotfuse.dialects.onnx.registry import converter
 
 
@@ -29,7 +29,7 @@ def selu(node: Node, x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.0
 
 @converter("Celu", widen=True)
 def celu(node: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    below = node.mul(node.sub(node("exp", node.div(x, alpha)), 1), alpha)
+    below = node.mul(node("expm1", node.div(x, alpha)), alpha)
     return node.where(node.less(x, 0), below, x)
 
 
@@ -52,7 +52,7 @@ def hard_swish(node: Node, x: Tensor) -> Tensor:
 @converter("Softplus", widen=True)
 def softplus(node: Node, x: Tensor) -> Tensor:
     """In a form that neither overflows for large x nor vanishes for very negative x."""
-    return node.add(node("relu", x), log1p(node, node("exp", node("neg", node("abs", x)))))
+    return node.add(node("relu", x), node("log1p", node("exp", node("neg", node("abs", x)))))
 
 
 @converter("Mish", widen=True)

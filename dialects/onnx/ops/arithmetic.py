@@ -13,8 +13,8 @@ from dotfuse.dialects.onnx.tensors import element_type
 from dotfuse.dialects.ops.reductions import Reduce
 
 _SAME_NAME = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Neg Not Relu Sigmoid "
-    "Sign Sin Sinh Sqrt Tan Tanh"
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log1p Neg Not "
+    "Relu Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
 )
 _UNARY = {
     **{name: name.lower() for name in _SAME_NAME.split()},
@@ -93,35 +93,13 @@ def power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
     return node.convert(raised, dtype)
 
 
-@converter("Expm1", widen=True)
-def expm1(node: Node, x: Tensor) -> Tensor:
-    """Near 0, where exp(x) - 1 cancels, it sums the series."""
-    series: Tensor | float = 1.0
-    for order in range(16 if x.shape.dtype is DType.F64 else 9, 1, -1):
-        series = node.add(node.mul(x, 1 / order, series), 1)
-    small = node.less(node("abs", x), 0.5)
-    return node.where(small, node.mul(x, series), node.sub(node("exp", x), 1))
-
-
-@converter("Log1p", widen=True)
-def log1p(node: Node, x: Tensor) -> Tensor:
-    """Near 0, where 1 + x loses digits, it sums the series of 2 atanh(x / (2 + x))."""
-    ratio = node.div(x, node.add(x, 2))
-    square = node.mul(ratio, ratio)
-    series: Tensor | float = 0.0
-    for order in range(35 if x.shape.dtype is DType.F64 else 15, 0, -2):
-        series = node.add(node.mul(square, series), 1 / order)
-    near = node.mul(x, node.div(node.mul(series, 2), node.add(x, 2)))
-    return node.where(node.less(node("abs", x), 0.5), near, node("log", node.add(x, 1)))
-
-
 def log_sum_exp(node: Node, x: Tensor, axes: Ints) -> Tensor:
     """Sums the terms other than the largest apart from it, so that small ones are not lost."""
     top = node.reduce("max", x, axes)
     is_top = node.equal(x, top)
     others = node.reduce("sum", node.where(is_top, 0, node("exp", node.sub(x, top))), axes)
     ties = node.sub(node.reduce("sum", node.convert(is_top, x.shape.dtype), axes), 1)
-    return node.add(top, log1p(node, node.add(others, ties)))
+    return node.add(top, node("log1p", node.add(others, ties)))
 
 
 @converter("Log")
