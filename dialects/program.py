@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,11 +28,24 @@ from dotfuse.dialects.text.parser import parse_module
 PassObserver: TypeAlias = Callable[[Pass, "Program"], None]
 
 
+@dataclass(frozen=True)
+class Source:
+    """The ONNX model that a program was imported from, so that another runtime can judge it."""
+
+    model: Any
+    """Its path, or the ModelProto if it has no file."""
+    data_folder: Path | None
+    """Where its external data is, if that is not beside its file."""
+    constants: Mapping[str, Array]
+    """The inputs that the import turned into constants."""
+
+
 class Program:
     def __init__(self, main: Module | None = None) -> None:
         self._main = Module("main") if main is None else main
         self._compiled = False
         self.context: Any = None
+        self.source: Source | None = None
 
     def get_main_module(self) -> Module:
         return self._main
@@ -86,7 +101,7 @@ class Program:
         for module in self.modules:
             for instruction in module:
                 instruction.op.finalize(self.context)
-        self._compiled = True
+        self._compiled, self.source = True, None
 
     def is_compiled(self) -> bool:
         return self._compiled
@@ -121,6 +136,7 @@ class Program:
         self.check_valid()
         copied = Program(self._main.copy())
         copied._compiled, copied.context = self._compiled, copy.deepcopy(self.context)
+        copied.source = self.source
         return copied
 
     __copy__ = copy

@@ -39,7 +39,7 @@ def read_arrays(path: PathLike) -> dict[str, Array]:
         raise InputError(f"{file} is not a valid {file.suffix} file of tensors: {cause}") from error
 
 
-def read_inputs(specifications: Sequence[str]) -> dict[str, Array]:
+def read_inputs(specifications: Sequence[str], flag: str = "--input") -> dict[str, Array]:
     """Reads each `NAME=FILE`, and each `FILE` whose tensors are named as the inputs are."""
     inputs: dict[str, Array] = {}
     for specification in specifications:
@@ -48,7 +48,7 @@ def read_inputs(specifications: Sequence[str]) -> dict[str, Array]:
         if name is not None:
             arrays = {name: _choose(arrays, name, path)}
         if twice := sorted(arrays.keys() & inputs.keys()):
-            raise InputError(f"--input gives {twice[0] or 'a tensor with no name'} twice")
+            raise InputError(f"{flag} gives {twice[0] or 'a tensor with no name'} twice")
         inputs |= arrays
     return inputs
 

@@ -22,7 +22,7 @@ from dotfuse.dialects.onnx.interface import pin_inputs
 from dotfuse.dialects.onnx.model import Model, ModelSource
 from dotfuse.dialects.onnx.node import Bounded, Node, Value
 from dotfuse.dialects.onnx.submodules import remove_unused
-from dotfuse.dialects.program import Program
+from dotfuse.dialects.program import Program, Source
 
 
 def parse_onnx(
@@ -70,12 +70,13 @@ def _translate(
 ) -> Program:
     graph, main, shared = model.proto.graph, Module("main"), Import(model)
     scope = Scope(shared, main, opsets_of(model.proto.opset_import))
+    constants = {}
     fixed = {name: np.shape(value) for name, value in input_values.items()}
     for name, shape in pin_inputs(graph, dims, {**input_shapes, **fixed}).items():
         build = Node(main, shared.constants, [name])
         if name in input_values:
-            value = as_argument(name, shape, input_values[name])
-            scope.values[name] = build.literal(value.copy())
+            constants[name] = as_argument(name, shape, input_values[name]).copy()
+            scope.values[name] = build.literal(constants[name])
         else:
             scope.values[name] = parameter = build(Parameter(name, shape))
             shared.constants.graph_inputs[parameter] = name
@@ -86,7 +87,10 @@ def _translate(
         raise _summary(refusals) from refusals[0].error
     _add_return(main, [info.name for info in graph.output], results)
     remove_unused(main)
-    return Program(main)
+    program, folder = Program(main), model.tensors.folder
+    is_beside = model.file is not None and folder == model.file.parent
+    program.source = Source(model.file or model.proto, None if is_beside else folder, constants)
+    return program
 
 
 def _add_return(main: Module, names: Sequence[str], results: Sequence[Value]) -> None:

@@ -23,6 +23,7 @@ class Model:
     proto: onnx.ModelProto
     label: str
     tensors: Tensors
+    file: Path | None = None
 
     def __post_init__(self) -> None:
         if not self.proto.graph.output or not self.proto.opset_import:
@@ -45,7 +46,7 @@ class Model:
             content = path.read_bytes()
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
-        return Model(_decode(content, str(path)), str(path), Tensors(path, folder))
+        return Model(_decode(content, str(path)), str(path), Tensors(path, folder), path.absolute())
 
 
 def _decode(content: bytes, label: str) -> onnx.ModelProto:

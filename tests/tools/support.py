@@ -58,6 +58,29 @@ class Target:
         return [*self.faults, *real, *self.late_faults]
 
 
+@dataclass
+class Results:
+    """A pass that puts other results in place of the program's."""
+
+    make: object
+    name: str = "results"
+
+    def apply(self, module):
+        if module.name == "main":
+            results = module.results
+            module.add_return(self.make(df.Builder(module, module.after(*results)), *results))
+
+
+def giving(make):
+    return Target((Results(make),), fuses=False)
+
+
+def verify_outputs(program, inputs, *outputs, **options):
+    """Verifies a target that gives these outputs, whatever it is asked to compute."""
+    target = giving(lambda build, *_: [build.literal(np.asarray(x)) for x in outputs])
+    return df.verify(program, target, inputs, **options)
+
+
 def embedding_model():
     """ids[batch, length] -> gather -> MatMul -> Relu, with names as awkward as people's."""
     model = onnx.parser.parse_model("""

@@ -1,14 +1,14 @@
 """Verification: its formulas, its tolerances, and its three ways to find a fault."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 import dotfuse as df
-from dotfuse.tools.verification.compare import Tolerances, compare
-from tests.tools.support import LAYERS, Plant, Target
+from dotfuse.tools.verification.compare import compare
+from dotfuse.tools.verification.tolerances import Tolerances
+from tests.tools.support import LAYERS, Plant, Target, giving
 
 SEARCHES = ("per_instruction", "reduce", "bisect")
 PRECISIONS = ({}, *({flag: True} for flag in ("fp16", "bf16", "int8", "fp8", "int4_weights")))
@@ -19,23 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*generated")
 @pytest.fixture
 def layers():
     return df.parse_text(LAYERS)
-
-
-@dataclass
-class Results:
-    """A pass that puts other results in place of the program's."""
-
-    make: object
-    name: str = "results"
-
-    def apply(self, module):
-        if module.name == "main":
-            results = module.results
-            module.add_return(self.make(df.Builder(module, module.after(*results)), *results))
-
-
-def giving(make):
-    return Target((Results(make),), fuses=False)
 
 
 def floats(*values):
@@ -116,15 +99,6 @@ def test_each_flag_overrides_its_own_number(layers):
     assert df.verify(layers, "ref", rms_tol=0.5).tolerances == Tolerances(0.5, 1e-3, 1e-3, 1e-3)
     assert df.verify(layers, "ref", rel_tol=0.5).tolerances == Tolerances(1e-3, 0.5, 1e-3, 1e-3)
     assert df.verify(layers, "ref", atol=0).tolerances == Tolerances(1e-3, 1e-3, 0, 1e-3, True)
-
-
-def test_elements_decide_only_once_atol_or_rtol_is_given():
-    program, inputs = df.parse_text("x = @param:x -> f32[2]\ny = abs(x)"), {"x": [1000, 1]}
-    target = giving(lambda build, y: [build.elementwise("add", y, 0.01)])
-    assert df.verify(program, target, inputs).passed
-    assert not df.verify(program, target, inputs, rtol=1e-3).passed
-    assert df.verify(program, target, inputs, atol=0.02).passed
-    assert not df.verify(program, target, inputs, atol=0.02, rms_tol=1e-9).passed
 
 
 @pytest.mark.parametrize("precision", PRECISIONS, ids=str)

@@ -121,10 +121,12 @@ def _verify(parser: _Parser) -> None:
         name = f"--{mode.replace('_', '-')}"
         one(short, name, dest="mode", action="store_const", const=mode, help=summary)
     one("-c", "--compiled", "--compiled-model", metavar="FILE", type=_path, help="check this .vmfb")
+    flag("--against", metavar="[NAME=]FILE", action="append", default=[],
+         help="compare with these saved outputs, or with `onnxruntime`, and not with the reference")
     flag("--rms-tol", metavar="X", type=_amount, help="the limit of the rms error")
     flag("--rel-tol", metavar="X", type=_amount, help="the limit of the relative error")
     for name in ("--atol", "--rtol"):
-        flag(name, metavar="X", type=_amount, help="also compare each element")
+        flag(name, metavar="X", type=_amount, help="each element's bound: atol + rtol * |want|")
     flag("--ref-use-double", action="store_true", help="run the reference in f64")
     flag("--reproducer", metavar="DIR", type=_path, help="where a search puts it; implies -b")
 

@@ -8,7 +8,6 @@ from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cli.request import Request
 from dotfuse.tools.report.measure import measure
-from dotfuse.tools.verification.compare import default_tolerances
 
 
 def run(options: Namespace, console: Console) -> None:
@@ -24,7 +23,7 @@ def run(options: Namespace, console: Console) -> None:
         request.target,
         bind_arguments(shapes, inputs),
         build=lambda chosen: request.compile([chosen]),
-        tolerances=default_tolerances(program, request.precision(program)),
+        precision=request.precision(program),
         seconds=options.seconds,
         progress=console.phase,
     )

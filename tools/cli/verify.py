@@ -5,12 +5,15 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
+from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import make_directory
 from dotfuse.runtime.executable import load
+from dotfuse.tools.arrays import read_inputs
 from dotfuse.tools.cli import FAILED_VERIFICATION
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cli.request import Request
 from dotfuse.tools.verification.checker import matching_patterns
+from dotfuse.tools.verification.judges import ONNXRUNTIME, Against
 from dotfuse.tools.verification.results import Reproducer
 from dotfuse.tools.verification.verify import verify
 
@@ -23,6 +26,9 @@ def run(options: Namespace, console: Console) -> int:
     programs = request.programs_like(compiled) if compiled else request.programs
     if options.input and len(programs) > 1:
         programs = [request.choose(programs)]
+    against = _against(options.against)
+    if against not in (None, ONNXRUNTIME) and len(programs) > 1:
+        raise InputError("saved outputs are of one size; choose it with --input or --dim")
     if options.reproducer:
         request.keep_inputs(options.reproducer / name for name in Reproducer.FILES)
         make_directory(options.reproducer)
@@ -35,6 +41,7 @@ def run(options: Namespace, console: Console) -> int:
             mode=options.mode or ("bisect" if options.reproducer else "whole"),
             precision=request.precision(program),
             compiled=compiled,
+            against=against,
             ref_use_double=options.ref_use_double,
             seed=options.seed,
             cache=not options.no_cache,
@@ -55,6 +62,14 @@ def run(options: Namespace, console: Console) -> int:
     several = {"passed": passed, "specializations": records}
     console.result("\n".join(texts), records[0] if len(programs) == 1 else several)
     return 0 if passed else FAILED_VERIFICATION
+
+
+def _against(specifications: list[str]) -> Against | None:
+    if ONNXRUNTIME in specifications and len(specifications) > 1:
+        raise InputError("--against takes either onnxruntime or files of saved outputs")
+    if ONNXRUNTIME in specifications:
+        return ONNXRUNTIME
+    return read_inputs(specifications, "--against") if specifications else None
 
 
 def _save(reproducer: Reproducer, options: Namespace, flags: list[str]) -> str:

@@ -12,12 +12,14 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.protocols import Target
 from dotfuse.dialects.program import Program
 from dotfuse.pipelines.compiler import lower
+from dotfuse.pipelines.quantization import Precision
 from dotfuse.runtime import devices
 from dotfuse.runtime.executable import Executable
 from dotfuse.tools.cuts import Cut, body
 from dotfuse.tools.profile import format_seconds, profile
 from dotfuse.tools.report.page import Report, describe
-from dotfuse.tools.verification.compare import Comparison, Tolerances, compare, without_masks
+from dotfuse.tools.verification.compare import Comparison, compare_results
+from dotfuse.tools.verification.tolerances import Tolerances, default_tolerances
 
 
 def measure(
@@ -28,7 +30,7 @@ def measure(
     inputs: Mapping[str, Array],
     *,
     build: Callable[[Program], Executable],
-    tolerances: Tolerances,
+    precision: Precision,
     seconds: float,
     progress: Callable[[str], None],
 ) -> Report:
@@ -47,9 +49,11 @@ def measure(
     measured = profile(executable, inputs, seconds)
     summary["Latency, data on the device"] = format_seconds(measured.latency.median)
     summary["Host to host"] = format_seconds(measured.host_to_host.median)
-    names = original.get_output_names()
-    results = zip(names, executable.run(inputs), original.eval(inputs), strict=True)
-    if outputs := [compare(*result, tolerances) for result in results]:
+    tolerances = default_tolerances(original, precision)
+    sides = executable.run(inputs), original.eval(inputs)
+    if outputs := compare_results(
+        original, inputs, *sides, tolerances, precision, lambda: quantized
+    ):
         summary["Relative error, worst output"] = describe(max(outputs, key=_badness))
     times = {timed.op.name: timed for timed in measured.ops}
     return replace(report, times=times, errors=_errors(lowered.program, inputs, build, tolerances))
@@ -67,9 +71,12 @@ def _errors(
     if not cut.results:
         return {}
     worst: dict[Instruction, Comparison] = {}
-    results = zip(build(cut.program).run(inputs), cut.program.eval(inputs), strict=True)
-    for found, (got, want) in zip(cut.results, results, strict=True):
-        compared = compare("", *without_masks(got, want), tolerances)
+    part = cut.program
+    sides = build(part).run(inputs), part.eval(inputs)
+    results = compare_results(
+        part, inputs, *sides, tolerances, Precision(), lambda: part, intermediate=True
+    )
+    for found, compared in zip(cut.results, results, strict=True):
         worst[found] = max(worst.get(found, compared), compared, key=_badness)
     return worst
 

@@ -1,9 +1,11 @@
-"""How far one result is from the expected one, and how far it may be."""
+"""How far one result is from the expected one."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,44 +13,27 @@ from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
 from dotfuse.pipelines.quantization import Precision
+from dotfuse.tools.verification.ties import Doubt, find_doubts
+from dotfuse.tools.verification.tolerances import (
+    FEW,
+    Tolerances,
+    bands,
+    below_16_bits,
+    element_bounds,
+)
 
-
-@dataclass(frozen=True)
-class Tolerances:
-    """`rms` and `relative` always decide; `atol` and `rtol` do if `elementwise` is set."""
-
-    rms: float
-    relative: float
-    atol: float
-    rtol: float
-    elementwise: bool = False
-
-
-_FULL = Tolerances(rms=1e-3, relative=1e-3, atol=1e-3, rtol=1e-3)
-_F16 = Tolerances(rms=8e-2, relative=2e-2, atol=4e-2, rtol=4e-2)
-_BF16 = Tolerances(rms=8e-2, relative=5e-2, atol=4e-2, rtol=4e-2)
-_QUANTIZED = Tolerances(rms=8e-2, relative=2e-1, atol=2e-1, rtol=2e-1)
-
-
-def default_tolerances(program: Program, precision: Precision) -> Tolerances:
-    """By the coarsest rounding in the program, or in the quantization that is to be applied."""
-    instructions = [instruction for module in program.modules for instruction in module]
-    types = {instruction.shape.dtype for instruction in instructions}
-    rounds_to_8_bits = any(dtype.is_float and dtype.size == 1 for dtype in types) or any(
-        instruction.name == "quantizelinear" for instruction in instructions
-    )
-    if precision.int8 or precision.fp8 or precision.int4_weights:
-        chosen = _QUANTIZED
-    elif precision.bf16 or DType.BF16 in types or rounds_to_8_bits:
-        chosen = _BF16
-    else:
-        chosen = _F16 if precision.fp16 or DType.F16 in types else _FULL
-    return chosen if precision.max_error is None else replace(chosen, relative=precision.max_error)
+_NO_FINITE_VALUE = (
+    "every value is NaN or infinite on both sides, so nothing was compared; "
+    "give real inputs with --input"
+)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """One output against the reference. The figures cover the elements finite on both sides."""
+    """One output against the reference.
+
+    The figures cover the elements that are finite on both sides, and that no near tie excuses.
+    """
 
     name: str
     shape: Shape
@@ -57,75 +42,181 @@ class Comparison:
     rms: float = math.nan
     relative_error: float = math.nan
     largest_difference: float = math.nan
+    excused: int = 0
+    """How many elements differ only by a near tie in the reference."""
 
     @property
     def passed(self) -> bool:
         return not self.problems
 
+    @property
+    def differs(self) -> bool:
+        """Whether it failed for what the target gave, and not for want of values to compare."""
+        return any(problem != _NO_FINITE_VALUE for problem in self.problems)
 
-def compare(name: str, got: Array, want: Array, tolerances: Tolerances) -> Comparison:
+
+def compare_results(
+    program: Program,
+    inputs: Mapping[str, Any],
+    got: Sequence[Array],
+    want: Sequence[Array],
+    tolerances: Tolerances,
+    precision: Precision,
+    quantized: Callable[[], Program],
+    *,
+    intermediate: bool = False,
+) -> list[Comparison]:
+    """Compares each of a program's results. `quantized` gives the program as the target had it.
+
+    To learn what rounding explains takes further runs of the reference, so they are made only if
+    a result fails without them.
+    """
+    sides = list(zip(program.get_output_names(), got, want, strict=True))
+    strict = [compare(*side, tolerances, intermediate=intermediate) for side in sides]
+    if not any(found.differs and not math.isnan(found.rms) for found in strict):
+        return strict
+    doubts = find_doubts(program, inputs, precision, tolerances)
+    coarse = quantized().eval(inputs) if below_16_bits(precision) else want
+    return [
+        compare(*side, tolerances, doubt, result, intermediate=intermediate)
+        for side, doubt, result in zip(sides, doubts, coarse, strict=True)
+    ]
+
+
+def compare(
+    name: str,
+    got: Array,
+    want: Array,
+    tolerances: Tolerances,
+    doubt: Doubt | None = None,
+    quantized: Array | None = None,
+    *,
+    intermediate: bool = False,
+) -> Comparison:
+    """`quantized` is the reference's result with the target's quantization.
+
+    An `intermediate` value may have no finite element, as a mask may.
+    """
     shape = Shape.of(want)
     if Shape.of(got) != shape:
         return Comparison(name, shape, (f"it is {Shape.of(got)}, and should be {shape}",))
     with np.errstate(all="ignore"):
-        return _compare_values(name, got, want, tolerances)
+        pair = _Pair(got, want, tolerances)
+        outside = pair.outside_bounds(quantized)
+        tied = doubt is not None and doubt.explains(got, want).ravel()
+        excused = tied & (outside | pair.beyond_relative_limit())
+        # Where most elements are near ties, rounding is an error like any other.
+        is_rare = excused.sum() <= max(FEW, want.size / 4) or (doubt and doubt.choice)
+        counted = pair.finite & ~excused if is_rare else pair.finite
+        rms, _, largest = _figures(pair.got[counted], pair.want[counted])
+        relative, label = pair.relative_error(counted)
+        problems = [
+            *pair.elements_off(outside & ~excused),
+            *pair.one_way(excused),
+            *_above("rms", rms, tolerances.rms),
+            *_above(label, relative, tolerances.relative),
+        ]
+        problems += [pair.worst(outside & ~excused, counted)] if problems else []
+        problems += pair.one_sided()
+    warnings = list(pair.warnings())
+    if want.size and not (problems or pair.finite.any() or intermediate):
+        problems, warnings = [_NO_FINITE_VALUE], []
+    if count := int(excused.sum()):
+        warnings.append(f"{count} of {want.size} values differ by a near tie in the reference")
+    return Comparison(name, shape, tuple(problems), tuple(warnings), rms, relative, largest, count)
 
 
-def _compare_values(name: str, got: Array, want: Array, tolerances: Tolerances) -> Comparison:
-    shape = Shape.of(want)
-    a, b = (side.astype(np.float64).ravel() for side in (got, want))
-    problems, warnings = [], []
+class _Pair:
+    """The two sides as f64 vectors, with zeros wherever either is NaN or infinite."""
 
-    def element(index: int | np.integer) -> str:
-        place = [int(i) for i in np.unravel_index(index, shape.lens)]
+    def __init__(self, got: Array, want: Array, tolerances: Tolerances) -> None:
+        self._given, self._tolerances = (got, want), tolerances
+        self._dtype = DType.of(want.dtype)
+        a, b = (side.astype(np.float64).ravel() for side in (got, want))
+        self.finite: Array = np.isfinite(a) & np.isfinite(b)
+        self._one_sided = ~self.finite & (a != b) & ~(np.isnan(a) & np.isnan(b))
+        self.got, self.want = np.where(self.finite, a, 0), np.where(self.finite, b, 0)
+        self._errors = np.abs(self.got - self.want)
+        self._bands = bands(self.want) if self._dtype.is_float else [self.finite]
+
+    def outside_bounds(self, quantized: Array | None) -> Array:
+        got, want = self._given
+        if not self._dtype.is_float:  # Not by `_errors` alone, since f64 cannot hold every i64.
+            given = self._tolerances.elementwise and self._dtype.is_integer
+            allowed = self._tolerances.atol if given else 0
+            return np.asarray(np.ravel(got != want) & (np.maximum(self._errors, 1) > allowed))
+        coarse = self.want
+        if quantized is not None and quantized.shape == want.shape:
+            coarse = quantized.astype(np.float64).ravel()
+            coarse = np.where(self.finite & np.isfinite(coarse), coarse, self.want)
+        outside = np.zeros(want.size, bool)
+        for band in self._bands:
+            sides = self.got[band], self.want[band], coarse[band]
+            bounds = element_bounds(*sides, self._dtype, self._tolerances)
+            outside[band] = self._errors[band] > bounds
+        return outside
+
+    def beyond_relative_limit(self) -> Array:
+        return np.asarray(self._errors > self._tolerances.relative * np.abs(self.want))
+
+    def elements_off(self, wrong: Array) -> Iterator[str]:
+        if wrong.any():
+            bound = "atol + rtol * |expected|" if self._tolerances.elementwise else "their bound"
+            how = f"are outside {bound}" if self._dtype.is_float else "differ"
+            yield f"{wrong.sum()} of {wrong.size} value(s) {how}"
+
+    def one_way(self, excused: Array) -> Iterator[str]:
+        """Ties fall both ways, so they do not explain a shift of nearly every integer."""
+        shifted = abs(int(np.sign(self.got - self.want)[excused].sum()))
+        if self._dtype.is_integer and shifted > max(FEW, 0.75 * excused.size):
+            yield f"{shifted} of {excused.size} values are off the same way, which is no rounding"
+
+    def relative_error(self, counted: Array) -> tuple[float, str]:
+        """That of the worst band, and what to call it."""
+        errors = [_figures(self.got[x & counted], self.want[x & counted])[1] for x in self._bands]
+        worst = int(np.argmax(errors))
+        if worst == len(errors) - 1:
+            return errors[worst], "relative error"
+        sizes = np.abs(self.want[self._bands[worst] & self.finite])
+        return errors[
+            worst
+        ], f"among the {sizes.size} values up to {sizes.max():.3g}, relative error"
+
+    def worst(self, wrong: Array, counted: Array) -> str:
+        if not self.got.any():
+            return "it is all zeros"
+        among = wrong if wrong.any() else counted
+        return f"worst is {self._element(np.where(among, self._errors, -1).argmax())}"
+
+    def one_sided(self) -> Iterator[str]:
+        if count := self._one_sided.sum():
+            first = self._element(self._one_sided.argmax())
+            yield f"{count} value(s) are NaN or infinite on one side: {first}"
+
+    def warnings(self) -> Iterator[str]:
+        size = self.want.size
+        if shared := (~self.finite & ~self._one_sided).sum():
+            yield f"{shared} of {size} values are NaN or infinite on both sides"
+        elif size and self.finite.all() and not self.got.any() and not self.want.any():
+            yield "it is all zeros on both sides"
+
+    def _element(self, index: int | np.integer) -> str:
+        got, want = self._given
+        place = [int(i) for i in np.unravel_index(index, want.shape)]
         return f"{got.flat[index]!s} for {want.flat[index]!s} at {place}"
 
-    special = ~(np.isfinite(a) & np.isfinite(b))
-    one_sided = special & (a != b) & ~(np.isnan(a) & np.isnan(b))
-    if one_sided.any():
-        first = element(one_sided.argmax())
-        problems.append(f"{one_sided.sum()} value(s) are NaN or infinite on one side: {first}")
-    elif special.any():
-        warnings.append(f"{special.sum()} of {a.size} values are NaN or infinite on both sides")
-    elif a.size and not a.any() and not b.any():
-        warnings.append("it is all zeros on both sides")
-    a[special] = b[special] = 0
 
+def _figures(got: Array, want: Array) -> tuple[float, float, float]:
+    """The rms, the relative error and the largest difference."""
     # Dividing by the largest value first keeps the squares from overflowing.
-    scale = max(np.abs(a).max(initial=0), np.abs(b).max(initial=0), np.finfo(np.float64).tiny)
-    difference = np.abs(a / scale - b / scale)
-    distance, size = np.linalg.norm(difference), np.linalg.norm(b / scale)
-    rms = float(distance / math.sqrt(max(1, a.size - special.sum())))
+    scale = max(np.abs(got).max(initial=0), np.abs(want).max(initial=0), np.finfo(np.float64).tiny)
+    difference = np.abs(got / scale - want / scale)
+    distance, size = np.linalg.norm(difference), np.linalg.norm(want / scale)
+    rms = float(distance / math.sqrt(max(1, want.size)))
     relative = float(distance / size) if distance else 0.0
-    exceeded = [
-        f"{label} {value:.3g} is above {limit:g}"
-        for label, value, limit in (
-            ("rms", rms, tolerances.rms),
-            ("relative error", relative, tolerances.relative),
-        )
-        if value > limit
-    ]
-    if tolerances.elementwise:
-        far = (a != b) & ~(difference * scale < tolerances.atol + tolerances.rtol * np.abs(b))
-        if far.any():
-            exceeded.append(f"{far.sum()} value(s) are outside atol + rtol * |expected|")
-    if exceeded:
-        worst = "it is all zeros" if not a.any() else f"worst is {element(difference.argmax())}"
-        problems += [*exceeded, worst]
-    elif not shape.dtype.is_float and (unequal := np.count_nonzero(got != want)):
-        warnings.append(f"{unequal} of {a.size} integers differ, within the tolerances")
-    largest = float(difference.max(initial=0) * scale)
-    return Comparison(name, shape, tuple(problems), tuple(warnings), rms, relative, largest)
+    return rms, relative, float(difference.max(initial=0) * scale)
 
 
-def without_masks(got: Array, want: Array, *, narrowed: bool = False) -> tuple[Array, Array]:
-    """Zeroes the huge negative numbers of an attention mask, wherever both sides have them.
-
-    In an intermediate value they would dwarf any error. A `narrowed` side has smaller ones.
-    """
-    if Shape.of(got) != Shape.of(want) or not DType.of(want.dtype).is_float:
-        return got, want
-    a, b = got.astype(np.float64), want.astype(np.float64)
-    masked = (b <= -1e8) & (a <= -1e4 if narrowed else np.isclose(a, b, _FULL.relative))
-    zero = np.zeros((), want.dtype)
-    return np.where(masked, zero, got), np.where(masked, zero, want)
+def _above(label: str, value: float, limit: float) -> Iterator[str]:
+    if value > limit:
+        yield f"{label} {value:.3g} is above {limit:g}"

@@ -13,7 +13,8 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.program import Program, format_program
 from dotfuse.tools.arrays import write_arrays
-from dotfuse.tools.verification.compare import Comparison, Tolerances
+from dotfuse.tools.verification.compare import Comparison
+from dotfuse.tools.verification.tolerances import Tolerances
 
 _LARGEST_AS_TEXT = 1 << 20
 
@@ -30,6 +31,11 @@ class Check:
     @property
     def passed(self) -> bool:
         return not self.error and all(output.passed for output in self.outputs)
+
+    @property
+    def differs(self) -> bool:
+        """Whether it failed for what the target did, and not for want of values to compare."""
+        return bool(self.error) or any(output.differs for output in self.outputs)
 
     @property
     def complaint(self) -> str:
@@ -99,6 +105,8 @@ class Verification:
     checks: tuple[Check, ...]
     fault: Fault | None = None
     notes: tuple[str, ...] = ()
+    against: str | None = None
+    """What gave the expected outputs, if not the reference."""
 
     @property
     def passed(self) -> bool:
@@ -121,7 +129,8 @@ class Verification:
         limits = f"relative error {self.tolerances.relative:g}, rms {self.tolerances.rms:g}"
         if self.tolerances.elementwise:
             limits += f", atol {self.tolerances.atol:g}, rtol {self.tolerances.rtol:g}"
-        verdict = f"{'PASSED' if self.passed else 'FAILED'} on {self.target} (limits: {limits})"
+        where = f"on {self.target}" + (f" against {self.against}" if self.against else "")
+        verdict = f"{'PASSED' if self.passed else 'FAILED'} {where} (limits: {limits})"
         return "\n".join([*lines, *self.notes, verdict])
 
     def to_json(self) -> dict[str, Any]:
@@ -134,6 +143,7 @@ class Verification:
         return {
             "passed": self.passed,
             "target": self.target,
+            "against": self.against,
             "tolerances": dataclasses.asdict(self.tolerances),
             "checks": [
                 {
@@ -156,6 +166,7 @@ def _output_json(output: Comparison) -> dict[str, Any]:
         "shape": str(output.shape),
         "passed": output.passed,
         **{key: n if math.isfinite(n := getattr(output, key)) else None for key in figures},
+        "excused": output.excused,
         "problems": list(output.problems),
         "warnings": list(output.warnings),
     }

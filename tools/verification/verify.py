@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
@@ -10,18 +10,19 @@ from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.generate import generate_inputs
 from dotfuse.dialects.ir.arguments import bind_arguments
-from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.protocols import Target
 from dotfuse.dialects.program import Program
 from dotfuse.pipelines.quantization import Precision, quantize
 from dotfuse.pipelines.targets import get_target
 from dotfuse.runtime.executable import Executable, load
-from dotfuse.tools.verification.checker import WHOLE, Checker
-from dotfuse.tools.verification.compare import Tolerances, default_tolerances
+from dotfuse.tools.verification.checker import Checker, matching_entry
+from dotfuse.tools.verification.judges import Against, expected_outputs, judge_name
 from dotfuse.tools.verification.reference import first_overflow
 from dotfuse.tools.verification.results import Check, Fault, Verification
 from dotfuse.tools.verification.search import Search
+from dotfuse.tools.verification.tolerances import Tolerances, default_tolerances
 
 Mode = Literal["whole", "per_instruction", "reduce", "bisect"]
 
@@ -34,6 +35,7 @@ def verify(
     mode: Mode = "whole",
     precision: Precision | None = None,
     compiled: Executable | PathLike | None = None,
+    against: Against | None = None,
     rms_tol: float | None = None,
     rel_tol: float | None = None,
     atol: float | None = None,
@@ -48,30 +50,40 @@ def verify(
 
     Inputs that are not given are generated from `seed`. Every mode checks the whole program; the
     other three also check parts of it, to find where a failure starts. `compiled` is checked in
-    place of a new compile. `options` are those of `get_target`.
+    place of a new compile. `against` takes the reference's place for the whole program: it is
+    "onnxruntime", a file of saved outputs, or a dict of them. `options` are those of `get_target`.
     """
     precision = precision if precision is not None else Precision()
     _check_request(program, mode, precision, compiled)
+    if against is not None and ref_use_double:
+        raise InputError("--against takes the place of the reference; leave out --ref-use-double")
     arguments = bind_arguments(
         program.get_parameter_shapes(), generate_inputs(program, inputs, seed)
     )
     tolerances = _tolerances(
         program, precision, rms=rms_tol, relative=rel_tol, atol=atol, rtol=rtol
     )
+    expected = None if against is None else expected_outputs(against, program, arguments)
     if compiled is not None:
         executable = compiled if isinstance(compiled, Executable) else load(compiled)
         checker = Checker(get_target("ref"), tolerances, precision, ref_use_double, cache, progress)
-        return _verify_compiled(checker, program, arguments, executable)
-    if target is None or isinstance(target, str):
-        target = get_target(target, **options)
-    elif options:
-        raise InputError(f"give {', '.join(options)} to get_target when you make the target")
-    checker = Checker(target, tolerances, precision, ref_use_double, cache, progress)
-    return _verify(checker, program, arguments, mode)
+        result = _verify_compiled(checker, program, arguments, expected, executable)
+    else:
+        if target is None or isinstance(target, str):
+            target = get_target(target, **options)
+        elif options:
+            raise InputError(f"give {', '.join(options)} to get_target when you make the target")
+        checker = Checker(target, tolerances, precision, ref_use_double, cache, progress)
+        result = _verify(checker, program, arguments, expected, mode)
+    return result if against is None else replace(result, against=judge_name(against))
 
 
 def _verify(
-    checker: Checker, original: Program, inputs: Mapping[str, Any], mode: Mode
+    checker: Checker,
+    original: Program,
+    inputs: Mapping[str, Any],
+    expected: Sequence[Array] | None,
+    mode: Mode,
 ) -> Verification:
     program = original.copy()
     twins = dict(zip(program.get_main_module(), original.get_main_module(), strict=True))
@@ -80,9 +92,10 @@ def _verify(
     quantized = program.copy()
     if report := str(quantize(quantized, checker.precision, checker.target)):
         checker.progress(report)
-    whole = checker.whole(program, quantized, inputs, catch=mode != "whole")
+    wholes = checker.whole(program, quantized, inputs, expected, catch=mode != "whole")
 
-    search, fails = Search(checker, program, inputs), not whole.passed
+    # Parts are compared with the reference, so they can explain only a difference from that.
+    search, fails = Search(checker, program, inputs), wholes[-1].differs
     ways = {
         "per_instruction": search.per_instruction,
         "reduce": search.reduce,
@@ -92,31 +105,48 @@ def _verify(
     if mode != "whole" and (finding := ways[mode](fails)):
         culprit, reproducer = finding
         fault = Fault(twins[culprit], checker.holders(quantized, culprit.origin), reproducer)
-    elif fails and mode == "whole":
-        if wrong := _first_wrong_result(program, whole):
+    elif mode == "whole":
+        if wrong := _first_wrong_result(program, wholes[0]):
             fault = Fault(twins[wrong], checker.holders(quantized, wrong.origin))
-        search.notes.append("To find where it starts, use --bisect (in Python, mode='bisect').")
-    overflow = _overflow(quantized, inputs, whole)
-    checks, notes = (whole, *search.checks), (*overflow, *search.notes)
+        if fails:
+            search.notes.append("To find where it starts, use --bisect (in Python, mode='bisect').")
+    notes = (*_overflow(quantized, inputs, wholes[0]), *_blame(wholes), *search.notes)
+    checks = (wholes[0], *search.checks)
     return Verification(checker.target.name, checker.tolerances, checks, fault, notes)
 
 
 def _verify_compiled(
-    checker: Checker, program: Program, inputs: Mapping[str, Any], executable: Executable
+    checker: Checker,
+    program: Program,
+    inputs: Mapping[str, Any],
+    expected: Sequence[Array] | None,
+    executable: Executable,
 ) -> Verification:
-    if executable.get_parameter_shapes().keys() != inputs.keys():
-        raise InputError(f"{executable!r} was not compiled from this model: its inputs differ")
-    want, got = checker.reference(program, inputs), executable.run(inputs)
-    whole, fault = checker.compare(WHOLE, program.get_output_names(), got, want), None
-    if wrong := _first_wrong_result(program, whole):
-        groups = executable.signature.specializations[0].mlir_ops
+    wholes, fault = checker.file(program, executable, inputs, expected), None
+    if wrong := _first_wrong_result(program, wholes[0]):
+        groups = matching_entry(executable, program).mlir_ops
         fault = Fault(wrong, tuple(op.name for op in groups if set(op.origin) & set(wrong.origin)))
-    return Verification(executable.signature.target, checker.tolerances, (whole,), fault)
+    target = executable.signature.target
+    return Verification(target, checker.tolerances, (wholes[0],), fault, _blame(wholes))
+
+
+def _blame(wholes: Sequence[Check]) -> tuple[str, ...]:
+    """Whose fault a difference from outside outputs is, by the check against the reference."""
+    if len(wholes) == 1:
+        return ()
+    if wholes[1].differs:
+        return (
+            "It differs from the reference too, so suspect the compiled code or its precision.",
+        )
+    return (
+        "It agrees with the reference. So the model was imported wrongly, or the expected outputs "
+        "are wrong or are for other inputs.",
+    )
 
 
 def _first_wrong_result(program: Program, whole: Check) -> Instruction | None:
     results = program.get_main_module().results
-    wrong = (i for i, output in enumerate(whole.outputs) if not output.passed)
+    wrong = (i for i, output in enumerate(whole.outputs) if output.differs)
     return next((results[min(i, len(results) - 1)] for i in wrong), None)  # A tuple gives several.
 
 
