@@ -65,6 +65,8 @@ def emit(
         case ops.BitCast():
             bits = to_storage(inputs[0], input_types[0]).bitcast(storage_type(result_type))
             result = from_storage(bits, result_type)
+        case ops.Position(length, from_end):
+            result = position(inputs[0], length, from_end)
         case ops.QuantizeLinear():
             result = _quantize(result_type, *inputs)
         case ops.DequantizeLinear():
@@ -74,6 +76,13 @@ def emit(
                 raise registry.missing(op)
             return custom(op, *operands)
     return result.value
+
+
+def position(index: Number, length: int, from_end: bool = True) -> Number:
+    """A user's index brought into range: a negative one counts from the end, a wild one clamps."""
+    if index.signed:
+        index = (index.where(index < 0, index + length) if from_end else index).maximum(0)
+    return index.minimum(length - 1)
 
 
 def _on_integers(name: str, x: Number) -> Number:

@@ -118,4 +118,6 @@ def _host_input(tensor: Input, value: Any) -> Array:
                     f"parameter {tensor.name} holds {extreme}, but it indexes an axis of "
                     f"{limit} entries"
                 )
+    if tensor.index_ranges is not None:
+        tensor.index_ranges.check(tensor.name, array)
     return array

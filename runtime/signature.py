@@ -13,8 +13,9 @@ from typing import Any
 from iree.runtime.version import VERSION
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.domains import index_limits, positive_parameters, safe_index_limits
+from dotfuse.dialects.domains import positive_parameters, safe_index_limits
 from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.indices import IndexRanges, index_ranges
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import Shape
@@ -34,6 +35,8 @@ class Input:
     safe_limit: int | None = None
     """Every value in [0, limit) is valid. Like `positive`, this is for generating inputs."""
     positive: bool = False
+    index_ranges: IndexRanges | None = None
+    """The valid values of an index that one `index_limit` cannot describe."""
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,16 @@ class Specialization:
     @staticmethod
     def of(main: Module, function: str = "main") -> Specialization:
         """Describes a module. Do so before fusion, which hides the inputs that feed an index."""
-        exact, safe = index_limits(main), safe_index_limits(main)
+        ranges, safe = index_ranges(main), safe_index_limits(main)
         positive = positive_parameters(main)
-        inputs = tuple(
-            Input(name, shape.standard(), exact.get(name), safe.get(name), name in positive)
-            for name, shape in main.get_parameter_shapes().items()
-        )
+
+        def described(name: str, shape: Shape) -> Input:
+            valid = ranges.get(name)
+            limit = valid.limit if valid and shape.dtype.is_integer else None
+            rest = None if limit else valid
+            return Input(name, shape.standard(), limit, safe.get(name), name in positive, rest)
+
+        inputs = tuple(described(*item) for item in main.get_parameter_shapes().items())
         named = zip(main.result_names, main.get_output_shapes(), strict=True)
         outputs = tuple(Output(name, shape.standard()) for name, shape in named)
         return Specialization(function, inputs, outputs)

@@ -231,6 +231,36 @@ class BitCast(Elementwise, name="bit_cast"):
 
 
 @dataclass(frozen=True)
+class Position(Elementwise, name="position"):
+    """Where an index points among `length` entries, for use in further arithmetic.
+
+    With `from_end`, a negative index counts from the end. As in `gather`, one out of range is an
+    error in the reference, and compiled code clamps it.
+    """
+
+    traits = Trait.COMPUTES | Trait.KEEPS_RANGE
+    length: int
+    from_end: bool = True
+
+    @property
+    def valid(self) -> range:
+        return range(-self.length if self.from_end else 0, self.length)
+
+    def infer(self, x: Shape) -> Shape:
+        require(x.dtype in (DType.I32, DType.I64), "the indices must be i32 or i64")
+        require(self.length > 0 or not x.elements, "there is nothing to index")
+        require(0 <= self.length <= x.dtype.limits[1], f"the length does not fit {x.dtype}")
+        return x
+
+    def compute(self, x: Array) -> Array:
+        for extreme in (int(x.min()), int(x.max())) if x.size else ():
+            if extreme not in self.valid:
+                first, last = self.valid[0], self.valid[-1]
+                raise IndexError(f"index {extreme} is out of bounds; it must be {first} to {last}")
+        return np.where(x < 0, x + self.length, x)
+
+
+@dataclass(frozen=True)
 class QuantizeLinear(Elementwise, name="quantizelinear"):
     """saturate(round(x / scale) + zero_point), halves going to even; fp8 skips the rounding.
 

@@ -166,11 +166,9 @@ def is_deferred(value: Instruction) -> bool:
 
 
 def row_number(index: Number, length: int) -> Number:
-    """A user's index as an i32 in range: a negative one counts from the end, a wild one clamps."""
+    """The row that a user's index stands for, as an i32."""
     wide = index if index.width >= 32 else index.to_integer(32)
-    if wide.signed:
-        wide = wide.where(wide < 0, wide + length).maximum(0)
-    return wide.minimum(length - 1).to_integer(32)
+    return scalar.position(wide, length).to_integer(32)
 
 
 def nearest_inside(loops: Loops, index: Index, lens: Sequence[int]) -> tuple[Index, Number | None]:

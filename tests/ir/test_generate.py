@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import dotfuse as df
-from dotfuse.dialects.domains import index_limits, safe_index_limits
+from dotfuse.dialects.domains import safe_index_limits
+from dotfuse.dialects.indices import index_ranges
 from tests.ir.test_text import TENSOR_TYPES
 
 
@@ -37,7 +38,7 @@ def test_each_parameter_has_its_own_data_and_given_ones_are_kept():
     [
         ("j = reshape[dims={20,10}](i)", 50, 50),
         ("j = convert[target_type=i64](i)", 50, 50),
-        ("j = convert[target_type=i8](i)", 50, None),
+        ("j = convert[target_type=i8](i)", 50, 50),
         ("j = slice[axes={0},starts={0},ends={150}](i)", 50, None),
         ("k = @literal{8} -> i32[200]\nj = add(i, k)", 42, None),
         ("k = @literal{8} -> i32[200]\nj = mul(k, i)", 7, None),
@@ -50,7 +51,8 @@ def test_integers_that_feed_an_index_stay_in_range(path, safe, certain):
         f"i = @param:i -> i32[200]\n{path}\nd = @param:d -> f32[2,50]\ny = gather[axis=-1](d, j)"
     )
     assert safe_index_limits(program.get_main_module()) == {"i": safe}
-    assert index_limits(program.get_main_module()).get("i") == certain
+    valid = index_ranges(program.get_main_module()).get("i")
+    assert (valid and valid.limit) == certain
     inputs = df.generate_inputs(program)
     assert 0 <= inputs["i"].min() <= safe // 2 <= inputs["i"].max() < safe
     program.eval(inputs)
@@ -66,7 +68,7 @@ def test_an_index_is_followed_into_a_submodule():
         t = @literal{1, 2, 3} -> f32[3]
         y = gather(t, i)""")
     assert safe_index_limits(program.get_main_module()) == {"i": 3}
-    assert index_limits(program.get_main_module()) == {}
+    assert index_ranges(program.get_main_module()) == {}
 
 
 def test_a_mask_looks_like_a_padded_sequence():

@@ -104,7 +104,7 @@ def test_every_unsupported_node_is_reported_at_once():
         ("y = Concat (x)", "the attribute 'axis' is missing"),
         ('y = Softmax <axis = "last"> (x)', "Softmax .*not valid"),
         ("y = Transpose <perm = [0, 1]> (x)", r"f32\[2\] has no axis 1"),
-        ("i = Constant <value_int = 2> ()  y = Gather (x, i)", "an index is outside"),
+        ("i = Constant <value_int = 2> ()  y = Gather (x, i)", "index 2 is outside"),
         ("y = SequenceConstruct (x)", "output 'y' is a sequence"),
         ("s = SequenceConstruct (x)  y = Neg (s)", "it takes no sequence"),
         (

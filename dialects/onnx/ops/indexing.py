@@ -8,13 +8,25 @@ from collections.abc import Sequence
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.ir.shape import standard_strides
+from dotfuse.dialects.onnx.constants import MAX_FOLDED_BYTES
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, index_type, one_of
 from dotfuse.dialects.onnx.registry import converter
 
 
-def from_front(node: Node, indices: Tensor, length: int) -> Tensor:
-    """Indices that may count from the end, counted from the front."""
-    return node.where(node.less(indices, 0), node.add(indices, length), indices)
+def position(node: Node, indices: Tensor, length: int, from_end: bool = True) -> Tensor:
+    """Checked indices, counted from the front. Known ones are checked now."""
+    narrow = indices.shape.dtype is index_type(length)
+    wide = node.convert(indices, indices.shape.dtype if narrow else DType.I64)
+    positions = node("position", wide, length=length, from_end=from_end)
+    _check_known(node, indices, -length if from_end else 0, length)
+    return positions
+
+
+def _check_known(node: Node, indices: Tensor, start: int, stop: int) -> None:
+    if indices in node.constants and 0 < indices.shape.bytes <= MAX_FOLDED_BYTES:
+        known = node.known(indices, "indices")
+        for extreme in (int(known.min()), int(known.max())):
+            require(start <= extreme < stop, f"index {extreme} is outside {start} to {stop - 1}")
 
 
 def flat_index(node: Node, coordinates: Sequence[Tensor], lens: Ints) -> Tensor:
@@ -36,7 +48,10 @@ def _element_positions(node: Node, data: Tensor, indices: Tensor, axis: int) -> 
     require(indices.shape.rank == data.shape.rank, "the data and the indices differ in rank")
     axis = data.shape.axis(axis)
     coordinates = _own_coordinates(node, indices.shape.lens, indices.shape.rank)
-    coordinates[axis] = from_front(node, indices, data.shape.lens[axis])
+    pairs = enumerate(zip(indices.shape.lens, data.shape.lens, strict=True))
+    fits = all(a == axis or used <= length for a, (used, length) in pairs)
+    require(fits, f"the indices {indices.shape} reach beyond {data.shape}")
+    coordinates[axis] = position(node, indices, data.shape.lens[axis])
     return flat_index(node, coordinates, data.shape.lens)
 
 
@@ -45,8 +60,9 @@ def _row_positions(node: Node, data: Tensor, indices: Tensor, batch: int) -> tup
     depth, outer = batch + indices.shape.lens[-1], indices.shape.lens[:-1]
     require(depth <= data.shape.rank, f"the indices name more axes than {data.shape} has")
     lens = data.shape.lens[:depth]
+    require(outer[:batch] == lens[:batch], "the data and the indices differ in their batch axes")
     coordinates = _own_coordinates(node, outer, batch) + [
-        from_front(node, node.at(indices, -1, i), length) for i, length in enumerate(lens[batch:])
+        position(node, node.at(indices, -1, i), length) for i, length in enumerate(lens[batch:])
     ]
     rows = flat_index(node, coordinates, lens) if depth else node.constant(0)
     return node.regroup(data, 0, depth), node.broadcast(rows, outer)
@@ -54,11 +70,11 @@ def _row_positions(node: Node, data: Tensor, indices: Tensor, batch: int) -> tup
 
 @converter("Gather")
 def gather(node: Node, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    length = data.shape.lens[data.shape.axis(axis)]
+    _check_known(node, indices, -length, length)
     if indices.literal is None:
         return node.take(data, axis, indices)
-    length, known = data.shape.lens[data.shape.axis(axis)], indices.literal.astype("int64")
-    require(((-length <= known) & (known < length)).all(), f"an index is outside {data.shape}")
-    return node.take(data, axis, known % max(length, 1))
+    return node.take(data, axis, indices.literal.astype("int64") % max(length, 1))
 
 
 @converter("GatherElements")
@@ -107,6 +123,7 @@ def scatter_elements(
     axis: int = 0,
     reduction: str = "none",
 ) -> Tensor:
+    require(updates.shape.lens == indices.shape.lens, "the updates and the indices differ in shape")
     flat, positions = (
         node.regroup(data, 0, data.shape.rank),
         _element_positions(node, data, indices, axis),
@@ -132,17 +149,32 @@ def tensor_scatter(
     axis: int = -2,
     mode: str = "linear",
 ) -> Tensor:
-    """Each position of the cache looks up whether the update covers it."""
     one_of("mode", mode, "linear", "circular")
-    axis, rank = cache.shape.axis(axis), cache.shape.rank
+    axis = cache.shape.axis(axis)
+    spare = cache.shape.lens[axis] - update.shape.lens[axis]
     require(axis > 0, "the axis cannot be the batch axis")
-    room, count = cache.shape.lens[axis], update.shape.lens[axis]
+    require(spare >= 0, "the update is longer than the cache")
+    if starts and mode == "linear":
+        starts = position(node, starts, spare + 1, from_end=False)
+    return overwritten(node, cache, update, starts, axis, circular=mode == "circular")
+
+
+def overwritten(
+    node: Node,
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None,
+    axis: int,
+    circular: bool = False,
+) -> Tensor:
+    """Each position of the cache looks up whether the update covers it."""
+    rank, room, count = cache.shape.rank, cache.shape.lens[axis], update.shape.lens[axis]
     if not count:
         return cache
     offsets = node.iota(room, rank - 1 - axis)
     if starts:
         offsets = node.sub(offsets, node.along(node.convert(starts, DType.I64), 0, rank))
-    if mode == "circular":
+    if circular:
         offsets = node.elementwise("mod", offsets, room)
     covered = node.both(node.less(-1, offsets), node.less(offsets, count))
     if count > 1:
@@ -158,7 +190,7 @@ def one_hot(
     count = node.integer(depth, "depth")
     indices = node.unsqueeze(node.convert(indices, DType.I64), axis)
     if node.opset >= 11:
-        indices = from_front(node, indices, count)
+        indices = node.where(node.less(indices, 0), node.add(indices, count), indices)
     classes = node.iota(count, indices.shape.rank - 1 - indices.shape.axis(axis))
     return node.where(node.equal(indices, classes), node.at(values, 0, 1), node.at(values, 0, 0))
 
@@ -169,6 +201,7 @@ def reverse_sequence(
 ) -> Tensor:
     require({batch_axis, time_axis} == {0, 1}, "the batch and time axes must be 0 and 1")
     steps = node.iota(x.shape.lens[time_axis], 1 - time_axis)
+    lengths = position(node, lengths, x.shape.lens[time_axis] + 1, from_end=False)
     lengths = node.along(node.convert(lengths, DType.I64), batch_axis, 2)
     sources = node.where(node.less(steps, lengths), node.sub(node.sub(lengths, 1), steps), steps)
     batches = node.iota(x.shape.lens[batch_axis], 1 - batch_axis)

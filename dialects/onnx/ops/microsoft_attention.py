@@ -17,7 +17,7 @@ from dotfuse.dialects.onnx.ops.attention import (
     rotary_embedding,
     split_heads,
 )
-from dotfuse.dialects.onnx.ops.indexing import tensor_scatter
+from dotfuse.dialects.onnx.ops.indexing import overwritten
 from dotfuse.dialects.onnx.registry import MICROSOFT, converter
 
 
@@ -226,4 +226,4 @@ def _cached(node: Node, past: Tensor | None, x: Tensor, starts: Tensor, total: i
     past = past or node.slice(x, 2, 0, 0)
     room = node.pad(past, 2, 0, max(total - past.shape.lens[2], 0))
     in_use = node.less(node.iota(room.shape.lens[2], 1, DType.I32), starts)
-    return tensor_scatter(node, node.where(in_use, room, 0), x, node.reshape(starts, [-1]), axis=2)
+    return overwritten(node, node.where(in_use, room, 0), x, node.reshape(starts, [-1]), axis=2)

@@ -11,6 +11,7 @@ from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.node import Node, Tensor, one_of
 from dotfuse.dialects.onnx.ops import activations as act
+from dotfuse.dialects.onnx.ops.indexing import position
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.submodules import Step, repeat, row_of
 
@@ -103,6 +104,7 @@ def _recurrent(
     functions = named_activations(activations or defaults * 2, activation_alpha, activation_beta)
     batch, hidden, dtype = x.shape.lens[1], recurrence.shape.lens[2], x.shape.dtype
     require(hidden_size in (0, hidden), f"hidden_size does not match {recurrence.shape}")
+    lengths = lengths and position(node, lengths, x.shape.lens[0] + 1, from_end=False)
     bias = bias or node.full([len(backwards), 2 * weights.shape.lens[1]], 0, dtype)
     columns = []
     for d, backward in enumerate(backwards):

@@ -13,7 +13,7 @@ from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.constants import check_folded_size
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
-from dotfuse.dialects.onnx.ops.indexing import flat_index
+from dotfuse.dialects.onnx.ops.indexing import flat_index, position
 from dotfuse.dialects.onnx.ops.windows import add_bias, taps_of, window_geometry
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.submodules import Step, repeat
@@ -99,12 +99,12 @@ def grid_sample(
     one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
     margin = 0.0 if align_corners else 0.5
 
-    def brought_inside(position: Tensor, length: int) -> Tensor:
+    def brought_inside(place: Tensor, length: int) -> Tensor:
         span = length - 1 + 2 * margin
         if padding_mode == "reflection" and span:
-            phase = node.elementwise("mod", node.add(position, margin), 2 * span)
-            position = node.sub(span - margin, node("abs", node.sub(phase, span)))
-        return position if padding_mode == "zeros" else node.clip(position, 0, length - 1)
+            phase = node.elementwise("mod", node.add(place, margin), 2 * span)
+            place = node.sub(span - margin, node("abs", node.sub(phase, span)))
+        return place if padding_mode == "zeros" else node.clip(place, 0, length - 1)
 
     taps = []
     for axis, length in enumerate(x.shape.lens[2:]):
@@ -142,6 +142,7 @@ def roi_align(
     one_of("mode", mode, "avg", "max")
     count, bins, dtype = regions.shape.lens[0], (output_height, output_width), x.shape.dtype
     edges = node.sub(node.mul(regions, spatial_scale), 0.5 * (transformation == "half_pixel"))
+    batches = position(node, batches, x.shape.lens[0], from_end=False)
     starts, sizes, samples = [], [], []
     for column, length in zip((1, 0), bins, strict=True):
         low, high = (node.reshape(node.at(edges, 1, column + i), [count, 1, 1]) for i in (0, 2))
