@@ -99,10 +99,11 @@ def scale(
 
 def _time_passes(nodes: int) -> Cost:
     from benchmarks.big_programs import long_program
+    from dotfuse.pipelines.backends import BACKENDS
     from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
-    from dotfuse.runtime.devices import probe
+    from dotfuse.runtime import devices
 
-    device = next(device for device in probe() if device.api == "cpu")
+    device = BACKENDS["cpu"].completed(devices.best("cpu"))
     program = long_program(nodes)
     by_pass: defaultdict[str, float] = defaultdict(float)
     last = time.perf_counter()

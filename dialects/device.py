@@ -2,12 +2,45 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Literal, TypeAlias, get_args
 
 from dotfuse.dialects.ir.dtypes import DType
 
 Api: TypeAlias = Literal["cpu", "vulkan", "rocm", "cuda"]
+"""Each names a module of `pipelines/backends` and a folder of `runtime`. Where two can drive one
+card, the later is preferred."""
+
+APIS: tuple[Api, ...] = get_args(Api)
+ALL_TYPES = frozenset(DType) - {DType.TUPLE}
+
+
+class Ability(StrEnum):
+    """What code for a device may use. Its back end states these, and one not stated is absent."""
+
+    SCHEDULED_KERNELS = auto()
+    """The kernel generator can write for it. Otherwise everything takes the portable route."""
+    HOST_CODE = auto()
+    """It is the host's cores: a workgroup is one thread with a stack, and indices have 64 bits."""
+    LONG_GRIDS = auto()
+    """One axis of a grid may have more than 65,535 workgroups."""
+    EMULATED = auto()
+    """It is a GPU made of a CPU's vector lanes, where long kernels take minutes to load."""
+    SPIRV = auto()
+    """Its code passes through SPIR-V, with that dialect's instructions and IREE's faults in it."""
+    PTX = auto()
+    """Its kernels may hold inline PTX."""
+    ASYNC_COPIES = auto()
+    """PTX's `cp.async`."""
+    WARP_MATRICES = auto()
+    """PTX's `mma.sync` and `ldmatrix`."""
+    WARPGROUP_MATRICES = auto()
+    """PTX's `wgmma`."""
+    EARLY_START = auto()
+    """A kernel may start before the one ahead of it has ended, and wait for it itself."""
+    PORTABLE_MATRICES = auto()
+    """IREE's own schedules for dots and attention are sound on its matrix instructions."""
 
 
 @dataclass(frozen=True)
@@ -39,3 +72,8 @@ class Device:
     max_workgroup_threads: int = 1
     features: frozenset[str] = frozenset()
     """LLVM feature names (`avx2`, `fma`) on a CPU; `subgroup_shuffle` on a GPU that has it."""
+    abilities: frozenset[Ability] = field(default=frozenset(), compare=False)
+    """These follow from the other fields. A target fills them in for its devices."""
+
+    def can(self, ability: Ability) -> bool:
+        return ability in self.abilities

@@ -32,6 +32,15 @@ def nested_ops(outer: ir.Module | ir.Operation) -> list[ir.Operation]:
     return found
 
 
+def parallel_loops(generic: ir.Operation) -> list[bool]:
+    """For each loop of a `linalg.generic`, whether its steps are independent."""
+    return ["parallel" in str(kind) for kind in generic.attributes["iterator_types"]]
+
+
+def reduces(op: ir.Operation) -> bool:
+    return op.name == "linalg.generic" and not all(parallel_loops(op))
+
+
 def lens_of(value: ir.Value) -> tuple[int, ...]:
     return tuple(value.type.shape)
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 from dotfuse.dialects.errors import InputError
@@ -16,14 +15,12 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.printer import format_module
 from dotfuse.dialects.ir.protocols import Target
 from dotfuse.dialects.program import Program, format_program
-from dotfuse.pipelines.cache import Cache, cache_key
-from dotfuse.pipelines.settings import Progress, open_executable
+from dotfuse.pipelines.cache import Cache
+from dotfuse.pipelines.settings import Progress, silently
 from dotfuse.pipelines.targets import DeviceTarget, ReferenceTarget, get_target
 from dotfuse.runtime.executable import Executable
-from dotfuse.runtime.signature import Specialization
 
 if TYPE_CHECKING:
-    from dotfuse.pipelines.dumps import Dump
     from dotfuse.pipelines.lowered import Lowered
 
 _DEVICE_TARGETS = "choose cpu, vulkan, rocm or cuda"
@@ -56,7 +53,7 @@ def compile(
     *,
     dump: PathLike | None = None,
     cache: bool | Cache = True,
-    progress: Progress = lambda phase: None,
+    progress: Progress = silently,
     **options: Any,
 ) -> Executable | Evaluated:
     """Compiles a copy of a program, or of several that differ in shape and share their weights.
@@ -68,37 +65,14 @@ def compile(
     if not isinstance(chosen, DeviceTarget) and len(programs) == 1 and dump is None:
         (copied := programs[0].copy()).compile(chosen)
         return Evaluated(copied)
-    chosen = _device_target(chosen, {})
-    settings = chosen.settings
-    store = Cache.default() if cache is True else cache
-    key = None
-    if store and store.limit and dump is None and not chosen.extra_passes:
-        progress("looking in the cache")
-        tuning = {kernel: dict(choices) for kernel, choices in settings.tuning.items()}
-        key = cache_key(programs, settings.devices, [settings.portable, tuning])
-    if not store or key is None:
-        from dotfuse.pipelines.dumps import Dump
-        from dotfuse.pipelines.executables import build_executable
-
-        folder = None if dump is None else Dump(dump)
-        return build_executable(_lower(programs, chosen, folder, progress), folder, progress)
-
-    def write(path: Path) -> None:
-        from dotfuse.pipelines.executables import build_file
-
-        build_file(_lower(programs, chosen, None, progress), path, None, progress)
-
-    def open_file(path: Path) -> Executable:
-        return open_executable(path, settings)
-
-    return store.find(key, open_file) or store.add(key, write, open_file)
+    return _device_target(chosen, {}).compile(programs, dump=dump, cache=cache, progress=progress)
 
 
 def lower(
     program: Program | Sequence[Program], target: str | Target | None = None, **options: Any
 ) -> Lowered:
     """Runs the passes on a copy, and builds its MLIR. `options` are those of `get_target`."""
-    return _lower(_programs(program), _device_target(target, options))
+    return _device_target(target, options).lower(_programs(program))
 
 
 def read_stage(
@@ -113,9 +87,9 @@ def read_stage(
 
     From `fused` on, `op` narrows it to the `mlir_op` of that name, or that holds that node.
     """
-    from dotfuse.pipelines.dumps import IREE_STAGES, iree_stage
-    from dotfuse.pipelines.failures import explain
-    from dotfuse.pipelines.iree import IreeError
+    from dotfuse.pipelines.iree.dumps import IREE_STAGES, iree_stage
+    from dotfuse.pipelines.iree.failures import explain
+    from dotfuse.pipelines.iree.process import IreeError
 
     stages = ("imported", "optimized", "fused", "mlir", *IREE_STAGES)
     if stage not in stages:
@@ -137,29 +111,6 @@ def read_stage(
         return iree_stage(lowered, stage)
     except IreeError as error:
         raise explain(lowered, error) from error
-
-
-def _lower(
-    programs: Sequence[Program],
-    target: DeviceTarget,
-    dump: Dump | None = None,
-    progress: Progress = lambda phase: None,
-) -> Lowered:
-    from dotfuse.pipelines.lowered import Lowered
-
-    progress("optimizing")
-    fused, entries = [program.copy() for program in programs], []
-    for position, program in enumerate(fused):
-        function = f"main_{position}" if position else "main"
-        entries.append(Specialization.of(program.get_main_module(), function))
-        if dump:
-            dump.graph("imported", program)
-        program.apply(target.graph_passes, dump.after_pass if dump else None)
-    progress("lowering to MLIR")
-    lowered = Lowered(fused, entries, target.settings)
-    if dump:
-        dump.mlir(lowered)
-    return lowered
 
 
 def _programs(given: Program | Sequence[Program]) -> list[Program]:

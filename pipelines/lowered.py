@@ -13,7 +13,7 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.assembly import Assembly, standalone
-from dotfuse.pipelines.iree_target import set_target
+from dotfuse.pipelines.iree.edits import set_target
 from dotfuse.pipelines.settings import Settings
 from dotfuse.runtime.signature import Specialization
 
@@ -25,8 +25,9 @@ class Lowered:
         self, programs: Sequence[Program], entries: Sequence[Specialization], settings: Settings
     ) -> None:
         self.programs, self.entries, self.settings = list(programs), list(entries), settings
-        portable = settings.portable or settings.device.api == "rocm"
-        self.assembly = Assembly(settings.device, portable=portable, tuning=settings.tuning)
+        self.assembly = Assembly(
+            settings.device, portable=settings.is_all_portable, tuning=settings.tuning
+        )
         for program, entry in zip(programs, entries, strict=True):
             self.assembly.add_entry(entry.function, program.get_main_module())
         set_target(self.assembly.module, settings.devices)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.pipelines.passes import PASSES
 
@@ -24,7 +24,7 @@ def canonical_passes() -> list[Pass]:
 
 def optimization_passes(device: Device | None = None) -> list[Pass]:
     """From any valid program to primitives on tensors, in the form that kernels want."""
-    on_gpu = device is not None and device.api != "cpu"
+    on_gpu = device is not None and not device.can(Ability.HOST_CODE)
     return canonical_passes() + named_passes(
         *("channels_last", *_TIDY),
         # Again, for the pads and scales that a transpose kept from their convolution.

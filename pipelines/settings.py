@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
-from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.pipelines.backends import ARCHITECTURES, BACKENDS
+from dotfuse.pipelines.backends.base import Backend
 from dotfuse.runtime import devices
 from dotfuse.runtime.executable import Executable
 
@@ -18,15 +19,30 @@ DEFAULT_TIME_LIMIT = 900.0
 Progress: TypeAlias = Callable[[str], None]
 
 
+def silently(phase: str) -> None:
+    """The Progress that tells nobody."""
+
+
 @dataclass(frozen=True)
 class Settings:
     """What a fused program is compiled for, and how."""
 
     devices: tuple[Device, ...]
-    """One, or on ROCm several architectures that share a file."""
+    """One, or several architectures of one API that share a file."""
     portable: bool = False
     tuning: Tuning = field(default_factory=dict)
     time_limit: float = DEFAULT_TIME_LIMIT
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "devices", tuple(map(self.backend.completed, self.devices)))
+
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.devices[0].api]
+
+    @property
+    def is_all_portable(self) -> bool:
+        return self.portable or not self.device.can(Ability.SCHEDULED_KERNELS)
 
     @property
     def device(self) -> Device:

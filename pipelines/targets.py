@@ -1,15 +1,19 @@
-"""Targets: the passes for a device, the last of which compiles the program."""
+"""Targets: the passes for a device, and the way through them to a file.
+
+What needs MLIR is imported where it is used: loading that takes longer than a hit in the cache.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, cast, get_args
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.device import Api, Device
+from dotfuse.dialects.device import APIS, Api, Device
 from dotfuse.dialects.errors import DeviceError, InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.ir.builtins import Parameter
@@ -20,16 +24,27 @@ from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
-from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.pipelines.backends import ARCHITECTURES, BACKENDS
+from dotfuse.pipelines.cache import Cache, cache_key
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
-from dotfuse.pipelines.settings import DEFAULT_TIME_LIMIT, Settings
+from dotfuse.pipelines.settings import (
+    DEFAULT_TIME_LIMIT,
+    Progress,
+    Settings,
+    open_executable,
+    silently,
+)
 from dotfuse.pipelines.tuning.record import read_tuning
 from dotfuse.runtime import devices
 from dotfuse.runtime.arrays import DeviceArray
 from dotfuse.runtime.executable import Executable
 from dotfuse.runtime.signature import Specialization
 
-TARGET_NAMES = ("ref", *get_args(Api))
+if TYPE_CHECKING:
+    from dotfuse.pipelines.iree.dumps import Dump
+    from dotfuse.pipelines.lowered import Lowered
+
+TARGET_NAMES = ("ref", *APIS)
 
 
 @dataclass(frozen=True)
@@ -79,8 +94,58 @@ class DeviceTarget:
 
     @property
     def passes(self) -> list[Pass]:
-        describe = _Describe()
-        return [describe, *self.graph_passes, _Build(self.settings, describe)]
+        return [_Compile(self)]
+
+    def lower(
+        self, programs: Sequence[Program], dump: Dump | None = None, progress: Progress = silently
+    ) -> Lowered:
+        """Runs the passes on copies of the programs, and builds their MLIR."""
+        from dotfuse.pipelines.lowered import Lowered
+
+        progress("optimizing")
+        fused, entries = [program.copy() for program in programs], []
+        for position, program in enumerate(fused):
+            function = f"main_{position}" if position else "main"
+            entries.append(Specialization.of(program.get_main_module(), function))
+            if dump:
+                dump.graph("imported", program)
+            program.apply(self.graph_passes, dump.after_pass if dump else None)
+        progress("lowering to MLIR")
+        lowered = Lowered(fused, entries, self.settings)
+        if dump:
+            dump.mlir(lowered)
+        return lowered
+
+    def compile(
+        self,
+        programs: Sequence[Program],
+        *,
+        dump: PathLike | None = None,
+        cache: bool | Cache = True,
+        progress: Progress = silently,
+    ) -> Executable:
+        """One file for the programs, from the cache if it is there. Every compile comes here."""
+        settings, store, key = self.settings, Cache.default() if cache is True else cache, None
+        if store and store.limit and dump is None and not self.extra_passes:
+            progress("looking in the cache")
+            tuning = {kernel: dict(choices) for kernel, choices in settings.tuning.items()}
+            key = cache_key(programs, settings.devices, [settings.portable, tuning])
+        if not store or key is None:
+            from dotfuse.pipelines.iree.dumps import Dump
+            from dotfuse.pipelines.iree.executables import build_executable
+
+            folder = None if dump is None else Dump(dump)
+            return build_executable(self.lower(programs, folder, progress), folder, progress)
+
+        def write(path: Path) -> None:
+            from dotfuse.pipelines.iree.executables import build_file
+
+            build_file(self.lower(programs, None, progress), path, None, progress)
+
+        def open_file(path: Path) -> Executable:
+            return open_executable(path, settings)
+
+        return store.find(key, open_file) or store.add(key, write, open_file)
 
     def copy_to(self, array: Any) -> DeviceArray:
         return DeviceArray.from_host(array, self._present())
@@ -124,7 +189,7 @@ def get_target(
         raise InputError(f"{wrong[0].name} belongs to the target {wrong[0].api}, not to {name}")
     if name == "ref":
         return ReferenceTarget(passes=tuple(passes))
-    chosen = tuple(map(_completed, chosen or [_best(cast("Api | None", name))]))
+    chosen = chosen or (_best(cast("Api | None", name)),)
     tilings = tuning if isinstance(tuning, Mapping) else read_tuning(chosen[0], tuning)
     return DeviceTarget(Settings(chosen, portable, tilings, time_limit), tuple(passes))
 
@@ -141,19 +206,16 @@ def _best(api: Api | None) -> Device:
 
 def _architectures(arch: str | Sequence[str]) -> tuple[Device, ...]:
     listed = arch.split(",") if isinstance(arch, str) else arch
-    names = dict.fromkeys(name.strip().lower().replace("sm_90a", "sm_90") for name in listed)
+    aliases = {old: new for backend in BACKENDS.values() for old, new in backend.aliases.items()}
+    typed = (name.strip().lower() for name in listed)
+    names = dict.fromkeys(aliases.get(name, name) for name in typed)
     if unknown := [name for name in names if name not in ARCHITECTURES]:
         raise InputError(f"unknown --arch {unknown[0]!r}; use one of {', '.join(ARCHITECTURES)}")
     chosen = tuple(ARCHITECTURES[name] for name in names)
-    if len(chosen) > 1 and any(device.api != "rocm" for device in chosen):
+    first, *others = (BACKENDS[device.api] for device in chosen)
+    if any(other is not first or not first.shares_files for other in others):
         raise InputError("only ROCm architectures can share a file; compile once for each --arch")
     return chosen
-
-
-def _completed(device: Device) -> Device:
-    """HIP does not report a card's matrix instructions, but its architecture implies them."""
-    known = ARCHITECTURES.get(device.arch) if device.api == "rocm" else None
-    return replace(device, matrix_shapes=known.matrix_shapes) if known else device
 
 
 @dataclass(frozen=True)
@@ -171,33 +233,17 @@ class RunExecutable(Operator):
         return tuple(self.executable.run(dict(zip(names, inputs, strict=True))))
 
 
-@dataclass
-class _Describe:
-    """Notes what the inputs may hold, which fusion hides."""
-
-    name: str = "describe"
-    entry: Specialization = field(init=False)
-
-    def apply(self, module: Module) -> None:
-        if module.name == "main":
-            self.entry = Specialization.of(module)
-
-
 @dataclass(frozen=True)
-class _Build:
-    settings: Settings
-    described: _Describe
-    name: str = "build"
+class _Compile:
+    """Leaves one instruction in `main`, which holds the executable."""
+
+    target: DeviceTarget
+    name: str = "compile"
 
     def apply(self, module: Module) -> None:
-        from dotfuse.pipelines.executables import build_executable
-        from dotfuse.pipelines.lowered import Lowered
-
         if module.name != "main":
             return
-        executable = build_executable(
-            Lowered([Program(module)], [self.described.entry], self.settings)
-        )
+        executable = self.target.compile([Program(module)])
         for instruction in reversed(module):
             if not isinstance(instruction.op, Parameter):
                 module.remove_instruction(instruction)

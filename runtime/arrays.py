@@ -10,10 +10,8 @@ import numpy as np
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.shape import Shape
-from dotfuse.runtime.cuda import dlpack
-from dotfuse.runtime.cuda.queue import DEFAULT_STREAM, CudaQueue, address
-from dotfuse.runtime.drivers import open_queue
 from dotfuse.runtime.memory import Region
+from dotfuse.runtime.opening import open_queue
 from dotfuse.runtime.queues import Queue
 
 _BYTE = np.dtype(np.uint8)
@@ -59,7 +57,7 @@ class DeviceArray:
         return np.asarray(self.numpy(), dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA, self._cuda_queue().found.ordinal
+        return self._queue.dlpack_device()
 
     def __dlpack__(
         self,
@@ -69,22 +67,12 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        queue = self._cuda_queue()
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a DeviceArray is shared only in place; .numpy() makes a copy")
-        if stream is not None and stream not in (-1, DEFAULT_STREAM):
-            with queue:
-                queue.make_stream_wait(stream)
-            self._region.lease.keep_from_pool()  # We cannot tell when that stream is done with it.
-        return dlpack.make(address(self._region), self.shape, queue.found.ordinal, self)
+        return self._queue.lend(self._region, self.shape, stream, self)
 
     def __repr__(self) -> str:
         return f"DeviceArray({self.shape} on {self.device.name})"
-
-    def _cuda_queue(self) -> CudaQueue:
-        if not isinstance(self._queue, CudaQueue):
-            raise BufferError(f"DLPack is for CUDA; call .numpy() on a {self.device.api} array")
-        return self._queue
 
 
 def upload(queue: Queue, arrays: Sequence[Array]) -> list[Region]:

@@ -14,7 +14,6 @@ from dotfuse.dialects.ir.lengths import length_name
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.arrays import DeviceArray, upload
 from dotfuse.runtime.cuda import dlpack
-from dotfuse.runtime.cuda.queue import CudaQueue
 from dotfuse.runtime.memory import Region
 from dotfuse.runtime.queues import Queue
 from dotfuse.runtime.signature import Input, Specialization
@@ -46,7 +45,7 @@ def bind_inputs(entry: Entry, given: Mapping[str, Any], queue: Queue) -> list[Re
         region = _on_device("parameter", tensor.name, tensor.shape, value, queue)
         if region is None:
             on_host[position] = _host_input(tensor, value)
-        elif type(value) is not DeviceArray and isinstance(queue, CudaQueue):
+        elif type(value) is not DeviceArray:
             region = queue.aligned(region)
         regions.append(region)
     if on_host:
@@ -92,8 +91,8 @@ def _on_device(role: str, name: str, shape: Shape, value: Any, queue: Queue) -> 
         region, given = value._region, value.shape
     elif type(value) is np.ndarray or not _is_cuda_tensor(value):
         return None
-    elif isinstance(queue, CudaQueue):
-        region, given = queue.borrow(value)
+    elif borrowed := queue.borrow(value):
+        region, given = borrowed
     else:
         raise InputError(f"{role} {name} is a CUDA tensor; copy it to the host, or use target cuda")
     if given.lens != shape.lens or given.dtype is not shape.dtype:

@@ -71,7 +71,7 @@ class Loaded:
 
     @cached_property
     def _bridge(self) -> Bridge:
-        return Bridge(self._archive, self.queue)
+        return Bridge(self._archive, self.queue, self.queue.open_in_iree())
 
     def _upload(self, constant: Constant) -> Region:
         """Specializations share their weights."""

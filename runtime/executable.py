@@ -19,7 +19,7 @@ from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.arrays import DeviceArray, download
 from dotfuse.runtime.binding import Entry, bind_inputs, bind_outputs, check_host_outputs
 from dotfuse.runtime.calls import Loaded
-from dotfuse.runtime.drivers import open_queue
+from dotfuse.runtime.opening import open_queue
 from dotfuse.runtime.signature import Signature
 
 

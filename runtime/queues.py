@@ -8,14 +8,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 from weakref import finalize
 
 import numpy as np
 
 from dotfuse.dialects.errors import DeviceError
 from dotfuse.dialects.ir.dtypes import Array
-from dotfuse.runtime.devices.found import Found, Kind
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.failures import FAILURES, device_error
+from dotfuse.runtime.found import Found, Kind
 from dotfuse.runtime.memory import Block, Pool, Region
 from dotfuse.runtime.parallel import CORES, run_all
 
@@ -82,6 +84,28 @@ class Queue(ABC):
     @abstractmethod
     def finish(self) -> None:
         """Returns when the work queued so far is done."""
+
+    def open_in_iree(self) -> Any:
+        """The same device as IREE's own driver opens it."""
+        raise NotImplementedError
+
+    def borrow(self, tensor: Any) -> tuple[Region, Shape] | None:
+        """Another library's tensor where it lies, if that is in this device's memory."""
+        return None
+
+    def aligned(self, borrowed: Region) -> Region:
+        """The region, or a copy of it if kernels could not take it where it is."""
+        return borrowed
+
+    def dlpack_device(self) -> tuple[int, int]:
+        raise self._no_dlpack()
+
+    def lend(self, region: Region, shape: Shape, stream: int | None, owner: object) -> Any:
+        """A DLPack capsule for use on `stream`, which keeps `owner` alive."""
+        raise self._no_dlpack()
+
+    def _no_dlpack(self) -> BufferError:
+        return BufferError(f"DLPack is for CUDA; call .numpy() on a {self.found.device.api} array")
 
     def copies_of(self, sources: Sequence[Region]) -> list[Region]:
         targets = [self.pool.take(source.size) for source in sources]

@@ -137,4 +137,6 @@ def needs_of(device: Device, types: set[DType]) -> Device:
         types = types | {DType.F16}  # fp8 is multiplied as f16.
     optional = {DType.F64, DType.F16, DType.BF16} - types
     shapes = tuple(shape for shape in device.matrix_shapes if shape.operand in types)
-    return replace(device, types=device.types - optional, matrix_shapes=shapes)
+    return replace(
+        device, types=device.types - optional, matrix_shapes=shapes, abilities=frozenset()
+    )

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 from iree.compiler import ir
 from iree.compiler.dialects import arith, builtin, func, gpu, hal, llvm, scf
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.lowering.kernels.index import Atom, Derived, Guard, Index, Variable
 
 Values: TypeAlias = list[ir.Value]
@@ -27,14 +27,9 @@ class Unschedulable(Exception):
     """The generator has no kernel for this `mlir_op`, so it takes the portable route."""
 
 
-def compute_capability(device: Device) -> int:
-    """90 for `sm_90`; 0 for a device that is not driven through CUDA."""
-    return int(device.arch.removeprefix("sm_").rstrip("af")) if device.api == "cuda" else 0
-
-
 def is_emulated(device: Device) -> bool:
     """Whether a GPU is really a CPU's vector lanes, where long kernels take minutes to load."""
-    return device.api == "vulkan" and device.subgroup_size <= 8
+    return device.can(Ability.EMULATED)
 
 
 class Kernel:
@@ -47,8 +42,8 @@ class Kernel:
     def __init__(self, name: str, device: Device) -> None:
         self.name = name
         self.device = device
-        self.on_cpu = device.api == "cpu"
-        self.starts_early = compute_capability(device) >= 90
+        self.on_cpu = device.can(Ability.HOST_CODE)
+        self.starts_early = device.can(Ability.EARLY_START)
         """Whether it may be launched before the previous kernel ends. See `await_inputs`."""
         self.threads = 1
         self.integer = ir.IntegerType.get_signless(64 if self.on_cpu else 32)
@@ -69,7 +64,7 @@ class Kernel:
 
         A grid too long for one axis is folded onto two; its surplus repeats the last workgroup.
         """
-        rows = 1 if self.device.api in ("cpu", "cuda") else -(-workgroups // MAX_GRID_AXIS)
+        rows = 1 if self.device.can(Ability.LONG_GRIDS) else -(-workgroups // MAX_GRID_AXIS)
         columns = -(-workgroups // rows)
         self._grid, self.threads = (columns, rows, 1), threads
         x, y = (
@@ -208,7 +203,7 @@ class Kernel:
         return list(branch.results)
 
     def barrier(self) -> None:
-        if self.device.api == "cuda":
+        if self.device.can(Ability.PTX):
             # IREE removes a gpu.barrier whose accesses it cannot see, such as those in assembly.
             assembly("bar.sync 0;")
         else:

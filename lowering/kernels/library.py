@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from iree.compiler import ir
 from iree.compiler.dialects import flow
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.structure import structure_key
@@ -82,10 +82,8 @@ class KernelLibrary:
 
     def _generate(self, mlir_op: Instruction) -> Job | str:
         (module,), device = mlir_op.modules, self._device
-        if device.api == "rocm":
-            return "IREE schedules AMD's matrix instructions itself"
         sizes = [part.elements for found in module for part in parts_of(found.shape)]
-        if not all(sizes) or (device.api != "cpu" and max(sizes) > _MAX_ELEMENTS):
+        if not all(sizes) or (not device.can(Ability.HOST_CODE) and max(sizes) > _MAX_ELEMENTS):
             return "a value is empty, or too large for 32-bit indices"
         root = re.sub(r"\W", "_", mlir_op.op.attributes()["op"].name, flags=re.ASCII)
         name = f"kernel{len(self._jobs)}_{root}"

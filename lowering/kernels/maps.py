@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ops.linear import Contraction
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.windows import Pooling
@@ -18,7 +18,7 @@ _SMALL_BODY = 24
 
 def native_lanes(device: Device) -> int:
     """How many f32 a thread handles at once. SPIR-V has no vector longer than 4."""
-    if device.api != "cpu":
+    if not device.can(Ability.HOST_CODE):
         return 4
     return 16 if "avx512f" in device.features else 8 if "avx" in device.features else 4
 

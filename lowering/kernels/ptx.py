@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import arith, memref
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels.buffers import WORD, Buffer
-from dotfuse.lowering.kernels.emitter import Values, assembly, compute_capability
+from dotfuse.lowering.kernels.emitter import Values, assembly
 from dotfuse.lowering.kernels.index import Guard, Index
 from dotfuse.lowering.kernels.shared import Shared
 
@@ -72,7 +72,7 @@ def await_copies(still_pending: int) -> None:
 
 def publish_copies(device: Device) -> None:
     """Makes this thread's writes to shared memory visible to wgmma, which reads by another path."""
-    if compute_capability(device) == 90:
+    if device.can(Ability.WARPGROUP_MATRICES):
         assembly("fence.proxy.async.shared::cta;")
 
 

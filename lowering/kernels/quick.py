@@ -11,7 +11,7 @@ from collections.abc import Callable
 from iree.compiler import ir
 from iree.compiler.dialects import math as math_ops
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.builtins import Return
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
@@ -45,20 +45,22 @@ def exp(device: Device, x: Number) -> Number:
 
 
 def _exp2(device: Device, x: Number) -> Number:
-    if device.api == "cuda":
+    if device.can(Ability.PTX):
         return _by_lane("ex2.approx.ftz", x)
-    # IREE would replace math.exp by a polynomial.
     natural = (x * math.log(2)).value
+    if not device.can(Ability.SPIRV):
+        return Number(math_ops.exp(natural))
+    # IREE would replace math.exp by a polynomial.
     return Number(ir.Operation.create("spirv.GL.Exp", [natural.type], [natural]).result)
 
 
 def _divide(device: Device, a: Number, b: Number) -> Number:
-    return _by_lane("div.full", a, b) if device.api == "cuda" else a / b
+    return _by_lane("div.full", a, b) if device.can(Ability.PTX) else a / b
 
 
 def _sigmoid(device: Device, x: Number) -> Number:
     denominator = 1 + exp(device, -x)
-    return _by_lane("rcp.approx.ftz", denominator) if device.api == "cuda" else 1 / denominator
+    return _by_lane("rcp.approx.ftz", denominator) if device.can(Ability.PTX) else 1 / denominator
 
 
 def _tanh(device: Device, x: Number) -> Number:

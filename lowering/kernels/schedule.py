@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.linear import Contraction, Convolution
@@ -58,7 +58,7 @@ def _emit_kernel(elements: Elements, constants: Collection[Instruction], tuning:
     attention = next((found for found in module if isinstance(found.op, Attention)), None)
     root = attention or next((x for x in module if isinstance(x.op, Contraction)), None)
     product = tiled_product(module)
-    if device.api == "cpu" and root is not None:
+    if device.can(Ability.HOST_CODE) and root is not None:
         emit_on_cpu(elements, root)
     elif attention is not None:
         emit_attention(elements, attention)

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from iree.compiler import ir
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import Operator
@@ -43,7 +43,7 @@ _LOWEST_BIAS = -2e38
 
 def is_one_op(value: Instruction, device: Device) -> bool:
     """Otherwise attention expands into two dots and a softmax."""
-    if not isinstance(value.op, Attention) or device.api != "rocm":
+    if not isinstance(value.op, Attention) or not device.can(Ability.PORTABLE_MATRICES):
         return False
     width = max(x.shape.lens[-1] for x in value.inputs[:3])
     fits = width <= _WIDEST_HEAD and all(x.shape.elements for x in value.inputs)

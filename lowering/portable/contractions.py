@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from iree.compiler import ir
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import DequantizeLinear
@@ -67,12 +67,16 @@ def lower_dot(group: Group, dot: Instruction) -> Reader:
 
 
 def _decoded_blocks(group: Group, weights: Instruction) -> Instruction | None:
-    """On ROCm, a matrix that is dequantized as [block, place in the block, column]."""
+    """A matrix dequantized as [block, place in the block, column], where IREE can fuse that."""
     match weights:
         case Instruction(Reshape(), [Instruction(DequantizeLinear()) as blocks]):
             is_matrix = weights.shape.rank == 2 and blocks.shape.lens[2:] == weights.shape.lens[1:]
             suits = weights.shape.dtype in (DType.F16, DType.BF16, DType.F32)
-            return blocks if is_matrix and suits and group.device.api == "rocm" else None
+            return (
+                blocks
+                if is_matrix and suits and group.device.can(Ability.PORTABLE_MATRICES)
+                else None
+            )
     return None
 
 
@@ -152,7 +156,7 @@ def _operand(group: Group, value: Instruction) -> ir.Value:
     """What IREE can contract. bf16 and fp8 are widened unless a matrix instruction has them."""
     dtype, device = value.shape.dtype, group.device
     held = group.operand(value)
-    if device.api == "rocm" and is_computed(held):
+    if device.can(Ability.PORTABLE_MATRICES) and is_computed(held):
         held = apart(held)  # IREE would fold a broadcast into the product, and crash on that.
     if storage_type(dtype) == native_type(dtype):
         return held
@@ -164,12 +168,14 @@ def _operand(group: Group, value: Instruction) -> ir.Value:
             element = (element.bits() >> 16).to_integer(16).bitcast(native_type(DType.BF16))
         (widened,) = loops.collect([element.value])
     # Fused into a convolution, a GPU would widen the whole image into workgroup memory.
-    return widened if device.api == "cpu" else apart(widened)
+    return widened if device.can(Ability.HOST_CODE) else apart(widened)
 
 
 def has_matrix_instruction(device: Device, dtype: DType) -> bool:
-    """Whether IREE's own schedule uses one. It is sound only on ROCm."""
-    return device.api == "rocm" and any(shape.operand is dtype for shape in device.matrix_shapes)
+    """Whether IREE's own schedule uses one."""
+    return device.can(Ability.PORTABLE_MATRICES) and any(
+        shape.operand is dtype for shape in device.matrix_shapes
+    )
 
 
 def _widened(element: ir.Value, dtype: DType, device: Device) -> Number:
@@ -179,7 +185,7 @@ def _widened(element: ir.Value, dtype: DType, device: Device) -> Number:
     number = from_storage(number, dtype)
     if number.width >= 32:
         return number
-    if device.api == "vulkan" and number.signed:
+    if device.can(Ability.SPIRV) and number.signed:
         # IREE folds a sign extension into the contraction, and its SPIR-V then loses it.
         sign = 1 << number.width - 1
         return (number.unsigned.to_integer(32) ^ sign) - sign

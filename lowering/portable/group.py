@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from iree.compiler import ir
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
@@ -85,12 +85,12 @@ class Group:
         return found
 
     def unfused(self, computed: ir.Value) -> ir.Value:
-        """Keeps a tensor out of the dispatch that reads it, on Vulkan.
+        """Keeps a tensor out of the dispatch that reads it, if that becomes SPIR-V.
 
         There IREE would compute it into workgroup memory, and other threads would read it back
         with no barrier.
         """
-        return apart(computed) if self.device.api == "vulkan" else computed
+        return apart(computed) if self.device.can(Ability.SPIRV) else computed
 
     def existing_tensor(self, value: Instruction, dtype: DType) -> ir.Value | None:
         held = self.readers.get(value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.kernels.gpu.plans import Problem
@@ -10,6 +10,10 @@ from dotfuse.lowering.kernels.gpu.thin import is_thin
 from dotfuse.lowering.kernels.schedule import constant_parameters, tiled_product
 from dotfuse.pipelines.lowered import mlir_ops
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
+
+
+def has_tilings(device: Device) -> bool:
+    return device.can(Ability.SCHEDULED_KERNELS) and not device.can(Ability.HOST_CODE)
 
 
 def tunable_ops(program: Program, device: Device) -> dict[Problem, Instruction]:

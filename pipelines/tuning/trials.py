@@ -20,7 +20,7 @@ from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.seeded import generate_argument
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
-from dotfuse.pipelines.executables import build_executable
+from dotfuse.pipelines.iree.executables import build_executable
 from dotfuse.pipelines.lowered import Lowered
 from dotfuse.pipelines.settings import Settings
 from dotfuse.runtime.signature import Specialization

@@ -10,8 +10,9 @@ from typing import Any
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.cuda import dlpack
-from dotfuse.runtime.devices.cuda import driver
-from dotfuse.runtime.devices.found import Found
+from dotfuse.runtime.cuda.api import library
+from dotfuse.runtime.found import Found
+from dotfuse.runtime.hal.queue import device_at
 from dotfuse.runtime.memory import ALIGNMENT, Block, Lease, Region, bytes_at
 from dotfuse.runtime.queues import StagedQueue
 
@@ -34,7 +35,7 @@ class _Borrowed(Lease):
 class CudaQueue(StagedQueue):
     def __init__(self, found: Found) -> None:
         super().__init__(found)
-        self.cuda = driver()
+        self.cuda = library()
         device = self.cuda.integer("cuDeviceGet", found.ordinal)
         self.context = self.cuda.handle("cuDevicePrimaryCtxRetain", device)
         with self:
@@ -50,9 +51,15 @@ class CudaQueue(StagedQueue):
     def finish(self) -> None:
         self.cuda.cuStreamSynchronize(STREAM)
 
-    def borrow(self, tensor: Any) -> tuple[Region, Shape]:
-        """Another library's tensor, in place. Work on its current stream comes before ours."""
-        if (ordinal := tensor.__dlpack_device__()[1]) != self.found.ordinal:
+    def open_in_iree(self) -> Any:
+        return device_at(f"cuda://{self.found.ordinal}")
+
+    def borrow(self, tensor: Any) -> tuple[Region, Shape] | None:
+        """Work on the tensor's current stream comes before ours."""
+        kind, ordinal = tensor.__dlpack_device__()
+        if kind != dlpack.CUDA:
+            return None
+        if ordinal != self.found.ordinal:
             raise InputError(f"a tensor is on CUDA device {ordinal}, not {self.found.ordinal}")
         try:
             capsule = tensor.__dlpack__(stream=DEFAULT_STREAM)
@@ -61,11 +68,20 @@ class CudaQueue(StagedQueue):
         address, shape = dlpack.read(capsule)
         return Region(_Borrowed(address, capsule), 0, shape.bytes), shape
 
-    def aligned(self, region: Region) -> Region:
-        """The region, or a copy of it if kernels could not take it where it is."""
-        return region if address(region) % ALIGNMENT == 0 else self.copies_of([region])[0]
+    def aligned(self, borrowed: Region) -> Region:
+        return self.copies_of([borrowed])[0] if address(borrowed) % ALIGNMENT else borrowed
 
-    def make_stream_wait(self, stream: int) -> None:
+    def dlpack_device(self) -> tuple[int, int]:
+        return dlpack.CUDA, self.found.ordinal
+
+    def lend(self, region: Region, shape: Shape, stream: int | None, owner: object) -> Any:
+        if stream is not None and stream not in (-1, DEFAULT_STREAM):
+            with self:
+                self._make_stream_wait(stream)
+            region.lease.keep_from_pool()  # We cannot tell when that stream is done with it.
+        return dlpack.make(address(region), shape, self.found.ordinal, owner)
+
+    def _make_stream_wait(self, stream: int) -> None:
         """Holds back another stream until the work queued here is done."""
         event = self.cuda.handle("cuEventCreate", _WITHOUT_TIMING)
         self.cuda.cuEventRecord(event, STREAM)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -22,8 +23,8 @@ class Bridge:
     crash NVIDIA's driver if they are still there at exit.
     """
 
-    def __init__(self, archive: Archive, queue: Queue) -> None:
-        self._queue, self._theirs = queue, HalQueue(queue.found)
+    def __init__(self, archive: Archive, queue: Queue, hal: Any) -> None:
+        self._queue, self._theirs = queue, HalQueue(queue.found, hal)
         self._contexts: list[Context] = []
         queue.free_with(self, partial(_close, self._contexts, self._theirs), at_exit=True)
         self._contexts.append(Context(archive, self._theirs))

@@ -10,14 +10,13 @@ from typing import Any
 import iree.runtime as ireert
 import numpy as np
 from iree.runtime import BufferUsage, MemoryType
-from iree.runtime._binding import create_hal_driver, disable_leak_checker, parse_flags
+from iree.runtime._binding import create_hal_driver, disable_leak_checker
 
-from dotfuse.dialects.ir.dtypes import Array
-from dotfuse.runtime.devices.found import Found
+from dotfuse.runtime.found import Found
 from dotfuse.runtime.memory import Block, Region
 from dotfuse.runtime.queues import MAX_IN_FLIGHT, StagedQueue
 
-_HOST_MEMORY = MemoryType.HOST_LOCAL | MemoryType.DEVICE_VISIBLE
+HOST_MEMORY = MemoryType.HOST_LOCAL | MemoryType.DEVICE_VISIBLE
 _MAPPED = BufferUsage.MAPPING_SCOPED | BufferUsage.MAPPING_PERSISTENT
 
 
@@ -28,10 +27,10 @@ def vm_instance() -> Any:
 
 
 class HalQueue(StagedQueue):
-    def __init__(self, found: Found, threads: int = 0) -> None:
+    def __init__(self, found: Found, hal: Any) -> None:
         super().__init__(found)
         vm_instance()
-        self.hal = _create_device(found, threads)
+        self.hal = hal
         self._timeline = self.hal.create_semaphore(0)
         # At exit Python frees objects in any order, and a device must outlive what was made on it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -82,7 +81,7 @@ class HalQueue(StagedQueue):
         return Block(allocate(MemoryType.DEVICE_LOCAL, BufferUsage.DEFAULT, size))
 
     def _allocate_staging(self, size: int) -> Block:
-        memory = _HOST_MEMORY | MemoryType.HOST_CACHED
+        memory = HOST_MEMORY | MemoryType.HOST_CACHED
         return self._allocate_mapped(memory, BufferUsage.TRANSFER, size)
 
     def _allocate_mapped(self, memory: int, usage: int, size: int) -> Block:
@@ -90,33 +89,6 @@ class HalQueue(StagedQueue):
         return Block(buffer, buffer.map().asarray([size], np.dtype(np.uint8)))
 
 
-class HostQueue(HalQueue):
-    """The CPU. Work is done by the time that it is queued, and all memory is the host's."""
-
-    def upload(self, arrays: Sequence[Array], targets: Sequence[Region]) -> None:
-        for array, target in zip(arrays, targets, strict=True):
-            target.host_bytes()[:] = array
-
-    def download(self, sources: Sequence[Region], arrays: Sequence[Array]) -> None:
-        for source, array in zip(sources, arrays, strict=True):
-            array[:] = source.host_bytes()
-
-    def _submit(self, function: Any, *arguments: Any) -> None:
-        try:
-            super()._submit(function, *arguments)
-        finally:
-            self._timeline.wait(self._last)
-
-    def _allocate(self, size: int) -> Block:
-        return self._allocate_mapped(_HOST_MEMORY, BufferUsage.DEFAULT, size)
-
-
-def _create_device(found: Found, threads: int) -> Any:
-    if found.device.api == "cpu":
-        parse_flags(f"--task_topology_group_count={threads}")
-        driver = create_hal_driver("local-task" if threads > 1 else "local-sync")
-        return driver.create_default_device()
-    if found.device.api == "vulkan":
-        return create_hal_driver("vulkan").create_device(found.ordinal + 1)
-    uri = f"{'hip' if found.device.api == 'rocm' else 'cuda'}://{found.ordinal}"
+def device_at(uri: str) -> Any:
+    """IREE's device of a name such as `hip://0`."""
     return create_hal_driver(uri).create_device_by_uri(uri)

@@ -11,7 +11,7 @@ import pytest
 import dotfuse as df
 from dotfuse.lowering.kernels.cpu.registers import Multiplier
 from dotfuse.lowering.kernels.cpu.tasks import run_starts
-from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.pipelines.backends import ARCHITECTURES
 from tests.kernels.support import assert_scheduled
 from tests.kernels.test_products import contraction, weights, with_epilogue
 from tests.support import Cases, require

@@ -6,11 +6,11 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from dotfuse import DType, Shape
+from dotfuse import DType, Shape, get_target
 from dotfuse.dialects.device import MatrixShape
 from dotfuse.dialects.seeded import generate_argument
 from dotfuse.lowering.kernels.gpu.costs import ranked_plans
-from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.pipelines.backends import ARCHITECTURES
 from dotfuse.pipelines.compiler import lower, read_stage
 from dotfuse.pipelines.tuning.problems import tunable_ops
 from tests.kernels.support import assert_scheduled
@@ -160,7 +160,7 @@ def check_tilings(target, dtype, count, seed):
             b = cases.random(dtype, 592, 272) if number % 3 else weights(cases, dtype, 592, 268)
             result = cases.build(contraction("dot", dtype), a, b)
         cases.add(f"problem {number}", with_epilogue(cases, result, axis=1))
-    device, tuning = require(target), {}
+    device, tuning = get_target(target).device, {}
     for problem in tunable_ops(cases.program, device):
         plans = ranked_plans(problem, device)
         unit = rng.choice(sorted({plan.tiling.unit for plan in plans}))

@@ -9,7 +9,7 @@ import pytest
 
 from dotfuse import InputError, get_target, lower, parse_text
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
-from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.pipelines.backends import ARCHITECTURES
 from dotfuse.pipelines.tuning.record import add_tilings, read_tuning
 from tests.support import assert_matches_reference, require
 

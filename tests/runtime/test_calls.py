@@ -199,7 +199,7 @@ def test_iree_replays_a_plan_on_a_gpu():
     """This is the path that ROCm takes."""
     require("vulkan")
     executable = compiled_layers("vulkan")
-    queue = HalQueue(devices.locate(executable.device))
+    queue = HalQueue(devices.locate(executable.device), executable._open().queue.open_in_iree())
     inputs, specialization = layer_inputs(), executable.signature.specializations[0]
     outputs = [np.empty(shape.lens, np.float32) for shape in executable.get_output_shapes()]
     with queue:

@@ -6,7 +6,7 @@ import pytest
 from dotfuse.runtime.arrays import download, upload
 from dotfuse.runtime.cuda.graph import Graph
 from dotfuse.runtime.cuda.kernels import CudaKernels
-from dotfuse.runtime.drivers import open_queue
+from dotfuse.runtime.opening import open_queue
 from dotfuse.runtime.plan import Copy, Fill, Place, Stage
 from dotfuse.runtime.vulkan.kernels import VulkanKernels
 from dotfuse.runtime.vulkan.recording import Recording

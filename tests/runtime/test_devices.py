@@ -7,7 +7,7 @@ import pytest
 from dotfuse import DType, InputError
 from dotfuse.dialects.device import Device, MatrixShape
 from dotfuse.runtime import devices
-from dotfuse.runtime.drivers import open_queue
+from dotfuse.runtime.opening import open_queue
 from tests.support import require
 
 TYPES = frozenset({DType.F16, DType.F32})

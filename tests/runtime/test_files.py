@@ -14,8 +14,8 @@ import pytest
 
 import dotfuse as df
 from dotfuse import InputError
-from dotfuse.pipelines import build
-from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.pipelines.backends import ARCHITECTURES
+from dotfuse.pipelines.iree import build
 from dotfuse.pipelines.settings import Settings
 from dotfuse.pipelines.targets import DeviceTarget
 from dotfuse.runtime import archive, devices, timing

@@ -9,12 +9,12 @@ import dotfuse as df
 from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.dialects.ops.linear import Convolution, Dot
 from dotfuse.dialects.ops.networks import Attention
-from dotfuse.pipelines.amd import choose_tiles
-from dotfuse.pipelines.architectures import ARCHITECTURES
-from dotfuse.pipelines.build import Build
-from dotfuse.pipelines.dumps import ASSEMBLY_FLAGS
-from dotfuse.pipelines.executables import build_executable
-from dotfuse.pipelines.iree_target import flags_for, set_target
+from dotfuse.pipelines.backends import ARCHITECTURES
+from dotfuse.pipelines.backends.rocm.tiles import choose_tiles
+from dotfuse.pipelines.iree.build import Build, flags_for
+from dotfuse.pipelines.iree.dumps import ASSEMBLY_FLAGS
+from dotfuse.pipelines.iree.edits import set_target
+from dotfuse.pipelines.iree.executables import build_executable
 from dotfuse.pipelines.lowered import mlir_ops
 
 AMD = [name for name, device in ARCHITECTURES.items() if device.api == "rocm"]
@@ -72,7 +72,7 @@ class BuildForNvidia(Build):
     """
 
     def __init__(self, lowered, folder):
-        flags = flags_for(lowered.settings.device)
+        flags = flags_for(lowered.settings)
         nvidia = replace(ARCHITECTURES["sm_80"], workgroup_memory=48 * 1024)
         lowered.settings = replace(lowered.settings, devices=(nvidia,))
         module, after = lowered.assembly.module, "subgroup_size_choices"

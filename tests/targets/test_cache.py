@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dotfuse as df
-from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.pipelines.backends import ARCHITECTURES
 from dotfuse.pipelines.cache import Cache, cache_key
 from tests.support import slow
 

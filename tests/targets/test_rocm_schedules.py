@@ -17,7 +17,7 @@ from tests.targets.test_rocm import four_bit_dots, odd_heads, odd_sequences, one
 def stand_in(monkeypatch):
     """The target `gfx1100`, whose subgroups and matrix types are most like NVIDIA's."""
     require("cuda")
-    monkeypatch.setattr("dotfuse.pipelines.executables.Build", BuildForNvidia)
+    monkeypatch.setattr("dotfuse.pipelines.iree.executables.Build", BuildForNvidia)
     monkeypatch.setenv("DOTFUSE_CACHE_MB", "0")
     return df.get_target(arch="gfx1100")
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import dotfuse as df
-from dotfuse.pipelines import build
-from dotfuse.pipelines.architectures import ARCHITECTURES
+from dotfuse.pipelines.backends import ARCHITECTURES
+from dotfuse.pipelines.iree import build
 from dotfuse.pipelines.settings import Settings
 from dotfuse.pipelines.targets import DeviceTarget
 from tests.support import assert_close, assert_matches_reference, require, slow

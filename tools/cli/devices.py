@@ -1,9 +1,8 @@
 """`dotfuse devices`."""
 
 from argparse import Namespace
-from typing import get_args
 
-from dotfuse.dialects.device import Api
+from dotfuse.dialects.device import APIS
 from dotfuse.dialects.errors import DeviceError
 from dotfuse.runtime import devices
 from dotfuse.runtime.records import to_json
@@ -12,7 +11,7 @@ from dotfuse.tools.cli.console import Console, table
 
 def run(options: Namespace, console: Console) -> None:
     present, absent = devices.probe(), {}
-    for api in get_args(Api):
+    for api in APIS:
         try:
             devices.best(api)
         except DeviceError as error:

@@ -8,13 +8,13 @@ from typing import TypeAlias
 
 from iree.compiler import ir
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import ptx, vectors
 from dotfuse.lowering.kernels.buffers import word_type
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.emitter import Values, compute_capability
+from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.gpu.units.base import Background
 from dotfuse.lowering.kernels.index import Guard, Index, guards, lane_index
 from dotfuse.lowering.kernels.problem import Operand
@@ -24,7 +24,7 @@ Step: TypeAlias = Callable[[Index, Sequence[Tile], Values], Values]
 
 
 def copies_asynchronously(device: Device) -> bool:
-    return compute_capability(device) >= 80
+    return device.can(Ability.ASYNC_COPIES)
 
 
 @dataclass(frozen=True, eq=False)

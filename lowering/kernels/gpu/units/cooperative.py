@@ -5,7 +5,7 @@ from __future__ import annotations
 from iree.compiler import ir
 from iree.compiler.dialects import gpu
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels.buffers import WORD
@@ -24,7 +24,11 @@ class Cooperative(Unit):
     @staticmethod
     def fragment_for(device: Device, a: DType, b: DType) -> Fragment | None:
         a, b = matrix_type(a), matrix_type(b)
-        if device.api != "vulkan" or a is not b or a not in (DType.F16, DType.BF16, DType.I8):
+        if (
+            not device.can(Ability.SPIRV)
+            or a is not b
+            or a not in (DType.F16, DType.BF16, DType.I8)
+        ):
             return None
         fragments = [
             Fragment(shape.m, shape.n, shape.k, device.subgroup_size, a, b)

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import ptx
 from dotfuse.lowering.kernels.buffers import WORD
-from dotfuse.lowering.kernels.emitter import Values, assembly, compute_capability
+from dotfuse.lowering.kernels.emitter import Values, assembly
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.base import Background, Fragment, Unit, matrix_type
 from dotfuse.lowering.kernels.index import Index
@@ -67,7 +67,7 @@ class MmaSync(_TensorCores):
 
     @staticmethod
     def fragment_for(device: Device, a: DType, b: DType) -> Fragment | None:
-        return _fragment(16, 32, a, b) if compute_capability(device) >= 80 else None
+        return _fragment(16, 32, a, b) if device.can(Ability.WARP_MATRICES) else None
 
     def multiply(self, a: Tile, b: Tile, sums: Values) -> Values:
         for depth in range(0, self.tiling.group_k, self.fragment.k):
@@ -119,7 +119,7 @@ class Wgmma(_TensorCores):
 
     @staticmethod
     def fragment_for(device: Device, a: DType, b: DType) -> Fragment | None:
-        return _fragment(64, 128, a, b) if compute_capability(device) == 90 else None
+        return _fragment(64, 128, a, b) if device.can(Ability.WARPGROUP_MATRICES) else None
 
     @staticmethod
     def accepts(tiling: Tiling, a: Layout, b: Layout) -> bool:

@@ -9,6 +9,8 @@ from functools import cached_property
 from iree.compiler import ir
 from iree.compiler.dialects import iree_gpu
 
+from dotfuse.pipelines.iree.edits import set_schedule
+
 
 @dataclass(frozen=True)
 class Root:
@@ -48,11 +50,12 @@ class Root:
         return [values.get(loop, default) for loop in range(len(self.lens))]
 
     def configure(self, pipeline: str, threads: int, **tiles: object) -> None:
-        self.op.attributes["compilation_info"] = ir.Attribute.parse(
-            f"#iree_codegen.compilation_info<{lowering_config(**tiles)}, "
-            "translation_info = #iree_codegen.translation_info<"
-            f"pipeline = #iree_gpu.pipeline<{pipeline}> "
-            f"workgroup_size = [{threads}, 1, 1] subgroup_size = {self.subgroup_size}>>"
+        set_schedule(
+            self.op,
+            tiles=lowering_config(**tiles),
+            pipeline=f"#iree_gpu.pipeline<{pipeline}>",
+            threads=threads,
+            subgroup_size=self.subgroup_size,
         )
 
 
@@ -63,4 +66,4 @@ def loops_of(indices: ir.AffineMap) -> list[int | None]:
 
 def lowering_config(**entries: object) -> str:
     listed = ", ".join(f"{name} = {value}" for name, value in entries.items())
-    return f"lowering_config = #iree_gpu.lowering_config<{{{listed}}}>"
+    return f"#iree_gpu.lowering_config<{{{listed}}}>"

@@ -8,34 +8,26 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, tensor
 from iree.compiler.passmanager import PassManager
 
-from dotfuse.dialects.device import Device
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.portable.group import nearest_inside
 from dotfuse.lowering.portable.loops import Loops
-from dotfuse.lowering.tensors import lens_of, nested_ops
+from dotfuse.lowering.tensors import lens_of, nested_ops, reduces
+from dotfuse.pipelines.iree.edits import top_level
 
 _LOAD = "iree_tensor_ext.dispatch.tensor.load"
 _BLOCK_ATTRIBUTES = ("offsets", "sizes", "strides")
-_THREADS = 64
-# IREE may vectorize to one lane, on which its SPIR-V has no unsigned division or shift. It turns
-# the signed ones into those where it can.
-_FAIL_ON_ONE_LANE = {"arith.divui", "arith.divsi", "arith.shrui", "arith.shrsi"}
 
 
-def avoid_faults(module: ir.Module, device: Device) -> None:
+def avoid_faults(module: ir.Module) -> None:
     _put_globals_first(module)
     # The stream phase crashes on an scf.while that carries tensors, but not on branches.
     PassManager.parse("builtin.module(util.func(convert-scf-to-cf))").run(module.operation)
-    for op in module.body.operations:
-        if op.operation.name == "flow.executable":
-            for inner in nested_ops(op):
-                if inner.name == "tensor.pad":
-                    _spell_out_lone_pad(inner)
-            for inner in nested_ops(op):
-                if inner.name == "tensor.extract":
-                    _gather_from_whole(inner)
-            if device.api == "vulkan":
-                _keep_scalar(nested_ops(op))
+    for executable in top_level(module, "flow.executable"):
+        for op in nested_ops(executable):
+            if op.name == "tensor.pad":
+                _spell_out_lone_pad(op)
+            elif op.name == "tensor.extract":
+                _gather_from_whole(op)
 
 
 def _put_globals_first(module: ir.Module) -> None:
@@ -53,7 +45,7 @@ def _spell_out_lone_pad(pad: ir.Operation) -> None:
     On CUDA and ROCm, IREE would put the source in the first corner, whatever comes before it.
     """
     before, (source,) = list(pad.attributes["static_low"]), pad.operands
-    if not any(before) or all(_reduces(use.owner.operation) for use in pad.result.uses):
+    if not any(before) or all(reduces(use.owner.operation) for use in pad.result.uses):
         return
     with ir.InsertionPoint(pad), pad.location, Loops(lens_of(pad.result)) as loops:
         shifted = tuple(at + -count for at, count in zip(loops.index, before, strict=True))
@@ -63,6 +55,9 @@ def _spell_out_lone_pad(pad: ir.Operation) -> None:
         (padded,) = loops.collect([element.like(0).where(inside, element).value])
     pad.result.replace_all_uses_with(padded)
     pad.erase()
+    for op in nested_ops(padded.owner):
+        if op.name == "tensor.extract":
+            _gather_from_whole(op)
 
 
 def _gather_from_whole(extract: ir.Operation) -> None:
@@ -96,33 +91,3 @@ def _gather_from_whole(extract: ir.Operation) -> None:
             at.append(position.value)
         extract.result.replace_all_uses_with(tensor.extract(loaded.result, at))
     extract.erase()
-
-
-def _keep_scalar(dispatch: list[ir.Operation]) -> None:
-    """Gives each thread one element of the dispatch's root, and no vectors."""
-    names = {op.name for op in dispatch}
-    if not names & _FAIL_ON_ONE_LANE or "iree_linalg_ext.yield" in names:
-        return
-    generics = [op for op in dispatch if op.name == "linalg.generic"]
-    root = (list(filter(_reduces, generics)) or generics)[-1]
-    workgroup_tile = [int(parallel) for parallel in _parallel_loops(root)]
-    if not any(workgroup_tile):
-        return
-    thread_tile = [0] * len(workgroup_tile)
-    innermost = max(loop for loop, size in enumerate(workgroup_tile) if size)
-    workgroup_tile[innermost], thread_tile[innermost] = _THREADS, 1
-    tiles = [workgroup_tile, thread_tile]
-    root.attributes["compilation_info"] = ir.Attribute.parse(
-        "#iree_codegen.compilation_info<"
-        f"lowering_config = #iree_codegen.lowering_config<tile_sizes = {tiles}>, "
-        "translation_info = #iree_codegen.translation_info<"
-        f"pipeline = #iree_gpu.spirv_pipeline<BaseDistribute> workgroup_size = [{_THREADS}, 1, 1]>>"
-    )
-
-
-def _reduces(op: ir.Operation) -> bool:
-    return op.name == "linalg.generic" and not all(_parallel_loops(op))
-
-
-def _parallel_loops(generic: ir.Operation) -> list[bool]:
-    return ["parallel" in str(kind) for kind in generic.attributes["iterator_types"]]

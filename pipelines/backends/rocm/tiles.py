@@ -6,9 +6,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import iree_codegen, iree_gpu
 
 from dotfuse.lowering.tensors import nested_ops
-from dotfuse.pipelines.amd.attention import tile_attention
-from dotfuse.pipelines.amd.dispatch import Root
-from dotfuse.pipelines.amd.products import is_product, tile_product
+from dotfuse.pipelines.backends.rocm.attention import tile_attention
+from dotfuse.pipelines.backends.rocm.dispatch import Root
+from dotfuse.pipelines.backends.rocm.products import is_product, tile_product
 
 
 def choose_tiles(module: ir.Module) -> None:

@@ -9,7 +9,7 @@ from functools import cache
 from dotfuse.dialects.device import Device, MatrixShape
 from dotfuse.dialects.errors import DeviceError
 from dotfuse.dialects.ir.dtypes import DType
-from dotfuse.runtime.devices.found import Found, Kind
+from dotfuse.runtime.found import Found, Kind
 from dotfuse.runtime.vulkan import api
 
 _KINDS = {2: Kind.DISCRETE_GPU, 4: Kind.SOFTWARE}

@@ -1,4 +1,4 @@
-"""The host's processor."""
+"""Finding what the host's processor has."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import os
 import platform
 from pathlib import Path
 
-from dotfuse.dialects.device import Device
-from dotfuse.dialects.ir.dtypes import DType
-from dotfuse.runtime.devices.found import Found, Kind
+from dotfuse.dialects.device import ALL_TYPES, Device
+from dotfuse.runtime.found import Found, Kind
 
 # LLVM's name for each feature that matters, and Linux's.
 _X86 = {
@@ -64,13 +63,8 @@ def find() -> list[Found]:
         features = frozenset(name for name, flag in _X86.items() if flag in flags) | {"sse2"}
         arch = next(level for level, needed in X86_LEVELS.items() if needed <= features)
     name = info.get("model name") or platform.machine()
-    types = frozenset(DType) - {DType.TUPLE}
-    return [Found(Device("cpu", name, arch, types, _usable_cores(), features=features), Kind.CPU)]
-
-
-def missing_features(host: Device, need: Device) -> list[str]:
-    needed = need.features | X86_LEVELS.get(need.arch, frozenset())
-    return sorted(needed - host.features)
+    device = Device("cpu", name, arch, ALL_TYPES, _usable_cores(), features=features)
+    return [Found(device, Kind.CPU)]
 
 
 def _cpuinfo() -> dict[str, str]:

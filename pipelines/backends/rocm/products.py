@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from iree.compiler import ir
 
 from dotfuse.lowering.portable.attention import FRAGMENT
-from dotfuse.lowering.tensors import nested_ops
-from dotfuse.pipelines.amd.dispatch import Root, loops_of
+from dotfuse.lowering.tensors import nested_ops, reduces
+from dotfuse.pipelines.backends.rocm.dispatch import Root, loops_of
 
 _THREADS = 64
 _FEWEST_SUMS = 4096
@@ -20,10 +20,10 @@ _BODIES = (["arith.mulf", "arith.addf"], ["arith.muli", "arith.addi"])
 
 
 def is_product(op: ir.Operation) -> bool:
-    if op.name != "linalg.generic" or len(op.operands) != 3:
+    if not reduces(op) or len(op.operands) != 3:
         return False
     *body, _yield, _generic = (inner.name for inner in nested_ops(op))
-    return body[-2:] in _BODIES and "reduction" in str(op.attributes["iterator_types"])
+    return body[-2:] in _BODIES
 
 
 class _Product:

@@ -15,8 +15,8 @@ from dotfuse.dialects.ir.module import Remark
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.dialects.program import Program, format_program
 from dotfuse.lowering.assembly import symbol_for
-from dotfuse.pipelines.build import Build
-from dotfuse.pipelines.iree import IreeError, scratch_folder
+from dotfuse.pipelines.iree.build import Build
+from dotfuse.pipelines.iree.process import IreeError, scratch_folder
 from dotfuse.pipelines.lowered import Lowered, as_text
 
 IREE_STAGES = ("flow", "stream", "hal", "asm")
@@ -24,7 +24,6 @@ ASSEMBLY_FLAGS = (
     "--iree-hal-dump-executable-intermediates-to=asm",
     "--iree-hal-dump-executable-binaries-to=asm",
 )
-_ASSEMBLY = {"cpu": ".s", "vulkan": ".spirv.mlir", "cuda": ".ptx", "rocm": ".rocmasm"}
 _INDEX = ".dotfuse-dump"
 
 
@@ -38,7 +37,7 @@ def iree_stage(lowered: Lowered, stage: str) -> str:
         if stage != "asm":
             return _phase(build, flow, stage)
         build.generate_code(flow, *ASSEMBLY_FLAGS)
-        files = sorted(folder.glob(f"asm/*{_ASSEMBLY[lowered.settings.device.api]}"))
+        files = sorted(folder.glob(f"asm/*{lowered.settings.backend.assembly_suffixes[0]}"))
         return "\n".join(f"// {file.name}\n{file.read_text()}" for file in files)
 
 
@@ -91,7 +90,7 @@ class Dump:
         if (hal := build.folder / "hal-raw.mlirbc").exists():
             self._write(self._next("hal.mlir"), _read_bytecode(hal))
         folder = self._next("asm")
-        for suffix in (_ASSEMBLY[build.lowered.settings.device.api], ".spv"):
+        for suffix in build.lowered.settings.backend.assembly_suffixes:
             for found in sorted(build.folder.glob(f"asm/*{suffix}")):
                 shutil.move(found, self._path(f"{folder}/{found.name}"))
         folder = self._next("iree")

@@ -6,10 +6,9 @@ import ctypes
 import re
 from ctypes import byref, c_int
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import ALL_TYPES, Device
 from dotfuse.dialects.errors import DeviceError
-from dotfuse.dialects.ir.dtypes import DType
-from dotfuse.runtime.devices.found import Found, Kind
+from dotfuse.runtime.found import Found, Kind
 from dotfuse.runtime.libraries import open_library
 
 _MAX_THREADS, _MULTIPROCESSORS, _MAX_SHARED_MEMORY, _WARP_SIZE = 56, 63, 74, 87
@@ -42,7 +41,7 @@ def _describe(hip: ctypes.CDLL, ordinal: int) -> Device:
         api="rocm",
         name=properties.value.decode(errors="replace"),
         arch=arch[0].decode() if arch else "",
-        types=frozenset(DType) - {DType.TUPLE},
+        types=ALL_TYPES,
         compute_units=attribute(_MULTIPROCESSORS),
         subgroup_size=attribute(_WARP_SIZE),
         workgroup_memory=attribute(_MAX_SHARED_MEMORY),

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
@@ -20,22 +21,33 @@ from iree.compiler.passmanager import PassManager
 from dotfuse.dialects.costs import byte_count, operation_count
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering.tensors import nested_ops, parts_of
-from dotfuse.pipelines import spirv
-from dotfuse.pipelines.amd import choose_tiles
-from dotfuse.pipelines.iree import IreeError, command_line, iree_compile, write_module
-from dotfuse.pipelines.iree_faults import avoid_faults
-from dotfuse.pipelines.iree_target import SIMPLE_REDUCTIONS, enable_wgmma, flags_for
+from dotfuse.pipelines.backends.base import Phase
+from dotfuse.pipelines.iree.faults import avoid_faults
+from dotfuse.pipelines.iree.parameters import write_archive
+from dotfuse.pipelines.iree.process import IreeError, command_line, iree_compile, write_module
+from dotfuse.pipelines.iree.variants import add_conditions, answer_conditions
 from dotfuse.pipelines.lowered import Lowered, mlir_ops
-from dotfuse.pipelines.parameters import write_archive
 from dotfuse.pipelines.replay import add_replays
 from dotfuse.pipelines.settings import Settings
-from dotfuse.pipelines.variants import add_conditions, answer_conditions
 from dotfuse.runtime.archive import WEIGHTS_SUFFIX
 from dotfuse.runtime.signature import MlirOpRecord, Signature, needs_of
 
 EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
 """More bytes of weights go beside the file, since IREE needs thrice their size to embed them."""
 _BYTECODE = "--emit-mlir-bytecode"
+_FLAGS = (
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-opt-const-eval=false",  # The passes have folded every constant already.
+    "--iree-opt-const-expr-hoisting=false",
+    "--iree-global-opt-enable-attention-v-transpose=false",  # It breaks a generic of three results.
+    "--iree-vm-bytecode-module-strip-source-map",
+)
+_SIMPLE_REDUCTIONS = ["--iree-codegen-llvmgpu-use-reduction-vector-distribution=false"]
+"""For when IREE cannot spread a reduction of gathers over a subgroup."""
+
+
+def flags_for(settings: Settings) -> list[str]:
+    return [*_FLAGS, *settings.backend.flags]
 
 
 class Build:
@@ -45,7 +57,7 @@ class Build:
         self.lowered, self.folder = lowered, folder
         self.commands: dict[str, str] = {}
         """By the file that it read, each command that has run."""
-        self.flags = flags_for(lowered.settings.device)
+        self.flags = flags_for(lowered.settings)
         self.edits = _codegen_edits(lowered.settings)
         """By the phase of IREE that each follows, in order."""
 
@@ -56,7 +68,9 @@ class Build:
         formed = self.run(source, "flow-raw.mlirbc", "--compile-to=flow", _BYTECODE)
         with _editing(formed, flow := self.folder / "flow.mlirbc") as module:
             dispatched = _inline(module, set(assembly.functions.values()))
-            avoid_faults(module, self.lowered.settings.device)
+            avoid_faults(module)
+            if edit := self.edits.get("flow"):
+                edit(module)
             self.signature = _signature(self.lowered, dispatched)
             _reflect(module, "main", self.signature.reflection())
             if not self.signature.external_weights:
@@ -70,12 +84,14 @@ class Build:
         except IreeError as error:
             if "failed to distribute" not in error.log:
                 raise
-        self.flags += SIMPLE_REDUCTIONS
+        self.flags += _SIMPLE_REDUCTIONS
         return self._generate_code(source, flags)
 
     def _generate_code(self, source: Path, flags: Sequence[str]) -> Path:
         start = "--compile-from=flow"
         for phase, edit in self.edits.items():
+            if phase == "flow":
+                continue
             raw = self.run(source, f"{phase}-raw.mlirbc", start, f"--compile-to={phase}", _BYTECODE)
             with _editing(raw, source := self.folder / f"{phase}.mlirbc") as module:
                 edit(module)
@@ -102,22 +118,16 @@ class Build:
 
 
 def _codegen_edits(settings: Settings) -> dict[str, Callable[[ir.Module], None]]:
-    device = settings.device
+    edits = settings.backend.edits(settings.device)
+    if len(settings.devices) > 1:
+        first = edits.get("executable-sources", lambda module: None)
 
-    def prepare_variants(module: ir.Module) -> None:
-        if device.api == "rocm":
-            choose_tiles(module)
-        if len(settings.devices) > 1:
+        def prepare_variants(module: ir.Module) -> None:
+            first(module)
             add_conditions(module)
 
-    edits: dict[str, Callable[[ir.Module], None]] = {}
-    if device.api == "rocm" or len(settings.devices) > 1:
         edits["executable-sources"] = prepare_variants
-    if device.api == "vulkan":
-        edits["executable-targets"] = lambda module: spirv.correct(module, device)
-    elif device.arch == "sm_90":
-        edits["executable-targets"] = enable_wgmma
-    return edits
+    return {phase: edits[phase] for phase in get_args(Phase) if phase in edits}
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import iree_codegen
 
 from dotfuse.lowering.portable.attention import FRAGMENT, WIDEST_TILE
-from dotfuse.pipelines.amd.dispatch import Root, lowering_config
+from dotfuse.pipelines.backends.rocm.dispatch import Root, lowering_config
 
 _MATRIX_TILES = ((4, 64), (4, 32), (2, 32), (4, 16), (2, 16), (1, 16))
 """Subgroups and keys, from the best down."""
@@ -108,7 +108,8 @@ def _configure(
 
     def product(unit: Mapping[str, object], staged: list[int], without: int) -> str:
         basis = _basis(root, {loops.row: subgroups}, without)
-        return f"{{{lowering_config(**unit, promote_operands=staged, subgroup_basis=basis)}}}"
+        tiles = lowering_config(**unit, promote_operands=staged, subgroup_basis=basis)
+        return f"{{lowering_config = {tiles}}}"
 
     root.op.attributes["decomposition_config"] = ir.Attribute.parse(
         f"{{qk_attrs = {product(scores, [0, 1], loops.column)}, "

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from importlib import import_module
 
-from dotfuse.dialects.device import Api, Device
+from dotfuse.dialects.device import APIS, Api, Device
 from dotfuse.dialects.errors import DeviceError, InputError
-from dotfuse.runtime.devices import cpu, cuda, hip, vulkan
-from dotfuse.runtime.devices.found import Found
+from dotfuse.runtime.driver import Driver
+from dotfuse.runtime.found import Found
 
-_FINDERS = {"cuda": cuda.find, "rocm": hip.find, "vulkan": vulkan.find, "cpu": cpu.find}
+
+@cache
+def driver_of(api: Api) -> Driver:
+    driver: Driver = import_module(f"dotfuse.runtime.{api}").DRIVER
+    return driver
 
 
 def probe(api: Api | None = None) -> list[Device]:
     """The devices present, best first. Vulkan drivers that run on the CPU come after the CPU."""
-    found = [item for name in ([api] if api else _FINDERS) for item in _search(name)[0]]
+    found = [item for name in ([api] if api else reversed(APIS)) for item in _search(name)[0]]
     return [item.device for item in sorted(found, key=lambda item: item.kind)]
 
 
@@ -54,35 +59,13 @@ def shortcomings(device: Device, need: Device) -> list[str]:
     """What code that was compiled for `need` would miss on `device`."""
     if device.api != need.api:
         return [f"the {need.api} interface"]
-    if need.api == "cpu":
-        missing = cpu.missing_features(device, need)
-        return [f"the features {', '.join(missing)}"] if missing else []
-    if need.api == "rocm":
-        return [] if device.arch == need.arch else [f"that architecture (it is {device.arch})"]
-    lacks = []
-    if need.api == "cuda" and not cuda.runs(device.arch, need.arch):
-        lacks.append(f"that architecture (it is {device.arch})")
-    if device.subgroup_size != need.subgroup_size:
-        lacks.append(f"subgroups of {need.subgroup_size} (it has {device.subgroup_size})")
-    if device.workgroup_memory < need.workgroup_memory:
-        lacks.append(f"{need.workgroup_memory} bytes of workgroup memory")
-    if device.max_workgroup_threads < need.max_workgroup_threads:
-        lacks.append(f"workgroups of {need.max_workgroup_threads} threads")
-    if need.api == "vulkan":
-        lacks += [f"the type {dtype}" for dtype in sorted(need.types - device.types, key=str)]
-        lacks += sorted(need.features - device.features)
-        lacks += [
-            f"{shape.m}x{shape.n}x{shape.k} {shape.operand} matrices"
-            for shape in need.matrix_shapes
-            if shape not in device.matrix_shapes
-        ]
-    return lacks
+    return driver_of(need.api).shortcomings(device, need)
 
 
 @cache
-def _search(api: str) -> tuple[list[Found], str]:
+def _search(api: Api) -> tuple[list[Found], str]:
     """The devices of one interface, and the reason if there is none."""
     try:
-        return _FINDERS[api](), "its driver reports no usable device"
+        return driver_of(api).find(), "its driver reports no usable device"
     except DeviceError as error:
         return [], str(error)

@@ -11,9 +11,8 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.dialects.program import format_program
 from dotfuse.lowering.assembly import symbol_for
-from dotfuse.pipelines.build import Build
-from dotfuse.pipelines.iree import IreeError, command_line, scratch_folder
-from dotfuse.pipelines.iree_target import flags_for
+from dotfuse.pipelines.iree.build import Build, flags_for
+from dotfuse.pipelines.iree.process import IreeError, command_line, scratch_folder
 from dotfuse.pipelines.lowered import Lowered, mlir_ops
 
 
@@ -54,7 +53,7 @@ def _is_mentioned(lowered: Lowered, op: Instruction, log: str) -> bool:
 
 def _write_reproducer(lowered: Lowered, error: IreeError) -> Path:
     folder = Path(tempfile.mkdtemp(prefix="dotfuse-failure-"))
-    command = command_line("module.mlir", flags_for(lowered.settings.device), "module.vmfb")
+    command = command_line("module.mlir", flags_for(lowered.settings), "module.vmfb")
     files = {
         "program.dfir": format_program(lowered.program, origins=True),
         "module.mlir": lowered.mlir,

@@ -10,7 +10,7 @@ from dotfuse.dialects.device import Device
 from dotfuse.lowering.kernels.emitter import is_emulated
 from dotfuse.lowering.kernels.gpu.units.cooperative import BF16_MATRICES
 from dotfuse.lowering.tensors import nested_ops
-from dotfuse.pipelines.iree import IreeError
+from dotfuse.pipelines.iree.process import IreeError
 
 _ACCESSES = {
     "spirv.Load": "memory_access",

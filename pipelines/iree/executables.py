@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from dotfuse.pipelines.build import Build
-from dotfuse.pipelines.dumps import ASSEMBLY_FLAGS, Dump
-from dotfuse.pipelines.failures import explain
-from dotfuse.pipelines.iree import IreeError, scratch_folder
+from dotfuse.pipelines.iree.build import Build
+from dotfuse.pipelines.iree.dumps import ASSEMBLY_FLAGS, Dump
+from dotfuse.pipelines.iree.failures import explain
+from dotfuse.pipelines.iree.process import IreeError, scratch_folder
 from dotfuse.pipelines.lowered import Lowered
-from dotfuse.pipelines.settings import Progress, open_executable
+from dotfuse.pipelines.settings import Progress, open_executable, silently
 from dotfuse.runtime.executable import Executable
 
 
 def build_file(
-    lowered: Lowered, path: Path, dump: Dump | None = None, progress: Progress = lambda phase: None
+    lowered: Lowered, path: Path, dump: Dump | None = None, progress: Progress = silently
 ) -> None:
     """Writes the `.vmfb`, and large weights beside it, in a folder that only the caller reads."""
     with scratch_folder() as folder:
@@ -35,7 +35,7 @@ def build_file(
 
 
 def build_executable(
-    lowered: Lowered, dump: Dump | None = None, progress: Progress = lambda phase: None
+    lowered: Lowered, dump: Dump | None = None, progress: Progress = silently
 ) -> Executable:
     with scratch_folder() as folder:
         build_file(lowered, folder / "model.vmfb", dump, progress)

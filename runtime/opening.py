@@ -8,17 +8,13 @@ import weakref
 
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.errors import InputError
-from dotfuse.runtime.cuda.queue import CudaQueue
-from dotfuse.runtime.devices import locate
-from dotfuse.runtime.devices.found import Found
+from dotfuse.runtime.devices import driver_of, locate
 from dotfuse.runtime.failures import FAILURES, device_error
-from dotfuse.runtime.hal.queue import HalQueue, HostQueue
+from dotfuse.runtime.found import Found
 from dotfuse.runtime.queues import Queue
-from dotfuse.runtime.vulkan.queue import VulkanQueue
 
 MAX_THREADS = 64
 
-_GPU_QUEUES: dict[str, type[Queue]] = {"cuda": CudaQueue, "vulkan": VulkanQueue, "rocm": HalQueue}
 _opening = threading.Lock()
 _shared: dict[tuple[Found, int], Queue] = {}
 _single_threaded: list[Queue] = []
@@ -32,15 +28,14 @@ def open_queue(device: Device, threads: int | None = None, owner: object = None)
     """
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be between 1 and {MAX_THREADS}, not {threads}")
-    found = locate(device)
-    count = (threads or min(device.compute_units, MAX_THREADS)) if device.api == "cpu" else 0
+    found, driver = locate(device), driver_of(device.api)
+    count = (threads or min(device.compute_units, MAX_THREADS)) if driver.is_host else 0
     try:
         with _opening:
             if count == 1 and owner is not None:
                 return _lend(found, owner)
             if (found, count) not in _shared:
-                queue = HostQueue(found, count) if count else _GPU_QUEUES[device.api](found)
-                _shared[found, count] = queue
+                _shared[found, count] = driver.open(found, count)
             return _shared[found, count]
     except FAILURES as error:
         raise device_error(device.name, error) from error
@@ -48,7 +43,7 @@ def open_queue(device: Device, threads: int | None = None, owner: object = None)
 
 def _lend(found: Found, owner: object) -> Queue:
     if not _unused:
-        _single_threaded.append(HostQueue(found, 1))
+        _single_threaded.append(driver_of(found.device.api).open(found, 1))
         _unused.append(_single_threaded[-1])
     queue = _unused.pop()
     weakref.finalize(owner, _take_back, queue).atexit = False
@@ -67,8 +62,9 @@ def _after_fork() -> None:
     _opening = threading.Lock()
     for queue in (*_shared.values(), *_single_threaded):
         queue.is_inherited = True
-    for key in [key for key, queue in _shared.items() if isinstance(queue, HostQueue)]:
-        del _shared[key]
+    for found, threads in list(_shared):
+        if threads:
+            del _shared[found, threads]
     _unused.clear()
 
 

@@ -1,0 +1,50 @@
+"""What the compiler needs to know about one API."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
+
+from dotfuse.dialects.device import Ability, Device
+
+if TYPE_CHECKING:
+    from iree.compiler import ir
+
+Phase: TypeAlias = Literal["flow", "executable-sources", "executable-targets"]
+Edit: TypeAlias = "Callable[[ir.Module], None]"
+
+
+class Backend(ABC):
+    """A method imports MLIR only when it is called, since a hit in the cache needs none."""
+
+    driver: ClassVar[str]
+    """IREE's name for the API's devices."""
+    architectures: ClassVar[tuple[Device, ...]]
+    """The devices that `--arch` names, for compiling where they are absent."""
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """Other spellings of those names."""
+    flags: ClassVar[tuple[str, ...]] = ()
+    """For every run of IREE."""
+    assembly_suffixes: ClassVar[tuple[str, ...]]
+    """Of the files that IREE dumps for a kernel. The first is the one to read."""
+    largest_block: ClassVar[int] = 1 << 62
+    """Bytes that every device of the API can allocate at once, memory permitting."""
+    shares_files: ClassVar[bool] = False
+    """Whether one file can hold code for several of its architectures."""
+
+    def completed(self, device: Device) -> Device:
+        """The device with what its description only implies."""
+        return replace(device, abilities=frozenset(self.abilities(device)))
+
+    @abstractmethod
+    def abilities(self, device: Device) -> set[Ability]: ...
+
+    @abstractmethod
+    def executable_target(self, device: Device) -> str:
+        """The device as a `#hal.executable.target` attribute."""
+
+    def edits(self, device: Device) -> dict[Phase, Edit]:
+        """What to change in the module when IREE has finished each of these phases."""
+        return {}

@@ -1,0 +1,77 @@
+"""Any maker's GPU, through SPIR-V."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from dotfuse.dialects.device import ALL_TYPES, Ability, Device
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.pipelines.backends.base import Backend, Edit, Phase
+from dotfuse.pipelines.backends.gpu import SUBGROUP_OPERATIONS, card, matrices, target_info
+
+_F16, _I8 = DType.F16, DType.I8
+_TYPES = frozenset(dtype for dtype in ALL_TYPES if not dtype.is_narrow_float or dtype is _F16)
+_FLOAT_CONTROLS = frozenset(f"preserves_nan_{bits}" for bits in (16, 32, 64))
+_SUBGROUP_CAPABILITIES = {
+    "subgroup_shuffle": "cap:GroupNonUniformShuffle",
+    "subgroup_arithmetic": "cap:GroupNonUniformArithmetic",
+}
+_WIDEST_EMULATED_SUBGROUP = 8
+
+_card = partial(card, "vulkan", types=_TYPES, features=SUBGROUP_OPERATIONS | _FLOAT_CONTROLS)
+
+
+class Vulkan(Backend):
+    driver = "vulkan"
+    architectures = (
+        _card("rdna3", matrices(16, _F16, _I8), units=96, subgroup=64, kibibytes=32),
+        _card(
+            "ampere", matrices(16, _F16) + matrices(32, _I8), units=84, subgroup=32, kibibytes=48
+        ),
+        Device(
+            api="vulkan",
+            name="plain",
+            arch="plain",
+            types=_TYPES - {_F16, DType.F64},
+            compute_units=16,
+            subgroup_size=32,
+            workgroup_memory=16384,
+            max_workgroup_threads=128,
+        ),
+    )
+    flags = ("--iree-opt-generalize-matmul",)
+    assembly_suffixes = (".spirv.mlir", ".spv")
+    largest_block = 1 << 30  # The least `maxMemoryAllocationSize` that Vulkan permits.
+
+    def abilities(self, device: Device) -> set[Ability]:
+        found = {Ability.SCHEDULED_KERNELS, Ability.SPIRV}
+        if device.subgroup_size <= _WIDEST_EMULATED_SUBGROUP:
+            found.add(Ability.EMULATED)
+        return found
+
+    def executable_target(self, device: Device) -> str:
+        features = ",".join(_spirv_features(device))
+        info = target_info(device, arch="", features=features, subgroup="none", grid_width=65535)
+        return f'#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{{info}}}>'
+
+    def edits(self, device: Device) -> dict[Phase, Edit]:
+        from dotfuse.pipelines.backends.vulkan import spirv
+        from dotfuse.pipelines.backends.vulkan.lanes import keep_divisions_scalar
+
+        return {
+            "flow": keep_divisions_scalar,
+            "executable-targets": partial(spirv.correct, device=device),
+        }
+
+
+def _spirv_features(device: Device) -> list[str]:
+    """What scheduled kernels may use. IREE's own schedules do not look here, and so stay off
+    cooperative matrices, which they cannot compile, and subgroup maxima, which drop NaN."""
+    features = ["spirv:v1.6", "cap:Shader", "cap:GroupNonUniform"]
+    features += [cap for name, cap in _SUBGROUP_CAPABILITIES.items() if name in device.features]
+    if device.matrix_shapes:
+        features += ["cap:CooperativeMatrixKHR", "ext:SPV_KHR_cooperative_matrix"]
+    return features
+
+
+BACKEND = Vulkan()

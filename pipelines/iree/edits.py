@@ -1,0 +1,50 @@
+"""Finding and changing the parts of a module between two runs of IREE."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from iree.compiler import ir
+
+from dotfuse.dialects.device import Device
+from dotfuse.pipelines.backends import BACKENDS
+
+
+def top_level(module: ir.Module, name: str) -> list[ir.Operation]:
+    """The ops of one kind in the module's body."""
+    return [op for op in children(module.operation) if op.name == name]
+
+
+def children(op: ir.Operation) -> list[ir.Operation]:
+    """The ops in the first block of an op."""
+    return [view.operation for view in op.regions[0].blocks[0]]
+
+
+def symbol_of(op: ir.Operation) -> str:
+    return str(op.attributes["sym_name"].value)
+
+
+def variants_of(module: ir.Module) -> Iterator[ir.Operation]:
+    """The code of each executable for each architecture, from the phase `executable-sources` on."""
+    for executable in top_level(module, "hal.executable"):
+        yield from (op for op in children(executable) if op.name == "hal.executable.variant")
+
+
+def set_target(module: ir.Module, devices: Sequence[Device]) -> None:
+    """Names the devices in the module, which then needs no target flag."""
+    backend = BACKENDS[devices[0].api]
+    variants = ", ".join(map(backend.executable_target, devices))
+    text = f'[#hal.device.target<"{backend.driver}", [{variants}]> : !hal.device]'
+    module.operation.attributes["hal.device.targets"] = ir.Attribute.parse(text, module.context)
+
+
+def set_schedule(
+    root: ir.Operation, *, tiles: str, pipeline: str, threads: int, subgroup_size: int | None = None
+) -> None:
+    """Tells IREE how to compile the dispatch around an op, in place of its own choice."""
+    subgroups = "" if subgroup_size is None else f" subgroup_size = {subgroup_size}"
+    root.attributes["compilation_info"] = ir.Attribute.parse(
+        f"#iree_codegen.compilation_info<lowering_config = {tiles}, "
+        "translation_info = #iree_codegen.translation_info<"
+        f"pipeline = {pipeline} workgroup_size = [{threads}, 1, 1]{subgroups}>>"
+    )

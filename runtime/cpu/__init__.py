@@ -1,0 +1,28 @@
+"""The host's processor, on IREE's threads."""
+
+from __future__ import annotations
+
+from dotfuse.dialects.device import Device
+from dotfuse.runtime.cpu import probe
+from dotfuse.runtime.cpu.queue import HostQueue
+from dotfuse.runtime.driver import Driver
+from dotfuse.runtime.found import Found
+from dotfuse.runtime.queues import Queue
+
+
+class Cpu(Driver):
+    is_host = True
+
+    def find(self) -> list[Found]:
+        return probe.find()
+
+    def shortcomings(self, device: Device, need: Device) -> list[str]:
+        needed = need.features | probe.X86_LEVELS.get(need.arch, frozenset())
+        missing = sorted(needed - device.features)
+        return [f"the features {', '.join(missing)}"] if missing else []
+
+    def open(self, found: Found, threads: int) -> Queue:
+        return HostQueue(found, threads)
+
+
+DRIVER = Cpu()

@@ -1,0 +1,38 @@
+"""The CPU as a queue. Work is done by the time that it is queued, and all memory is the host's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from iree.runtime import BufferUsage
+from iree.runtime._binding import create_hal_driver, parse_flags
+
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.runtime.found import Found
+from dotfuse.runtime.hal.queue import HOST_MEMORY, HalQueue
+from dotfuse.runtime.memory import Block, Region
+
+
+class HostQueue(HalQueue):
+    def __init__(self, found: Found, threads: int) -> None:
+        parse_flags(f"--task_topology_group_count={threads}")
+        driver = create_hal_driver("local-task" if threads > 1 else "local-sync")
+        super().__init__(found, driver.create_default_device())
+
+    def upload(self, arrays: Sequence[Array], targets: Sequence[Region]) -> None:
+        for array, target in zip(arrays, targets, strict=True):
+            target.host_bytes()[:] = array
+
+    def download(self, sources: Sequence[Region], arrays: Sequence[Array]) -> None:
+        for source, array in zip(sources, arrays, strict=True):
+            array[:] = source.host_bytes()
+
+    def _submit(self, function: Any, *arguments: Any) -> None:
+        try:
+            super()._submit(function, *arguments)
+        finally:
+            self._timeline.wait(self._last)
+
+    def _allocate(self, size: int) -> Block:
+        return self._allocate_mapped(HOST_MEMORY, BufferUsage.DEFAULT, size)

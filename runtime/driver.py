@@ -1,0 +1,39 @@
+"""What the runtime needs of one API. Each API has a folder of its name, which defines `DRIVER`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from dotfuse.dialects.device import Device
+from dotfuse.runtime.found import Found
+from dotfuse.runtime.queues import Queue
+
+
+class Driver(ABC):
+    is_host: ClassVar[bool] = False
+    """Whether its device is this process's own threads, which can be opened any number of times."""
+
+    @abstractmethod
+    def find(self) -> list[Found]:
+        """The devices present. It raises DeviceError to say why there is none."""
+
+    @abstractmethod
+    def shortcomings(self, device: Device, need: Device) -> list[str]:
+        """What code that was compiled for `need` would miss on `device`."""
+
+    @abstractmethod
+    def open(self, found: Found, threads: int) -> Queue:
+        """`threads` is 0 unless the device is the host."""
+
+
+def workgroup_shortcomings(device: Device, need: Device) -> list[str]:
+    """Those that any GPU may have."""
+    lacks = []
+    if device.subgroup_size != need.subgroup_size:
+        lacks.append(f"subgroups of {need.subgroup_size} (it has {device.subgroup_size})")
+    if device.workgroup_memory < need.workgroup_memory:
+        lacks.append(f"{need.workgroup_memory} bytes of workgroup memory")
+    if device.max_workgroup_threads < need.max_workgroup_threads:
+        lacks.append(f"workgroups of {need.max_workgroup_threads} threads")
+    return lacks
