@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.errors import CompilerError, InputError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -43,6 +45,21 @@ def open_atomically(path: PathLike) -> Iterator[BinaryIO]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from error
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Unlike a TemporaryDirectory, it is not removed by a forked child that exits meanwhile."""
+    try:
+        folder = tempfile.mkdtemp(prefix="dotfuse-")
+        try:
+            yield Path(folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+    except OSError as error:
+        raise CompilerError(
+            f"cannot work in {tempfile.gettempdir()}: {error}; free some space, or set TMPDIR"
+        ) from error
 
 
 def make_directory(path: PathLike) -> Path:

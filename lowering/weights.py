@@ -45,7 +45,8 @@ class Weights:
         self._module = module
         self._weights: dict[str, _Weight] = {}
         self._spool = tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
-        weakref.finalize(self, self._spool.close)
+        # Not at exit, where a forked child would flush into the file that its parent is writing.
+        weakref.finalize(self, self._spool.close).atexit = False
 
     @property
     def sizes(self) -> dict[str, int]:

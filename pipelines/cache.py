@@ -12,6 +12,7 @@ import re
 import shutil
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,13 +25,14 @@ import platformdirs
 
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.files import scratch_folder
 from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.structure import operator_key
 from dotfuse.dialects.program import Program
 from dotfuse.runtime.records import to_json
 
 _Opened = TypeVar("_Opened")
-_MODEL, _CHECKSUM = "model.vmfb", "checksum"
+_MODEL = "model.vmfb"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}(\.draft\w+)?")
 _ABANDONED_AFTER = 24 * 3600
 _DEFAULT_MEGABYTES = 10_000
@@ -52,38 +54,33 @@ class Cache:
         return Cache(Path(folder).expanduser() / "builds", int(size) * 10**6)
 
     def find(self, key: str, open_file: Callable[[Path], _Opened]) -> _Opened | None:
-        """Opens an entry. One that is damaged is removed."""
+        """Opens an entry. If `open_file` finds it damaged, it is removed."""
         entry = self.folder / key
-        if not entry.exists():
+        if not os.path.isdir(entry):  # noqa: PTH112 (Path's raises if the cache is unreadable)
             return None
-        with suppress(OSError, InputError):
-            if (entry / _CHECKSUM).read_bytes() == _checksum(entry):
-                with suppress(OSError):
-                    os.utime(entry)
-                return open_file(entry / _MODEL)
+        with suppress(OSError):
+            os.utime(entry)
+        with suppress(InputError):
+            return open_file(entry / _MODEL)
         shutil.rmtree(entry, ignore_errors=True)
         return None
 
     def add(
         self, key: str, write: Callable[[Path], None], open_file: Callable[[Path], _Opened]
     ) -> _Opened:
-        """Has a file written and opened, then keeps it if the folder can be written."""
-        try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft = Path(tempfile.mkdtemp(prefix=f"{key}.draft", dir=self.folder))
-        except OSError:
-            draft = Path(tempfile.mkdtemp(prefix="dotfuse-"))
-        try:
-            write(draft / _MODEL)
-            opened = open_file(draft / _MODEL)
-            with suppress(OSError):  # Another compile may have made the same entry meanwhile.
-                if _size(draft) <= self.limit:
-                    (draft / _CHECKSUM).write_bytes(_checksum(draft))
-                    draft.rename(self.folder / key)
-                    self._evict()
-            return opened
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        """Has a file written, and opens it. If the cache cannot take it, that is only a warning."""
+        with scratch_folder() as built:
+            write(built / _MODEL)
+            try:
+                if _size(built) <= self.limit:
+                    self._store(key, built)
+            except OSError as error:
+                warnings.warn(
+                    f"cannot write the cache in {self.folder}: {error.strerror}; the model will be "
+                    "compiled again next time, unless DOTFUSE_CACHE_DIR names a better folder",
+                    stacklevel=2,
+                )
+            return self.find(key, open_file) or open_file(built / _MODEL)
 
     def size(self) -> int:
         """Bytes in use."""
@@ -93,6 +90,18 @@ class Cache:
         for entry in self._entries():
             if not _is_being_written(entry):
                 shutil.rmtree(entry, ignore_errors=True)
+
+    def _store(self, key: str, built: Path) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix=f"{key}.draft", dir=self.folder))
+        try:
+            for file in built.iterdir():
+                shutil.copyfile(file, draft / file.name)
+            with suppress(OSError):  # Another compile may have made the same entry meanwhile.
+                draft.rename(self.folder / key)
+                self._evict()
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
     def _entries(self) -> list[Path]:
         return [entry for entry in self.folder.glob("*") if _ENTRY_NAME.fullmatch(entry.name)]
@@ -146,14 +155,6 @@ def _toolchain() -> bytes:
         for source in sorted((package / folder).rglob("*.py")):
             digest.update(source.read_bytes())
     return digest.digest()
-
-
-def _checksum(entry: Path) -> bytes:
-    digests = []
-    for path in sorted(entry.glob("model.*")):
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").digest())
-    return b"".join(digests)
 
 
 def _size(entry: Path) -> int:

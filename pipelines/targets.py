@@ -112,6 +112,8 @@ class DeviceTarget:
             program.apply(self.graph_passes, dump.after_pass if dump else None)
         progress("lowering to MLIR")
         lowered = Lowered(fused, entries, self.settings)
+        for program in programs:
+            program.check_valid()  # Its weights may have been written over while they were read.
         if dump:
             dump.mlir(lowered)
         return lowered

@@ -10,13 +10,13 @@ from pathlib import Path
 from iree.compiler import ir
 
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.files import PathLike, write_atomically
+from dotfuse.dialects.files import PathLike, scratch_folder, write_atomically
 from dotfuse.dialects.ir.module import Remark
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.dialects.program import Program, format_program
 from dotfuse.lowering.assembly import symbol_for
 from dotfuse.pipelines.iree.build import Build
-from dotfuse.pipelines.iree.process import IreeError, scratch_folder
+from dotfuse.pipelines.iree.process import IreeError
 from dotfuse.pipelines.lowered import Lowered, as_text
 
 IREE_STAGES = ("flow", "stream", "hal", "asm")
@@ -41,6 +41,13 @@ def iree_stage(lowered: Lowered, stage: str) -> str:
         return "\n".join(f"// {file.name}\n{file.read_text()}" for file in files)
 
 
+def earlier_dump(folder: Path) -> list[Path]:
+    """The files that a dump into this folder would remove."""
+    index = folder / _INDEX
+    names = index.read_text().splitlines() if index.exists() else []
+    return [folder / name for name in names if re.fullmatch(r"\d+-[\w.-]+(/\w[\w.-]*)?", name)]
+
+
 class Dump:
     """A folder of numbered files. Those of an earlier dump are replaced, and no others."""
 
@@ -52,12 +59,11 @@ class Dump:
         self._said: set[Remark] = set()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            index = self._folder / _INDEX
-            for name in index.read_text().splitlines() if index.exists() else ():
-                if re.fullmatch(r"\d+-[\w.-]+(/\w[\w.-]*)?", name):
-                    (self._folder / name).unlink(missing_ok=True)
+            for file in earlier_dump(self._folder):
+                file.unlink(missing_ok=True)
+                if file.parent != self._folder:
                     with suppress(OSError):
-                        (self._folder / name.partition("/")[0]).rmdir()
+                        file.parent.rmdir()
         except OSError as error:
             raise InputError(f"cannot dump into {self._folder}: {error.strerror}") from error
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from dotfuse.dialects.files import scratch_folder
 from dotfuse.pipelines.iree.build import Build
 from dotfuse.pipelines.iree.dumps import ASSEMBLY_FLAGS, Dump
 from dotfuse.pipelines.iree.failures import explain
-from dotfuse.pipelines.iree.process import IreeError, scratch_folder
+from dotfuse.pipelines.iree.process import IreeError
 from dotfuse.pipelines.lowered import Lowered
 from dotfuse.pipelines.settings import Progress, open_executable, silently
 from dotfuse.runtime.executable import Executable

@@ -6,13 +6,13 @@ import tempfile
 from pathlib import Path
 
 from dotfuse.dialects.errors import CompilerError
-from dotfuse.dialects.files import write_atomically
+from dotfuse.dialects.files import scratch_folder, write_atomically
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.dialects.program import format_program
 from dotfuse.lowering.assembly import symbol_for
 from dotfuse.pipelines.iree.build import Build, flags_for
-from dotfuse.pipelines.iree.process import IreeError, command_line, scratch_folder
+from dotfuse.pipelines.iree.process import IreeError, command_line
 from dotfuse.pipelines.lowered import Lowered, mlir_ops
 
 

@@ -8,9 +8,7 @@ import shlex
 import signal
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -36,7 +34,7 @@ def iree_compile(source: Path, output: str, flags: Sequence[str], time_limit: fl
         finished = subprocess.run(
             [find_tool("iree-compile"), source.name, *flags, "-o", output],
             cwd=source.parent,
-            env=os.environ | {"TMPDIR": str(source.parent)},
+            env=_environment(),
             capture_output=True,
             timeout=time_limit,
             preexec_fn=_die_with_parent,
@@ -51,17 +49,6 @@ def iree_compile(source: Path, output: str, flags: Sequence[str], time_limit: fl
     return source.with_name(output)
 
 
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    try:
-        with tempfile.TemporaryDirectory(prefix="dotfuse-", ignore_cleanup_errors=True) as name:
-            yield Path(name)
-    except OSError as error:
-        raise CompilerError(
-            f"cannot work in {tempfile.gettempdir()}: {error}; free some space, or set TMPDIR"
-        ) from error
-
-
 def write_module(module: ir.Module, path: Path) -> Path:
     with path.open("wb") as file:
         module.operation.write_bytecode(file)
@@ -70,6 +57,13 @@ def write_module(module: ir.Module, path: Path) -> Path:
 
 def command_line(source: str, flags: Sequence[str], output: str) -> str:
     return shlex.join(["iree-compile", source, *flags, "-o", output])
+
+
+def _environment() -> dict[str, str]:
+    """IREE hands its linker's command to a shell unquoted, so no folder's name may be in it."""
+    search = os.pathsep.join([str(Path(find_tool("iree-lld")).parent), *os.get_exec_path()])
+    here = dict.fromkeys(("TMPDIR", "TMP"), os.curdir)
+    return {"IREE_LLVM_EMBEDDED_LINKER_PATH": "iree-lld", **os.environ, "PATH": search, **here}
 
 
 def _cause(status: int, log: str) -> str:

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.errors import DotfuseError
+from dotfuse.dialects.files import scratch_folder
 from dotfuse.lowering.kernels.gpu.costs import ranked_plans
 from dotfuse.lowering.kernels.gpu.plans import Problem
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
-from dotfuse.pipelines.iree.process import scratch_folder
 from dotfuse.pipelines.tuning.trials import Subject, run_trial
 
 _PER_TRIAL = 6

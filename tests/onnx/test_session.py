@@ -1,12 +1,16 @@
 """InferenceSession, and torch.compile on top of it."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 from dotfuse import InferenceSession, InputError
 from tests.onnx.support import peer, text_model
+from tests.runtime.test_files import python
+from tests.support import slow
 
 MODEL = text_model("""g (float[n,?,2] x, int64[1] k, float[2] w = {1, 2})
     => (float[n,m,2] y, int64[n,m,2] where) {
@@ -38,6 +42,66 @@ def test_each_shape_compiles_once_among_threads():
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda rows: _assert_as_peer(session, _feed(rows)), [1, 4] * 4))
     assert sorted(p.get_parameter_shapes()["x"].lens[0] for p in seen) == [1, 4]
+
+
+def test_a_call_that_needs_no_compile_does_not_wait_for_one():
+    compiling, go_on = threading.Event(), threading.Event()
+
+    def prepare(program):
+        if program.get_parameter_shapes()["x"].lens[0] == 2:
+            compiling.set()
+            assert go_on.wait(30)
+
+    session = InferenceSession(MODEL, target="ref", prepare=prepare)
+    _assert_as_peer(session, _feed(1))
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(_assert_as_peer, session, _feed(2))
+        assert compiling.wait(30)
+        _assert_as_peer(session, _feed(1))
+        go_on.set()
+        waiting.result()
+
+
+FORK = """if True:
+    import os, signal, sys, threading, time, numpy as np, dotfuse as df
+    path, file, function = sys.argv[1:]
+    session, arrived = df.InferenceSession(path, target="cpu"), threading.Event()
+    call = lambda n: session.run(None, {"x": np.ones(n, "f4")})[0].tolist() == [3] * n
+
+    def pause(frame, event, argument):
+        code = frame.f_code
+        if code.co_name == function and code.co_filename.endswith(file) and not arrived.is_set():
+            arrived.set()
+            time.sleep(0.3)
+
+    def compile_one():
+        sys.setprofile(pause)
+        results.append(call(2))
+
+    results = []
+    (thread := threading.Thread(target=compile_one)).start()
+    assert arrived.wait(30)
+    if not os.fork():
+        signal.alarm(45)
+        sys.exit(not call(3))
+    thread.join()
+    assert results == [True] and os.wait()[1] == 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("file", "function"),
+    [
+        ("builtins.py", "digest"),
+        slow("lowered.py", "<module>"),
+        slow("subprocess.py", "_close_pipe_fds"),
+        slow("process.py", "write_module"),
+    ],
+)
+def test_a_child_that_is_forked_during_a_compile_can_compile(file, function, tmp_path):
+    model = text_model("g (float[n] x, float[1] w = {3}) => (float[n] y) { y = Mul (x, w) }")
+    onnx.save(model, tmp_path / "m.onnx")
+    python(FORK, tmp_path / "m.onnx", file, function, DOTFUSE_CACHE_DIR=str(tmp_path))
 
 
 def test_it_specializes_on_a_shape_but_never_on_data():

@@ -1,5 +1,6 @@
 """The cache, and the reproducible builds that it relies on."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -119,9 +120,21 @@ def test_an_interrupted_build_leaves_no_entry(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_folder_that_cannot_be_written_does_not_stop_a_build(tmp_path):
+def test_a_folder_that_cannot_be_made_is_a_warning(tmp_path):
     (tmp_path / "file").touch()
-    assert put(Cache(tmp_path / "file" / "cache"), "a", 10)
+    with pytest.warns(UserWarning, match="cannot write the cache in .*cache: Not a directory"):
+        assert put(Cache(tmp_path / "file" / "cache"), "a", 10)
+
+
+def test_a_full_disk_is_a_warning_and_leaves_nothing(tmp_path, monkeypatch):
+    def fill(source, target):
+        target.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("shutil.copyfile", fill)
+    with pytest.warns(UserWarning, match="cannot write the cache in .*: No space left"):
+        assert compiles(Cache(tmp_path))
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("arch", ["x86-64-v3", *map(slow, ["ampere", "gfx942", "sm_80"])])

@@ -14,6 +14,10 @@ def run(options: Namespace, console: Console) -> None:
     programs = request.programs
     request.check_output(output)
     request.keep_inputs([output.with_suffix(WEIGHTS_SUFFIX)])
+    if options.dump:
+        from dotfuse.pipelines.iree.dumps import earlier_dump  # It loads MLIR.
+
+        request.keep_inputs(earlier_dump(options.dump))
     target = request.target
     executable = request.compile([request.quantized(p) for p in programs], options.dump)
     executable.save(output)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from functools import cache
 
-from dotfuse.pipelines.iree.process import iree_compile, scratch_folder
+from dotfuse.dialects.files import scratch_folder
+from dotfuse.pipelines.iree.process import iree_compile
 from dotfuse.pipelines.settings import DEFAULT_TIME_LIMIT
 
 _RDNA_WORKGROUP_MEMORY = 32768
