@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.composite import Composite
-from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.numerics import for_arithmetic
+
+_T = TypeVar("_T")
 
 
 def _as_float(build: Builder, x: Instruction) -> Instruction:
@@ -129,38 +133,78 @@ class Gelu(Composite, name="gelu"):
 
 @dataclass(frozen=True)
 class Attention(Composite, name="attention"):
-    """softmax(scale * q k^T + bias) v, of q [..., M, D], k [..., N, D] and v [..., N, E].
+    """softmax(scores) v, of q [..., M, D], k [..., N, D] and v [..., N, E], where
 
-    The bias, if any, is [..., M, N] of any float type. A row whose scores are all -inf gives NaN,
-    or zeros with `zero_masked_rows`.
+        scores = max(where(mask, scale * q k^T, fill) + bias, floor)
+
+    After v may come the bias, of any float type, and then, if there is a `fill`, the bool mask.
+    Both are [..., M, N]. Unlike a bias, the mask hides a product that is NaN or infinite.
     """
 
     traits = Trait.ROOT | Trait.MASKS
     scale: float = 1.0
     zero_masked_rows: bool = False
+    """A row whose scores are all -inf gets weights of 0, and not of NaN."""
+    fill: float | None = None
+    floor: float | None = None
+    zero_nan_rows: bool = False
+    """Any row whose weights would be NaN gets weights of 0."""
+    bias_first: bool = False
+    """The bias is added inside the `where`, so that the mask hides it too."""
+    scale_first: bool = False
+    """q k^T may be beyond the range of f32, as long as scale * q k^T is not."""
+
+    def bias_and_mask(self, inputs: Sequence[_T]) -> tuple[_T | None, _T | None]:
+        rest = list(inputs[3:])
+        mask = rest.pop() if rest and self.fill is not None else None
+        return (rest[0] if rest else None), mask
+
+    def split_scale(self, dtype: DType) -> tuple[float, float]:
+        """A power of two for the queries, which rounds nothing, and the rest for the products."""
+        if not self.scale_first or abs(self.scale) >= 1 or dtype is DType.F16:
+            return 1.0, self.scale  # No sum of products of f16 is beyond f32.
+        power = 2.0 ** (math.frexp(self.scale)[1] - 1)
+        return power, self.scale / power
 
     def compute(self, *inputs: Array) -> Array:
         """In f32, as kernels do: scores may be beyond f16 until they are scaled."""
         return super().compute(*map(for_arithmetic, inputs))
 
     def expand(
-        self,
-        build: Builder,
-        q: Instruction,
-        k: Instruction,
-        v: Instruction,
-        bias: Instruction | None = None,
+        self, build: Builder, q: Instruction, k: Instruction, v: Instruction, *rest: Instruction
     ) -> Instruction:
         rank, dtype = q.shape.rank, q.shape.dtype
         require(rank >= 2 and k.shape.dtype is v.shape.dtype is dtype, "needs matrices of one type")
-        keys = build.transpose(k, [*range(rank - 2), rank - 1, rank - 2])
-        scores = build.elementwise("mul", _as_float(build, build("dot", q, keys)), self.scale)
-        if bias is not None:
-            scores = build("add", scores, build.convert(bias, scores.shape.dtype))
+        masks = self.fill is not None
+        require(masks <= len(rest) <= masks + 1, f"takes {3 + masks} or {4 + masks} inputs")
+        scores = self._scores(build, q, k, *self.bias_and_mask((q, k, v, *rest)))
         weights = Softmax(-1).expand(build, scores)
-        if self.zero_masked_rows:
+        if self.zero_nan_rows:
+            weights = build.elementwise("where", build("isnan", weights), 0, weights)
+        elif self.zero_masked_rows:
             masked = build.elementwise(
                 "equal", build("reduce_max", scores, axes=[rank - 1]), -math.inf
             )
             weights = build.elementwise("where", masked, 0, weights)
         return build("dot", build.convert(weights, dtype), v)
+
+    def _scores(
+        self,
+        build: Builder,
+        q: Instruction,
+        k: Instruction,
+        bias: Instruction | None,
+        mask: Instruction | None,
+    ) -> Instruction:
+        rank, (first, scale) = q.shape.rank, self.split_scale(q.shape.dtype)
+        q = q if first == 1 else build.elementwise("mul", q, first)
+        keys = build.transpose(k, [*range(rank - 2), rank - 1, rank - 2])
+        scores = build.elementwise("mul", _as_float(build, build("dot", q, keys)), scale)
+        hidden = None if self.fill is None else build.splat(self.fill, scores)
+        if bias is not None:
+            bias = build.convert(bias, scores.shape.dtype)
+            scores = build("add", scores, bias)
+            hidden = hidden if hidden is None or self.bias_first else build("add", hidden, bias)
+        if mask is not None and hidden is not None:
+            scores = build("where", mask, scores, hidden)
+        return scores if self.floor is None else build.elementwise("max", scores, self.floor)

@@ -20,11 +20,11 @@ from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
-from dotfuse.lowering import scalar
 from dotfuse.lowering.number import Number, splat
-from dotfuse.lowering.portable.contractions import contracted
+from dotfuse.lowering.portable.contractions import contracted, contracted_source
 from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred, nearest_inside, stored
 from dotfuse.lowering.portable.loops import START, Index, Loops
+from dotfuse.lowering.portable.masks import as_bias, can_add_masks, limit_scores, normalizer
 from dotfuse.lowering.tensors import filled, one_dispatch, trimmed, zero_padded
 from dotfuse.lowering.types import native_type, tensor_type
 
@@ -37,8 +37,6 @@ FRAGMENT = 16
 WIDEST_TILE = 128
 """Of values. IREE can pad keys and values as it loads them only if their tiles are equally wide."""
 _WIDEST_HEAD = 256
-_LOWEST_BIAS = -2e38
-"""IREE multiplies the bias by log2(e), which must not make a finite one infinite."""
 
 
 def is_one_op(value: Instruction, device: Device) -> bool:
@@ -47,21 +45,25 @@ def is_one_op(value: Instruction, device: Device) -> bool:
         return False
     width = max(x.shape.lens[-1] for x in value.inputs[:3])
     fits = width <= _WIDEST_HEAD and all(x.shape.elements for x in value.inputs)
-    return fits and value.shape.dtype in (DType.F16, DType.BF16, DType.F32)
+    return (
+        fits and can_add_masks(value.op) and value.shape.dtype in (DType.F16, DType.BF16, DType.F32)
+    )
 
 
-def lower_attention(group: Group, attention: Instruction) -> Reader:
+def lower_attention(group: Group, attention: Instruction) -> Reader | None:
+    """Gives None if the dispatch also computes the epilogue, whose end then has the reader."""
     matrices = attention.inputs[:3]
     real = [x.shape.lens for x in matrices]
     padded = _padded_lens(real)
-    operands = [contracted(group, x) for x in matrices]
-    queries, keys, values = (set(held) for _, held in operands)
+    queries, keys, values = (set(contracted_source(group, x)[1]) for x in matrices)
     # IREE lets only the keys and the values, together, repeat along an axis.
     loads = len(queries) == attention.shape.rank and keys == values
+    if loads and (real == padded or real[0][-1] == real[2][-1] == padded[0][-1] <= WIDEST_TILE):
+        operands = [contracted(group, x) for x in matrices]
+    else:
+        operands = _padded_copies(group, matrices, padded)
     if loads and real == padded:
         return _attend(group, attention, operands, real)
-    if not (loads and real[0][-1] == real[2][-1] == padded[0][-1] <= WIDEST_TILE):
-        operands = _padded_copies(group, matrices, padded)
     end, axes = _epilogue_end(attention, padded[0])
 
     def compute() -> ir.Value:
@@ -76,12 +78,12 @@ def lower_attention(group: Group, attention: Instruction) -> Reader:
             # The epilogue's other inputs have nothing beyond an axis of length 1.
             pairs = zip(loops.index, end.shape.lens, strict=True)
             element = group.read(loops, end, tuple(at if n > 1 else START for at, n in pairs))
+            del group.readers[attention]
             (result,) = loops.collect([stored(loops, element, end.shape.dtype)])
         return trimmed(result, end.shape.lens)
 
     group.readers[end] = Held(one_dispatch(tensor_type(end.shape), compute), end.shape.dtype)
-    # Unless attention is the end, only the dispatch has read it, and nothing else will.
-    return group.readers[attention]
+    return group.readers.get(attention)
 
 
 def _padded_lens(real: Sequence[_Lens]) -> list[_Lens]:
@@ -153,7 +155,7 @@ def _epilogue_end(attention: Instruction, padded: _Lens) -> tuple[Instruction, l
 def _attend(
     group: Group, attention: Instruction, operands: Sequence[_Operand], lens: Sequence[_Lens]
 ) -> Reader:
-    """An online softmax. Its sum of weights is zero in just the rows that are wholly masked."""
+    """An online softmax."""
     op, loop_count, single = attention.op, attention.shape.rank + 2, ir.F32Type.get()
     assert isinstance(op, Attention)
     by_row, (keys, columns) = lens[0][:-1], lens[2][-2:]
@@ -163,10 +165,11 @@ def _attend(
         (tensor, [[*batch, *role][axis] for axis in axes])
         for (tensor, axes), role in zip(operands, roles, strict=True)
     ]
-    # IREE's own scale would be applied to the queries, and round them.
-    inputs.append((splat(1, operands[0][0].type.element_type), []))
-    if (mask := _mask(group, attention, [*by_row, keys])) is not None:
-        inputs.append((mask, [*batch, row, key]))
+    # IREE applies its own scale to the queries, which anything but a power of two would round.
+    of_queries, scale = op.split_scale(attention.shape.dtype)
+    inputs.append((splat(of_queries, operands[0][0].type.element_type), []))
+    if (added := _added(group, attention, [*by_row, keys])) is not None:
+        inputs.append((added, [*batch, row, key]))
     outputs = [
         (filled([*by_row, columns], splat(0, single)), [*batch, row, column]),
         (filled(by_row, splat(float(np.finfo(np.float32).min), single)), [*batch, row]),
@@ -181,30 +184,33 @@ def _attend(
         regions=1,
     )
     with ir.InsertionPoint(scores := fused.regions[0].blocks.append(single)):
-        scaled = Number(scores.arguments[0]) * op.scale
+        scaled = limit_scores(op, Number(scores.arguments[0]) * scale)
         ir.Operation.create("iree_linalg_ext.yield", operands=[scaled.value])
-    weighted, _, totals = fused.results
+    weighted, highest, totals = fused.results
 
     def normalized(loops: Loops, index: Index) -> Number:
-        total = Number(loops.load(totals, index[:-1]))
-        if op.zero_masked_rows:
-            total = total.where(total.equals(0), 1)
-        return Number(loops.load(weighted, index)) * (1 / total)
+        def of_row(tensor: ir.Value) -> Number:
+            return Number(loops.load(tensor, index[:-1]))
+
+        factor = normalizer(op, of_row(totals), lambda: of_row(highest))
+        return Number(loops.load(weighted, index)) * factor
 
     return normalized
 
 
-def _mask(group: Group, attention: Instruction, lens: Sequence[int]) -> ir.Value | None:
-    """The bias, and -inf for the keys that are padding. IREE computes it in the same dispatch."""
-    bias, keys = attention.inputs[3:], attention.inputs[1].shape.lens[-2]
-    if not bias and keys == lens[-1]:
+def _added(group: Group, attention: Instruction, lens: Sequence[int]) -> ir.Value | None:
+    """What is added to the scores: -inf for keys that are padding. It needs no dispatch."""
+    op, keys = attention.op, attention.inputs[1].shape.lens[-2]
+    assert isinstance(op, Attention)
+    if len(attention.inputs) == 3 and keys == lens[-1]:
         return None
     with Loops(lens) as loops:
-        element = Number(scalar.constant(0, DType.F32))
-        if bias:
-            index, _ = nearest_inside(loops, loops.index, bias[0].shape.lens)
-            element = group.read(loops, bias[0], index).to_float(element.element)
-            element = element.where(element > -math.inf, element.at_least(_LOWEST_BIAS))
+        index, _ = nearest_inside(loops, loops.index, (*attention.shape.lens[:-1], keys))
+        bias, mask = (
+            None if x is None else group.read(loops, x, index)
+            for x in op.bias_and_mask(attention.inputs)
+        )
+        element = as_bias(op, bias, mask)
         if keys < lens[-1]:
             element = element.where(loops.number_of(loops.index[-1]) >= keys, -math.inf)
         return loops.collect([element.value])[0]

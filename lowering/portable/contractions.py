@@ -135,6 +135,12 @@ def _sums(group: Group, root: Instruction, sums: ir.Value) -> Reader:
 
 def contracted(group: Group, value: Instruction) -> tuple[ir.Value, list[int]]:
     """A tensor, and the value's axis for each of its own. Transposes and batches take no copy."""
+    source, axes = contracted_source(group, value)
+    return reshape(_operand(group, source), [value.shape.lens[axis] for axis in axes]), axes
+
+
+def contracted_source(group: Group, value: Instruction) -> tuple[Instruction, list[int]]:
+    """What `contracted` would make a tensor of, and its axes. This emits nothing."""
     axes: list[int | None] = list(range(value.shape.rank))
     while value not in group.readers and isinstance(value.op, Transpose | MultiBroadcast):
         source = value.inputs[0].shape
@@ -148,8 +154,7 @@ def contracted(group: Group, value: Instruction) -> tuple[ir.Value, list[int]]:
                 break
             axes = narrowed
         value = value.inputs[0]
-    lens = [n for n, axis in zip(value.shape.lens, axes, strict=True) if axis is not None]
-    return reshape(_operand(group, value), lens), [axis for axis in axes if axis is not None]
+    return value, [axis for axis in axes if axis is not None]
 
 
 def _operand(group: Group, value: Instruction) -> ir.Value:

@@ -32,7 +32,7 @@ from dotfuse.lowering.tensors import empty_like, location_of, parts_of, reshape
 from dotfuse.lowering.types import tensor_type
 from dotfuse.lowering.weights import dense
 
-ROOTS: dict[type[Operator], Callable[[Group, Instruction], Reader | list[Reader]]] = {
+ROOTS: dict[type[Operator], Callable[[Group, Instruction], Reader | list[Reader] | None]] = {
     Dot: contractions.lower_dot,
     Convolution: contractions.lower_convolution,
     Attention: attention.lower_attention,

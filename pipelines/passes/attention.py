@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Remark
 from dotfuse.dialects.ops.elementwise import Convert
@@ -30,10 +29,8 @@ from dotfuse.pipelines.passes.simplify import SIMPLIFYING_RULES
 
 _PASS = "fuse_attention"
 _MAX_STEPS = 10
-_HIDES = -1e4
-"""A score at or below this gets no weight beside an ordinary one."""
-_ABSORBS = -1e30
-"""Adding an ordinary score to this, in f32, changes nothing."""
+_FACTOR_RANGE = 2.0**64
+"""Scales between this and its reciprocal leave room in f32 for the scores themselves."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +55,16 @@ def _keeps_matrices(value: Instruction) -> bool:
     )
 
 
+def _is_moderate(scale: float) -> bool:
+    return 1 / _FACTOR_RANGE < scale < _FACTOR_RANGE
+
+
 def _factor(value: Instruction) -> tuple[Instruction, float] | None:
     """x and c, of x * c or x / (1 / c), for a positive number c."""
     if value.name in ("mul", "div"):
         for x, other in either_order(value):
             number = number_of(other)
-            if number is not None and 0 < number < math.inf:
+            if number is not None and _is_moderate(number):
                 return x, number if value.name == "mul" else 1 / number
     return None
 
@@ -119,8 +120,12 @@ def _score_inputs(value: Instruction) -> list[Instruction]:
     if value.name not in ("add", "where", "max") or value.inputs[-1] is value.inputs[-2]:
         return []
     pairs = (value.inputs[-2:], value.inputs[:-3:-1])
-    highest = {"where": _HIDES, "max": _ABSORBS}.get(value.name)
-    return [x for x, other in pairs if highest is None or (number_of(other) or 0) <= highest]
+    return [x for x, other in pairs if value.name == "add" or _is_number(other)]
+
+
+def _is_number(value: Instruction) -> bool:
+    number = number_of(value)
+    return number is not None and not math.isnan(number)
 
 
 def _match_scores(
@@ -137,34 +142,76 @@ def _match_scores(
     return None
 
 
-def _scale_and_bias(
-    build: Builder, steps: list[_Step], lens: tuple[int, ...]
-) -> tuple[float, Instruction | None] | None:
-    """Brings the steps to the form scale * scores + bias, unless that would change a result."""
-    scale, bias = 1.0, None
-    masks = [step for step in steps if step.instruction.name in ("add", "sub", "where", "max")]
-    for step in steps:
-        name, wide = step.instruction.name, DType.F32
+@dataclass
+class _Scores:
+    """The scores of an `Attention`, as its inputs and attributes, taking in one step at a time."""
+
+    build: Builder
+    lens: tuple[int, ...]
+    scale: float = 1.0
+    mask: Instruction | None = None
+    fill: float | None = None
+    bias: Instruction | None = None
+    bias_first: bool = False
+    floor: float | None = None
+
+    def take(self, step: _Step) -> str | None:
+        """Gives the reason if the step cannot be brought to this form."""
+        if _keeps_matrices(step.instruction):
+            return None
+        if self.floor is not None:
+            return "its scores change after their maximum with a constant"
         if (scaled := _factor(step.instruction)) is not None:
-            scale *= scaled[1]
-            if bias is not None:
-                bias = build.elementwise("mul", build.convert(bias, wide), scaled[1])
+            return self._multiply(scaled[1])
+        name, number = step.instruction.name, number_of(step.other) or 0.0
+        if name == "max":
+            self.floor = number
         elif name == "where":
-            fill = number_of(step.other) or 0
-            if fill > _ABSORBS and len(masks) > 1:
-                return None  # Another mask could bring a score down to this one's level.
-            hidden = build.broadcast(build.literal(np.array(min(fill, _ABSORBS), np.float32)), lens)
-            shown = build.splat(0, hidden) if bias is None else build.convert(bias, wide)
             condition, if_true, _ = step.instruction.inputs
-            choices = (shown, hidden) if if_true is step.scores else (hidden, shown)
-            bias = build("where", build.reshape(condition, lens), *choices)
-        elif step in masks:
-            term = build.reshape(step.other, lens)
-            if bias is not None:
-                bias = build(name, build.convert(bias, wide), build.convert(term, wide))
-            elif name != "max":
-                bias = term if name == "add" else build("neg", term)
-    return scale, bias
+            self._hide(condition if if_true is step.scores else self._negated(condition), number)
+        else:
+            self._add(name, self.build.reshape(step.other, self.lens))
+        return None
+
+    def _multiply(self, factor: float) -> str | None:
+        self.scale *= factor
+        if not _is_moderate(self.scale) or (self.bias is not None and factor > 1):
+            return "its scale could overflow where the model's does not"
+        if self.fill is not None:
+            with np.errstate(over="ignore"):
+                self.fill = float(np.float32(self.fill * factor))
+        if self.bias is not None:
+            self.bias = self.build.elementwise("mul", self.build.widen(self.bias), factor)
+        return None
+
+    def _add(self, name: str, term: Instruction) -> None:
+        build = self.build
+        if self.bias is None:
+            self.bias = term if name == "add" else build("neg", term)
+            return
+        if self.bias_first and self.mask is not None:
+            self.bias = build.elementwise("where", self.mask, self.bias, 0)
+        self.bias = build(name, build.widen(self.bias), build.widen(term))
+        self.bias_first = False
+
+    def _hide(self, shown: Instruction, fill: float) -> None:
+        build, shown = self.build, self.build.reshape(shown, self.lens)
+        if self.mask is None:
+            self.mask, self.fill, self.bias_first = shown, fill, self.bias is not None
+            return
+        if self.fill != fill or not (self.bias is None or self.bias_first):
+            # Hidden scores will differ from each other, so the bias has to carry them.
+            earlier = build.literal(np.array(self.fill, np.float32))
+            self._add("add", build.elementwise("where", self.mask, 0, earlier))
+            assert self.bias is not None
+            self.bias, self.fill = build.elementwise("where", shown, self.bias, fill), 0.0
+        self.mask = build("logical_and", self.mask, shown)
+
+    def _negated(self, condition: Instruction) -> Instruction:
+        *views, source = view_chain(condition)
+        if source.name == "not":
+            return replay(self.build, views, source.inputs[0])
+        return self.build("not", condition)
 
 
 def _refuse(dot: Instruction, reason: str) -> None:
@@ -176,7 +223,7 @@ def _refuse(dot: Instruction, reason: str) -> None:
 
 @rule("dot")
 def recognize_attention(root: Instruction, build: Builder) -> Replacement:
-    """dot(softmax(scaled and masked dot(q, transpose(k))), v) -> attention(q, k, v, bias)"""
+    """dot(softmax(scaled and masked dot(q, transpose(k))), v) -> attention(q, k, v, ...)"""
     weights, v = root.inputs
     softmax = _match_weights(weights) if weights is not v else None
     if softmax is None:
@@ -188,13 +235,21 @@ def recognize_attention(root: Instruction, build: Builder) -> Replacement:
     product, steps = matched
     # The most finely split batch axes let a mask stay a broadcast.
     lens = max((x.shape.lens for x in (product, *(s.instruction for s in steps))), key=len)
-    if (affine := _scale_and_bias(build, steps, lens)) is None:
-        _refuse(root, "a mask that is not low enough to hide a score is combined with another")
-        return None
+    scores = _Scores(build, lens)
+    for step in steps:
+        if (reason := scores.take(step)) is not None:
+            _refuse(root, reason)
+            return None
     q, keys, v = (build.reshape(x, lens[:-2] + x.shape.lens[-2:]) for x in (*product.inputs, v))
     k = build.transpose(keys, [*range(len(lens) - 2), len(lens) - 1, len(lens) - 2])
-    scale, bias = affine
-    fused = build(Attention(scale, softmax[1]), q, k, v, *([] if bias is None else [bias]))
+    op = Attention(
+        scores.scale,
+        fill=scores.fill,
+        floor=scores.floor,
+        zero_nan_rows=softmax[1],
+        bias_first=scores.bias_first,
+    )
+    fused = build(op, q, k, v, *(x for x in (scores.bias, scores.mask) if x is not None))
     fused.origin = origins([product, weights, root])
     build.module.remarks.append(Remark(_PASS, True, "dot, softmax, dot is attention", fused.origin))
     return build.reshape(fused, root.shape.lens)
@@ -207,18 +262,22 @@ def absorb_operand_scale(root: Instruction, build: Builder) -> Replacement:
     for position in (0, 1):
         *views, source = view_chain(root.inputs[position])
         scaled = _factor(source)
-        if scaled is not None and all(x.user_count == 1 for x in (*views, source)):
+        if scaled is None or any(x.user_count > 1 for x in (*views, source)):
+            continue
+        if _is_moderate(scale := root.op.scale * scaled[1]):
             inputs = list(root.inputs)
             inputs[position] = replay(build, views, scaled[0])
-            return build(replace(root.op, scale=root.op.scale * scaled[1]), *inputs)
+            return build(replace(root.op, scale=scale, scale_first=True), *inputs)
     return None
 
 
 @rule(Attention)
 def drop_zero_bias(root: Instruction, build: Builder) -> Replacement:
     """attention(q, k, v, 0) -> attention(q, k, v)"""
-    has_zeros = len(root.inputs) == 4 and number_of(root.inputs[3]) == 0
-    return build(root.op, *root.inputs[:3]) if has_zeros else None
+    assert isinstance(root.op, Attention)
+    bias, _ = root.op.bias_and_mask(root.inputs)
+    has_zeros = bias is not None and number_of(bias) == 0
+    return build(root.op, *root.inputs[:3], *root.inputs[4:]) if has_zeros else None
 
 
 @rule(Attention)

@@ -37,7 +37,8 @@ def expand_composite(root: Instruction, build: Builder) -> Replacement:
     """composite(x) -> its definition"""
     assert isinstance(root.op, Composite)
     if isinstance(root.op, Attention):
-        shapes = [value.shape for value in root.inputs]
+        numbers = root.inputs if root.op.fill is None else root.inputs[:-1]
+        shapes = [value.shape for value in numbers]
         if all(shape.dtype in ATTENTION_TYPES and shape.elements for shape in shapes):
             return None
     return root.op.expand(build, *root.inputs)

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from tests.kernels.masks import MASKS, Masked, guarded, shown_nan
 from tests.kernels.support import assert_scheduled
-from tests.support import Cases
+from tests.support import Cases, slow
 
 
 def heads(cases, dtype, batch, tokens, count, width):
@@ -31,4 +32,18 @@ def test_attention(target, dtype):
     causal = cases.given(np.triu(np.full((9, 7), -np.inf, np.float32)))
     cases.add("an empty row is zero", build("attention", q, k, v, causal, zero_masked_rows=True))
     cases.add("or NaN", build("attention", q, k, v, causal))
+    assert_scheduled(cases, target)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "masks"),
+    [
+        ("f32", 19, (shown_nan, guarded)),
+        *(slow(*x, MASKS) for x in [("f32", 19), ("f32", 2), ("f16", 19), ("bf16", 70)]),
+    ],
+)
+def test_masks_keep_their_meaning(target, dtype, rows, masks):
+    cases = Cases()
+    for case in masks:
+        case(Masked(cases, dtype, rows))
     assert_scheduled(cases, target)

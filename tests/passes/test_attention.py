@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 from dotfuse import DType
+from dotfuse.dialects.generate import generate_inputs
+from tests.kernels.masks import MASKS, Masked
 from tests.passes.networks import MASK, Network, transformer
 from tests.passes.support import fused, mlir_ops, operators, optimized, roots
+from tests.support import Cases
 
 LOWEST = DType.F32.limits[0]
 
@@ -43,6 +46,10 @@ SCORES = {
     "filled": lambda n, s: n.do("where", n("not", n.keep), -1e4, s),
     "infinite": lambda n, s: n.do("where", n.keep, n.do("add", s, n.bias), -np.inf),
     "two masks": lambda n, s: n.do("add", n.do("where", n.keep, s, LOWEST), n.bias),
+    "a mild fill": lambda n, s: n.do("mul", n.do("where", n.keep, s, -3), 0.5),
+    "two fills": lambda n, s: n.do(
+        "where", n.do("less", n.bias, 0), n.do("where", n.keep, s, -2), -1
+    ),
     "clamped": lambda n, s: n.do("max", n.do("add", s, n.bias), LOWEST),
 }
 
@@ -51,7 +58,26 @@ SCORES = {
 def test_scales_and_masks(name):
     net = Spelling()
     found = roots(fused(net.finish(net.attend(SCORES[name])), inputs=KEEP))
-    assert found in (["attention"], ["pointwise", "attention"])
+    assert found[-1] == "attention" and set(found[:-1]) <= {"pointwise"}
+
+
+@pytest.mark.parametrize("case", MASKS)
+def test_a_mask_keeps_its_meaning_in_one_attention(case):
+    case(Masked(cases := Cases(), "f32", 7))
+    assert roots(fused(cases.program, inputs=cases.inputs))[-1] == "attention"
+
+
+def test_a_where_mask_is_read_as_it_is():
+    net = Spelling()
+    assert roots(fused(net.finish(net.attend(SCORES["filled"])), inputs=KEEP)) == ["attention"]
+
+
+def test_without_a_fill_a_fourth_input_is_added_even_if_it_is_bool():
+    net = Spelling()
+    keep = net.broadcast(net.keep, (2, 3, 4, 5))
+    spelled = net.attend(lambda n, s: n("add", s, n.convert(keep, DType.F32)))
+    program = net.finish(net("attention", net.q, net.k, net.v, keep), spelled)
+    np.testing.assert_allclose(*program.eval(generate_inputs(program)), rtol=1e-6)
 
 
 def test_a_bias_of_zeros_is_dropped():
@@ -82,7 +108,7 @@ def test_a_scale_that_kept_f16_scores_finite_still_does():
 def test_a_guard_against_nan():
     net = Spelling()
     result = net.attend(SCORES["infinite"], lambda n, p: n.do("where", n("isnan", p), 0, p))
-    assert mlir_ops(fused(net.finish(result), inputs=KEEP))[-1].op.op.zero_masked_rows
+    assert mlir_ops(fused(net.finish(result), inputs=KEEP))[-1].op.op.zero_nan_rows
 
 
 def test_f16_with_a_softmax_in_f32():
@@ -118,8 +144,9 @@ def test_grouped_heads_are_not_copied():
         lambda n, s: n.do("mul", s, -1),
         lambda n, s: n.do("mul", s, n.bias),
         lambda n, s: n.do("sub", n.bias, s),
-        lambda n, s: n.do("where", n.keep, s, -3),
-        lambda n, s: n.do("add", n.do("where", n.keep, s, -1e4), n.bias),
+        lambda n, s: n.do("where", n.keep, s, np.nan),
+        lambda n, s: n.do("mul", n.do("add", s, n.bias), 2),
+        lambda n, s: n.do("add", n.do("max", s, -1), n.bias),
     ],
 )
 def test_other_scores_are_left_alone(scores):

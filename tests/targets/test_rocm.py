@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import dotfuse as df
+from tests.kernels import masks
 from tests.kernels.test_products import weights
 from tests.lowering import test_portable
 from tests.support import Cases, assert_close, slow
@@ -125,7 +126,26 @@ def test_an_odd_head_size_takes_one_more(arch, dtype, tmp_path):
     assert (report.faults, report.dispatches) == ([], 4)
 
 
-@pytest.mark.parametrize("family", [odd_sequences, odd_heads, slow(one_query)])
+def added_masks(cases, dtype="f16"):
+    for case in (masks.hidden_garbage, masks.shown_nan, masks.guarded, masks.floored):
+        case(masks.Masked(cases, dtype, 77, 77, 64))
+
+
+def other_masks(cases, dtype="f32"):
+    for case in (masks.finite_fill, masks.huge_products):
+        case(masks.Masked(cases, dtype, 32, 32))
+
+
+@pytest.mark.parametrize(("arch", "dtype"), list(attention_types()))
+def test_attention_with_a_mask_is_one_dispatch(arch, dtype, tmp_path):
+    added_masks(cases := Cases(), dtype)
+    report = inspect_assembly(cases.program, arch, tmp_path)
+    assert (report.faults, report.split) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "family", [odd_sequences, odd_heads, added_masks, slow(other_masks), slow(one_query)]
+)
 def test_padded_attention_is_right_on_a_cpu(family):
     family(cases := Cases())
     check_on_cpu(cases)

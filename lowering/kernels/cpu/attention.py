@@ -15,9 +15,8 @@ from iree.compiler.dialects import arith
 
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ops.networks import Attention
 from dotfuse.lowering import scalar
-from dotfuse.lowering.kernels.cpu.functions import decay
+from dotfuse.lowering.kernels.cpu.functions import decay, multiply_add
 from dotfuse.lowering.kernels.cpu.registers import Multiplier, Strips, multiply, transposed
 from dotfuse.lowering.kernels.cpu.scratch import (
     STACK_BYTES,
@@ -31,6 +30,7 @@ from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Unschedulable, Values
 from dotfuse.lowering.kernels.index import Index, guards, lane_index
 from dotfuse.lowering.kernels.problem import Operand, matrix_operand
+from dotfuse.lowering.kernels.scores import Scoring, softmax_shift
 from dotfuse.lowering.number import Number
 
 F32 = DType.F32
@@ -42,38 +42,12 @@ def emit_attention(elements: Elements, root: Instruction) -> None:
     _Attention(elements, root).emit()
 
 
-def biased_scores(
-    elements: Elements,
-    root: Instruction,
-    products: ir.Value,
-    batch: Index,
-    query: Index,
-    key: Index,
-) -> ir.Value:
-    assert isinstance(root.op, Attention)
-    scores = (Number(products) * root.op.scale).value
-    for bias in root.inputs[3:]:
-        at = matrix_operand(bias, depth_is_last=True).place(batch, query, key)
-        added = elements.convert(elements.value(bias, at), bias.shape.dtype, F32)
-        scores = elements.apply("add", F32, scores, added)
-    return scores
-
-
-def softmax_shift(highest: Number) -> Number:
-    """While every score is -inf, subtracting the maximum would make NaN of them."""
-    return highest.where(highest.equals(-math.inf), 0)
-
-
-def normalizer(root: Instruction, total: Number) -> Number:
-    assert isinstance(root.op, Attention)
-    return (1 / total).where(total.equals(0), 0) if root.op.zero_masked_rows else 1 / total
-
-
 class _Attention:
     def __init__(self, elements: Elements, root: Instruction) -> None:
         self.elements, self.kernel, self.root = elements, elements.kernel, root
         self.q, self.k, self.v = (matrix_operand(x, depth_is_last=True) for x in root.inputs[:3])
         q, k, v, kernel = self.q, self.k, self.v, self.kernel
+        self.scoring = Scoring(elements, root, multiply_add)
         self.multiplier = Multiplier.of(kernel.device, F32, F32)
         line = (q.depth + v.depth) * F32.size
         self.width = width = self.multiplier.width(q.depth, min(q.rows, STACK_BYTES // 3 // line))
@@ -126,7 +100,8 @@ class _Attention:
             first = number * self.width + part * lanes
             rows = [self._read(self.q, first + i, k) for i in range(lanes)]
             for i, column in enumerate(transposed(rows, k.lanes)):
-                self.queries.store(column, panel, k.at_lane(i), part * lanes + lane_index(lanes))
+                scaled = (Number(column) * self.scoring.query_factor).value
+                self.queries.store(scaled, panel, k.at_lane(i), part * lanes + lane_index(lanes))
 
         repeat(
             self.kernel,
@@ -210,7 +185,7 @@ class _Attention:
         def score(key: Index, highest: Values) -> Values:
             position, count = block * self.block + key, self.k.rows
             at = (self.batch, queries, position.confined(count))
-            value = biased_scores(self.elements, self.root, self.scores.load(key, lane), *at)
+            value = self.scoring.scores(self.scores.load(key, lane), *at)
             value = self.elements.masked(value, guards(position, count), -math.inf, F32)
             self.scores.store(value, key, lane)
             return [Number(highest[0]).at_least(Number(value)).value]
@@ -220,14 +195,14 @@ class _Attention:
 
         def weigh(key: Index, total: Values) -> Values:
             weight = decay(Number(self.scores.load(key, lane)) - shift).value
-            self.scores.store(weight, key, lane)
+            self.scores.store(self.scoring.for_mixing(weight), key, lane)
             return [arith.addf(total[0], weight)]
 
         factor = decay(before - shift).value
         carried = arith.mulf(self.total.load(panel, lane), factor)
         self.total.store(self.kernel.loop(self.block, weigh, [carried])[0], panel, lane)
         self.highest.store(highest.value, panel, lane)
-        return factor
+        return self.scoring.for_mixing(factor)
 
     def _finish(self, panel: Index, number: Index) -> None:
         elements, lanes = self.elements, self.multiplier.lanes
@@ -236,11 +211,11 @@ class _Attention:
 
         def write(part: Index, group: Index) -> None:
             queries = part * lanes + lane_index(lanes)
-            inverse = normalizer(self.root, Number(self.total.load(panel, queries)))
+            inverse = self.scoring.normalizer(self.total.load(panel, queries))
 
             def some_columns(columns: Index) -> None:
                 sums = [
-                    arith.mulf(self.sums.load(panel, columns.at_lane(i), queries), inverse.value)
+                    arith.mulf(self.sums.load(panel, columns.at_lane(i), queries), inverse)
                     for i in range(columns.lanes)
                 ]
                 for i, row in enumerate(transposed(sums, lanes)):

@@ -7,6 +7,7 @@ weighted sum of rows of the values.
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
@@ -15,8 +16,7 @@ from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
-from dotfuse.lowering.kernels.cpu.attention import biased_scores, normalizer, softmax_shift
-from dotfuse.lowering.kernels.cpu.functions import decay
+from dotfuse.lowering.kernels.cpu.functions import decay, multiply_add
 from dotfuse.lowering.kernels.cpu.registers import Multiplier
 from dotfuse.lowering.kernels.cpu.scratch import STACK_BYTES, Scratch, each_vector
 from dotfuse.lowering.kernels.cpu.tasks import each_task
@@ -25,6 +25,7 @@ from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.index import Index, lane_index
 from dotfuse.lowering.kernels.problem import Operand, matrix_operand
+from dotfuse.lowering.kernels.scores import Scoring, softmax_shift
 from dotfuse.lowering.number import Number
 
 F32 = DType.F32
@@ -39,7 +40,7 @@ def suits(root: Instruction) -> bool:
 
 
 def emit_attention(elements: Elements, root: Instruction) -> None:
-    kernel = elements.kernel
+    kernel, scoring = elements.kernel, Scoring(elements, root, multiply_add)
     q, k, v, result = (matrix_operand(x, depth_is_last=True) for x in (*root.inputs[:3], root))
     multiplier, lowest = Multiplier.of(kernel.device, F32, F32), scalar.constant(-math.inf, F32)
     lanes = multiplier.lanes
@@ -52,18 +53,19 @@ def emit_attention(elements: Elements, root: Instruction) -> None:
         def read(operand: Operand, row: Index, column: Index) -> ir.Value:
             return elements.value(operand.value, operand.place(batch, row, column))
 
+        def factors(key: Index, depth: Index) -> tuple[ir.Value, ir.Value]:
+            return (Number(read(q, query, depth)) * scoring.query_factor).value, read(k, key, depth)
+
         def score(key: Index, highest: Values) -> Values:
-            product = inner_product(
-                elements, multiplier, q.depth, lambda i: (read(q, query, i), read(k, key, i))
-            )
-            value = biased_scores(elements, root, product, batch, query, key)
+            product = inner_product(elements, multiplier, q.depth, partial(factors, key))
+            value = scoring.scores(product, batch, query, key)
             scores.store(value, key)
             return [Number(highest[0]).at_least(Number(value)).value]
 
         def weigh(number: Index, total: Values) -> Values:
             keys = number * lanes + lane_index(lanes)
             weights = decay(Number(scores.load(keys)) - shift).value
-            scores.store(weights, keys)
+            scores.store(scoring.for_mixing(weights), keys)
             return [arith.addf(total[0], weights)]
 
         def mix(columns: Index) -> None:
@@ -79,5 +81,5 @@ def emit_attention(elements: Elements, root: Instruction) -> None:
         highest = Number(vectors.spread(kernel.loop(k.rows, score, [lowest])[0], lanes))
         shift = softmax_shift(highest)
         (totals,) = kernel.loop(vector_count, weigh, [multiplier.zeros(lanes)])
-        inverse = normalizer(root, Number(vectors.fold(totals, arith.addf))).value
+        inverse = scoring.normalizer(vectors.fold(totals, arith.addf))
         each_vector(kernel, v.depth, _VECTORS_OF_SUMS * lanes, mix)

@@ -19,6 +19,7 @@ from dotfuse.lowering.kernels.gpu.units.base import Background
 from dotfuse.lowering.kernels.index import Guard, Index, guards, lane_index
 from dotfuse.lowering.kernels.problem import Operand
 from dotfuse.lowering.kernels.shared import Layout, Shared, Tile
+from dotfuse.lowering.number import Number
 
 Step: TypeAlias = Callable[[Index, Sequence[Tile], Values], Values]
 
@@ -44,6 +45,8 @@ class Loader:
     batch: Index
     corner: Callable[[Index], tuple[Index, Index]]
     """The first row and depth of the tile at a step."""
+    factor: float = 1
+    """What floats are multiplied by."""
 
     @property
     def is_constant(self) -> bool:
@@ -89,7 +92,7 @@ class Loader:
         return (row, k + run) if self.layout.along_depth else (row + run, k)
 
     def _raw(self, row: Index, k: Index) -> tuple[Instruction, Index, tuple[Guard, ...]] | None:
-        if self.operand.dtype is not self.layout.dtype:
+        if self.operand.dtype is not self.layout.dtype or self.factor != 1:
             return None
         return self.operand.word_at(self.batch, *self._run(row, k, self.layout.per_word))
 
@@ -112,6 +115,7 @@ class Loader:
             rows, depths = self._run(row, k, 4, skip)
             at = operand.place(self.batch, rows.confined(operand.rows), depths)
             value = elements.value_or(operand.value, at, 0, *guards(depths, operand.depth))
+            value = value if self.factor == 1 else (Number(value) * self.factor).value
             quads.append(
                 elements.convert(vectors.spread(value, 4), operand.dtype, self.layout.dtype)
             )

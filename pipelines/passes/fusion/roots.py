@@ -29,7 +29,7 @@ from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS, MAX_STEPS, Group
 from dotfuse.pipelines.passes.fusion.outline import ModuleNames, in_order, outline
 from dotfuse.pipelines.passes.matching import origins, source_of, strides_through, view_chain
 
-_ATTENTION_BIAS = 3
+_ATTENTION_MATRICES = 3
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def _operand_loader(root: Instruction, position: int) -> set[Instruction]:
         return {*chain, *scalars, *(view for found in chains for view in found[:-1])}
     if isinstance(root.op, Pooling) and isinstance(chain[0].op, Pad):
         return {chain[0]}
-    any_strides = isinstance(root.op, Attention) and position == _ATTENTION_BIAS
+    any_strides = isinstance(root.op, Attention) and position >= _ATTENTION_MATRICES
     for length in range(len(chain), 1, -1):
         if strides_through(chain[:length]) is not None and (
             any_strides or loads_directly(root, chain[:length])

@@ -12,7 +12,6 @@ from iree.compiler.dialects import math as math_ops
 
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ops.networks import Attention
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import quick, vectors
 from dotfuse.lowering.kernels.elements import Elements
@@ -27,17 +26,21 @@ from dotfuse.lowering.kernels.gpu.staging import (
 from dotfuse.lowering.kernels.index import Index, guards, lane_index, unflatten
 from dotfuse.lowering.kernels.problem import Operand, matrix_operand
 from dotfuse.lowering.kernels.rows import shuffle_fold
+from dotfuse.lowering.kernels.scores import Scoring, softmax_shift
 from dotfuse.lowering.kernels.shared import Shared, Tile
 from dotfuse.lowering.number import Number
+
+
+def _fused_multiply_add(a: Number, b: Number, c: Number) -> Number:
+    return Number(math_ops.fma(a.value, b.value, c.value))
 
 
 class OnlineSoftmax:
     def __init__(
         self, elements: Elements, root: Instruction, plan: Plan, q: Operand, k: Operand, v: Operand
     ) -> None:
-        assert isinstance(root.op, Attention)
         self.elements, self.kernel = elements, elements.kernel
-        self.root, self.op, self.plan = root, root.op, plan
+        self.plan, self.scoring = plan, Scoring(elements, root, _fused_multiply_add)
         self.query_count, self.key_count = q.rows, k.rows
         rows, block = plan.scoring.m, plan.scoring.n
         blocks = -(-q.rows // rows)
@@ -47,7 +50,12 @@ class OnlineSoftmax:
         self.shared = Shared(self.kernel, plan.words)
         common = (elements, self.shared, self.thread)
         self.query_loader = Loader(
-            *common, q, plan.queries, self.batch, lambda _: (self.first_row, Index())
+            *common,
+            q,
+            plan.queries,
+            self.batch,
+            lambda _: (self.first_row, Index()),
+            self.scoring.query_factor,
         )
         self.loaders = [
             Loader(*common, k, plan.keys, self.batch, lambda step: (step * block, Index())),
@@ -74,22 +82,11 @@ class OnlineSoftmax:
         )
 
     def scores(self, products: ir.Value, row: Index, step: Index, column: Index) -> ir.Value:
-        """A vector of scaled and biased scores. Those of keys past the last are -inf."""
+        """A vector of scores. Those of keys past the last are -inf."""
         lanes = vectors.lanes_in(products)
         key = step * self.plan.scoring.n + column + lane_index(lanes)
-        scale = scalar.constant(self.op.scale, DType.F32, lanes)
-        if len(self.root.inputs) == 3:
-            scores = arith.mulf(products, scale)
-        else:
-            bias = self.root.inputs[3]
-            query = (self.first_row + row).confined(self.query_count)
-            at = matrix_operand(bias, depth_is_last=True).place(
-                self.batch, query, key.confined(self.key_count)
-            )
-            added = self.elements.convert(
-                self.elements.value(bias, at), bias.shape.dtype, DType.F32
-            )
-            scores = math_ops.fma(products, scale, vectors.spread(added, lanes))
+        query = (self.first_row + row).confined(self.query_count)
+        scores = self.scoring.scores(products, self.batch, query, key.confined(self.key_count))
         return self.elements.masked(scores, guards(key, self.key_count), -math.inf, DType.F32)
 
     def advance(
@@ -103,26 +100,18 @@ class OnlineSoftmax:
         device, lanes = self.kernel.device, vectors.lanes_in(scores[0])
         local = vectors.fold(reduce(arith.maxnumf, scores), arith.maxnumf)
         raised = arith.maxnumf(highest, shuffle_fold(self.kernel, local, sharing, arith.maxnumf))
-        # While every score is -inf, subtracting the maximum would make NaN of them.
-        empty = arith.cmpf(arith.CmpFPredicate.OEQ, raised, scalar.constant(-math.inf, DType.F32))
-        shift = arith.select(empty, scalar.constant(0, DType.F32), raised)
+        shift = softmax_shift(Number(raised)).value
         weights = [
             quick.exp(device, Number(score) - Number(vectors.spread(shift, lanes))).value
             for score in scores
         ]
         factor = quick.exp(device, Number(highest) - Number(shift)).value
         added = vectors.fold(reduce(arith.addf, weights), arith.addf)
-        return weights, factor, raised, math_ops.fma(total, factor, added)
+        total, mixing = math_ops.fma(total, factor, added), self.scoring.for_mixing
+        return list(map(mixing, weights)), mixing(factor), raised, total
 
     def normalizer(self, total: ir.Value, sharing: int) -> ir.Value:
-        total = shuffle_fold(self.kernel, total, sharing, arith.addf)
-        inverse, zero = (
-            arith.divf(scalar.constant(1, DType.F32), total),
-            scalar.constant(0, DType.F32),
-        )
-        if not self.op.zero_masked_rows:
-            return inverse
-        return arith.select(arith.cmpf(arith.CmpFPredicate.OEQ, total, zero), zero, inverse)
+        return self.scoring.normalizer(shuffle_fold(self.kernel, total, sharing, arith.addf))
 
     @staticmethod
     def initial_row() -> Values:
