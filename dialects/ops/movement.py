@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.operator import Operator, require
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ir.traits import Trait
@@ -85,6 +85,11 @@ class Scatter(Operator, name="scatter"):
 
     traits = Trait.COMPUTES
     reduction: str = "none"
+
+    def combiner(self, dtype: DType) -> str | None:
+        """The name of the elementwise operator that folds an update into a row, if one does."""
+        on_bools = {"add": "max", "mul": "min"} if dtype is DType.BOOL else {}
+        return None if self.reduction == "none" else on_bools.get(self.reduction, self.reduction)
 
     def infer(self, data: Shape, indices: Shape, updates: Shape) -> Shape:
         known = ("none", *_SCATTER_COMBINERS)

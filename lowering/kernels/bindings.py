@@ -65,7 +65,7 @@ class Bindings:
         self._sources = dict(sources)
         self._constants = constants
         self._inputs: dict[Instruction, Buffer] = {}
-        self._reads: list[tuple[Source, Buffer]] = []
+        self._reads: dict[Hashable, tuple[Source, Buffer]] = {}
         self._writes: dict[Tensor, Buffer] = {}
         self._repacked: dict[Hashable, Instruction] = {}
         self.results = list(map(self.writing, results))
@@ -85,16 +85,17 @@ class Bindings:
             source = replace(source, repack=buffer.pack)
         elif self.kernel.starts_early and not self.is_constant(parameter):
             buffer.keep_coherent()
-        self._reads.append((source, buffer))
+        self._reads[parameter] = source, buffer
         return buffer
 
     def reading(self, tensor: Tensor) -> Buffer:
         """What an earlier launch of the same `mlir_op` wrote."""
-        buffer = Buffer(self.kernel, tensor.shape, writable=False)
-        if self.kernel.starts_early:
-            buffer.keep_coherent()
-        self._reads.append((tensor, buffer))
-        return buffer
+        if tensor not in self._reads:
+            buffer = Buffer(self.kernel, tensor.shape, writable=False)
+            if self.kernel.starts_early:
+                buffer.keep_coherent()
+            self._reads[tensor] = tensor, buffer
+        return self._reads[tensor][1]
 
     def writing(self, tensor: Tensor) -> Buffer:
         if tensor not in self._writes:
@@ -127,7 +128,7 @@ class Bindings:
 
     def finish(self) -> Launch:
         """Completes the kernel. Only the buffers that it touches are bound."""
-        reads = [(source, buffer) for source, buffer in self._reads if buffer.subspans]
+        reads = [(source, buffer) for source, buffer in self._reads.values() if buffer.subspans]
         writes = {tensor: buffer for tensor, buffer in self._writes.items() if buffer.subspans}
         buffers = [buffer for _, buffer in reads] + list(writes.values())
         layout = pipeline_layout([buffer.writable for buffer in buffers])

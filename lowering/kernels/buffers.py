@@ -53,6 +53,11 @@ class Buffer:
         else:
             memref.store(vectors.spread(value, lanes), *place)
 
+    def raise_to(self, offset: Index, value: ir.Value) -> None:
+        """Atomically keeps the greater of an i32 element and a value."""
+        place = [self.kernel.subscript(offset)]
+        memref.atomic_rmw(arith.AtomicRMWKind.maxs, value, self.scalars(), place)
+
     def load_word(self, number: Index) -> ir.Value:
         words = self._view(word_type(), WORD // self.dtype.size)
         return memref.load(words, [self.kernel.subscript(number)])

@@ -223,11 +223,11 @@ class Elements:
             return self.by_lane(gather, at)
         chosen = self.kernel.once(
             (gather, "row", at[axis:end]),
-            lambda: self._row(indices, at[axis:end], data.shape.lens[axis]),
+            lambda: self.row_at(indices, at[axis:end], data.shape.lens[axis]),
         )
         return self.value(data, (*at[:axis], chosen, *at[end:]))
 
-    def _row(self, indices: Instruction, at: Coordinates, length: int) -> Index:
+    def row_at(self, indices: Instruction, at: Coordinates, length: int) -> Index:
         """A gathered index, counted from the end if negative, and clamped so that it is safe."""
         dtype = indices.shape.dtype
         wide = dtype if dtype.size >= 4 else DType.I32

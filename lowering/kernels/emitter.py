@@ -15,8 +15,11 @@ from iree.compiler.dialects import arith, builtin, func, gpu, hal, llvm, scf
 
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.lowering.kernels.index import Atom, Derived, Guard, Index, Variable
+from dotfuse.lowering.number import Number
 
 Values: TypeAlias = list[ir.Value]
+Condition: TypeAlias = Sequence[Guard] | Number
+"""Guards that must all hold, or a bool that the kernel computed."""
 T = TypeVar("T")
 
 MAX_GRID_AXIS = 65535
@@ -116,6 +119,14 @@ class Kernel:
         """An index that has no lanes, as an integer."""
         return self.once(index, lambda: self._sum(index))
 
+    def numeric(self, index: Index | int) -> Number:
+        """The same, for arithmetic with integers that come from data. `index_of` leads back."""
+        return Number(self.number(Index() + index))
+
+    def index_of(self, number: Number, extent: int) -> Index:
+        """An integer that the caller knows to be in `range(extent)`."""
+        return Index.of(Variable(extent, number.to_integer(self.integer.width).value))
+
     def subscript(self, index: Index) -> ir.Value:
         """The same with MLIR's index type. The constant is added last, to fold into the address."""
         kind = ir.IndexType.get()
@@ -127,8 +138,10 @@ class Kernel:
             )
         return self.once(("subscript", index), lambda: arith.index_cast(kind, self.number(index)))
 
-    def holds(self, conditions: Sequence[Guard]) -> ir.Value:
-        """Whether all of some guards, which have no lanes, hold."""
+    def holds(self, conditions: Condition) -> ir.Value:
+        """Whether a condition that has no lanes holds."""
+        if isinstance(conditions, Number):
+            return conditions.value
         tests = (
             arith.cmpi(arith.CmpIPredicate.ult, self.number(g.index), self.constant(g.extent))
             for g in conditions
@@ -155,6 +168,29 @@ class Kernel:
             yield Index.of(Variable(extent, loop.induction_variable))
             scf.YieldOp([])
 
+    def between(
+        self,
+        first: Number,
+        stop: Number,
+        body: Callable[[Number, list[Number]], Sequence[Number]],
+        carried: Sequence[Number] = (),
+    ) -> list[Number]:
+        """`carried = body(i, carried)` for each i from one run-time integer up to another."""
+        loop = scf.ForOp(first.value, stop.value, self.constant(1), [x.value for x in carried])
+        with self._inside(loop.body):
+            changed = body(Number(loop.induction_variable), list(map(Number, loop.inner_iter_args)))
+            scf.YieldOp([x.value for x in changed])
+        return list(map(Number, loop.results))
+
+    def changed_if(
+        self, condition: Condition, values: Sequence[Number], change: Callable[[], Sequence[Number]]
+    ) -> list[Number]:
+        """What `change` emits where the condition holds, and the values as they are elsewhere."""
+        kept = [x.value for x in values]
+        types = [value.type for value in kept]
+        chosen = self.choose(condition, types, lambda: [x.value for x in change()], kept.copy)
+        return list(map(Number, chosen))
+
     def unroll(self, copies: int) -> int:
         """How many copies of a loop's body to make, given how many would be fastest."""
         return 1 if is_emulated(self.device) else copies
@@ -179,7 +215,7 @@ class Kernel:
         return self.loop(extents[0], inner, carried)
 
     @contextmanager
-    def when(self, conditions: Sequence[Guard]) -> Iterator[None]:
+    def when(self, conditions: Condition) -> Iterator[None]:
         if not conditions:
             yield
             return
@@ -189,7 +225,7 @@ class Kernel:
 
     def choose(
         self,
-        conditions: Sequence[Guard],
+        conditions: Condition,
         types: Sequence[ir.Type],
         if_true: Callable[[], Values],
         if_false: Callable[[], Values],

@@ -230,6 +230,12 @@ def unflatten(position: Index, lens: Sequence[int]) -> Coordinates:
     return tuple(at)
 
 
+def along(lens: Sequence[int], axis: int, row: Index, column: Index) -> Coordinates:
+    """A place in one of the rows that run along an axis, which are numbered in row-major order."""
+    others = unflatten(row, [*lens[:axis], *lens[axis + 1 :]])
+    return (*others[:axis], column, *others[axis:])
+
+
 def _common_factors(index: Index, divisor: int) -> Iterable[int]:
     """What the divisor shares with the largest coefficient, the two largest, and so on."""
     for factor in sorted(map(abs, index.terms.values()), reverse=True):

@@ -44,6 +44,10 @@ class Job:
         results = list(map(Tensor, module.get_output_shapes()))
         return Job(module, sources, results, constants, name, device, destination)
 
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.api == "cpu"
+
     @contextmanager
     def kernel(self, role: str = "") -> Iterator[Elements]:
         """Adds a launch of the kernel that is emitted inside. Its role tells it from the others."""

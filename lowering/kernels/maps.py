@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ops.linear import Contraction
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.lowering.kernels.cpu.maps import emit_lines
+from dotfuse.lowering.kernels.cpu.scratch import assume_within
+from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.emitter import Unschedulable, Values, is_emulated
-from dotfuse.lowering.kernels.index import Index, lane_index
+from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable, Values, is_emulated
+from dotfuse.lowering.kernels.index import Index, guards, lane_index
 
 _SMALL_BODY = 24
+_CPU_STEPS_PER_TASK = 8192
 
 
 def native_lanes(device: Device) -> int:
@@ -24,7 +29,30 @@ def native_lanes(device: Device) -> int:
 
 
 def workgroup_threads(device: Device) -> int:
-    return min(32 if is_emulated(device) else 256, device.max_workgroup_threads)
+    """A power of two."""
+    return min(
+        32 if is_emulated(device) else 256, 1 << device.max_workgroup_threads.bit_length() - 1
+    )
+
+
+@contextmanager
+def each_item(kernel: Kernel, count: int, steps: int = 1) -> Iterator[Index]:
+    """Launches the kernel, and runs what is emitted inside for each of some independent items.
+
+    On a GPU an item has a thread. A CPU's task takes as many as are worth waking a core for, given
+    about how many `steps` each is.
+    """
+    if kernel.on_cpu:
+        share = max(1, _CPU_STEPS_PER_TASK // steps)
+        with each_task(kernel, -(-count // share)) as task:
+            stop = kernel.numeric(task * share + share).minimum(count)
+            with kernel.counting(kernel.number(task * share), stop.value, count) as item:
+                yield item
+        return
+    threads = workgroup_threads(kernel.device)
+    workgroup, thread = kernel.launch(-(-count // threads), threads)
+    with kernel.when(guards(item := workgroup * threads + thread, count)):
+        yield assume_within(kernel, item, count)
 
 
 def emit_map(elements: Elements) -> None:

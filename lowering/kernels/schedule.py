@@ -8,7 +8,9 @@ from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.linear import Contraction, Convolution
+from dotfuse.dialects.ops.movement import Scatter
 from dotfuse.dialects.ops.networks import Attention
+from dotfuse.dialects.ops.reductions import PrefixScanSum, TopK
 from dotfuse.lowering.kernels.cpu.schedule import emit_on_cpu
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.gpu.attention import emit_attention
@@ -21,8 +23,12 @@ from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.maps import emit_map
 from dotfuse.lowering.kernels.problem import Product
 from dotfuse.lowering.kernels.rows import ROW_ROOTS, emit_rows
+from dotfuse.lowering.kernels.scan import emit_scan
+from dotfuse.lowering.kernels.scatter import emit_scatter
+from dotfuse.lowering.kernels.topk import emit_topk
 
 _FEWEST_TILED_FILTERS = 8
+_STANDING_ALONE = {Scatter: emit_scatter, TopK: emit_topk, PrefixScanSum: emit_scan}
 
 
 def constant_parameters(mlir_op: Instruction) -> frozenset[Instruction]:
@@ -49,6 +55,10 @@ def choose_plan(problem: Problem, device: Device, tuning: Tuning, name: str) -> 
 
 def schedule(job: Job, tuning: Tuning) -> None:
     """Adds the launches that compute the job's results. Raises Unschedulable if none suit."""
+    for found in job.module:
+        if type(found.op) in _STANDING_ALONE:
+            _STANDING_ALONE[type(found.op)](job, found)
+            return
     with job.kernel() as elements:
         _emit_kernel(elements, job.constants, tuning)
 

@@ -8,9 +8,11 @@ from iree.compiler import ir
 from iree.compiler.dialects import memref
 
 from dotfuse.dialects.ir.dtypes import DType
-from dotfuse.lowering.kernels.buffers import WORD, word_type
+from dotfuse.dialects.ir.shape import Shape
+from dotfuse.lowering.kernels.buffers import WORD, Buffer, word_type
 from dotfuse.lowering.kernels.emitter import Kernel
 from dotfuse.lowering.kernels.index import Index
+from dotfuse.lowering.types import storage_type
 
 PANEL = 8
 """Words in a line of a swizzled panel, and lines in one period of its pattern."""
@@ -21,6 +23,23 @@ def allocate_shared(kernel: Kernel, element: ir.Type, count: int) -> ir.Value:
     kind = ir.MemRefType.get([count], element, memory_space=space)
     with ir.InsertionPoint.at_block_begin(kernel.entry):
         return memref.alloc(kind, [], [], alignment=WORD)
+
+
+class LocalBuffer(Buffer):
+    """Scalars that only one workgroup sees: in its shared memory, or on a CPU's stack."""
+
+    def __init__(self, kernel: Kernel, dtype: DType, count: int) -> None:
+        super().__init__(kernel, Shape(dtype, [count]), writable=True)
+        if kernel.on_cpu:
+            with ir.InsertionPoint.at_block_begin(kernel.entry):
+                self._memory = memref.alloca(
+                    ir.MemRefType.get([count], storage_type(dtype)), [], []
+                )
+        else:
+            self._memory = allocate_shared(kernel, storage_type(dtype), count)
+
+    def scalars(self) -> ir.Value:
+        return self._memory
 
 
 @dataclass(frozen=True)

@@ -41,18 +41,16 @@ def lower_scatter(group: Group, scatter: Instruction) -> Reader:
     )
     with ir.InsertionPoint(body := lowered.regions[0].blocks.append(*[storage_type(held)] * 2)):
         new, old = body.arguments
-        combined = _combine(op.reduction, new, old, held)
+        combined = _combine(op.combiner(dtype), new, old, held)
         ir.Operation.create("iree_linalg_ext.yield", operands=[combined])
     return Held(lowered.result, held)
 
 
-def _combine(reduction: str, new: ir.Value, old: ir.Value, dtype: DType) -> ir.Value:
-    if reduction == "none":
+def _combine(combiner: str | None, new: ir.Value, old: ir.Value, dtype: DType) -> ir.Value:
+    if combiner is None:
         return new
-    on_bools = {"add": "max", "mul": "min"} if dtype is DType.BOOL else {}
     operands = [scalar.widen(old, dtype), scalar.widen(new, dtype)]
-    op = TableOp(on_bools.get(reduction, reduction))
-    return scalar.narrow(scalar.emit(op, operands, [dtype, dtype], dtype), dtype)
+    return scalar.narrow(scalar.emit(TableOp(combiner), operands, [dtype, dtype], dtype), dtype)
 
 
 def _own_copy(source: ir.Value) -> ir.Value:

@@ -1,0 +1,213 @@
+"""Scatter. Each row of the result has one writer, which applies its updates in their order.
+
+So duplicates give the reference's result on every run, even in sums of floats. On a CPU, a task
+owns a block of rows and looks through all the indices. On a GPU, a thread owns a few elements of a
+row, and earlier launches find the updates that it needs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from iree.compiler import ir
+
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ops.movement import Scatter
+from dotfuse.lowering import scalar
+from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.bindings import Tensor
+from dotfuse.lowering.kernels.cpu.scratch import each_vector, repeat, sweep
+from dotfuse.lowering.kernels.cpu.tasks import each_task
+from dotfuse.lowering.kernels.elements import Elements
+from dotfuse.lowering.kernels.index import Index, guards, lane_index, unflatten
+from dotfuse.lowering.kernels.job import Job
+from dotfuse.lowering.kernels.maps import each_item, native_lanes
+from dotfuse.lowering.kernels.sorting import sort
+from dotfuse.lowering.kernels.sorting.records import Record, key_of, place_of
+from dotfuse.lowering.number import Number
+
+_FEW_UPDATES = 16
+"""Every thread of a GPU looks through this many in less time than a launch takes."""
+_UPDATES_IN_FLIGHT = 8
+_CPU_ELEMENTS_PER_TASK = 1 << 15
+_ELEMENTS_PER_INDEX = 8
+"""A CPU moves about this many in the time that it takes to look at an index."""
+
+
+def emit_scatter(job: Job, root: Instruction) -> None:
+    scatter = _Scatter(job, root)
+    if job.on_cpu:
+        scatter.by_blocks()
+    elif scatter.count <= _FEW_UPDATES:
+        scatter.by_searching()
+    elif scatter.combiner is None:
+        scatter.by_last_update()
+    else:
+        scatter.by_sorting()
+
+
+class _Scatter:
+    def __init__(self, job: Job, root: Instruction) -> None:
+        assert isinstance(root.op, Scatter)
+        self.job, self.dtype = job, root.shape.dtype
+        self.combiner = root.op.combiner(self.dtype)
+        self.data, self.indices, self.updates = root.inputs
+        self.rows, self.count = root.shape.lens[0], self.indices.shape.elements
+        self.width = root.shape.elements // self.rows
+
+    def by_blocks(self) -> None:
+        """Narrow floats are combined in f32, in scratch, and rounded once."""
+        work = (self.rows + self.count) * self.width
+        worthwhile = work // max(_CPU_ELEMENTS_PER_TASK, _ELEMENTS_PER_INDEX * self.count)
+        lanes, tasks = native_lanes(self.job.device), min(self.job.device.compute_units, worthwhile)
+        unit = lanes // math.gcd(lanes, self.width)  # A block is whole vectors.
+        block = -(-self.rows // (max(1, tasks) * unit)) * unit
+        with (
+            self.job.kernel() as elements,
+            each_task(elements.kernel, -(-self.rows // block)) as task,
+        ):
+            kernel, (result,) = elements.kernel, elements.bindings.results
+            held = result
+            if self.combiner and self.dtype.is_narrow_float:
+                held = elements.bindings.writing(Tensor(self.data.shape.with_dtype(DType.F32)))
+
+            def each_in_own(body: Callable[[Index], None]) -> None:
+                span, size = block * self.width, self.data.shape.elements
+                sweep(kernel, task, span, size, lanes, lambda _, at: body(at))
+
+            def hold(at: Index, value: ir.Value) -> None:
+                held.store(at, scalar.narrow(value, held.dtype))
+
+            def apply(update: Index) -> None:
+                row = self._row(elements, update)
+
+                def combine(column: Index) -> None:
+                    at = row * self.width + column
+                    old = Number(held.read(at))
+                    hold(at, self._updated(elements, old, update, column).value)
+
+                with kernel.when(guards(row - task * block, block)):
+                    each_vector(kernel, self.width, lanes, combine)
+
+            each_in_own(lambda at: hold(at, self._read(elements, self.data, at).value))
+            repeat(kernel, self.count, apply)
+            if held is not result:
+                each_in_own(lambda at: result.store(at, scalar.narrow(held.read(at), self.dtype)))
+
+    def by_searching(self) -> None:
+        def element(elements: Elements, row: Index, column: Index) -> Number:
+            kernel = elements.kernel
+
+            def step(number: Number, values: list[Number]) -> list[Number]:
+                update = kernel.index_of(number, self.count)
+                hits = kernel.numeric(self._row(elements, update)).equals(kernel.numeric(row))
+                return kernel.changed_if(
+                    hits, values, lambda: [self._updated(elements, values[0], update, column)]
+                )
+
+            old = self._read(elements, self.data, row * self.width + column)
+            return kernel.between(kernel.numeric(0), kernel.numeric(self.count), step, [old])[0]
+
+        self._write_rows(element)
+
+    def by_last_update(self) -> None:
+        """An atomic maximum finds the number of each row's last update, or leaves -1."""
+        last = Tensor(Shape(DType.I32, [self.rows]))
+        with self._each("clear", self.rows) as (elements, row):
+            elements.bindings.writing(last).store(row, elements.kernel.constant(-1))
+        with self._each("claim", self.count) as (elements, update):
+            row, claims = self._row(elements, update), elements.bindings.writing(last)
+            claims.raise_to(row, elements.kernel.number(update))
+
+        def element(elements: Elements, row: Index, column: Index) -> Number:
+            kernel = elements.kernel
+            number = Number(elements.bindings.reading(last).load(row))
+            old = row * self.width + column
+            new = kernel.index_of(number, self.count) * self.width + column
+            # Each branch has one arm: MLIR merges two that are alike, which SPIR-V cannot take.
+            values = [Number(vectors.spread(scalar.constant(0, self.dtype), column.lanes))]
+            values = kernel.changed_if(
+                number < 0, values, lambda: [self._read(elements, self.data, old)]
+            )
+            return kernel.changed_if(
+                number >= 0, values, lambda: [self._read(elements, self.updates, new)]
+            )[0]
+
+        self._write_rows(element)
+
+    def by_sorting(self) -> None:
+        """Sorts the updates by row, and finds where those of each row start."""
+        targets, order = (Tensor(Shape(DType.I32, [self.count])) for _ in range(2))
+        starts = Tensor(Shape(DType.I32, [self.rows + 1]))
+
+        def keys(elements: Elements, _: Index, update: Index) -> Number:
+            return elements.kernel.numeric(self._row(elements, update))
+
+        def write(elements: Elements, _: Index, rank: Index, record: Record) -> None:
+            elements.bindings.writing(targets).store(rank, key_of(record).value)
+            elements.bindings.writing(order).store(rank, place_of(record).value)
+
+        sort(self.job, 1, self.count, self.count, DType.I32, keys, write)
+        with self._each("starts", self.rows + 1) as (elements, row):
+            kernel = elements.kernel
+            found = kernel.numeric(0)
+            for bit in reversed(range(self.count.bit_length())):
+                tried = (found + (1 << bit)).minimum(self.count)
+                target = elements.bindings.reading(targets).load(
+                    kernel.index_of(tried - 1, self.count)
+                )
+                found = found.where(Number(target) < kernel.numeric(row), tried)
+            elements.bindings.writing(starts).store(row, found.value)
+
+        def element(elements: Elements, row: Index, column: Index) -> Number:
+            kernel, reading = elements.kernel, elements.bindings.reading
+            first, stop = (Number(reading(starts).load(row + step)) for step in (0, 1))
+
+            def apply(rank: Number, values: list[Number]) -> list[Number]:
+                number = Number(reading(order).load(kernel.index_of(rank, self.count)))
+                return [
+                    self._updated(elements, values[0], kernel.index_of(number, self.count), column)
+                ]
+
+            def apply_batch(batch: Number, values: list[Number]) -> list[Number]:
+                for step in range(_UPDATES_IN_FLIGHT):
+                    values = apply(first + batch * _UPDATES_IN_FLIGHT + step, values)
+                return values
+
+            batches = (stop - first) / _UPDATES_IN_FLIGHT
+            values = [self._read(elements, self.data, row * self.width + column)]
+            values = kernel.between(first.like(0), batches, apply_batch, values)
+            return kernel.between(first + batches * _UPDATES_IN_FLIGHT, stop, apply, values)[0]
+
+        self._write_rows(element)
+
+    @contextmanager
+    def _each(self, role: str, count: int) -> Iterator[tuple[Elements, Index]]:
+        with self.job.kernel(role) as elements, each_item(elements.kernel, count) as item:
+            yield elements, item
+
+    def _write_rows(self, element: Callable[[Elements, Index, Index], Number]) -> None:
+        lanes = math.gcd(self.width, native_lanes(self.job.device))
+        with self._each("rows", self.rows * self.width // lanes) as (elements, item):
+            row, vector = divmod(item, self.width // lanes)
+            value = element(elements, row, vector * lanes + lane_index(lanes)).value
+            elements.write(
+                [(0, item * lanes + lane_index(lanes), scalar.narrow(value, self.dtype))]
+            )
+
+    def _row(self, elements: Elements, update: Index) -> Index:
+        return elements.row_at(self.indices, (update,), self.rows)
+
+    def _read(self, elements: Elements, value: Instruction, position: Index) -> Number:
+        element = elements.value(value, unflatten(position, value.shape.lens))
+        return Number(vectors.spread(element, position.lanes))
+
+    def _updated(self, elements: Elements, old: Number, update: Index, column: Index) -> Number:
+        new = self._read(elements, self.updates, update * self.width + column)
+        if self.combiner is None:
+            return new
+        return Number(elements.apply(self.combiner, self.dtype, old.value, new.value))
