@@ -7,6 +7,7 @@ from benchmarks.cpu import cpu
 from benchmarks.dots import dots
 from benchmarks.models import models
 from benchmarks.scale import scale
+from benchmarks.sorts import sorts
 
 app = typer.Typer(
     help="dotfuse beside its peers, in one run, with every output checked.",
@@ -14,7 +15,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (models, dots, calls, cpu, scale):
+for command in (models, dots, sorts, calls, cpu, scale):
     app.command()(command)
 
 if __name__ == "__main__":

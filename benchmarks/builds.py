@@ -9,9 +9,10 @@ import dotfuse as df
 from benchmarks.catalog import ModelCase
 from benchmarks.contest import Artifact, Entry
 from benchmarks.dot_cases import DotCase
+from benchmarks.sort_cases import SortCase
 from benchmarks.workers import Call
 
-Case = ModelCase | DotCase
+Case = ModelCase | DotCase | SortCase
 
 TARGETS = ("cuda", "vulkan", "rocm", "cpu")
 TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "int8": 1e-1}

@@ -198,7 +198,7 @@ class Contest:
     def _check(self, runner: _Runner, worker: Worker) -> None:
         result = runner.result
         expected = np.load(runner.entry.reference.path)
-        actual = self._ask(worker, "output")
+        actual = self._ask(worker, "checked")
         if actual.shape != expected.shape:
             raise Failed(f"the output's shape is {actual.shape}, not {expected.shape}")
         error = float(np.sqrt(np.square(actual - expected).sum() / np.square(expected).sum()))

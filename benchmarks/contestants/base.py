@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
+
 from benchmarks.results import Kernel, Measure, Times
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.timing import time_calls
@@ -25,6 +27,10 @@ class Contestant(ABC):
     def output(self) -> Array:
         """One call, from numpy to numpy."""
 
+    def checked(self) -> Array:
+        """What is compared with the reference. An engine with several outputs joins them."""
+        return self.output()
+
     def timers(self) -> dict[Measure, Timer]:
         return {"host": lambda seconds: time_calls(self.output, seconds).median}
 
@@ -38,6 +44,13 @@ class Contestant(ABC):
     def facts(self) -> tuple[str, int | None, int]:
         """The device, the dispatches of a call, and peak memory beyond that of the imports."""
         return self.device, self.dispatches, _memory("VmHWM") - self._baseline
+
+
+def joined(outputs: Sequence[Array]) -> Array:
+    """Several outputs as one array, less the scalars in which dotfuse also gives their lengths."""
+    if len(outputs) == 1:
+        return outputs[0]
+    return np.concatenate([x.ravel() for x in outputs if x.ndim])
 
 
 def _memory(field: str) -> int:

@@ -5,7 +5,8 @@ from pathlib import Path
 import onnxruntime as ort
 
 from benchmarks.catalog import ModelCase
-from benchmarks.contestants.base import Contestant
+from benchmarks.contestants.base import Contestant, joined
+from benchmarks.sort_cases import SortCase
 from benchmarks.workers import Unavailable
 from dotfuse.dialects.files import write_atomically
 from dotfuse.dialects.ir.dtypes import Array
@@ -14,7 +15,9 @@ _ERRORS_ONLY = 3
 
 
 class _Session(Contestant):
-    def __init__(self, case: ModelCase, model: Path, options: ort.SessionOptions) -> None:
+    def __init__(
+        self, case: ModelCase | SortCase, model: Path, options: ort.SessionOptions
+    ) -> None:
         super().__init__()
         options.log_severity_level = _ERRORS_ONLY
         options.add_free_dimension_override_by_name("batch", case.batch)
@@ -25,9 +28,12 @@ class _Session(Contestant):
         output: Array = self._session.run(None, self._inputs)[0]
         return output
 
+    def checked(self) -> Array:
+        return joined(self._session.run(None, self._inputs))
+
 
 class Cpu(_Session):
-    def __init__(self, case: ModelCase, threads: int) -> None:
+    def __init__(self, case: ModelCase | SortCase, threads: int) -> None:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         super().__init__(case, case.onnx.path, options)

@@ -1,4 +1,4 @@
-"""torch.compile and cuBLASLt, each in f16 and replayed from a CUDA graph."""
+"""torch.compile and cuBLASLt in f16, and torch's sorts, each replayed from a CUDA graph."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from benchmarks.catalog import ModelCase
-from benchmarks.contestants.base import Contestant, Timer
+from benchmarks.contestants.base import Contestant, Timer, joined
 from benchmarks.contestants.cupti import profile_kernels
 from benchmarks.dot_cases import DotCase
 from benchmarks.networks import seeded
 from benchmarks.results import Kernel, Measure
+from benchmarks.sort_cases import SortCase
 from benchmarks.workers import Unavailable
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.timing import time_calls
@@ -96,6 +97,49 @@ class CublasLt(_Graph):
             lambda a: torch._addmm_activation(bias, a, weights.t()),
             [(real_a / share).astype("float16")],
         )
+
+
+class Sorting(_Graph):
+    """`torch.unique` waits for its length, so no graph can hold it, and it runs eagerly."""
+
+    def __init__(self, case: SortCase, deterministic: bool) -> None:
+        super().__init__()
+        torch.use_deterministic_algorithms(deterministic)
+        self._case, inputs = case, list(case.inputs().values())
+        if case.kind == "unique":
+            self._inputs = [torch.from_numpy(x).cuda() for x in inputs]
+        else:
+            self._capture(self._compute, inputs)
+
+    def checked(self) -> Array:
+        self._replay()
+        return joined([x.cpu().numpy() for x in self._results])
+
+    def timers(self) -> dict[Measure, Timer]:
+        """Only with the data on the device."""
+        return {name: timer for name, timer in super().timers().items() if name != "host"}
+
+    def _replay(self, count: int = 1) -> None:
+        if self._case.kind == "unique":
+            for _ in range(count):
+                self._compute(*self._inputs)
+        super()._replay(0 if self._case.kind == "unique" else count)
+
+    def _compute(self, x: Tensor, *scattered: Tensor) -> Tensor:
+        self._results: Sequence[Tensor]
+        match self._case.kind:
+            case "sort":
+                self._results = torch.sort(x, descending=True)
+            case "top50":
+                self._results = torch.topk(x, self._case.k)
+            case "unique":
+                self._results = torch.unique(x, return_inverse=True, return_counts=True)
+            case "cumsum":
+                self._results = [torch.cumsum(x, 1)]
+            case kind:
+                scatter = torch.index_add if kind == "scatter-add" else torch.index_copy
+                self._results = [scatter(x, 0, scattered[0][:, 0], scattered[1])]
+        return self._results[0]
 
 
 def _prepare_input(x: Tensor) -> Tensor:

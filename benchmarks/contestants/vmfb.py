@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.builds import Case
-from benchmarks.contestants.base import Contestant, Timer
+from benchmarks.contestants.base import Contestant, Timer, joined
 from benchmarks.results import Kernel, Measure
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime import timing
@@ -28,6 +28,9 @@ class Loaded(Contestant):
 
     def output(self) -> Array:
         return self._executable.run(self._inputs)[0]
+
+    def checked(self) -> Array:
+        return joined(self._executable.run(self._inputs))
 
     def timers(self) -> dict[Measure, Timer]:
         call = (self._executable, self._inputs)

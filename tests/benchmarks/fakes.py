@@ -20,7 +20,7 @@ class Fake:
             raise ValueError("no such kernel")
         self.fault, self.seconds, self.timed = fault, seconds, False
 
-    def output(self) -> np.ndarray:
+    def checked(self) -> np.ndarray:
         return EXPECTED * np.nan if self.fault == "decays" and self.timed else EXPECTED
 
     def measure(self, measures: tuple[str], seconds: float) -> dict[str, float]:

@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from benchmarks import sort_cases
 from benchmarks.__main__ import app
+from benchmarks.contestants.base import joined
 from benchmarks.dot_cases import DotCase, write_reference
+from benchmarks.sort_cases import KINDS, SortCase
+from dotfuse.dialects.ir.lengths import trim_results
 
 
 def run(tmp_path, command):
@@ -28,6 +32,21 @@ def test_dots_checks_and_times_a_compiled_dot(tmp_path):
     assert 0 < result["error"] < 1e-3
     assert result["times"]["pipelined"] > 0
     assert result["dispatches"] >= 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_sorting_program_means_what_its_reference_says(tmp_path, kind):
+    case = SortCase(kind, 7, 60, tmp_path)
+    sort_cases.write_reference(case, case.reference.path)
+    program = case.program()
+    results = trim_results(program.get_output_names(), program.eval(case.inputs()))
+    np.testing.assert_array_equal(joined(results), np.load(case.reference.path))
+
+
+@pytest.mark.slow
+def test_sorts_compares_a_top_50_with_onnxruntime(tmp_path):
+    ours, theirs = run(tmp_path, "sorts --cases top50:2x500 --targets cpu --seconds 0.01")
+    assert ours["error"] == theirs["error"] == 0 and ours["ratios"]["onnxruntime"]["host"] > 0
 
 
 def test_scale_times_the_passes(tmp_path):
