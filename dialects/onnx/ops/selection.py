@@ -15,14 +15,18 @@ _NOTE = "the result's length depends on data"
 
 
 def _compact(node: Node, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The flat positions where the mask holds, then zeros; and how many there are."""
+    """The flat positions where the mask holds, then zeros; and how many there are.
+
+    Each element goes to the next free slot. The last to do so stays, which is the one that holds.
+    """
     size = mask.shape.elements
     dtype, mask = index_type(size + 1), node.reshape(mask, [size])
     ones = node.convert(mask, dtype)
-    slots = node.where(mask, node("prefix_scan_sum", ones, exclusive=True), size)
-    packed = node("scatter", node.full([size + 1], 0, dtype), slots, node.iota(size, 0, dtype))
+    slots = node("prefix_scan_sum", ones, exclusive=True)
+    positions = node.where(mask, node.iota(size, 0, dtype), 0)
+    packed = node("scatter", node.full([size], 0, dtype), slots, positions)
     count = node.convert(node.reduce("sum", ones, [0], keep=False), DType.I64)
-    return node.slice(packed, 0, 0, size), count
+    return packed, count
 
 
 def _coordinates(node: Node, positions: Tensor, lens: Ints) -> list[Tensor]:
@@ -69,17 +73,24 @@ def unique(node: Node, x: Tensor, *, axis: int | None = None, sorted: int = 1) -
         return x, zeros, zeros, zeros
     rows = node.reshape(node.move_axis(x, axis, 0), [size, x.shape.elements // size])
     supported(rows.shape.lens[1] <= 256, "slices of more than 256 elements are not supported")
-    order = node.iota(size)
-    for column in reversed(range(rows.shape.lens[1])):
-        keys = node.take(node.at(rows, 1, column), 0, order)
-        order = node.take(order, 0, _stable_order(node, keys))
+    columns = [node.at(rows, 1, column) for column in range(rows.shape.lens[1])]
+    order = _stable_order(node, columns.pop()) if columns else node.iota(size)
+    for column in reversed(columns):
+        order = node.take(order, 0, _stable_order(node, node.take(column, 0, order)))
     ordered = node.take(rows, 0, order)
     same = node.equal(node.slice(ordered, 0, 1, size), node.slice(ordered, 0, 0, size - 1))
     changes = node.convert(node("not", node.reduce("all", same, [1], keep=False)), DType.I64)
     groups = node("prefix_scan_sum", node.pad(changes, 0, 1, 0))
     count = node.add(node.at(groups, 0, -1), 1)
-    firsts = node("scatter", node.add(zeros, size), groups, order, reduction="min")
-    counts = node("scatter", zeros, groups, node.add(zeros, 1), reduction="add")
+    # The last element of a group gives its end. Groups past the last start and end at `size`.
+    ends = node("scatter", node.add(zeros, size), groups, node.add(node.iota(size), 1))
+    starts = node.pad(node.slice(ends, 0, 0, size - 1), 0, 1, 0)
+    firsts = node.where(
+        node.less(starts, size),
+        node.take(order, 0, node.elementwise("min", starts, size - 1)),
+        size,
+    )
+    counts = node.sub(ends, starts)
     inverse = node("scatter", zeros, order, groups)
     if not sorted:
         seen = _stable_order(node, firsts)
