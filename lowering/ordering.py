@@ -1,8 +1,9 @@
-"""The order in which `topk` ranks elements, for both routes."""
+"""What both routes know of sorting: the order of elements, and rows cut into sorted runs."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from dotfuse.lowering.number import Number
 
@@ -22,3 +23,20 @@ def sort_key(x: Number, descending: bool) -> Number:
     else:
         key = x if x.signed else Number((x ^ 1 << x.width - 1).value)
     return ~key if descending else key
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A row of `length` elements, cut into runs of `width`. The last run may be shorter."""
+
+    length: int
+    width: int
+
+    @property
+    def count(self) -> int:
+        return -(-self.length // self.width)
+
+    def keeping(self, most: int) -> Runs:
+        """What is left when each run keeps only its first elements."""
+        (whole, rest), width = divmod(self.length, self.width), min(self.width, most)
+        return Runs(whole * width + min(rest, most), width)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from iree.compiler import ir
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.lowering.kernels.bindings import Argument, Bindings, Launch, Source, Tensor
@@ -46,7 +46,7 @@ class Job:
 
     @property
     def on_cpu(self) -> bool:
-        return self.device.api == "cpu"
+        return self.device.can(Ability.HOST_CODE)
 
     @contextmanager
     def kernel(self, role: str = "") -> Iterator[Elements]:
@@ -60,6 +60,7 @@ class Job:
         self.launches.append(bindings.finish())
 
     def discard(self) -> None:
-        """Removes the kernels from the MLIR module."""
-        for kernel in self.kernels:
-            kernel.source.erase()
+        """Forgets the launches, and removes their kernels from the MLIR module."""
+        self.launches.clear()
+        while self.kernels:
+            self.kernels.pop().source.erase()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from iree.compiler import ir
 from iree.compiler.dialects import flow
 
-from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.device import Device
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.structure import structure_key
@@ -17,11 +17,7 @@ from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.schedule import constant_parameters, schedule
-from dotfuse.lowering.tensors import parts_of
 from dotfuse.lowering.types import tensor_type
-
-_MAX_ELEMENTS = 1 << 30
-"""In one value on a GPU, where indices have 32 bits."""
 
 
 class KernelLibrary:
@@ -82,9 +78,6 @@ class KernelLibrary:
 
     def _generate(self, mlir_op: Instruction) -> Job | str:
         (module,), device = mlir_op.modules, self._device
-        sizes = [part.elements for found in module for part in parts_of(found.shape)]
-        if not all(sizes) or (not device.can(Ability.HOST_CODE) and max(sizes) > _MAX_ELEMENTS):
-            return "a value is empty, or too large for 32-bit indices"
         root = re.sub(r"\W", "_", mlir_op.op.attributes()["op"].name, flags=re.ASCII)
         name = f"kernel{len(self._jobs)}_{root}"
         job = Job.of(module, constant_parameters(mlir_op), name, device, self._module)

@@ -25,7 +25,7 @@ from dotfuse.lowering.kernels.index import (
     lanes_of,
     unflatten,
 )
-from dotfuse.lowering.kernels.serial import window_position
+from dotfuse.lowering.kernels.serial import CHANNELS_FIRST, window_position
 from dotfuse.lowering.kernels.views import Chain, constant_chain
 
 Place: TypeAlias = Callable[[Index, Index, Index], Coordinates]
@@ -140,7 +140,7 @@ class Product:
 def _implicit_product(root: Instruction, op: Convolution) -> Product:
     """Groups are the batch, output pixels the rows, and a window's taps and channels the depth."""
     if not op.channels_last:
-        raise Unschedulable("the convolution's channels are not last")
+        raise Unschedulable(CHANNELS_FIRST.format("convolution"))
     x, weights = root.inputs
     axes, pixels = op.window(x.shape, weights.shape), root.shape.lens[:-1]
     window = weights.shape.lens[1:]

@@ -16,6 +16,7 @@ from iree.compiler import ir
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ops.elementwise import TableOp
 from dotfuse.dialects.ops.movement import Scatter
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
@@ -120,8 +121,12 @@ class _Scatter:
         with self._each("clear", self.rows) as (elements, row):
             elements.bindings.writing(last).store(row, elements.kernel.constant(-1))
         with self._each("claim", self.count) as (elements, update):
-            row, claims = self._row(elements, update), elements.bindings.writing(last)
-            claims.raise_to(row, elements.kernel.number(update))
+            kernel, row = elements.kernel, self._row(elements, update)
+            following = self._row(elements, (update + 1).confined(self.count))
+            # Atomics on one address wait in turn, so of a run for one row only the last tries.
+            ends_run = kernel.numeric(row).differs(kernel.numeric(following))
+            with kernel.when(ends_run | kernel.numeric(update).equals(self.count - 1)):
+                elements.bindings.writing(last).raise_to(row, kernel.number(update))
 
         def element(elements: Elements, row: Index, column: Index) -> Number:
             kernel = elements.kernel
@@ -210,4 +215,6 @@ class _Scatter:
         new = self._read(elements, self.updates, update * self.width + column)
         if self.combiner is None:
             return new
-        return Number(elements.apply(self.combiner, self.dtype, old.value, new.value))
+        # Not `elements.apply`, whose cheaper maximum on a CPU picks the other of two zeros.
+        operands, types = [old.value, new.value], [self.dtype] * 2
+        return Number(scalar.emit(TableOp(self.combiner), operands, types, self.dtype))

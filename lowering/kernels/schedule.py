@@ -9,10 +9,12 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.linear import Contraction, Convolution
 from dotfuse.dialects.ops.movement import Scatter
+from dotfuse.dialects.ops.nested import GetTupleElem
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import PrefixScanSum, TopK
 from dotfuse.lowering.kernels.cpu.schedule import emit_on_cpu
 from dotfuse.lowering.kernels.elements import Elements
+from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.attention import emit_attention
 from dotfuse.lowering.kernels.gpu.costs import ranked_plans
 from dotfuse.lowering.kernels.gpu.plans import Plan, Problem, plan_with
@@ -25,9 +27,13 @@ from dotfuse.lowering.kernels.problem import Product
 from dotfuse.lowering.kernels.rows import ROW_ROOTS, emit_rows
 from dotfuse.lowering.kernels.scan import emit_scan
 from dotfuse.lowering.kernels.scatter import emit_scatter
+from dotfuse.lowering.kernels.stages import stages
 from dotfuse.lowering.kernels.topk import emit_topk
+from dotfuse.lowering.tensors import parts_of
 
 _FEWEST_TILED_FILTERS = 8
+_MAX_ELEMENTS = 1 << 30
+"""In one value on a GPU, where indices have 32 bits."""
 _STANDING_ALONE = {Scatter: emit_scatter, TopK: emit_topk, PrefixScanSum: emit_scan}
 
 
@@ -55,12 +61,40 @@ def choose_plan(problem: Problem, device: Device, tuning: Tuning, name: str) -> 
 
 def schedule(job: Job, tuning: Tuning) -> None:
     """Adds the launches that compute the job's results. Raises Unschedulable if none suit."""
-    for found in job.module:
-        if type(found.op) in _STANDING_ALONE:
-            _STANDING_ALONE[type(found.op)](job, found)
-            return
-    with job.kernel() as elements:
-        _emit_kernel(elements, job.constants, tuning)
+    try:
+        _schedule_whole(job, tuning)
+    except Unschedulable:
+        job.discard()
+        for stage in stages(job):
+            _schedule_whole(stage, tuning)
+
+
+def _schedule_whole(job: Job, tuning: Tuning) -> None:
+    _check_sizes(job)
+    root = next((found for found in job.module if type(found.op) in _STANDING_ALONE), None)
+    if root is None:
+        with job.kernel() as elements:
+            _emit_kernel(elements, job.constants, tuning)
+    elif _is_all_that_is_returned(root, job.module):
+        _STANDING_ALONE[type(root.op)](job, root)
+    else:
+        raise Unschedulable(f"{root.name} takes no epilogue")
+
+
+def _check_sizes(job: Job) -> None:
+    for value in job.module:
+        for shape in parts_of(value.shape):
+            if not shape.elements:
+                raise Unschedulable(f"it holds an empty tensor, {shape}, and kernels take none")
+            if not job.on_cpu and shape.elements > _MAX_ELEMENTS:
+                raise Unschedulable(
+                    f"it holds {shape}, and a GPU's kernels take at most 2^30 elements in a tensor"
+                )
+
+
+def _is_all_that_is_returned(root: Instruction, module: Module) -> bool:
+    parts = [(GetTupleElem(index), (root,)) for index in range(len(root.shape.parts))]
+    return module.results == (root,) or [(x.op, x.inputs) for x in module.results] == parts
 
 
 def _emit_kernel(elements: Elements, constants: Collection[Instruction], tuning: Tuning) -> None:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from dotfuse.lowering.kernels.elements import Elements
 
 _UNROLL = 9
+CHANNELS_FIRST = "the {} has its channels first; the pass channels_last would move them"
 
 
 def element(elements: Elements, root: Instruction, at: Coordinates) -> ir.Value:
@@ -40,7 +41,9 @@ def element(elements: Elements, root: Instruction, at: Coordinates) -> ir.Value:
             return _dotted(elements, root, at)
         case Reduce():
             return _reduced(elements, root, root.op, at)
-    raise Unschedulable(f"{root.name} has no scheduled kernel")
+        case Pooling():
+            raise Unschedulable(CHANNELS_FIRST.format("pooling"))
+    raise Unschedulable(f"there is no scheduled kernel for the operator '{root.name}'")
 
 
 def window_position(
@@ -58,10 +61,14 @@ def conclude(elements: Elements, reduction: Instruction, total: ir.Value) -> ir.
     dtype = reduction.shape.dtype
     if reduction.name != "reduce_mean":
         return total
-    if not dtype.is_float:
-        raise Unschedulable("the count of an integer mean may not fit its type")
     count = reduction.inputs[0].shape.elements // reduction.shape.elements
-    return elements.apply("div", dtype, total, scalar.constant(count, _arithmetic(dtype)))
+    if dtype.is_float or count <= dtype.limits[1]:
+        return elements.apply("div", dtype, total, scalar.constant(count, _arithmetic(dtype)))
+    wide = DType.I32 if count <= DType.I32.limits[1] else DType.I64
+    mean = elements.apply(
+        "div", wide, elements.convert(total, dtype, wide), scalar.constant(count, wide)
+    )
+    return elements.convert(mean, wide, dtype)
 
 
 def _arithmetic(dtype: DType) -> DType:

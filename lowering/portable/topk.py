@@ -1,20 +1,21 @@
 """Top-k by counting: an element's rank is how many others precede it.
 
 That takes only plain reductions. IREE's own topk has a GPU's threads race over each row. A long
-axis is cut into blocks, and the k best of each go on to the next round.
+axis is cut into blocks. The k best of each go on to the next round or, if k is large, the sorted
+blocks are merged in pairs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.reductions import TopK
 from dotfuse.lowering.number import Number
+from dotfuse.lowering.ordering import Runs, sort_key
 from dotfuse.lowering.portable.group import Group, Held, Reader, nearest_inside
 from dotfuse.lowering.portable.loops import START, Index, Loops, position_at
-from dotfuse.lowering.portable.reductions import fold, for_summing, in_order
+from dotfuse.lowering.portable.reductions import dtype_of, fold
 from dotfuse.lowering.tensors import apart
 
 _SMALLEST_BLOCK = 64
@@ -30,15 +31,11 @@ def lower_topk(group: Group, topk: Instruction) -> list[Reader]:
         return source(loops, (*index[:axis], index[-1], *index[axis:-1]))
 
     def first_keys(loops: Loops, index: Index) -> Number:
-        key = _key(element(loops, index))
-        return ~key if op.largest else key
+        return sort_key(element(loops, index), op.largest)
 
     readers: list[Reader] = [first_keys, lambda loops, index: loops.number_of(index[-1])]
-    block = max(4 * op.k, _SMALLEST_BLOCK)
-    while length > 2 * block:
-        readers = _best_of_each_block(readers, [*outer, length], block, op.k)
-        length = length // block * op.k + min(length % block, op.k)
-    _, places = _best_of_each_block(readers, [*outer, length], length, op.k)
+    choose = _best_by_rounds if op.k <= _SMALLEST_BLOCK else _best_by_merging
+    _, places = choose(readers, outer, length, op.k)
 
     def place(loops: Loops, index: Index) -> Number:
         return places(loops, (*index[:axis], *index[axis + 1 :], index[axis]))
@@ -49,12 +46,56 @@ def lower_topk(group: Group, topk: Instruction) -> list[Reader]:
     return [value, lambda loops, index: place(loops, index).to_integer(64)]
 
 
-def _key(x: Number) -> Number:
-    """A signed integer that sorts as the element does, NaN last and the two zeros together."""
-    x = for_summing(x)
-    if x.is_float:
-        return in_order(x.bits()).where(x.equals(0), 0).where(x.is_nan(), (1 << x.width - 1) - 1)
-    return x if x.signed else Number((x ^ 1 << x.width - 1).value)
+def _best_by_rounds(
+    readers: Sequence[Reader], outer: Sequence[int], length: int, k: int
+) -> Sequence[Reader]:
+    block = max(4 * k, _SMALLEST_BLOCK)
+    while length > 2 * block:
+        readers = _best_of_each_block(readers, [*outer, length], block, k)
+        length = Runs(length, block).keeping(k).length
+    return _best_of_each_block(readers, [*outer, length], length, k)
+
+
+def _best_by_merging(
+    readers: Sequence[Reader], outer: Sequence[int], length: int, k: int
+) -> Sequence[Reader]:
+    runs = Runs(length, _SMALLEST_BLOCK)
+    readers = _best_of_each_block(readers, [*outer, length], runs.width, runs.width)
+    with Loops([*outer, length]) as loops:
+        readers = _stored(loops, [read(loops, loops.index) for read in readers])
+    while runs.count > 1:
+        merged = Runs(runs.length, 2 * runs.width).keeping(k)
+        with Loops([*outer, merged.length]) as loops:
+            source = (*loops.index[:-1], position_at(_merged_from(loops, readers[0], runs, merged)))
+            readers = _stored(loops, [read(loops, source) for read in readers])
+        runs = merged
+    return readers
+
+
+def _merged_from(loops: Loops, keys: Reader, runs: Runs, merged: Runs) -> Number:
+    """Where an element of a merged run stands in its pair of runs, found by bisection."""
+
+    def is_in_order(left: Number, right: Number) -> Number:
+        inside = (position_at(x.maximum(0).minimum(runs.length - 1)) for x in (left, right))
+        first, second = (keys(loops, (*loops.index[:-1], at)) for at in inside)
+        return first <= second
+
+    column = loops.number_of(loops.index[-1])
+    pair = column / merged.width
+    rank, start = column - pair * merged.width, pair * (2 * runs.width)
+    middle, end = ((start + n * runs.width).minimum(runs.length) for n in (1, 2))
+    taken, most = (rank - (end - middle)).maximum(0), rank.minimum(middle - start)
+    for bit in reversed(range(runs.width.bit_length())):
+        tried = (taken + (1 << bit)).minimum(most)
+        taken = taken.where(is_in_order(start + tried - 1, middle + rank - tried), tried)
+    left, right = start + taken, middle + rank - taken
+    return right.where((right >= end) | (left < middle) & is_in_order(left, right), left)
+
+
+def _stored(loops: Loops, numbers: Sequence[Number]) -> list[Held]:
+    tensors = loops.collect([number.value for number in numbers])
+    with loops.outside:
+        return list(map(Held, map(apart, tensors), map(dtype_of, numbers)))
 
 
 def _best_of_each_block(
@@ -69,9 +110,7 @@ def _best_of_each_block(
         index, inside = nearest_inside(loops, (*before, wanted), lens)
         key, place = (read(loops, index) for read in readers)
         key = key if inside is None else key.where(~inside, (1 << key.width - 1) - 1)
-        tensors = loops.collect([key.value, place.value])
-    keys = Held(apart(tensors[0]), DType.I64 if key.width == 64 else DType.I32)
-    places = Held(apart(tensors[1]), DType.I32)
+        keys, places = _stored(loops, [key, place])
 
     def precedes(loops: Loops, index: Index) -> Number:
         *block, own, other = index

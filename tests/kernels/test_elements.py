@@ -94,3 +94,11 @@ def test_pooling_and_movement(target):
     cases.add("gathered rows", build("gather", parts[1], rows, axis=0))
     cases.add("gathered columns", build("gather", parts[3], rows, axis=1))
     assert_scheduled(cases, target)
+
+
+def test_integer_means_and_4_bit_products(target):
+    cases = Cases()
+    for dtype, length in [("i8", 300), ("u4", 20), ("i32", 7), ("u64", 5)]:
+        cases.add(dtype, cases.build("reduce_mean", cases.random(dtype, 4, length), axes=[1]))
+    cases.add("dot", cases.build("dot", cases.random("i4", 3, 9), cases.random("i4", 9, 5)))
+    assert_scheduled(cases, target)

@@ -1,11 +1,13 @@
 """Top-k, scatter and prefix sums, whose results must equal the reference's to the bit."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from dotfuse import DType
 from dotfuse.pipelines.compiler import compile, lower
-from tests.support import Cases, require, slow
+from tests.support import Cases, require
 
 REDUCTIONS = ("none", "add", "mul", "min", "max")
 TYPES = [dtype for dtype in DType if dtype is not DType.TUPLE]
@@ -143,3 +145,13 @@ def test_every_length(target, length):
     add_scan(cases, awkward("i64", rows, length), exclusive=True)
     add_scan(cases, whole_numbers("f32", length, 3), axis=0, reverse=True)
     assert_exact(cases, target)
+
+
+@pytest.mark.slow
+def test_a_small_device_without_64_bit_types():
+    types = frozenset(dtype for dtype in TYPES if dtype.size < 8)
+    device = replace(require("vulkan"), types=types, max_workgroup_threads=24, workgroup_memory=512)
+    cases = Cases()
+    add_scatter(cases, normal(21, 3), some_rows(300, 21, np.int32), normal(300, 3), "add")
+    add_scan(cases, whole_numbers("f32", 5000))
+    assert_exact(cases, "vulkan", device=device)

@@ -155,6 +155,7 @@ def ordering(cases):
         cases.add("smallest", build("topk", x, k=5, axis=1, largest=False))
     few_values = np.random.default_rng(0).integers(0, 40, (2, 1100))
     cases.add("in rounds", build("topk", cases.given(few_values), k=15, axis=1))
+    cases.add("merged", build("topk", cases.given(few_values[:, :301]), k=150, axis=1))
     cases.add("zeros", build("topk", cases.given(np.float32([-0.0, 0, -1, -0.0])), k=3))
     cases.add("across rows", build("topk", cases.random("f16", 70, 3), k=2, axis=0))
     x = cases.random("f32", 6, 40)

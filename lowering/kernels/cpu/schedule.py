@@ -20,10 +20,10 @@ def emit_on_cpu(elements: Elements, root: Instruction) -> None:
             raise Unschedulable("the attention kernels compute in f32")
         (decoding.emit_attention if decoding.suits(root) else emit_attention)(elements, root)
         return
-    if root.shape.dtype in (DType.I4, DType.U4):
-        raise Unschedulable("no register wraps a sum at 4 bits")
     product = Product.of(root)
-    if points := winograd.points_for(elements, product):
+    if root.shape.dtype in (DType.I4, DType.U4):  # No tile of registers wraps its sums at 4 bits.
+        emit_map(elements)
+    elif points := winograd.points_for(elements, product):
         winograd.emit_convolution(elements, root, points)
     elif thin.is_thin(elements, product):
         thin.emit_thin(elements, product)

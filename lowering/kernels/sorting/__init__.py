@@ -21,10 +21,10 @@ from dotfuse.lowering.kernels.sorting.records import (
     Merge,
     Record,
     Records,
-    Runs,
     Writer,
 )
 from dotfuse.lowering.number import Number
+from dotfuse.lowering.ordering import Runs
 
 _CPU_SHARE = 4096
 _GPU_SHARES = range(2, 17)
@@ -42,42 +42,47 @@ def sort(
     `key` is the type of the keys, i32 or i64.
     """
     if length >= 1 << 31:
-        raise Unschedulable(f"it sorts an axis of {length:,} elements, and the limit is 2^31")
+        raise Unschedulable(f"it sorts {length:,} elements, and the kernels take fewer than 2^31")
     packs = key is DType.I32 and DType.I64 in job.device.types
     form = Format((DType.I64,) if packs else (key, DType.I32))
-    longest = (
+    tile = (
         cores.longest_tile(form, kept) if job.on_cpu else workgroups.longest_tile(job.device, form)
     )
 
-    def first_records(elements: Elements, row: Index, column: Index) -> Record:
+    def cut(length: int, width: int) -> tuple[Runs, _Stored, Writer]:
+        """The parts of a row that a launch sorts, what it leaves of them, and how it writes."""
+        parts = Runs(length, min(width, length))
+        left = _Stored(form, rows, parts.keeping(kept))
+        return parts, left, write if parts.count == 1 else left.write
+
+    def read(elements: Elements, row: Index, column: Index) -> Record:
         return form.record(keys(elements, row, column), elements.kernel.numeric(column))
 
-    stored: _Stored | None = None
-    while stored is None or stored.runs.count > 1:
-        length = length if stored is None else stored.runs.length
-        # Where a tile holds many short runs, sorting it again takes fewer launches than merging.
-        merges = stored is not None and (job.on_cpu or 4 * kept > longest)
-        width = 2 * stored.runs.width if stored and merges else longest
-        parts = Runs(rows, length, min(width, length))
-        following = _Stored(form, parts.keeping(kept))
-        writer = write if parts.count == 1 else following.write
-        with job.kernel("merge" if merges else "sort") as elements:
-            if stored and merges:
-                _merge_pairs(elements, stored, following.runs, writer)
-            elif job.on_cpu:
-                cores.sort_tiles(elements, form, parts, kept, keys, writer)
+    tiles, stored, writer = cut(length, tile)
+    with job.kernel("sort") as elements:
+        if job.on_cpu:
+            cores.sort_tiles(elements, form, rows, tiles, kept, keys, writer)
+        else:
+            workgroups.sort_tiles(elements, form, rows, tiles, kept, read, writer)
+    while (source := stored).runs.count > 1:
+        # Where a GPU's tile holds many runs, sorting it again takes fewer launches than merging.
+        sorts_again = not job.on_cpu and 4 * kept <= tile
+        parts, stored, writer = cut(
+            source.runs.length, tile if sorts_again else 2 * source.runs.width
+        )
+        with job.kernel("sort" if sorts_again else "merge") as elements:
+            if sorts_again:
+                workgroups.sort_tiles(elements, form, rows, parts, kept, source.read, writer)
             else:
-                read = stored.read if stored else first_records
-                workgroups.sort_tiles(elements, form, parts, kept, read, writer)
-        stored = following
+                _merge_pairs(elements, source, stored.runs, writer)
 
 
 class _Stored:
     """Sorted runs in scratch memory, between two launches."""
 
-    def __init__(self, form: Format, runs: Runs) -> None:
-        self.runs = runs
-        self._tensors = [Tensor(Shape(word, [runs.rows, runs.length])) for word in form.words]
+    def __init__(self, form: Format, rows: int, runs: Runs) -> None:
+        self.rows, self.runs = rows, runs
+        self._tensors = [Tensor(Shape(word, [rows, runs.length])) for word in form.words]
 
     def records(self, elements: Elements) -> Records:
         return Records(list(map(elements.bindings.reading, self._tensors)))
@@ -93,12 +98,12 @@ class _Stored:
 def _merge_pairs(elements: Elements, source: _Stored, output: Runs, write: Writer) -> None:
     """Each thread writes a share of one merged run."""
     kernel, runs = elements.kernel, source.runs
-    share = output.rows * output.length // (_RESIDENT_THREADS * kernel.device.compute_units)
+    share = source.rows * output.length // (_RESIDENT_THREADS * kernel.device.compute_units)
     share = _CPU_SHARE if kernel.on_cpu else min(max(share, _GPU_SHARES[0]), _GPU_SHARES[-1])
     per_run = -(-output.width // share)
     whole, rest = divmod(output.length, output.width)
     per_row = whole * per_run + -(-rest // share)
-    with each_item(kernel, output.rows * per_row, min(share, output.width)) as item:
+    with each_item(kernel, source.rows * per_row, min(share, output.width)) as item:
         row, within = divmod(item, per_row)
         pair, part = divmod(within, per_run)
         row_end = kernel.numeric(row * runs.length + runs.length)

@@ -14,13 +14,13 @@ from dotfuse.lowering.kernels.sorting.records import (
     Keys,
     Merge,
     Record,
-    Runs,
     Writer,
     key_of,
     precedes,
     sorted_in_registers,
 )
 from dotfuse.lowering.number import Number
+from dotfuse.lowering.ordering import Runs
 
 _IN_REGISTERS = 8
 _BLOCK = 32
@@ -44,14 +44,14 @@ def _candidates(kept: int) -> int:
 
 
 def sort_tiles(
-    elements: Elements, form: Format, tiles: Runs, kept: int, keys: Keys, write: Writer
+    elements: Elements, form: Format, rows: int, tiles: Runs, kept: int, keys: Keys, write: Writer
 ) -> None:
     """Writes the first `kept` of each tile, in order."""
     kernel, output = elements.kernel, tiles.keeping(kept)
     filters = tiles.width > min(2 * _candidates(kept), _room(form))
     stack = _Stack(elements, form, _candidates(kept) if filters else tiles.width)
     steps = stack.capacity * (stack.rounds + 1) + tiles.width // 8
-    with each_item(kernel, tiles.rows * tiles.count, steps) as item:
+    with each_item(kernel, rows * tiles.count, steps) as item:
         row, tile = divmod(item, tiles.count)
         first = kernel.numeric(tile * tiles.width)
         stop = (first + tiles.width).minimum(tiles.length)

@@ -145,21 +145,3 @@ class Merge:
 
     def _state(self, left: Number, right: Number) -> list[Number]:
         return [left, right, *self.records[left], *self.records[right]]
-
-
-@dataclass(frozen=True)
-class Runs:
-    """Rows of `length` records, each cut into runs of `width`. The last run may be shorter."""
-
-    rows: int
-    length: int
-    width: int
-
-    @property
-    def count(self) -> int:
-        return -(-self.length // self.width)
-
-    def keeping(self, most: int) -> Runs:
-        """What is left when each run keeps only its first records."""
-        (whole, rest), width = divmod(self.length, self.width), min(self.width, most)
-        return Runs(self.rows, whole * width + min(rest, most), width)

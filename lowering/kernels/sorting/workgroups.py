@@ -12,12 +12,12 @@ from dotfuse.lowering.kernels.sorting.records import (
     Merge,
     Reader,
     Record,
-    Runs,
     Writer,
     pick,
     sorted_in_registers,
 )
 from dotfuse.lowering.number import Number
+from dotfuse.lowering.ordering import Runs
 
 _RECORDS_PER_THREAD = 7
 """Odd, so that the threads' shares start in different banks of workgroup memory."""
@@ -34,13 +34,13 @@ def _most_per_thread(device: Device, form: Format) -> int:
 
 
 def sort_tiles(
-    elements: Elements, form: Format, tiles: Runs, kept: int, read: Reader, write: Writer
+    elements: Elements, form: Format, rows: int, tiles: Runs, kept: int, read: Reader, write: Writer
 ) -> None:
     """Writes the first `kept` of each tile, in order. Short tiles share a workgroup."""
     kernel, output = elements.kernel, tiles.keeping(kept)
     threads = workgroup_threads(kernel.device)
     rounds = ((tiles.width - 1) // _most_per_thread(kernel.device, form)).bit_length()
-    sharing, total = 1 << rounds, tiles.rows * tiles.count
+    sharing, total = 1 << rounds, rows * tiles.count
     share, slots = -(-tiles.width // sharing), threads // sharing
     workgroup, thread = kernel.launch(-(-total // slots), threads)
     slot, member = divmod(thread, sharing)

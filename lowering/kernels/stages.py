@@ -1,0 +1,97 @@
+"""An `mlir_op` that no one kernel suits, cut into stages that pass their results through scratch.
+
+This serves attention in f64 or with very wide heads, and groups that were written by hand.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.composite import Composite
+from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module, parameter_name
+from dotfuse.dialects.ir.traits import Trait
+from dotfuse.dialects.ops.elementwise import Elementwise
+from dotfuse.dialects.ops.nested import GetTupleElem
+from dotfuse.lowering.kernels.bindings import Source, Tensor
+from dotfuse.lowering.kernels.job import Job
+from dotfuse.lowering.tensors import parts_of
+
+
+def stages(job: Job) -> Iterator[Job]:
+    """Jobs with one root or none, which add their launches to this one's."""
+    module, parameters = _expanded(job.module)
+    stored: dict[Instruction, Source] = {new: job.sources[old] for new, old in parameters.items()}
+    constants = {new for new, old in parameters.items() if old in job.constants}
+    unwritten = dict(zip(job.results, module.results, strict=True))
+
+    def stage(value: Instruction, results: Sequence[Tensor]) -> Job:
+        body, bound = _computing(value, stored, module.name)
+        return replace(
+            job,
+            module=body,
+            sources={parameter: stored[x] for x, parameter in bound.items()},
+            results=results,
+            constants={parameter for x, parameter in bound.items() if x in constants},
+            name=f"{job.name}_stage{len(job.launches)}",
+        )
+
+    for value in filter(_is_stored, module):
+        results = [tensor for tensor, result in unwritten.items() if result is value][:1]
+        tensors = results or [Tensor(part.standard()) for part in parts_of(value.shape)]
+        yield stage(value, tensors)
+        unwritten.pop(tensors[0], None)
+        stored[value] = tensors[0]
+        stored.update(
+            {x: tensors[x.op.index] for x in value.users if isinstance(x.op, GetTupleElem)}
+        )
+    for tensor, result in unwritten.items():
+        yield stage(result, [tensor])
+
+
+def _is_stored(value: Instruction) -> bool:
+    """Whether it is a root, or arithmetic that a root would repeat at each of many reads."""
+    if isinstance(value.op, Elementwise):
+        return any(user.op.has(Trait.ROOT) for user in value.users)
+    needs_no_kernel = isinstance(value.op, Parameter | Literal | GetTupleElem | Return)
+    return not (needs_no_kernel or value.op.has(Trait.VIEW | Trait.MOVES))
+
+
+def _expanded(module: Module) -> tuple[Module, dict[Instruction, Instruction]]:
+    """A copy with composites in primitives on f32 or wider, and whence each parameter came."""
+    copy = Module(module.name)
+    build = Builder(copy)
+    parameters = {build(old.op): old for old in module.bound_parameters}
+    results = build.inline(module, list(parameters))
+    copy.add_return([y for x in results for y in (build.unpack(x) if x.shape.is_tuple else [x])])
+    for found in list(copy):
+        if isinstance(found.op, Composite):
+            build = Builder(copy, found, found.origin)
+            wide = found.op.expand(build, *map(build.widen, found.inputs))
+            copy.replace_instruction(found, build.convert(wide, found.shape.dtype))
+            copy.remove_instruction(found)
+    return copy, parameters
+
+
+def _computing(
+    value: Instruction, stored: Mapping[Instruction, Source], name: str
+) -> tuple[Module, dict[Instruction, Instruction]]:
+    """A module that computes a value from stored ones, and its parameter for each that it reads."""
+    body = Module(name)
+    bound: dict[Instruction, Instruction] = {}
+    copies: dict[Instruction, Instruction] = {}
+
+    def copy(x: Instruction) -> Instruction:
+        if x not in copies and x in stored:
+            parameter = body.add_parameter(parameter_name("x", len(bound)), x.shape.standard())
+            copies[x] = bound[x] = parameter
+        elif x not in copies:
+            copies[x] = Builder(body, origin=x.origin)(x.op, *map(copy, x.inputs))
+        return copies[x]
+
+    result = copy(value)
+    body.add_return(Builder(body).unpack(result) if result.shape.is_tuple else [result])
+    return body, bound
