@@ -149,8 +149,9 @@ def test_every_length(target, length):
 
 @pytest.mark.slow
 def test_a_small_device_without_64_bit_types():
-    types = frozenset(dtype for dtype in TYPES if dtype.size < 8)
-    device = replace(require("vulkan"), types=types, max_workgroup_threads=24, workgroup_memory=512)
+    device = require("vulkan")
+    types = frozenset(dtype for dtype in device.types if dtype.size < 8)
+    device = replace(device, types=types, max_workgroup_threads=24, workgroup_memory=512)
     cases = Cases()
     add_scatter(cases, normal(21, 3), some_rows(300, 21, np.int32), normal(300, 3), "add")
     add_scan(cases, whole_numbers("f32", 5000))
