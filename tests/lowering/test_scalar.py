@@ -48,8 +48,8 @@ def check_each_element(cases, target, *, exact=False, **options):
             wrong = got != want
         if wrong.any():
             at = np.flatnonzero(wrong)[:4]
-            given = [x[at] for x in cases.inputs.values() if x.shape == want.shape][:2]
-            faults.append(f"{name} of {given}: {got[at]}, not {want[at]}")
+            given = [x.flat[at] for x in cases.inputs.values() if x.shape == want.shape][:2]
+            faults.append(f"{name} of {given}: {got.flat[at]}, not {want.flat[at]}")
     assert not faults, "\n".join(faults)
 
 
@@ -137,3 +137,28 @@ def test_constant_exponents(target):
     for exponent in (0, 2, 3, 5, -1, 2.5):
         cases.add(f"pow {exponent}", cases.build.elementwise("pow", x, exponent))
     check_each_element(cases, target, portable=True)
+
+
+@pytest.mark.parametrize("portable", [False, True], ids=["scheduled", "portable"])
+def test_a_rounding_is_kept_when_the_value_is_converted_back(target, portable):
+    """In one to four lanes, and read by arithmetic, a comparison, a reduction and a dot."""
+    cases = Cases()
+    build, numbers = cases.build, [2049, 0.1, 2**24 + 1, -(2**30) - 3, 1e-9, 65520, -1000.3, np.nan]
+
+    def through(x, middle):
+        return build.convert(build.convert(x, DType.of(middle)), x.shape.dtype)
+
+    for outer, middle, count in [
+        *(("f32", "f16", count) for count in (8, 6, 3, 1)),
+        *(("f64", "f32", 8), ("f64", "f16", 8), ("i32", "f32", 4), ("f32", "i32", 4)),
+    ]:
+        x = cases.given(np.array(numbers[:count]).astype(DType.of(outer).numpy))
+        cases.add(f"{outer} through {middle}", build("sub", x, through(x, middle)))
+    large = cases.given(np.int64([2**53 + 1, -(2**60) - 1]))
+    cases.add("i64 through f64", through(large, "f64"))
+    x, y, z = (cases.given(np.float32([[2049, 2051, 0.5, 4097]] * 4)) for _ in range(3))
+    cases.add("compared", build("equal", through(x, "f16"), x))
+    cases.add("summed", build("reduce_sum", through(y, "f16"), axes=[1]))
+    ones = cases.given(np.ones((4, 4), np.float32))
+    cases.add("around a dot", through(build("dot", through(z, "f16"), ones), "f16"))
+    check_each_element(cases, target, exact=True, portable=portable)

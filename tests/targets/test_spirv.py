@@ -1,8 +1,11 @@
 """What real drivers need of the SPIR-V, and lavapipe does not show."""
 
 import pytest
+from iree.compiler import ir
 
 import dotfuse as df
+from dotfuse.pipelines.backends.vulkan.syntax import Requirements
+from dotfuse.pipelines.iree.process import IreeError
 from tests.support import require
 
 PROGRAM = """
@@ -44,3 +47,19 @@ def test_more_workgroups_than_the_device_allows_are_refused(monkeypatch):
     monkeypatch.setattr(small._open().queue.device, "largest_grid", [8, 8, 8])
     with pytest.raises(df.UnsupportedError, match=r"workgroups, and the device allows \[8, 8, 8\]"):
         df.compile(program, "vulkan").run(df.generate_inputs(program))
+
+
+def test_only_a_rounding_that_is_read_back_is_pinned():
+    def pins(last):
+        text = f"x = @param:x -> f32[64]\nh = convert[target_type=f16](x)\ny = {last}"
+        return df.read_stage(df.parse_text(text), "asm", arch="ampere").count("dense<-2>")
+
+    assert (pins("identity(h)"), pins("mul(h, h)")) == (0, 1)
+
+
+def test_an_attribute_of_an_unknown_form_is_an_error():
+    with ir.Context(), ir.Location.unknown():
+        shader = ir.Module.create().operation
+        shader.attributes["vce_triple"] = ir.StringAttr.get("v2")
+        with pytest.raises(IreeError, match="does not know how to read"):
+            Requirements.of(shader)

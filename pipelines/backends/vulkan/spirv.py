@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-import re
-
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Device
 from dotfuse.lowering.kernels.emitter import is_emulated
 from dotfuse.lowering.kernels.gpu.units.cooperative import BF16_MATRICES
+from dotfuse.lowering.kernels.vectors import lanes_in, with_lanes
+from dotfuse.lowering.number import Number
 from dotfuse.lowering.tensors import nested_ops
+from dotfuse.pipelines.backends.vulkan.roundings import keep_roundings
+from dotfuse.pipelines.backends.vulkan.syntax import (
+    Requirements,
+    add_flags,
+    as_bf16,
+    emit,
+    flags_of,
+    storage_class,
+)
 from dotfuse.pipelines.iree.process import IreeError
 
 _ACCESSES = {
@@ -23,27 +32,28 @@ _ACCESSES = {
 def correct(module: ir.Module, device: Device) -> None:
     """Edits a module at the end of IREE's phase `executable-targets`."""
     for shader in (op for op in nested_ops(module) if op.name == "spirv.module"):
-        # IREE declares the oldest version that has its instructions, yet follows newer rules.
-        needs = re.sub(r"v1\.\d", "v1.6", str(shader.attributes["vce_triple"]))
+        needs = Requirements.of(shader)
+        needs.version = "v1.6"  # IREE declares the oldest that will do, yet follows newer rules.
         if not is_emulated(device):  # A CPU divides exactly, and may not fuse an fma.
             _round_quotients(nested_ops(shader))
         ops = nested_ops(shader)
         _check_branches(ops)
         _correct_integers(ops)
         _keep_float_order(ops)
+        keep_roundings(ops)
         _allow_reading_back(ops)
         if any(BF16_MATRICES in op.attributes for op in ops):
-            needs = needs.replace("[", "[BFloat16TypeKHR, BFloat16CooperativeMatrixKHR, ", 1)
-            needs = needs.replace("], [", "], [SPV_KHR_bfloat16, ", 1)
+            needs.capabilities[:0] = ["BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"]
+            needs.extensions.insert(0, "SPV_KHR_bfloat16")
             _retype_matrices(ops)
-        if "CooperativeMatrixKHR" in needs:
-            needs = needs.replace("[", "[VulkanMemoryModel, ", 1)
+        if "CooperativeMatrixKHR" in needs.capabilities:
+            needs.capabilities.insert(0, "VulkanMemoryModel")
             _adopt_memory_model(shader, ops)
-        widths = [bits for bits in (16, 32, 64) if bits == 32 or f"Float{bits}" in needs]
+        widths = [n for n in (16, 32, 64) if n == 32 or f"Float{n}" in needs.capabilities]
         if widths := [bits for bits in widths if f"preserves_nan_{bits}" in device.features]:
-            needs = needs.replace("[", "[SignedZeroInfNanPreserve, ", 1)
+            needs.capabilities.insert(0, "SignedZeroInfNanPreserve")
             _preserve_special_values(ops, widths)
-        shader.attributes["vce_triple"] = ir.Attribute.parse(needs)
+        needs.declare(shader)
 
 
 def _check_branches(ops: list[ir.Operation]) -> None:
@@ -60,9 +70,9 @@ def _correct_integers(ops: list[ir.Operation]) -> None:
             if promise in op.attributes:
                 del op.attributes[promise]
         # The gpu dialect cannot say that the sums of signed matrices are signed.
-        name = "matrix_operands"
-        if name in op.attributes and "ASigned" in str(op.attributes[name]):
-            _add_flags(op, name, "cooperative_matrix_operands_khr", "CSigned|ResultSigned")
+        if "ASigned" in flags_of(op, "matrix_operands"):
+            kind = "cooperative_matrix_operands_khr"
+            add_flags(op, "matrix_operands", kind, "CSigned", "ResultSigned")
 
 
 def _keep_float_order(ops: list[ir.Operation]) -> None:
@@ -78,7 +88,8 @@ def _allow_reading_back(ops: list[ir.Operation]) -> None:
         op.attributes["sym_name"].value: op for op in ops if "non_writable" in op.attributes
     }
     pointers = (op.operands[0] for op in ops if op.name == "spirv.Load")
-    if any("StorageBuffer>" in str(p.type) and _variable_of(p) not in read_only for p in pointers):
+    buffers = (pointer for pointer in pointers if storage_class(pointer) == "StorageBuffer")
+    if any(_variable_of(pointer) not in read_only for pointer in buffers):
         for variable in read_only.values():
             del variable.attributes["non_writable"]
 
@@ -94,28 +105,24 @@ def _variable_of(pointer: ir.Value) -> str | None:
 def _round_quotients(ops: list[ir.Operation]) -> None:
     """A GPU's f32 division may be 2.5 ulps off, which moves ties. One Newton step corrects it."""
     for op in ops:
-        if op.name == "spirv.FDiv" and "f32" in str(kind := op.result.type):
-            dividend, divisor = op.operands
-            flags = ir.Type.parse(str(kind).replace("f32", "i1"))
+        if op.name == "spirv.FDiv" and isinstance(Number(op.result).element, ir.F32Type):
+            (dividend, divisor), kind = op.operands, op.result.type
+            flags = with_lanes(ir.IntegerType.get_signless(1), lanes_in(op.result))
             with ir.InsertionPoint(op):
-                rough = _emit("FDiv", kind, dividend, divisor)
-                rest = _emit("GL.Fma", kind, _emit("FNegate", kind, rough), divisor, dividend)
-                exact = _emit("FAdd", kind, rough, _emit("FDiv", kind, rest, divisor))
+                rough = emit("FDiv", kind, dividend, divisor)
+                rest = emit("GL.Fma", kind, emit("FNegate", kind, rough), divisor, dividend)
+                exact = emit("FAdd", kind, rough, emit("FDiv", kind, rest, divisor))
                 # At an infinity the step gives NaN, and at a zero it may lose the sign.
-                moved = _emit("FOrdNotEqual", flags, exact, rough)
-                op.result.replace_all_uses_with(_emit("Select", kind, moved, exact, rough))
+                moved = emit("FOrdNotEqual", flags, exact, rough)
+                op.result.replace_all_uses_with(emit("Select", kind, moved, exact, rough))
             op.erase()
-
-
-def _emit(name: str, kind: ir.Type, *operands: ir.Value) -> ir.Value:
-    return ir.Operation.create(f"spirv.{name}", [kind], list(operands)).result
 
 
 def _retype_matrices(ops: list[ir.Operation]) -> None:
     """They are loaded from untyped words, so nothing else in the shader changes."""
     for op in ops:
         if op.name == "spirv.KHR.CooperativeMatrixLoad":
-            op.result.set_type(ir.Type.parse(str(op.result.type).replace("xf16", "xbf16")))
+            op.result.set_type(as_bf16(op.result.type))
 
 
 def _preserve_special_values(ops: list[ir.Operation], widths: list[int]) -> None:
@@ -133,13 +140,7 @@ def _adopt_memory_model(shader: ir.Operation, ops: list[ir.Operation]) -> None:
     """Cooperative matrices require it. Its barriers order only accesses that are marked shared."""
     shader.attributes["memory_model"] = ir.Attribute.parse("#spirv.memory_model<Vulkan>")
     for op in ops:
-        if op.name in _ACCESSES and "Workgroup>" in str(op.operands[0].type):
-            _add_flags(op, _ACCESSES[op.name], "memory_access", "NonPrivatePointer")
+        if op.name in _ACCESSES and storage_class(op.operands[0]) == "Workgroup":
+            add_flags(op, _ACCESSES[op.name], "memory_access", "NonPrivatePointer")
         elif op.name in ("spirv.ControlBarrier", "spirv.MemoryBarrier"):
-            _add_flags(op, "memory_semantics", "memory_semantics", "MakeAvailable|MakeVisible")
-
-
-def _add_flags(op: ir.Operation, name: str, kind: str, flags: str) -> None:
-    present = re.findall("<(.*)>", str(op.attributes[name])) if name in op.attributes else []
-    listed = "|".join([*(text for text in present if text != "None"), flags])
-    op.attributes[name] = ir.Attribute.parse(f"#spirv.{kind}<{listed}>")
+            add_flags(op, "memory_semantics", "memory_semantics", "MakeAvailable", "MakeVisible")
