@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 from iree.compiler import ir
@@ -17,6 +18,8 @@ from dotfuse.lowering.number import Number, splat
 
 _PANEL_WORDS = 8
 _ROWS_IN_A_LOAD = 4
+_STORED_ORDER = (2, 0, 3, 1)
+"""The axes of `_tiles_of` as they lie in memory: panel, band, word, row."""
 _MANTISSA_BITS, _EXPONENT = 23, 0x7F800000
 
 
@@ -38,7 +41,7 @@ class NibbleBuffer(Buffer):
         words = np.asarray(nibbles[::2] | nibbles[1::2] << 4).view("<i4")
         if self._tiles is None:
             return words
-        return words.reshape(self._tiles).transpose(2, 0, 3, 1).reshape(-1)
+        return words.reshape(self._tiles).transpose(_STORED_ORDER).reshape(-1)
 
     def read(self, offset: Index) -> ir.Value:
         if self.kernel.on_cpu and offset.lanes % 8 == 0 and offset.vector_number() is not None:
@@ -84,11 +87,11 @@ class NibbleBuffer(Buffer):
     def _word(self, number: Index) -> Number:
         """The word that holds the elements from `8 * number` on."""
         if self._tiles is not None:
-            band, row, panel, word = unflatten(number, self._tiles)
-            bands, rows, panels, words = self._tiles
-            number = flatten((panel, band, word, row), (panels, bands, words, rows))
+            stored = itemgetter(*_STORED_ORDER)
+            at, lens = stored(unflatten(number, self._tiles)), stored(self._tiles)
+            number, row = flatten(at, lens), at[-1]
             if not row.terms:
-                together = number - row + lane_index(rows)
+                together = number - row + lane_index(lens[-1])
                 return Number(vectors.lane_of(self._load_once(together), row.offset))
         return Number(self._load_once(number))
 

@@ -22,7 +22,7 @@ from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.lowering.number import Number, splat
 from dotfuse.lowering.portable.contractions import contracted, contracted_source
-from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred, nearest_inside, stored
+from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred, stored
 from dotfuse.lowering.portable.loops import START, Index, Loops
 from dotfuse.lowering.portable.masks import as_bias, can_add_masks, limit_scores, normalizer
 from dotfuse.lowering.tensors import filled, one_dispatch, trimmed, zero_padded
@@ -112,10 +112,9 @@ def _padded_copies(
         with Loops(kind[0]) as loops:
             elements = []
             for value in map(values.__getitem__, alike):
-                index, inside = nearest_inside(loops, loops.index, value.shape.lens)
-                bits = Number(stored(loops, group.read(loops, value, index), value.shape.dtype))
-                bits = bits if inside is None else bits.like(0).where(inside, bits)
-                elements.append(bits.bitcast(native_type(value.shape.dtype)).value)
+                dtype, nearest = value.shape.dtype, loops.nearest(loops.index, value.shape.lens)
+                bits = Number(stored(loops, group.read(loops, value, nearest.index), dtype))
+                elements.append(nearest.or_else(bits).bitcast(native_type(dtype)).value)
             tensors.update(zip(alike, loops.collect(elements), strict=True))
     return [(tensors[position], list(range(len(lens)))) for position, lens in enumerate(shapes)]
 
@@ -205,7 +204,7 @@ def _added(group: Group, attention: Instruction, lens: Sequence[int]) -> ir.Valu
     if len(attention.inputs) == 3 and keys == lens[-1]:
         return None
     with Loops(lens) as loops:
-        index, _ = nearest_inside(loops, loops.index, (*attention.shape.lens[:-1], keys))
+        index = loops.nearest(loops.index, (*attention.shape.lens[:-1], keys)).index
         bias, mask = (
             None if x is None else group.read(loops, x, index)
             for x in op.bias_and_mask(attention.inputs)

@@ -171,17 +171,6 @@ def row_number(index: Number, length: int) -> Number:
     return scalar.position(wide, length).to_integer(32)
 
 
-def nearest_inside(loops: Loops, index: Index, lens: Sequence[int]) -> tuple[Index, Number | None]:
-    """The nearest index inside these lengths, and whether that is this one, unless it must be."""
-    nearest, inside = [], None
-    for position, length in zip(index, lens, strict=True):
-        position, fits = loops.clamp(position, length)
-        nearest.append(position)
-        if fits is not None:
-            inside = fits if inside is None else inside & fits
-    return tuple(nearest), inside
-
-
 def stored(loops: Loops, element: Number, dtype: DType) -> ir.Value:
     """The element in a storage type. One that was only moved keeps its bits."""
     if (element.value, dtype) in loops.as_stored:
@@ -219,10 +208,8 @@ def _pad(loops: Loops, value: Instruction, pad: Pad, index: Index) -> _Reading:
     fill = Number(scalar.constant(np.asarray(pad.value).astype(dtype.numpy).item(), dtype))
     if not source.shape.elements:
         return fill
-    shifted = tuple(position + -before for position, before in zip(index, pad.pads, strict=False))
-    nearest, inside = nearest_inside(loops, shifted, source.shape.lens)
-    element = yield source, nearest
-    return element if inside is None else fill.where(inside, element)
+    nearest = loops.nearest(index, source.shape.lens, pad.pads)
+    return nearest.or_else((yield source, nearest.index), fill)
 
 
 def _concat(loops: Loops, value: Instruction, axis: int, index: Index) -> _Reading:

@@ -10,7 +10,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
 from dotfuse.dialects.ir.dtypes import DType
-from dotfuse.lowering.number import Number
+from dotfuse.lowering.number import Number, Operand
 from dotfuse.lowering.tensors import block, empty, filled
 
 
@@ -45,6 +45,19 @@ class Position:
 
 Index: TypeAlias = tuple[Position, ...]
 START = Position()
+
+
+@dataclass(frozen=True)
+class Nearest:
+    """Where to read a tensor for a place that may lie in the padding around it."""
+
+    index: Index
+    inside: Number | None
+    """Whether the place is in the tensor. None if it must be."""
+
+    def or_else(self, element: Number, fill: Operand = 0) -> Number:
+        """The element that was read there, or in the padding `fill`."""
+        return element if self.inside is None else element.like(fill).where(self.inside, element)
 
 
 class Loops:
@@ -102,6 +115,16 @@ class Loops:
         wanted = self.value_of(position)
         nearest = arith.minsi(arith.maxsi(wanted, _index(0)), _index(length - 1))
         return Position.of(nearest), Number(arith.cmpi(arith.CmpIPredicate.eq, wanted, nearest))
+
+    def nearest(self, index: Index, lens: Sequence[int], before: Sequence[int] = ()) -> Nearest:
+        """Clamps an index to a tensor of these lengths, which starts after `before` of padding."""
+        places, inside = [], None
+        for position, length, start in zip(index, lens, before or [0] * len(lens), strict=False):
+            position, fits = self.clamp(position + -start, length)
+            places.append(position)
+            if fits is not None:
+                inside = fits if inside is None else inside & fits
+        return Nearest(tuple(places), inside)
 
     def collect(self, values: Sequence[ir.Value]) -> list[ir.Value]:
         """The tensors of these values, one element for each pass through the loops."""

@@ -16,7 +16,7 @@ from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.lowering import scalar
 from dotfuse.lowering.conversions import convert
 from dotfuse.lowering.number import Number
-from dotfuse.lowering.portable.group import Group, Held, Reader, nearest_inside
+from dotfuse.lowering.portable.group import Group, Held, Reader
 from dotfuse.lowering.portable.loops import Index, Loops
 from dotfuse.lowering.tensors import apart
 
@@ -182,9 +182,8 @@ def as_type(dtype: DType, totals: Reader) -> Reader:
 def read_or(
     nothing: float, loops: Loops, read: Reader, index: Index, lens: Sequence[int]
 ) -> Number:
-    nearest, inside = nearest_inside(loops, index, lens)
-    element = for_summing(read(loops, nearest))
-    return element if inside is None else element.like(nothing).where(inside, element)
+    nearest = loops.nearest(index, lens)
+    return nearest.or_else(for_summing(read(loops, nearest.index)), nothing)
 
 
 def dtype_of(element: Number) -> DType:

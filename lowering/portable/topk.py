@@ -13,7 +13,7 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.reductions import TopK
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.ordering import Runs, sort_key
-from dotfuse.lowering.portable.group import Group, Held, Reader, nearest_inside
+from dotfuse.lowering.portable.group import Group, Held, Reader
 from dotfuse.lowering.portable.loops import START, Index, Loops, position_at
 from dotfuse.lowering.portable.reductions import dtype_of, fold
 from dotfuse.lowering.tensors import apart
@@ -107,9 +107,9 @@ def _best_of_each_block(
     with Loops([*blocked, size]) as loops:
         *before, block, offset = loops.index
         wanted = block * size + offset if length > size else offset
-        index, inside = nearest_inside(loops, (*before, wanted), lens)
-        key, place = (read(loops, index) for read in readers)
-        key = key if inside is None else key.where(~inside, (1 << key.width - 1) - 1)
+        nearest = loops.nearest((*before, wanted), lens)
+        key, place = (read(loops, nearest.index) for read in readers)
+        key = nearest.or_else(key, (1 << key.width - 1) - 1)
         keys, places = _stored(loops, [key, place])
 
     def precedes(loops: Loops, index: Index) -> Number:

@@ -9,7 +9,6 @@ from iree.compiler.dialects import arith, tensor
 from iree.compiler.passmanager import PassManager
 
 from dotfuse.lowering.number import Number
-from dotfuse.lowering.portable.group import nearest_inside
 from dotfuse.lowering.portable.loops import Loops
 from dotfuse.lowering.tensors import lens_of, nested_ops, reduces
 from dotfuse.pipelines.iree.edits import top_level
@@ -48,11 +47,9 @@ def _spell_out_lone_pad(pad: ir.Operation) -> None:
     if not any(before) or all(reduces(use.owner.operation) for use in pad.result.uses):
         return
     with ir.InsertionPoint(pad), pad.location, Loops(lens_of(pad.result)) as loops:
-        shifted = tuple(at + -count for at, count in zip(loops.index, before, strict=True))
-        nearest, inside = nearest_inside(loops, shifted, lens_of(source))
-        assert inside is not None
-        element = Number(loops.load(source, nearest))
-        (padded,) = loops.collect([element.like(0).where(inside, element).value])
+        nearest = loops.nearest(loops.index, lens_of(source), before)
+        element = Number(loops.load(source, nearest.index))
+        (padded,) = loops.collect([nearest.or_else(element).value])
     pad.result.replace_all_uses_with(padded)
     pad.erase()
     for op in nested_ops(padded.owner):

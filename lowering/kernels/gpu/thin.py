@@ -6,6 +6,8 @@ further. Threads share out the depth, and add their sums at the end.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, memref
 
@@ -15,7 +17,7 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.emitter import Values, is_emulated
+from dotfuse.lowering.kernels.emitter import Kernel, Values, is_emulated
 from dotfuse.lowering.kernels.gpu.epilogue import Destination
 from dotfuse.lowering.kernels.index import Coordinates, Index, guards, lane_index, unflatten
 from dotfuse.lowering.kernels.maps import workgroup_threads
@@ -55,11 +57,45 @@ def _threads(device: Device, product: Product) -> tuple[int, int]:
 def emit_thin(elements: Elements, product: Product) -> None:
     kernel, a, b = elements.kernel, product.a, product.b
     strips, slices = _threads(kernel.device, product)
-    threads, width, count = strips * slices, strips * _QUADS * 4, a.rows * _QUADS
+    width, outputs = strips * _QUADS * 4, a.rows * _QUADS * strips
     grid = (a.batch, -(-b.rows // width))
-    workgroup, thread = kernel.launch(grid[0] * grid[1], threads)
+    workgroup, thread = kernel.launch(grid[0] * grid[1], strips * slices)
     batch, block = unflatten(workgroup, grid)
     part, strip = divmod(thread, strips)
+    zero = scalar.constant(0, DType.F32, 4)
+    columns = block * width + strip * _QUADS * 4 + lane_index(4)
+    sums = _partial_sums(elements, product, batch, columns, part, slices, zero)
+    total_of = _exchange(kernel, sums, thread, strips, slices, zero)
+    destination = Destination(
+        elements,
+        product.root,
+        a.rows,
+        b.rows,
+        Index(),
+        block * width,
+        lambda m, n: product.place(batch, m, n),
+    )
+    with kernel.when(guards(thread, outputs)):
+        mine = thread.confined(outputs)
+        total = total_of(mine)
+        row, quad, strip = unflatten(mine, (a.rows, _QUADS, strips))
+        destination.write(
+            [destination.stores(row, (strip * _QUADS + quad) * 4 + lane_index(4), total)]
+        )
+
+
+def _partial_sums(
+    elements: Elements,
+    product: Product,
+    batch: Index,
+    columns: Index,
+    part: Index,
+    slices: int,
+    zero: ir.Value,
+) -> Values:
+    """By row and quad, the sums over one run of the depth in each `slices`, from `part` on."""
+    kernel, a, b = elements.kernel, product.a, product.b
+    runs = -(-a.depth // _RUN)
 
     def element(operand: Operand, row: Index, k: Index) -> ir.Value:
         at = operand.place(batch, row.confined(operand.rows), k.confined(a.depth))
@@ -67,10 +103,9 @@ def emit_thin(elements: Elements, product: Product) -> None:
         return vectors.spread(value, 4)
 
     def one_depth(k: Index, sums: Values) -> Values:
-        left = block * width + strip * _QUADS * 4 + lane_index(4)
         return [
-            math.fma(element(a, Index(i // _QUADS), k), element(b, left + i % _QUADS * 4, k), total)
-            for i, total in enumerate(sums)
+            math.fma(element(a, Index(i // _QUADS), k), element(b, columns + i % _QUADS * 4, k), x)
+            for i, x in enumerate(sums)
         ]
 
     def one_round(number: Index, sums: Values) -> Values:
@@ -87,22 +122,26 @@ def emit_thin(elements: Elements, product: Product) -> None:
 
         return kernel.choose(guards(run, runs), [x.type for x in sums], add_run, sums.copy)
 
-    runs = -(-a.depth // _RUN)
-    zeros = [scalar.constant(0, DType.F32, 4)] * count
-    sums = kernel.loop(-(-runs // slices), one_round, zeros)
-    exchange = allocate_shared(kernel, zeros[0].type, threads * count)
-    for i, total in enumerate(sums):
-        memref.store(total, exchange, [kernel.subscript((part * count + i) * strips + strip)])
-    kernel.barrier()
+    return kernel.loop(-(-runs // slices), one_round, [zero] * (a.rows * _QUADS))
 
-    outputs = count * strips
+
+def _exchange(
+    kernel: Kernel, sums: Values, thread: Index, strips: int, slices: int, zero: ir.Value
+) -> Callable[[Index], ir.Value]:
+    """Shares the threads' sums. The function given adds up those of one row, quad and strip."""
+    part, strip = divmod(thread, strips)
+    outputs = len(sums) * strips
+    shared = allocate_shared(kernel, zero.type, slices * outputs)
+    for i, total in enumerate(sums):
+        memref.store(total, shared, [kernel.subscript(part * outputs + i * strips + strip)])
+    kernel.barrier()
 
     def sum_of(parts: int, first: Index, stride: int) -> ir.Value:
         def add(at: Coordinates, total: Values) -> Values:
             place = kernel.subscript(first + at[0] * stride)
-            return [arith.addf(total[0], memref.load(exchange, [place]))]
+            return [arith.addf(total[0], memref.load(shared, [place]))]
 
-        return kernel.nest([parts], add, zeros[:1], kernel.unroll(parts))[0]
+        return kernel.nest([parts], add, [zero], kernel.unroll(parts))[0]
 
     remaining = slices
     if slices % _FAN_IN == 0:
@@ -110,21 +149,6 @@ def emit_thin(elements: Elements, product: Product) -> None:
         with kernel.when(guards(thread, outputs * remaining)):
             mine = thread.confined(outputs * remaining)
             total = sum_of(_FAN_IN, mine, outputs * remaining)
-            memref.store(total, exchange, [kernel.subscript(mine)])
+            memref.store(total, shared, [kernel.subscript(mine)])
         kernel.barrier()
-    destination = Destination(
-        elements,
-        product.root,
-        a.rows,
-        b.rows,
-        Index(),
-        block * width,
-        lambda m, n: product.place(batch, m, n),
-    )
-    with kernel.when(guards(thread, outputs)):
-        mine = thread.confined(outputs)
-        total = sum_of(remaining, mine, outputs)
-        row, quad, strip = unflatten(mine, (a.rows, _QUADS, strips))
-        destination.write(
-            [destination.stores(row, (strip * _QUADS + quad) * 4 + lane_index(4), total)]
-        )
+    return lambda output: sum_of(remaining, output, outputs)
