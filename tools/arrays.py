@@ -132,7 +132,7 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
     from safetensors import deserialize  # Its loader for numpy knows no fp8.
 
     arrays = {}
-    for name, tensor in deserialize(path.read_bytes()):
+    for name, tensor in deserialize(path.read_bytes()):  # type: ignore[no-untyped-call]
         if (dtype := _SAFETENSORS_TYPES.get(tensor["dtype"])) is None:
             raise UnsupportedError(f"the element type {tensor['dtype']} of {name} is not supported")
         arrays[name] = np.frombuffer(tensor["data"], dtype.numpy).reshape(tensor["shape"])

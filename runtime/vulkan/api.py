@@ -83,7 +83,7 @@ NvidiaCores = _typed(1000154001, **_words("count", "_warps"))
 AmdCores = _typed(1000227000, **_words("_features", "count"))
 Matrix = _typed(1000506001, **_words("m", "n", "k", "a", "b", "c", "result", "saturating", "scope"))
 QueueFamily = _plain(flags=c_uint32, _rest=c_uint32 * 5)
-MemoryProperties = _plain(count=c_uint32, flags_and_heaps=c_uint32 * 64, _heaps=c_uint64 * 33)
+MemoryProperties = _plain(count=c_uint32, flags_and_heaps=c_uint32 * 64, _heaps=c_uint64 * 32)
 
 # Features. Each is queried, then handed back to enable it.
 Features = _typed(

@@ -146,6 +146,7 @@ def test_bad_input_exits_with_2(refuses, line, message):
         ("compile layers.dfir --int8 --calibration . -o inputs.npz", "is read by --calibration"),
         ("compile layers.dfir --tuning kept.vmfb -o kept.vmfb", "is read by --tuning"),
         ("verify layers.dfir --input inputs.npz --reproducer .", "inputs.npz is read by --input"),
+        ("verify layers.dfir --against inputs.npz --reproducer .", "is read by --against"),
         ("compile 01-imported.dfir --dump .", "01-imported.dfir is the model itself"),
     ],
 )

@@ -31,7 +31,6 @@ if TYPE_CHECKING:  # Running a .vmfb must not need the compiler.
 _PRECISION_FLAGS = ("fp16", "bf16", "int8", "fp8", "int4_weights")
 _PRECISION_OPTIONS = ("calibration", "percentile", "block_size", "keep_float", "max_error")
 _MODEL_FLAGS = ("dim", "batch", "trim", "apply_pass", "arch", "portable", "tuning")
-_FILE_FLAGS = ("tuning", "compiled", "against")
 
 
 class Request:
@@ -187,11 +186,14 @@ class Request:
         yield from (
             (path, f"the weights of {options.model}") for path in companions_of(options.model)
         )
-        yield from ((path, "read by --input") for path in input_files(options.input))
+        for flag in ("input", "against"):
+            yield from (
+                (path, f"read by --{flag}") for path in input_files(getattr(options, flag, ()))
+            )
         yield from ((path, "read by --calibration") for path in _sample_files(options.calibration))
-        for flag in _FILE_FLAGS:
+        for flag in ("tuning", "compiled"):
             if path := getattr(options, flag, None):
-                yield Path(path), f"read by --{flag}"
+                yield path, f"read by --{flag}"
 
     def _open(self, input_shapes: Mapping[str, Sequence[int]]) -> list[Program]:
         options, passes = self.options, _passes(self.options.apply_pass)
