@@ -70,7 +70,8 @@ class Gather(Operator, name="gather"):
         return data.with_lens(data.lens[:axis] + indices.lens + data.lens[axis + 1 :])
 
     def compute(self, data: Array, indices: Array) -> Array:
-        return np.asarray(np.take(data, indices.astype(np.int64), self.axis))
+        before = (slice(None),) * (self.axis % data.ndim)  # `take` would copy a broadcast whole.
+        return np.asarray(data[(*before, np.asarray(indices, np.int64))], order="C")
 
 
 _SCATTER_COMBINERS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}

@@ -230,13 +230,14 @@ class Elements:
     def row_at(self, indices: Instruction, at: Coordinates, length: int) -> Index:
         """A gathered index, counted from the end if negative, and clamped so that it is safe."""
         dtype = indices.shape.dtype
-        wide = dtype if dtype.size >= 4 else DType.I32
+        least = DType.I32 if length <= DType.I32.limits[1] else DType.I64
+        wide = dtype if dtype.size >= least.size else least
         index = self.convert(self.value(indices, at), dtype, wide)
         zero, count, last = (scalar.constant(n, wide) for n in (0, length, length - 1))
         if not wide.is_unsigned:
             negative = arith.cmpi(arith.CmpIPredicate.slt, index, zero)
             index = arith.maxsi(arith.select(negative, arith.addi(index, count), index), zero)
-        native = DType.I64 if self.kernel.on_cpu else DType.I32
+        native = DType.of(f"i{self.kernel.integer.width}")
         return Index.of(Variable(length, self.convert(arith.minui(index, last), wide, native)))
 
 

@@ -42,14 +42,14 @@ class Kernel:
     at offset 0.
     """
 
-    def __init__(self, name: str, device: Device) -> None:
+    def __init__(self, name: str, device: Device, *, long_indices: bool = False) -> None:
         self.name = name
         self.device = device
         self.on_cpu = device.can(Ability.HOST_CODE)
         self.starts_early = device.can(Ability.EARLY_START)
         """Whether it may be launched before the previous kernel ends. See `await_inputs`."""
         self.threads = 1
-        self.integer = ir.IntegerType.get_signless(64 if self.on_cpu else 32)
+        self.integer = ir.IntegerType.get_signless(64 if self.on_cpu or long_indices else 32)
         self.source = hal.ExecutableSourceOp(name, sym_visibility="private")
         with ir.InsertionPoint(self.source.regions[0].blocks.append()):
             self._inner = builtin.ModuleOp()

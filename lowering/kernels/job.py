@@ -14,6 +14,14 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.lowering.kernels.bindings import Argument, Bindings, Launch, Source, Tensor
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel
+from dotfuse.lowering.tensors import parts_of
+
+_MAX_SHORT_ELEMENTS = 1 << 30
+
+
+def needs_long_indices(value: Instruction) -> bool:
+    """Whether it has too many elements for a GPU's usual indices of 32 bits."""
+    return any(shape.elements > _MAX_SHORT_ELEMENTS for shape in parts_of(value.shape))
 
 
 @dataclass(frozen=True)
@@ -52,8 +60,9 @@ class Job:
     def kernel(self, role: str = "") -> Iterator[Elements]:
         """Adds a launch of the kernel that is emitted inside. Its role tells it from the others."""
         symbol = f"{self.name}_{len(self.launches)}_{role}" if role else self.name
+        long = any(map(needs_long_indices, self.module))
         with ir.InsertionPoint.at_block_begin(self.destination.body):
-            self.kernels.append(kernel := Kernel(symbol, self.device))
+            self.kernels.append(kernel := Kernel(symbol, self.device, long_indices=long))
         bindings = Bindings(kernel, self.sources, self.results, self.constants)
         with ir.InsertionPoint(kernel.entry):
             yield Elements(self.module, bindings)

@@ -214,6 +214,7 @@ class _Rows:
         assert isinstance(op, ArgExtreme)
         extreme = self._fold(Reduce(f"reduce_{op.name.removeprefix('arg')}"), dtype, element)
         pick, missing = ("max", -1) if op.select_last_index else ("min", self.domain.length)
+        places = DType.I32 if self.domain.length <= DType.I32.limits[1] else DType.I64
 
         def place_if_extreme(column: Index) -> ir.Value:
             place = vectors.by_lane(column.lanes, lambda i: self.kernel.number(column.at_lane(i)))
@@ -221,10 +222,10 @@ class _Rows:
                 Number, vectors.spread_together([element(column), extreme, place])
             )
             found = value.equals(best) | value.is_nan() if dtype.is_float else value.equals(best)
-            return place.to_integer(32).where(~found, missing).value
+            return place.to_integer(8 * places.size).where(~found, missing).value
 
-        first = self._fold(Reduce(f"reduce_{pick}"), DType.I32, place_if_extreme)
-        return elements.convert(first, DType.I32, DType.I64)
+        first = self._fold(Reduce(f"reduce_{pick}"), places, place_if_extreme)
+        return elements.convert(first, places, DType.I64)
 
     def _fold(self, op: Reduce, dtype: DType, term: Callable[[Index], ir.Value]) -> ir.Value:
         """Combines a term for each column of the row. Every thread of the row gets the result."""

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.linear import Contraction, Convolution
 from dotfuse.dialects.ops.movement import Scatter
 from dotfuse.dialects.ops.nested import GetTupleElem
@@ -21,7 +23,7 @@ from dotfuse.lowering.kernels.gpu.plans import Plan, Problem, plan_with
 from dotfuse.lowering.kernels.gpu.products import emit_product
 from dotfuse.lowering.kernels.gpu.thin import emit_thin, is_thin
 from dotfuse.lowering.kernels.gpu.tiling import Tiling, Tuning
-from dotfuse.lowering.kernels.job import Job
+from dotfuse.lowering.kernels.job import Job, needs_long_indices
 from dotfuse.lowering.kernels.maps import emit_map
 from dotfuse.lowering.kernels.problem import Product
 from dotfuse.lowering.kernels.rows import ROW_ROOTS, emit_rows
@@ -32,8 +34,6 @@ from dotfuse.lowering.kernels.topk import emit_topk
 from dotfuse.lowering.tensors import parts_of
 
 _FEWEST_TILED_FILTERS = 8
-_MAX_ELEMENTS = 1 << 30
-"""In one value on a GPU, where indices have 32 bits."""
 _STANDING_ALONE = {Scatter: emit_scatter, TopK: emit_topk, PrefixScanSum: emit_scan}
 
 
@@ -82,14 +82,19 @@ def _schedule_whole(job: Job, tuning: Tuning) -> None:
 
 
 def _check_sizes(job: Job) -> None:
-    for value in job.module:
+    """On a GPU, only maps and reductions take long indices, and only into what no buffer holds."""
+    module = job.module
+    has_root = any(x.op.has(Trait.ROOT) or type(x.op) in _STANDING_ALONE for x in module)
+    takes_long = not has_root and DType.I64 in job.device.types
+    stored = {*module.bound_parameters, *module.results}
+    for value in module:
         for shape in parts_of(value.shape):
             if not shape.elements:
                 raise Unschedulable(f"it holds an empty tensor, {shape}, and kernels take none")
-            if not job.on_cpu and shape.elements > _MAX_ELEMENTS:
-                raise Unschedulable(
-                    f"it holds {shape}, and a GPU's kernels take at most 2^30 elements in a tensor"
-                )
+        if needs_long_indices(value) and not job.on_cpu and (value in stored or not takes_long):
+            raise Unschedulable(
+                f"it holds {value.shape}, and this kernel takes at most 2^30 elements in a tensor"
+            )
 
 
 def _is_all_that_is_returned(root: Instruction, module: Module) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -10,9 +11,10 @@ from iree.compiler.dialects import arith, func
 
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.composite import Composite
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Operator
@@ -28,7 +30,7 @@ from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.lowering import registry
 from dotfuse.lowering.portable import attention, contractions, reductions, scan, scatter, topk, tosa
 from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred
-from dotfuse.lowering.tensors import empty_like, location_of, parts_of, reshape
+from dotfuse.lowering.tensors import empty_like, location_of, nested_ops, parts_of, reshape
 from dotfuse.lowering.types import tensor_type
 from dotfuse.lowering.weights import dense
 
@@ -56,7 +58,24 @@ def emit_function(name: str, module: Module, device: Device) -> ir.OpView:
             group.readers[parameter] = Held(argument, parameter.shape.dtype)
         _Body(group, module).emit()
         func.ReturnOp(_results(group, module.results))
+    _check_lengths(module, function, device)
     return function
+
+
+def _check_lengths(module: Module, function: ir.OpView, device: Device) -> None:
+    """Refuses what would be counted in 32 bits and does not fit: in SPIR-V, any index."""
+    most, narrow = DType.I32.limits[1], device.can(Ability.SPIRV)
+    counted = [x for x in module if narrow or isinstance(x.op, ArgExtreme | TopK)]
+    counts = [n for x in counted for source in x.inputs for n in source.shape.lens]
+    if narrow:
+        kinds = (x.type for op in nested_ops(function) for x in (*op.operands, *op.results))
+        counts += [math.prod(x.shape) for x in kinds if isinstance(x, ir.RankedTensorType)]
+    if (count := max(counts, default=0)) > most:
+        origin = ", ".join(dict.fromkeys(name for x in module for name in x.origin))
+        raise UnsupportedError(
+            f"{module.name} (from {origin}) indexes {count:,} elements, and for {device.name} the "
+            f"portable route reaches {most:,}; use smaller inputs, or the target cpu"
+        )
 
 
 class _Body:

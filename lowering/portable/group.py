@@ -166,9 +166,10 @@ def is_deferred(value: Instruction) -> bool:
 
 
 def row_number(index: Number, length: int) -> Number:
-    """The row that a user's index stands for, as an i32."""
-    wide = index if index.width >= 32 else index.to_integer(32)
-    return scalar.position(wide, length).to_integer(32)
+    """The row that a user's index stands for, in 32 bits if they hold every row."""
+    width = 32 if length <= DType.I32.limits[1] else 64
+    wide = index if index.width >= width else index.to_integer(width)
+    return scalar.position(wide, length).to_integer(width)
 
 
 def stored(loops: Loops, element: Number, dtype: DType) -> ir.Value:
