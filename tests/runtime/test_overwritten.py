@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import dotfuse as df
-from dotfuse.pipelines import build
+from dotfuse.pipelines.iree import build
 from tests.runtime.test_files import python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's leases")
