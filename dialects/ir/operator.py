@@ -67,7 +67,7 @@ class Operator:
         """Whether it has any of these traits."""
         return bool(self.traits & traits)
 
-    def neutral_operand(self) -> int | None:
+    def neutral_operand(self) -> float | None:
         """The number that, as the second of two inputs, makes the result the first."""
         return None
 

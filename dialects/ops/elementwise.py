@@ -52,7 +52,7 @@ class Row:
     accepts: Kind = Kind.NUMBER
     traits: Trait = Trait.NONE
     gives_bool: bool = False
-    neutral_operand: int | None = None
+    neutral_operand: float | None = None
     positive_input: int | None = None
 
     @property
@@ -60,7 +60,7 @@ class Row:
         return Trait.TRANSCENDENTAL in self.traits
 
 
-def _arithmetic(meaning: Callable[..., Any], traits: Trait, neutral: int) -> Row:
+def _arithmetic(meaning: Callable[..., Any], traits: Trait, neutral: float) -> Row:
     return Row(2, meaning, traits=traits | Trait.CONTINUOUS, neutral_operand=neutral)
 
 
@@ -80,7 +80,7 @@ _LIMITS = Trait.BOUNDS | Trait.KEEPS_RANGE | Trait.CONTINUOUS
 _REMAINDER = Trait.COSTLY | Trait.KEEPS_RANGE
 
 TABLE: dict[str, Row] = {
-    "add": _arithmetic(np.add, Trait.COMMUTATIVE | Trait.MASKS, 0),
+    "add": _arithmetic(np.add, Trait.COMMUTATIVE | Trait.MASKS, -0.0),  # -0 + 0 is 0.
     "sub": _arithmetic(np.subtract, Trait.BOUNDS, 0),
     "mul": _arithmetic(np.multiply, Trait.COMMUTATIVE | Trait.MASKS | Trait.GROWS, 1),
     "div": _arithmetic(numerics.divide, Trait.COSTLY | Trait.KEEPS_RANGE, 1),
@@ -156,7 +156,7 @@ class TableOp(Elementwise):
     def traits(self) -> Trait:
         return Trait.COMPUTES | self.row.traits
 
-    def neutral_operand(self) -> int | None:
+    def neutral_operand(self) -> float | None:
         return self.row.neutral_operand
 
     def positive_input(self) -> int | None:

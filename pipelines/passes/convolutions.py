@@ -11,10 +11,13 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.movement import Pad
-from dotfuse.dialects.ops.windows import Pooling, spatial_lens
+from dotfuse.dialects.ops.windows import Pooling, WindowAxis, spatial_lens
 from dotfuse.pipelines.passes.matching import constant_along, either_order
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rebuild, rule
 from dotfuse.pipelines.passes.simplify import SIMPLIFYING_RULES
+
+_MOST_GROWTH = 2**12
+"""Of weights. A batch norm's own factor is at most 1 / sqrt(epsilon), or some hundreds."""
 
 
 def channel_axis(window: Instruction) -> int:
@@ -33,6 +36,14 @@ def _with_bias(value: Instruction) -> tuple[Instruction, Array | None] | None:
         if bare and (bias := constant_along(other, channel_axis(x))) is not None:
             return x, bias
     return None
+
+
+def _scales_safely(weights: Array, factors: Array, scaled: Array) -> bool:
+    """A weight that underflows could make NaN of an infinity, and one far larger could overflow."""
+    before, after = np.abs(weights), np.abs(scaled)
+    grew = ~np.isfinite(after) | (after > _MOST_GROWTH * before)
+    vanished = (after < np.minimum(before, np.finfo(after.dtype).tiny)) & (factors != 0)
+    return not (grew | vanished).any()
 
 
 @rule("add", "sub", "mul", "div")
@@ -58,12 +69,14 @@ def fold_channel_arithmetic(root: Instruction, build: Builder) -> Replacement:
             else:
                 by_filter = vector.reshape(-1, *[1] * (weights.shape.rank - 1))
                 scaled = root.op.compute(weights.literal, by_filter)
-                if not np.isfinite(scaled).all():
+                if not _scales_safely(weights.op.compute(), by_filter, scaled):
                     return None
                 convolution = rebuild(build, convolution, x, build.literal(scaled))
                 bias = None if bias is None else root.op.compute(bias, vector)
         if bias is None:
             return convolution
+        if not np.isfinite(bias).all():
+            return None
         spread = build.broadcast_at(build.literal(bias), axis, root.shape.lens)
         return build("add", convolution, spread)
     return None
@@ -110,12 +123,26 @@ def _pad_axis(build: Builder, x: Instruction, axis: int, before: int, length: in
     return x
 
 
+def _joined_pixels(build: Builder, x: Instruction, axis: WindowAxis) -> Instruction:
+    """A stride's pixels as one, if a window is whole strides, and otherwise a window's.
+
+    No window may take in a pixel more, even with a weight of 0, since that pixel could be NaN.
+    """
+    x = _pad_axis(build, x, -2, axis.before, (axis.outputs - 1) * axis.stride + axis.taps)
+    *outer, _, channels = x.shape.lens
+    if axis.taps % axis.stride == 0:
+        return build.reshape(x, (*outer, -1, axis.stride * channels))
+    read = np.arange(axis.outputs)[:, None] * axis.stride + np.arange(axis.taps)
+    windows = build("gather", x, build.literal(read.astype(np.int32)), axis=-2)
+    return build.reshape(windows, (*outer, axis.outputs, -1))
+
+
 @rule(Convolution)
 def widen_thin_convolution(root: Instruction, build: Builder) -> Replacement:
     """A convolution of a few channels -> one whose channels fill whole vector loads
 
-    With a stride of s along the last spatial axis, s neighbouring pixels become one; zeros fill up
-    the rest. So 7x7 with stride 2 on 3 channels becomes 7x4 with stride (2, 1) on 8.
+    Along a strided last spatial axis, neighbouring pixels become one; zeros fill up the channels.
+    So 7x7 with stride 2 on 3 channels becomes 7x1 with stride (2, 1) on 24.
     """
     op, (x, weights) = root.op, root.inputs
     assert isinstance(op, Convolution)
@@ -124,11 +151,9 @@ def widen_thin_convolution(root: Instruction, build: Builder) -> Replacement:
         return None
     *outer, last = op.window(x.shape, weights.shape)
     if last.dilation == 1 and 1 < last.stride <= last.taps:
-        taps = -(-last.taps // last.stride)
-        x = _pad_axis(build, x, -2, last.before, (last.outputs + taps - 1) * last.stride)
-        weights = _pad_axis(build, weights, -2, 0, taps * last.stride)
-        channels *= last.stride
-        x, weights = (build.reshape(v, (*v.shape.lens[:-2], -1, channels)) for v in (x, weights))
+        x = _joined_pixels(build, x, last)
+        channels = x.shape.lens[-1]
+        weights = build.reshape(weights, (*weights.shape.lens[:-2], -1, channels))
         padding = (*(axis.before for axis in outer), 0, *(axis.after for axis in outer), 0)
         op = replace(op, padding=padding, stride=(*(axis.stride for axis in outer), 1))
     channels += -channels % multiple

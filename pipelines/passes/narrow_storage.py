@@ -18,6 +18,7 @@ from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear, Quantize
 from dotfuse.dialects.ops.movement import Concat, Pad
 from dotfuse.dialects.ops.views import Reshape, Slice, Transpose
 from dotfuse.dialects.ops.windows import Pooling
+from dotfuse.pipelines.passes.magnitudes import largest
 from dotfuse.pipelines.passes.matching import number_of, scalar_of, source_of
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rebuild, rule
 from dotfuse.pipelines.passes.simplify import SIMPLIFYING_RULES
@@ -63,7 +64,9 @@ def narrow_early(root: Instruction, build: Builder) -> Replacement:
     if isinstance(op, Slice) and isinstance(source_of(moved).op, Parameter):
         return None
     if not isinstance(op, Reshape | Transpose | Slice):
+        # NaN wins a maximum, but not once it is quantized.
         pools = _picks_elements(moved) and root.shape.dtype.is_integer
+        pools = pools and largest(moved.inputs[0]) < np.inf
         if moved.user_count > 1 or not (pools or isinstance(op, Pad | Concat)):
             return None
     if isinstance(op, Pad):

@@ -1,4 +1,4 @@
-"""Identities of arithmetic. None moves a result by more than a rounding, or a zero's sign."""
+"""Identities of arithmetic. Each holds for NaN, infinities and both zeros, to within a rounding."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Convert, Elementwise, Where
+from dotfuse.dialects.ops.linear import Contraction
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.pipelines.passes.matching import either_order, is_constant, number_of, varying_lens
 from dotfuse.pipelines.passes.rewrite import Replacement, rule
@@ -28,10 +29,16 @@ def holds_exactly(wide: DType, narrow: DType) -> bool:
 
 @rule(Elementwise)
 def drop_neutral_operand(root: Instruction, build: Builder) -> Replacement:
-    """x + 0 -> x, x * 1 -> x, and their kin"""
+    """x - 0 -> x, x * 1 -> x, and their kin"""
     if (neutral := root.op.neutral_operand()) is None:
         return None
-    return next((x for x, other in either_order(root) if number_of(other) == neutral), None)
+    for x, other in either_order(root):
+        if (number := number_of(other)) == neutral:
+            # The other zero would turn -0 into 0. A sum of products has no sign of zero to keep.
+            has_signed_zero = x.shape.dtype.is_float and not isinstance(x.op, Contraction)
+            if np.signbit(number) == np.signbit(neutral) or not has_signed_zero:
+                return x
+    return None
 
 
 @rule("add", "sub")

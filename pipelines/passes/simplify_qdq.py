@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
@@ -13,8 +15,10 @@ from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear, QuantizeLinear
 from dotfuse.dialects.ops.linear import Convolution, QuantConvolution, QuantDot
 from dotfuse.dialects.zero_points import SIGN_BIT, as_signed, centred_product
+from dotfuse.pipelines.passes.magnitudes import are_normal, largest
 from dotfuse.pipelines.passes.matching import (
     constant_of,
+    is_constant,
     number_of,
     replay,
     source_of,
@@ -58,6 +62,8 @@ class _Operand:
             views += earlier
         if not isinstance(source.op, DequantizeLinear):
             return None
+        if is_constant(scale := source.inputs[1]) and largest(scale) == math.inf:
+            return None
         operand = _Operand(product, position, views, source)
         return operand if all(map(operand._factors_out, source.inputs[1:])) else None
 
@@ -73,6 +79,15 @@ class _Operand:
     def has_zero_point(self) -> bool:
         zeros = map(constant_of, self.decoding.inputs[2:])
         return any(zero is None or zero.any() for zero in zeros)
+
+    @property
+    def scale_range(self) -> tuple[float, float]:
+        """The least and the greatest size that a scale may have."""
+        scales = source_of(self.decoding.inputs[1]).literal
+        if scales is None:
+            return math.nan, math.nan
+        sizes = np.abs(scales.astype(np.float64))
+        return sizes.min(), sizes.max()
 
     def stored(self, build: Builder) -> Instruction:
         return replay(build, self.views, self.decoding.inputs[0])
@@ -95,7 +110,7 @@ class _Operand:
 def quantize_product(root: Instruction, build: Builder) -> Replacement:
     """dot(dequantize(a, s), dequantize(b, t)) -> dequantize(quant_dot(a, b), s * t)"""
     a, b = _Operand.of(root, 0), _Operand.of(root, 1)
-    if a is None or b is None:
+    if a is None or b is None or not root.shape.dtype.is_float:
         return None
     integers = {a.dtype, b.dtype} <= {DType.I8, DType.U8} and depth_of(root) <= MAX_EXACT_DEPTH
     fp8 = a.dtype is b.dtype and a.dtype.is_float and a.dtype.size == 1
@@ -106,8 +121,14 @@ def quantize_product(root: Instruction, build: Builder) -> Replacement:
     zeros = [found[0] if found and integers else None for found in (a_zero, b_zero)]
     sums = centred_product(build, op, a.stored(build), b.stored(build), *zeros)
     wide = DType.F64 if root.shape.dtype is DType.F64 else DType.F32
-    scale = build("mul", build.convert(a_scale, wide), build.convert(b_scale, wide))
-    return build.convert(build("dequantizelinear", sums, scale), root.shape.dtype)
+    s, t = build.convert(a_scale, wide), build.convert(b_scale, wide)
+    if are_normal(np.outer(a.scale_range, b.scale_range), wide):
+        return build.convert(build("dequantizelinear", sums, build("mul", s, t)), root.shape.dtype)
+    # With the smaller scale first, nothing leaves the type's range unless the result does.
+    swaps = build("less", build("abs", t), build("abs", s))
+    smaller, larger = build("where", swaps, t, s), build("where", swaps, s, t)
+    scaled = build("mul", build("dequantizelinear", sums, smaller), larger)
+    return build.convert(scaled, root.shape.dtype)
 
 
 @rule(QuantDot, QuantConvolution)
@@ -151,6 +172,8 @@ def expand_quantization(root: Instruction, build: Builder) -> Replacement:
     """quantizelinear and dequantizelinear -> arithmetic and converts"""
     x, scale, *zero = root.inputs
     dtype, scale = root.shape.dtype, build.widen(scale)
+    if zero and x.shape.dtype.is_integer and x.shape.dtype.size > 2:  # A float would round each.
+        x, zero = build("sub", *(build.convert(found, DType.I64) for found in (x, *zero))), []
     value, *offset = (build.convert(found, scale.shape.dtype) for found in (x, *zero))
     if isinstance(root.op, DequantizeLinear):
         centred = build("sub", value, *offset) if offset else value

@@ -17,6 +17,7 @@ from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.views import Slice
 from dotfuse.pipelines.passes.cleanup import remove_dead_code
 from dotfuse.pipelines.passes.convolutions import channel_axis
+from dotfuse.pipelines.passes.magnitudes import largest
 from dotfuse.pipelines.passes.matching import (
     constant_of,
     either_order,
@@ -77,7 +78,7 @@ class _Read:
 
 
 def products(module: Module) -> list[Instruction]:
-    """The dots and convolutions that 8 bits could serve."""
+    """The dots and convolutions that 8 bits could serve. No scale suits an infinite weight."""
     return [
         found
         for found in module
@@ -86,6 +87,7 @@ def products(module: Module) -> list[Instruction]:
         and found.shape.dtype.size > 1
         and depth_of(found) <= MAX_EXACT_DEPTH
         and not any(isinstance(source_of(x).op, DequantizeLinear) for x in found.inputs)
+        and all(largest(x) < np.inf for x in found.inputs if is_constant(x))
     ]
 
 

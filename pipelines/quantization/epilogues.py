@@ -9,8 +9,11 @@ from __future__ import annotations
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import DequantizeLinear, QuantizeLinear
+from dotfuse.dialects.ops.linear import QuantizedContraction
+from dotfuse.pipelines.passes.magnitudes import are_normal, largest
 from dotfuse.pipelines.passes.matching import (
     constant_of,
     either_order,
@@ -34,7 +37,7 @@ def _absorbs_factor(value: Instruction, depth: int = _MAX_TERMS_DEPTH) -> bool:
 
 
 def _scaled(build: Builder, value: Instruction, factor: Instruction) -> Instruction:
-    if is_constant(value) or not _absorbs_factor(value):
+    if is_constant(value):
         return build.elementwise("mul", value, factor)
     if isinstance(value.op, DequantizeLinear):
         x, scale, *zero = value.inputs
@@ -49,7 +52,12 @@ def multiply_by_reciprocal(root: Instruction, build: Builder) -> Replacement:
     steps = constant_of(scale)
     if steps is None or steps.min() <= 0 or number_of(scale) == 1 or steps.dtype != np.float32:
         return None
-    scaled = _scaled(build, x, build.literal(1 / steps))
+    if not are_normal(1 / steps.astype(np.float64), DType.F32):
+        return None
+    factor = build.literal(1 / steps)
+    # Terms that overflowed apart could make NaN of a sum that does not.
+    folds = _absorbs_factor(x) and largest(x) * largest(factor) < DType.F32.limits[1]
+    scaled = _scaled(build, x, factor) if folds else build.elementwise("mul", x, factor)
     return build(root.op, scaled, build.splat(1, x), *zero)
 
 
@@ -72,6 +80,9 @@ def move_offset_into_bias(root: Instruction, build: Builder) -> Replacement:
                 sums, offset = centred.inputs
                 constants = (offset, scale, bias)
                 if value.user_count > 1 or not all(map(is_constant, constants)):
+                    return None
+                # Another difference could wrap.
+                if not isinstance(sums.op, QuantizedContraction) or largest(root) == np.inf:
                     return None
                 if np.broadcast_shapes(*map(varying_lens, constants)) == varying_lens(bias):
                     moved = build("sub", bias, build(value.op, offset, scale))

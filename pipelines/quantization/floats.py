@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +19,7 @@ from dotfuse.dialects.ops.elementwise import (
     DequantizeLinear,
     Elementwise,
 )
+from dotfuse.dialects.ops.movement import Pad
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape
@@ -28,6 +29,7 @@ from dotfuse.pipelines.quantization.layers import Exemptions, layer_roots
 
 _WIDE = (DType.F32, DType.F64)
 _STANDS_FOR_INFINITY = 1e9
+_TAKES_MASKS = Trait.MASKS | Trait.MOVES
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,16 @@ class NarrowFloats:
             if root in exempt or not narrowable(root):
                 return None
             inputs, narrows = list(root.inputs), root not in decoded or _decodes_weights(root)
-            if root.op.has(Trait.MASKS) or (narrows and root.op.has(Trait.BOUNDS)):
+            if root.op.has(_TAKES_MASKS) or (narrows and root.op.has(Trait.BOUNDS)):
                 inputs = [_with_finite_masks(build, x, self.dtype) for x in inputs]
+            op = root.op
+            if isinstance(op, Pad):
+                op = replace(op, value=_clamped(np.array(op.value, float), self.dtype).item())
             if narrows:
                 for position, x in enumerate(inputs):
                     if x.shape.dtype in _WIDE and not _is_given_bias(root, position):
                         inputs[position] = build.convert(x, self.dtype)
-            return build.convert(build(root.op, *inputs), root.shape.dtype)
+            return build.convert(build(op, *inputs), root.shape.dtype)
 
         Rewrite(self.name, (narrow,), revisit=False).apply(module)
 
@@ -137,13 +142,14 @@ def _are_masks(instruction: Instruction, numbers: Array) -> bool:
     """Whether these numbers mean "lower than anything", or "no bound"."""
     if instruction.op.has(Trait.BOUNDS):
         return bool((np.abs(numbers) >= _STANDS_FOR_INFINITY).all())
-    return instruction.op.has(Trait.MASKS) and bool((numbers <= -_STANDS_FOR_INFINITY).all())
+    return instruction.op.has(_TAKES_MASKS) and bool((numbers <= -_STANDS_FOR_INFINITY).all())
 
 
 def _has_unfit_constant(instruction: Instruction, dtype: DType) -> bool:
     if not narrowable(instruction):
         return False
-    for array in map(_wide_constant, instruction.inputs):
+    fills = [np.array(instruction.op.value, float)] if isinstance(instruction.op, Pad) else []
+    for array in (*map(_wide_constant, instruction.inputs), *fills):
         if array is None:
             continue
         if array.size == 1 and 0 < abs(array.item()) < float(ml_dtypes.finfo(dtype.numpy).tiny):
@@ -158,5 +164,8 @@ def _with_finite_masks(build: Builder, value: Instruction, dtype: DType) -> Inst
     array = _wide_constant(value)
     if array is None or not _overflowing(array, dtype).size:
         return value
-    finite = np.where(np.isfinite(array), np.clip(array, *dtype.limits), array)
-    return replay(build, view_chain(value)[:-1], build.literal(finite))
+    return replay(build, view_chain(value)[:-1], build.literal(_clamped(array, dtype)))
+
+
+def _clamped(array: Array, dtype: DType) -> Array:
+    return np.where(np.isfinite(array), np.clip(array, *dtype.limits), array)

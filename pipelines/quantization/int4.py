@@ -11,22 +11,23 @@ from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
+from dotfuse.pipelines.passes.magnitudes import largest
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 from dotfuse.pipelines.quantization.layers import Exemptions
 
 DEFAULT_BLOCK_SIZE = 32
 _SMALLEST_BLOCK = 8
 _STEPS = 15
+_TYPES = (DType.F16, DType.BF16, DType.F32)
 
 
 def has_float_weights(instruction: Instruction) -> bool:
-    if instruction.name != "dot" or instruction.shape.dtype not in (
-        DType.F16,
-        DType.BF16,
-        DType.F32,
-    ):
+    """Whether this is a dot by a constant matrix, in which the range of a block cannot overflow."""
+    if instruction.name != "dot" or instruction.shape.rank != 2:
         return False
-    return instruction.inputs[1].literal is not None and instruction.shape.rank == 2
+    weights, dtype = instruction.inputs[1], instruction.shape.dtype
+    is_matrix = dtype in _TYPES and weights.literal is not None
+    return is_matrix and 2 * largest(weights) < dtype.limits[1]
 
 
 @dataclass(frozen=True)
