@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from iree.compiler.dialects import arith
+from iree.compiler import ir
+from iree.compiler.dialects import math, vector
 
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.scratch import STACK_BYTES, repeat
@@ -12,10 +13,10 @@ from dotfuse.lowering.kernels.maps import each_item
 from dotfuse.lowering.kernels.sorting.records import (
     Format,
     Keys,
-    Merge,
     Record,
     Writer,
     key_of,
+    pick,
     precedes,
     sorted_in_registers,
 )
@@ -26,7 +27,7 @@ _IN_REGISTERS = 8
 _BLOCK = 32
 """Keys that the filter rejects with one test."""
 _FILTERED_TILE = 1 << 18
-"""Takes about as long as waking more cores and merging what they found."""
+"""Takes about as long as waking more cores and merging what they found. It is whole blocks."""
 
 
 def longest_tile(form: Format, kept: int) -> int:
@@ -82,13 +83,18 @@ class _Columns:
         at = self._elements.kernel.index_of(column, self._length)
         return self._form.record(self._keys(self._elements, self._row, at), column)
 
-    def may_precede(self, first: Number, bound: Record) -> Number:
-        """False only if no record of the block that begins here precedes the bound."""
-        last = self._length - _BLOCK
-        start = self._elements.kernel.index_of(first.minimum(last), last + 1)
-        keys = self._keys(self._elements, self._row, start + lane_index(_BLOCK))
-        lowest = vectors.fold(vectors.spread(keys.value, _BLOCK), arith.minsi)
-        return Number(lowest) <= key_of(bound)
+    def candidates(self, first: Number, bound: Record) -> Number:
+        """A bit for each column of a block, which is set if its record may precede the bound."""
+        start = first.minimum(self._length - _BLOCK)
+        at = self._elements.kernel.index_of(start, self._length - _BLOCK + 1) + lane_index(_BLOCK)
+        keys, limit = vectors.spread_together(
+            [self._keys(self._elements, self._row, at).value, key_of(bound).value]
+        )
+        word = ir.VectorType.get([1], ir.IntegerType.get_signless(_BLOCK))
+        flags = Number(
+            vectors.lane_of(vector.bitcast(word, (Number(keys) <= Number(limit)).value), 0)
+        )
+        return flags.unsigned.to_integer(64) >> first - start
 
 
 class _Stack:
@@ -116,18 +122,18 @@ class _Stack:
         def scan_block(block: Number, state: list[Number]) -> list[Number]:
             (count, *bound), start = state, first + block * _BLOCK
 
-            def append(column: Number, counts: list[Number]) -> list[Number]:
-                self.records[counts[0]] = record = columns.record(column)
-                return [counts[0] + precedes(record, bound).to_integer(count.width)]
+            def append(_: Number, found: list[Number]) -> list[Number]:
+                count, flags = found
+                self.records[count] = record = columns.record(start + flags.apply(math.cttz))
+                return [count + precedes(record, bound).to_integer(count.width), flags & flags - 1]
 
             def drop_surplus() -> list[Number]:
                 self._sort(count)
                 return [count.like(kept), *self.records[Index(kept - 1)]]
 
-            (count,) = kernel.changed_if(
-                columns.may_precede(start, bound),
-                [count],
-                lambda: kernel.between(start, (start + _BLOCK).minimum(stop), append, [count]),
+            flags = columns.candidates(start, bound)
+            count, _ = kernel.between(
+                first.like(0), flags.apply(math.ctpop), append, [count, flags]
             )
             due = (count > self.capacity - _BLOCK) | block.equals(blocks - 1)
             return kernel.changed_if(due, [count, *bound], drop_surplus)
@@ -154,14 +160,7 @@ class _Stack:
 
             def merge_pair(pair: Number, _: list[Number]) -> list[Number]:
                 start = source + pair * width * 2
-                merge = Merge(records, start, start + width, start + width * 2)
-                target = capacity - source + pair * width * 2
-
-                def step(position: Number, state: list[Number]) -> list[Number]:
-                    records[position], state = merge.take(state)
-                    return state
-
-                kernel.between(target, target + width * 2, step, merge.at_start())
+                self._merge(start, width, capacity - source + pair * width * 2)
                 return []
 
             return kernel.between(zero, level.like(1 << self.rounds) >> level + 1, merge_pair)
@@ -169,3 +168,20 @@ class _Stack:
         kernel.between(count, count.like(capacity), pad)
         repeat(kernel, capacity // group, sort_group)
         kernel.between(zero, count.like(self.rounds), merge_pairs)
+
+    def _merge(self, start: Number, width: Number, target: Number) -> None:
+        """Merges two runs of one width from both ends at once, so that neither can run out."""
+        records, last = self.records, width * 2 - 1
+
+        def step(number: Number, places: list[Number]) -> list[Number]:
+            left, right, left_end, right_end = places
+            a, b, c, d = (records[place] for place in places)
+            right_first, left_last = precedes(b, a), precedes(d, c)
+            records[target + number] = pick(right_first, b, a)
+            records[target + last - number] = pick(left_last, c, d)
+            # Arithmetic, since LLVM would make unpredictable branches of choices.
+            front, back = (flag.to_integer(width.width) for flag in (right_first, left_last))
+            return [left + (front ^ 1), right + front, left_end - back, right_end - (back ^ 1)]
+
+        places = [start, start + width, start + width - 1, start + last]
+        self.kernel.between(width.like(0), width, step, places)

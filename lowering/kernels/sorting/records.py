@@ -71,10 +71,13 @@ class Records:
         self.kernel, self._count = buffers[0].kernel, buffers[0].elements
 
     def __getitem__(self, at: Index | Number) -> Record:
-        """A computed position may be out of range, and then gives any record."""
         if isinstance(at, Number):
-            at = self.kernel.index_of(at.unsigned.minimum(self._count - 1), self._count)
+            at = self.kernel.index_of(at, self._count)
         return [Number(buffer.load(at)) for buffer in self._buffers]
+
+    def nearest(self, at: Number) -> Record:
+        """For a position that may be out of range, and then gives any record."""
+        return self[at.unsigned.minimum(self._count - 1)]
 
     def __setitem__(self, at: Index | Number, record: Record) -> None:
         if isinstance(at, Number):
@@ -111,24 +114,33 @@ class Merge:
     middle: Number
     end: Number
 
-    def at_start(self) -> list[Number]:
-        return self._state(self.start, self.middle)
+    def at_rank(self, rank: Number, bits: Number, near: int = 0) -> list[Number]:
+        """The state once `rank` records are taken. The first run is shorter than 2^bits.
 
-    def at_rank(self, rank: Number, bits: Number) -> list[Number]:
-        """Finds by bisection how many of the first `rank` come from the first run.
-
-        That run is shorter than 2 to the power of `bits`.
+        With `near`, it first finds a rank that is a multiple of 2^near. Neighbouring threads share
+        that one, and so their loads.
         """
+        taken = rank.like(0)
+        if near:
+            taken, bits = self._from_first_run(rank & -1 << near, taken, bits), bits.like(near)
+        taken = self._from_first_run(rank, taken, bits)
+        return self._state(self.start + taken, self.middle + rank - taken)
+
+    def _from_first_run(self, rank: Number, least: Number, bits: Number) -> Number:
+        """By bisection, how many of the first `rank` are from it: less than 2^bits over `least`."""
         most = rank.minimum(self.middle - self.start)
 
         def step(number: Number, found: list[Number]) -> list[Number]:
             tried = (found[0] + (bits.like(1) << bits - 1 - number)).minimum(most)
             last, rival = self.start + tried - 1, self.middle + rank - tried
-            return [found[0].where(precedes(self.records[last], self.records[rival]), tried)]
+            return [
+                found[0].where(
+                    precedes(self.records.nearest(last), self.records.nearest(rival)), tried
+                )
+            ]
 
-        fewest = (rank - (self.end - self.middle)).maximum(0)
-        (taken,) = self.records.kernel.between(bits.like(0), bits, step, [fewest])
-        return self._state(self.start + taken, self.middle + rank - taken)
+        fewest = (rank - (self.end - self.middle)).maximum(least)
+        return self.records.kernel.between(bits.like(0), bits, step, [fewest])[0]
 
     def take(self, state: Sequence[Number]) -> tuple[Record, list[Number]]:
         """The next record of the result, and the state after it."""
@@ -139,9 +151,9 @@ class Merge:
         left, right = left + moved, right + (moved ^ 1)
         if self.records.kernel.on_cpu:  # LLVM would make unpredictable branches of the choices.
             return pick(from_left, a, b), self._state(left, right)
-        following = self.records[right.where(from_left, left)]
+        following = self.records.nearest(right.where(from_left, left))
         heads = *pick(from_left, following, a), *pick(from_left, b, following)
         return pick(from_left, a, b), [left, right, *heads]
 
     def _state(self, left: Number, right: Number) -> list[Number]:
-        return [left, right, *self.records[left], *self.records[right]]
+        return [left, right, *self.records.nearest(left), *self.records.nearest(right)]
