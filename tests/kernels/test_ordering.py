@@ -104,7 +104,7 @@ def test_a_computed_index_out_of_range_is_clamped(target):
     cases = Cases()
     for count in (2, 40):
         rows = cases.build(
-            "convert", cases.given(np.float32([1e12, -1e12] * (count // 2))), target_type="i64"
+            "mul", *map(cases.given, np.int64([[1 << 40, -1 << 40] * (count // 2), [1] * count]))
         )
         data, ones = cases.given(np.zeros(3, np.int32)), cases.given(np.ones(count, np.int32))
         cases.add("ones", cases.build("scatter", data, rows, ones, reduction="add"))
