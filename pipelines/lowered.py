@@ -1,4 +1,4 @@
-"""Programs after the passes, with their MLIR: all that IREE is given."""
+"""Programs after the passes, with their kernels and weights."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.program import Program
-from dotfuse.lowering.assembly import Assembly, standalone
+from dotfuse.lowering.assembly import Assembly, Portable, standalone
+from dotfuse.lowering.whole import whole_module
 from dotfuse.pipelines.iree.edits import set_target
 from dotfuse.pipelines.settings import Settings
 from dotfuse.runtime.signature import Specialization
@@ -28,8 +29,8 @@ class Lowered:
         self.assembly = Assembly(
             settings.device, portable=settings.is_all_portable, tuning=settings.tuning
         )
-        for program, entry in zip(programs, entries, strict=True):
-            self.assembly.add_entry(entry.function, program.get_main_module())
+        for name, main in self.mains.items():
+            self.assembly.add_entry(name, main)
         set_target(self.assembly.module, settings.devices)
 
     @property
@@ -37,9 +38,21 @@ class Lowered:
         return self.programs[0]
 
     @property
+    def mains(self) -> dict[str, Module]:
+        """The graph of each of the file's functions."""
+        pairs = zip(self.entries, self.programs, strict=True)
+        return {entry.function: program.get_main_module() for entry, program in pairs}
+
+    @property
     def mlir(self) -> str:
         """Weights appear as named parameters."""
-        return as_text(self.assembly.module)
+        return as_text(whole_module(self.assembly, self.mains))
+
+    @property
+    def fallbacks(self) -> dict[str, str]:
+        """By its name, why an `mlir_op` has no scheduled kernel, where one was wanted."""
+        portable = {op: x for op, x in self.assembly.code.items() if isinstance(x, Portable)}
+        return {op.modules[0].name: x.fallback for op, x in portable.items() if x.refusal}
 
     @cached_property
     def modules(self) -> dict[str, str]:
@@ -77,5 +90,5 @@ def mlir_ops(program: Program) -> Iterator[Instruction]:
     return (x for module in program.modules for x in module if isinstance(x.op, MlirOp))
 
 
-def as_text(module: ir.Module) -> str:
+def as_text(module: ir.Module | ir.Operation) -> str:
     return str(module.operation.get_asm(large_elements_limit=64))

@@ -5,6 +5,7 @@ What needs MLIR is imported where it is used: loading that takes longer than a h
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +39,7 @@ from dotfuse.pipelines.tuning.record import read_tuning
 from dotfuse.runtime import devices
 from dotfuse.runtime.arrays import DeviceArray
 from dotfuse.runtime.executable import Executable
-from dotfuse.runtime.signature import Specialization
+from dotfuse.runtime.signature import Specialization, describe_fallbacks
 
 if TYPE_CHECKING:
     from dotfuse.pipelines.iree.dumps import Dump
@@ -127,6 +128,18 @@ class DeviceTarget:
         progress: Progress = silently,
     ) -> Executable:
         """One file for the programs, from the cache if it is there. Every compile comes here."""
+        executable = self._executable(programs, dump, cache, progress)
+        if fallbacks := executable.signature.fallbacks:
+            warnings.warn(describe_fallbacks(fallbacks), stacklevel=3)
+        return executable
+
+    def _executable(
+        self,
+        programs: Sequence[Program],
+        dump: PathLike | None,
+        cache: bool | Cache,
+        progress: Progress,
+    ) -> Executable:
         settings, store, key = self.settings, Cache.default() if cache is True else cache, None
         if store and store.limit and dump is None and not self.extra_passes:
             progress("looking in the cache")

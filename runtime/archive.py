@@ -17,6 +17,7 @@ from dotfuse.dialects.mapping import MappedFile, crc32
 from dotfuse.runtime.failures import FAILURES, summary
 from dotfuse.runtime.hal.queue import vm_instance
 from dotfuse.runtime.plan import REPLAY_SUFFIX, Constant, Plan
+from dotfuse.runtime.plan_format import read_plan
 from dotfuse.runtime.signature import IREE_RELEASE, Signature
 from dotfuse.runtime.weights import Weights
 
@@ -49,11 +50,11 @@ class Archive:
         for file in self._files:
             file.check()
 
-    def plan(self, function: str) -> Plan | None:
+    def plan(self, function: str, architecture: int = 0) -> Plan | None:
         replay = self.module.lookup_function(function + REPLAY_SUFFIX)
         try:
-            return Plan.from_reflection(replay.reflection) if replay else None
-        except (ValueError, TypeError) as error:
+            return read_plan(replay.reflection, architecture) if replay else None
+        except (ValueError, TypeError, IndexError) as error:
             raise self._damaged(str(error)) from error
 
     def read_member(self, name: str) -> bytes:

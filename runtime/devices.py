@@ -55,6 +55,11 @@ def choose(needs: Sequence[Device], device: Device | None = None) -> Device:
     )
 
 
+def architecture_for(needs: Sequence[Device], device: Device) -> int:
+    """The position of the first of `needs` that a device meets."""
+    return next(position for position, need in enumerate(needs) if not shortcomings(device, need))
+
+
 def shortcomings(device: Device, need: Device) -> list[str]:
     """What code that was compiled for `need` would miss on `device`."""
     if device.api != need.api:

@@ -6,8 +6,10 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from dotfuse.dialects.device import Device
+from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.queues import Queue
+from dotfuse.runtime.runner import Runner
 
 
 class Driver(ABC):
@@ -25,6 +27,10 @@ class Driver(ABC):
     @abstractmethod
     def open(self, found: Found, threads: int) -> Queue:
         """`threads` is 0 unless the device is the host."""
+
+    @abstractmethod
+    def load(self, archive: Archive, queue: Queue) -> Runner:
+        """Puts a file on a queue that `open` gave."""
 
 
 def workgroup_shortcomings(device: Device, need: Device) -> list[str]:

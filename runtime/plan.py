@@ -1,35 +1,33 @@
-"""How to run a function without control flow again and again, with no allocation.
+"""How to run a function: its buffers, and a tree of steps on them. It is plain data in the file.
 
-For such a function `f` the compiler adds three more:
+Buffers are numbered as slots: the inputs, then the plan's `blocks`, then the constants. A driver
+alone can follow a plan. For devices that IREE drives, the file has two more functions beside `f`:
 
-- `f.recorded()` gives the command buffer of `f`.
-- `f.replay(wait, signal, commands, buffer, offset, ...)` submits a command buffer on the caller's
-  buffers, and returns at once. Its reflection holds the Plan.
-- `f.repeat(index, count)` records one of the commands `count` times over, for timing it.
-
-Buffers are numbered as slots: the inputs, then the plan's `blocks`, then the constants.
+- `f.record(first, stop, times)` gives a command buffer of those of the plan's `commands`.
+- `f.replay(wait, signal, commands, buffer, offset, ...)` submits one on the caller's inputs and
+  blocks, and returns at once. Its reflection holds the plan of each architecture.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
-from dotfuse.runtime.records import from_json, to_json
+from dotfuse.dialects.ir.shape import Shape
 
+RECORD_SUFFIX = ".record"
 REPLAY_SUFFIX = ".replay"
-RECORDED_SUFFIX = ".recorded"
-REPEAT_SUFFIX = ".repeat"
-_REFLECTION_KEY = "dotfuse.plan.1"
 
 
 @dataclass(frozen=True)
 class Place:
     slot: int
     offset: int = 0
+
+    def moved(self, offset: int) -> Place:
+        return Place(self.slot, self.offset + offset)
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,10 @@ class Launch:
     """How much of each buffer it may touch."""
     constants: tuple[int, ...] = ()
 
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return self.buffers
+
 
 @dataclass(frozen=True)
 class Fill:
@@ -51,12 +53,20 @@ class Fill:
     pattern: int
     pattern_size: int
 
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return (self.target,)
+
 
 @dataclass(frozen=True)
 class Copy:
     source: Place
     target: Place
     size: int
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return self.source, self.target
 
 
 Command: TypeAlias = Launch | Fill | Copy
@@ -84,6 +94,56 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Run:
+    """Stages that are recorded once, and queued as one piece of work."""
+
+    stages: tuple[Stage, ...]
+
+    @property
+    def commands(self) -> list[Command]:
+        return [command for stage in self.stages for command in stage.commands]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The host waits for a byte, and follows `if_true` unless that is zero."""
+
+    flag: Place
+    if_true: tuple[Step, ...]
+    if_false: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The host waits for a byte before each trip, and stops when that is zero."""
+
+    flag: Place
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Operand:
+    place: Place
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Invoke:
+    """A function of the file that is no fixed list of commands, so that IREE must call it.
+
+    It is passed the inputs that are not constants, and finds the others itself. Its name up to
+    the first dot is that of the portable function that it calls.
+    """
+
+    function: str
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+
+
+Step: TypeAlias = Run | Branch | Loop | Invoke
+
+
+@dataclass(frozen=True)
 class Constant:
     """Bytes of a member of the `.vmfb` archive, or if `external` of a parameter in the `.irpa`."""
 
@@ -96,22 +156,52 @@ class Constant:
 @dataclass(frozen=True)
 class Plan:
     blocks: tuple[int, ...]
-    """The size of each buffer that the function would allocate, for results or temporaries."""
+    """The size of each buffer that a call needs, for results or temporaries."""
     results: tuple[Place, ...]
-    stages: tuple[Stage, ...]
+    steps: tuple[Step, ...]
     constants: tuple[Constant, ...] | None
-    """None if one is computed at load, which only IREE can do."""
+    """None only in a plan of version 1, if IREE computes one as it loads the file."""
 
     @cached_property
     def commands(self) -> list[Command]:
-        """In the order by which `f.repeat` counts them."""
-        return [command for stage in self.stages for command in stage.commands]
+        """Those of every branch, as written. `f.record` counts them in this order."""
+        runs = (step for step in each_step(self.steps) if isinstance(step, Run))
+        return [command for run in runs for command in run.commands]
 
-    def reflection(self) -> dict[str, str]:
-        return {_REFLECTION_KEY: json.dumps(to_json(self), separators=(",", ":"))}
+    @property
+    def is_straight(self) -> bool:
+        """Whether each call runs each command once."""
+        return all(isinstance(step, Run) for step in self.steps)
 
-    @staticmethod
-    def from_reflection(reflection: Mapping[str, str]) -> Plan | None:
-        """None for a plan of another version: the function can still be called the plain way."""
-        text = reflection.get(_REFLECTION_KEY)
-        return None if text is None else from_json(Plan, json.loads(text))
+
+def each_step(steps: Sequence[Step]) -> Iterator[Step]:
+    """Each, followed by those inside it."""
+    for step in steps:
+        yield step
+        if isinstance(step, Branch):
+            yield from each_step((*step.if_true, *step.if_false))
+        elif isinstance(step, Loop):
+            yield from each_step(step.body)
+
+
+_Placed = TypeVar("_Placed", bound=Command | Invoke)
+
+
+def relocated(item: _Placed, start_of: Callable[[int], Place]) -> _Placed:
+    """The same, with each slot replaced by the place where that now starts."""
+
+    def moved(place: Place) -> Place:
+        return start_of(place.slot).moved(place.offset)
+
+    def operands(side: Sequence[Operand]) -> tuple[Operand, ...]:
+        return tuple(Operand(moved(operand.place), operand.shape) for operand in side)
+
+    match item:
+        case Launch():
+            return replace(item, buffers=tuple(map(moved, item.buffers)))
+        case Fill():
+            return replace(item, target=moved(item.target))
+        case Copy():
+            return replace(item, source=moved(item.source), target=moved(item.target))
+    assert isinstance(item, Invoke)
+    return replace(item, inputs=operands(item.inputs), outputs=operands(item.outputs))

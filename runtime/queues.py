@@ -85,9 +85,11 @@ class Queue(ABC):
     def finish(self) -> None:
         """Returns when the work queued so far is done."""
 
-    def open_in_iree(self) -> Any:
-        """The same device as IREE's own driver opens it."""
-        raise NotImplementedError
+    def holds(self, flag: Region) -> bool:
+        """Whether a byte is not zero, once the work queued so far is done."""
+        byte = np.empty(1, np.uint8)
+        self.download([flag], [byte])
+        return bool(byte[0])
 
     def borrow(self, tensor: Any) -> tuple[Region, Shape] | None:
         """Another library's tensor where it lies, if that is in this device's memory."""

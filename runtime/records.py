@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from functools import cache
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from dotfuse.dialects.ir.dtypes import DType
@@ -41,7 +41,7 @@ def from_json(kind: type[T], value: Any) -> T:
 def _read(kind: Any, value: Any) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:
-        return None if value is None else _read(arguments[0], value)
+        return None if value is None and NoneType in arguments else _read_one_of(arguments, value)
     if origin in (tuple, frozenset):
         return origin(_read(arguments[0], item) for item in _read(list, value))
     if origin is Literal:
@@ -61,3 +61,10 @@ def _read(kind: Any, value: Any) -> Any:
     if type(value) is not kind:
         raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
     return value
+
+
+def _read_one_of(kinds: tuple[Any, ...], value: Any) -> Any:
+    """Several kinds of record are told apart by the names of their fields."""
+    *others, last = (kind for kind in kinds if kind is not NoneType)
+    named = (kind for kind in others if _hints(kind).keys() == _read(dict, value).keys())
+    return _read(next(named, last), value)

@@ -1,43 +1,64 @@
-"""Calling a function by its plan: finding buffers for its slots, and its results in them."""
+"""Calling a function by its plan: finding buffers for its slots, and following its steps."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
+from functools import partial
 
 from dotfuse.runtime.memory import ALIGNMENT, Launcher, Region
-from dotfuse.runtime.plan import Plan
+from dotfuse.runtime.plan import Branch, Invoke, Loop, Place, Plan, Run, Stage, Step
 from dotfuse.runtime.queues import Queue
+from dotfuse.runtime.runner import Excerpt, Runner
 from dotfuse.runtime.signature import Specialization
-
-Recorder: TypeAlias = Callable[[Sequence[Region], tuple[int, int] | None], Launcher]
-"""Prepares a plan's commands on these slots; or given (index, count), one command many times."""
 
 
 class Replay:
     """Results get blocks of their own. Temporaries are kept: the next call runs after this one."""
 
     def __init__(
-        self, queue: Queue, plan: Plan, specialization: Specialization, record: Recorder
+        self, queue: Queue, runner: Runner, plan: Plan, specialization: Specialization
     ) -> None:
-        self.plan, self.record, self._queue = plan, record, queue
-        self._launch: Launcher | None = None
+        self.plan, self._queue, self._runner = plan, queue, runner
+        self._excerpt = partial(Excerpt, specialization.function, plan)
         self._input_sizes = [tensor.shape.bytes for tensor in specialization.inputs]
         sizes = [output.shape.bytes for output in specialization.outputs]
         self._results = [(p.slot, p.offset, n) for p, n in zip(plan.results, sizes, strict=True)]
         self._to_copy = _not_self_contained(self._results, len(self._input_sizes))
+        self._commands_seen = 0
+        self._steps = self._prepare(plan.steps)
         self._keep()
 
     def __call__(self, inputs: Sequence[Region]) -> list[Region]:
         slots = self.slots(inputs)
-        if self._launch is None:
-            self._launch = self.record(slots, None)
-        self._launch(slots)
+        for step in self._steps:
+            step(slots)
         return self._detach([slots[slot].part(start, size) for slot, start, size in self._results])
+
+    def repeated(self, position: int, times: int, slots: Sequence[Region]) -> Launcher:
+        """One of the plan's commands many times over, for timing it."""
+        stage = Stage.of([self.plan.commands[position]])
+        return self._runner.record(self._excerpt(position, [stage], times), slots)
 
     def slots(self, inputs: Sequence[Region]) -> list[Region]:
         take = self._queue.pool.take
         return [*inputs, *[kept or take(size) for size, kept in self._blocks]]
+
+    def _prepare(self, steps: Sequence[Step]) -> list[Launcher]:
+        return list(map(self._launcher_of, steps))
+
+    def _launcher_of(self, step: Step) -> Launcher:
+        match step:
+            case Run(stages):
+                excerpt = self._excerpt(self._commands_seen, stages)
+                self._commands_seen += len(step.commands)
+                return _recorded_on_first_use(self._runner, excerpt)
+            case Branch(flag, if_true, if_false):
+                bodies = self._prepare(if_true), self._prepare(if_false)
+                return partial(_branch, self._queue, flag, *bodies)
+            case Loop(flag, body):
+                return partial(_loop, self._queue, flag, self._prepare(body))
+            case Invoke():
+                return partial(self._runner.invoke, step)
 
     def _keep(self) -> None:
         returned = {place.slot for place in self.plan.results}
@@ -66,6 +87,35 @@ class FixedReplay(Replay):
 
     def _detach(self, results: list[Region]) -> list[Region]:
         return self._queue.copies_of(results)
+
+
+def _recorded_on_first_use(runner: Runner, excerpt: Excerpt) -> Launcher:
+    recorded: list[Launcher] = []
+
+    def launch(slots: Sequence[Region]) -> None:
+        if not recorded:
+            recorded.append(runner.record(excerpt, slots))
+        recorded[0](slots)
+
+    return launch
+
+
+def _branch(
+    queue: Queue,
+    flag: Place,
+    if_true: Sequence[Launcher],
+    if_false: Sequence[Launcher],
+    slots: Sequence[Region],
+) -> None:
+    for step in if_true if queue.holds(slots[flag.slot].part(flag.offset, 1)) else if_false:
+        step(slots)
+
+
+def _loop(queue: Queue, flag: Place, body: Sequence[Launcher], slots: Sequence[Region]) -> None:
+    byte = slots[flag.slot].part(flag.offset, 1)
+    while queue.holds(byte):
+        for step in body:
+            step(slots)
 
 
 def _not_self_contained(results: Sequence[tuple[int, int, int]], inputs: int) -> list[int]:

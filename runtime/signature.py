@@ -6,7 +6,7 @@ It is stored as JSON, in the reflection attribute `dotfuse` of the function `mai
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,6 +55,8 @@ class MlirOpRecord:
     dispatches: tuple[str, ...]
     operations: int = 0
     bytes: int = 0
+    fallback: str = ""
+    """Why it takes a slower route than the one that was asked for, if it does."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,12 @@ class Signature:
     def target(self) -> str:
         return self.devices[0].api
 
+    @property
+    def fallbacks(self) -> list[MlirOpRecord]:
+        """The `mlir_op`s that take a slower route than was asked for, each name once."""
+        ops = (op for entry in self.specializations for op in entry.mlir_ops if op.fallback)
+        return list({op.name: op for op in ops}.values())
+
     def reflection(self) -> dict[str, str]:
         """The entries of `iree.reflection` on `main`. The text is ASCII."""
         record = {"version": FORMAT_VERSION, **to_json(self)}
@@ -129,6 +137,17 @@ class Signature:
             f"it has format version {version!r}, and this dotfuse reads {FORMAT_VERSION}; "
             "upgrade dotfuse or compile it again"
         )
+
+
+def describe_fallbacks(ops: Sequence[MlirOpRecord]) -> str:
+    """A line for each reason, which names the first `mlir_op` that it applies to."""
+    lines = []
+    for reason in dict.fromkeys(op.fallback for op in ops):
+        first, *others = (op for op in ops if op.fallback == reason)
+        source = f" (from {first.origin[0]})" if first.origin else ""
+        more = f", like {len(others)} more," if others else ""
+        lines.append(f"{first.name}{source}{more} may be slow: {reason}")
+    return "\n".join(lines)
 
 
 def needs_of(device: Device, types: set[DType]) -> Device:

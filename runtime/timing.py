@@ -17,7 +17,6 @@ from dotfuse.runtime.arrays import DeviceArray
 from dotfuse.runtime.binding import bind_inputs
 from dotfuse.runtime.executable import Executable
 from dotfuse.runtime.plan import Launch
-from dotfuse.runtime.replay import Replay
 
 _MIN_CALLS = 3
 _BURST_SECONDS = 0.05
@@ -74,7 +73,7 @@ def throughput(executable: Executable, inputs: Mapping[str, Any], seconds: float
 def dispatches(executable: Executable, specialization: int = 0) -> list[str] | None:
     """The kernels that a call launches, in order. None if control flow decides that."""
     plan = executable._archive.plan(executable.signature.specializations[specialization].function)
-    if plan is None:
+    if plan is None or not plan.is_straight:
         return None
     return [command.kernel for command in plan.commands if isinstance(command, Launch)]
 
@@ -94,7 +93,7 @@ def kernel_times(
     queue = loaded.queue
     with queue:
         call = loaded.call_of(entry.specialization)
-    if not isinstance(call, Replay):
+    if not call.plan.is_straight:
         raise UnsupportedError("a program with control flow can only be timed as a whole")
     commands = call.plan.commands
     names = [c.kernel if isinstance(c, Launch) else type(c).__name__.lower() for c in commands]
@@ -105,7 +104,7 @@ def kernel_times(
         slots = call.slots(bind_inputs(entry, inputs, queue))
 
         def chain(index: int, length: int) -> Callable[[int], None]:
-            launch = call.record(slots, (index, length))
+            launch = call.repeated(index, length, slots)
 
             def run(times: int) -> None:
                 for _ in range(times):

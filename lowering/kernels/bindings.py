@@ -49,6 +49,9 @@ class Launch:
     symbol: str
     reads: tuple[Source, ...]
     writes: tuple[Tensor, ...]
+    grid: tuple[int, ...]
+    overwritable: frozenset[int]
+    """Positions in `reads` whose memory its only write may share."""
 
 
 class Bindings:
@@ -68,6 +71,9 @@ class Bindings:
         self._reads: dict[Hashable, tuple[Source, Buffer]] = {}
         self._writes: dict[Tensor, Buffer] = {}
         self._repacked: dict[Hashable, Instruction] = {}
+        self.overwritable: Collection[Instruction] = ()
+        """Parameters of which each element is read only to make the same element of the only
+        result, by the one thread that stores that."""
         self.results = list(map(self.writing, results))
 
     def input(self, parameter: Instruction) -> Buffer:
@@ -137,4 +143,11 @@ class Bindings:
                 subspan.attributes["layout"] = layout
                 subspan.attributes["binding"] = ir.IntegerAttr.get(ir.IndexType.get(), binding)
         self.kernel.finish(layout)
-        return Launch(self.kernel.name, tuple(source for source, _ in reads), tuple(writes))
+        spent = [self._inputs.get(parameter) for parameter in self.overwritable]
+        return Launch(
+            self.kernel.name,
+            tuple(source for source, _ in reads),
+            tuple(writes),
+            self.kernel.grid,
+            frozenset(position for position, (_, buffer) in enumerate(reads) if buffer in spent),
+        )

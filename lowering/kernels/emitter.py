@@ -50,14 +50,14 @@ class Kernel:
         """Whether it may be launched before the previous kernel ends. See `await_inputs`."""
         self.threads = 1
         self.integer = ir.IntegerType.get_signless(64 if self.on_cpu or long_indices else 32)
-        self.source = hal.ExecutableSourceOp(name, sym_visibility="private")
+        self.source = hal.ExecutableSourceOp(name)
         with ir.InsertionPoint(self.source.regions[0].blocks.append()):
             self._inner = builtin.ModuleOp()
             hal.ExecutableSourceEndOp()
         with ir.InsertionPoint(self._inner.body):
             self._function = func.FuncOp(name, ([], []))
         self.entry = self._function.add_entry_block()
-        self._grid = (1, 1, 1)
+        self.grid = (1, 1, 1)
         self._known: ChainMap[Hashable, Any] = ChainMap()
 
     def launch(
@@ -69,9 +69,9 @@ class Kernel:
         """
         rows = 1 if self.device.can(Ability.LONG_GRIDS) else -(-workgroups // MAX_GRID_AXIS)
         columns = -(-workgroups // rows)
-        self._grid, self.threads = (columns, rows, 1), threads
+        self.grid, self.threads = (columns, rows, 1), threads
         x, y = (
-            self._counter(hal.InterfaceWorkgroupIDOp(axis).result, self._grid[axis])
+            self._counter(hal.InterfaceWorkgroupIDOp(axis).result, self.grid[axis])
             for axis in (0, 1)
         )
         thread = Index() if threads == 1 else self._counter(gpu.thread_id(gpu.Dimension.x), threads)
@@ -100,7 +100,7 @@ class Kernel:
         with ir.InsertionPoint(self._inner):
             export = hal.ExecutableExportOp(self.name, layout, ordinal=ir.IntegerAttr.get(index, 0))
         with ir.InsertionPoint(export.regions[0].blocks.append(ir.Type.parse("!hal.device"))):
-            hal.ReturnOp([arith.constant(index, count) for count in self._grid])
+            hal.ReturnOp([arith.constant(index, count) for count in self.grid])
 
     def mark(self, attribute: str) -> None:
         self._function.attributes[attribute] = ir.UnitAttr.get()

@@ -7,8 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.ir.builtins import Return
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Contraction
 from dotfuse.dialects.ops.reductions import Reduce
+from dotfuse.dialects.ops.views import Reshape
 from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.lowering.kernels.cpu.maps import emit_lines
 from dotfuse.lowering.kernels.cpu.scratch import assume_within
@@ -62,6 +67,7 @@ def emit_map(elements: Elements) -> None:
         raise Unschedulable("the results differ in size")
     (count,) = counts
     if kernel.on_cpu:
+        elements.bindings.overwritable = _read_in_step(module)
         emit_lines(elements, count, native_lanes(kernel.device))
         return
     lanes = math.gcd(count, native_lanes(kernel.device))
@@ -78,4 +84,23 @@ def emit_map(elements: Elements) -> None:
     busy = total >= 16 * threads * kernel.device.compute_units
     share = kernel.unroll(2) if plain and busy and len(module) <= _SMALL_BODY else 1
     workgroup, thread = kernel.launch(-(-total // (threads * share)), threads)
+    # A surplus thread stores the last element again, which in place would change it twice.
+    if math.prod(kernel.grid) * threads * share == total:
+        elements.bindings.overwritable = _read_in_step(module)
     compute([(workgroup * share + step) * threads + thread for step in range(share)])
+
+
+def _read_in_step(module: Module) -> list[Instruction]:
+    """The parameters that reach the only result element for element, and are as large as it."""
+    result, *others = module.results
+    in_step: set[Instruction] = set()
+    for value in reversed(module):
+        if all(
+            isinstance(user.op, Return)
+            or (user in in_step and isinstance(user.op, Elementwise | Reshape))
+            for user in value.users
+        ):
+            in_step.add(value)
+    size = result.shape.bytes, result.shape.elements
+    alike = (x for x in module.bound_parameters if (x.shape.bytes, x.shape.elements) == size)
+    return [] if others else [parameter for parameter in alike if parameter in in_step]

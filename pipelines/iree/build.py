@@ -1,48 +1,44 @@
-"""From MLIR to a `.vmfb`: IREE's pipeline in a few runs, with edits between them.
+"""From lowered programs to a `.vmfb`, in a few runs of IREE with our own steps between them.
 
-Dispatches are formed while each portable `mlir_op` is a function of its own. So IREE fuses nothing
-across `mlir_op`s, equal ones are formed once, and each dispatch is named after its `mlir_op`.
-Weights are only names until the last run.
+IREE forms the dispatches of each portable function alone, and translates every kernel. The plans
+and the functions that follow them are ours. Weights are only names until the last run.
 """
 
 from __future__ import annotations
 
 import shutil
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import get_args
 
 from iree.compiler import ir
-from iree.compiler.passmanager import PassManager
 
-from dotfuse.dialects.costs import byte_count, operation_count
-from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.lowering.tensors import nested_ops, parts_of
-from dotfuse.pipelines.backends.base import Phase
+from dotfuse.lowering.weights import Weight
+from dotfuse.pipelines.backends.base import Edit
+from dotfuse.pipelines.iree import variants
+from dotfuse.pipelines.iree.edits import exports_of, top_level
 from dotfuse.pipelines.iree.faults import avoid_faults
+from dotfuse.pipelines.iree.host import add_host_functions
+from dotfuse.pipelines.iree.host.constants import embed
 from dotfuse.pipelines.iree.parameters import write_archive
 from dotfuse.pipelines.iree.process import IreeError, command_line, iree_compile, write_module
-from dotfuse.pipelines.iree.variants import add_conditions, answer_conditions
-from dotfuse.pipelines.lowered import Lowered, mlir_ops
-from dotfuse.pipelines.replay import add_replays
-from dotfuse.pipelines.settings import Settings
+from dotfuse.pipelines.iree.routines import pass_tables, take_routines
+from dotfuse.pipelines.lowered import Lowered
+from dotfuse.pipelines.planning.file import FilePlan, plan_file
+from dotfuse.pipelines.planning.graph import Translation
+from dotfuse.pipelines.settings import Progress, Settings, silently
 from dotfuse.runtime.archive import WEIGHTS_SUFFIX
-from dotfuse.runtime.signature import MlirOpRecord, Signature, needs_of
 
-EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
-"""More bytes of weights go beside the file, since IREE needs thrice their size to embed them."""
-_BYTECODE = "--emit-mlir-bytecode"
 _FLAGS = (
     "--iree-input-demote-f64-to-f32=false",
     "--iree-opt-const-eval=false",  # The passes have folded every constant already.
     "--iree-opt-const-expr-hoisting=false",
     "--iree-global-opt-enable-attention-v-transpose=false",  # It breaks a generic of three results.
+    "--iree-hal-link-executables=false",  # Apart, the kernels are compiled on all cores.
     "--iree-vm-bytecode-module-strip-source-map",
 )
-_SIMPLE_REDUCTIONS = ["--iree-codegen-llvmgpu-use-reduction-vector-distribution=false"]
+_SIMPLE_REDUCTIONS = "--iree-codegen-llvmgpu-use-reduction-vector-distribution=false"
 """For when IREE cannot spread a reduction of gathers over a subgroup."""
 
 
@@ -50,134 +46,105 @@ def flags_for(settings: Settings) -> list[str]:
     return [*_FLAGS, *settings.backend.flags]
 
 
-class Build:
-    """The steps, in order. Each takes the file that the one before left in a scratch folder."""
+@dataclass(frozen=True)
+class Snapshot:
+    """A module in a file, at the end of one of IREE's phases."""
 
-    def __init__(self, lowered: Lowered, folder: Path) -> None:
-        self.lowered, self.folder = lowered, folder
+    path: Path
+    phase: str
+
+
+class Build:
+    """Each step takes what the one before it left in a scratch folder."""
+
+    def __init__(self, lowered: Lowered, folder: Path, progress: Progress = silently) -> None:
+        self.lowered, self.folder, self._progress = lowered, folder, progress
         self.commands: dict[str, str] = {}
         """By the file that it read, each command that has run."""
         self.flags = flags_for(lowered.settings)
-        self.edits = _codegen_edits(lowered.settings)
-        """By the phase of IREE that each follows, in order."""
+        self.edits = lowered.settings.backend.edits(lowered.settings.device)
+        self.flow: Snapshot | None = None
+        self.planned: FilePlan | None = None
+        self.code: Snapshot | None = None
+        """These three are what the steps have made so far."""
+        self._tables: dict[str, list[Weight]] = {}
+        self._architectures = len(lowered.settings.devices)
 
-    def form_dispatches(self) -> Path:
-        """Runs to the end of IREE's flow phase, and inlines the portable functions."""
-        assembly = self.lowered.assembly
-        source = write_module(assembly.module, self.folder / "module.mlirbc")
-        formed = self.run(source, "flow-raw.mlirbc", "--compile-to=flow", _BYTECODE)
-        with _editing(formed, flow := self.folder / "flow.mlirbc") as module:
-            dispatched = _inline(module, set(assembly.functions.values()))
-            avoid_faults(module)
-            if edit := self.edits.get("flow"):
-                edit(module)
-            self.signature = _signature(self.lowered, dispatched)
-            _reflect(module, "main", self.signature.reflection())
-            if not self.signature.external_weights:
-                assembly.weights.reserve(module)
-        return flow
+    def write_file(self, path: Path, *code_flags: str) -> None:
+        """All of the steps. Large weights go beside the file."""
+        code = self.generate_code(*code_flags)
+        self._progress("writing the file")
+        assert self.planned is not None
+        weights = self.lowered.assembly.weights
+        answer = variants.answer_conditions if self._architectures > 1 else None
+        whole = self._edited(
+            code, [partial(embed, weights=weights, layout=self.planned.weights), answer]
+        )
+        shutil.move(self.run(whole, "model.vmfb"), path)
+        if self.planned.signature.external_weights:
+            write_archive(path.with_suffix(WEIGHTS_SUFFIX), weights)
 
-    def generate_code(self, source: Path, *flags: str) -> Path:
-        """Runs to the end of the hal phase, a second time if a simpler schedule may help."""
+    def generate_code(self, *flags: str) -> Snapshot:
+        """All but the last step: to the end of the phase `hal`, where each kernel is a binary."""
+        self.code = self._run_to("hal", self.plan(), *flags)
+        return self.code
+
+    def plan(self) -> Snapshot:
+        """Translates the kernels, a second time if a simpler schedule may help, and plans."""
+        formed = self.form_dispatches()
+        self._progress("generating code")
         try:
-            return self._generate_code(source, flags)
+            return self._translate(formed)
         except IreeError as error:
             if "failed to distribute" not in error.log:
                 raise
-        self.flags += _SIMPLE_REDUCTIONS
-        return self._generate_code(source, flags)
+        self.flags.append(_SIMPLE_REDUCTIONS)
+        return self._translate(formed)
 
-    def _generate_code(self, source: Path, flags: Sequence[str]) -> Path:
-        start = "--compile-from=flow"
-        for phase, edit in self.edits.items():
-            if phase == "flow":
-                continue
-            raw = self.run(source, f"{phase}-raw.mlirbc", start, f"--compile-to={phase}", _BYTECODE)
-            with _editing(raw, source := self.folder / f"{phase}.mlirbc") as module:
+    def form_dispatches(self) -> Snapshot:
+        """Scheduled kernels need none of IREE's phases before `hal`, and skip them if they can."""
+        module = self.lowered.assembly.module
+        source = write_module(module, self.folder / "module.mlirbc")
+        if not top_level(module, "func.func"):
+            self.flow = Snapshot(source, "flow")
+            return Snapshot(source, "stream")
+        self._progress("forming dispatches")
+
+        def take_tables(module: ir.Module) -> None:
+            self._tables = pass_tables(module, self.lowered.assembly.weights)
+
+        edits = [take_tables, avoid_faults, self.edits.get("flow")]
+        self.flow = self._edited(self._run_to("flow", Snapshot(source, "start")), edits)
+        return self.flow
+
+    def run(self, source: Snapshot, output: str, *flags: str) -> Path:
+        flags = (*self.flags, f"--compile-from={source.phase}", *flags)
+        self.commands[source.path.name] = command_line(source.path.name, flags, output)
+        return iree_compile(source.path, output, flags, self.lowered.settings.time_limit)
+
+    def _translate(self, source: Snapshot) -> Snapshot:
+        conditions = variants.add_conditions if self._architectures > 1 else None
+        if any(edits := [self.edits.get("executable-sources"), conditions]):
+            source = self._edited(self._run_to("executable-sources", source), edits)
+        edits = [self.edits.get("executable-targets"), self._add_plans]
+        return self._edited(self._run_to("executable-targets", source), edits)
+
+    def _add_plans(self, module: ir.Module) -> None:
+        exports = [exports_of(module, number) for number in range(self._architectures)]
+        translations = [
+            Translation({name: x.file for name, x in kernels.items()}, routines, self._tables)
+            for kernels, routines in zip(exports, take_routines(module, exports), strict=True)
+        ]
+        self.planned = plan_file(self.lowered, translations)
+        add_host_functions(module, self.planned.signature, self.planned.plans, exports)
+
+    def _run_to(self, phase: str, source: Snapshot, *flags: str) -> Snapshot:
+        flags = (f"--compile-to={phase}", "--emit-mlir-bytecode", *flags)
+        return Snapshot(self.run(source, f"{phase}-raw.mlirbc", *flags), phase)
+
+    def _edited(self, raw: Snapshot, edits: Sequence[Edit | None]) -> Snapshot:
+        with ir.Context(), ir.Location.unknown():
+            module = ir.Module.parse(raw.path.read_bytes())
+            for edit in filter(None, edits):
                 edit(module)
-            start = f"--compile-from={phase}"
-        return self.run(source, "hal-raw.mlirbc", start, "--compile-to=hal", _BYTECODE, *flags)
-
-    def write_file(self, raw: Path, path: Path) -> None:
-        """Adds the replay functions and the weights. Large weights go beside the file."""
-        weights = self.lowered.assembly.weights
-        add_replays(raw, hal := self.folder / "hal.mlirbc")
-        with _editing(hal, hal) as module:
-            weights.fill(module)
-            if len(self.lowered.settings.devices) > 1:
-                answer_conditions(module)
-        del module  # It holds a copy of the weights.
-        shutil.move(self.run(hal, "model.vmfb", "--compile-from=hal"), path)
-        if self.signature.external_weights:
-            write_archive(path.with_suffix(WEIGHTS_SUFFIX), weights)
-
-    def run(self, source: Path, output: str, *flags: str) -> Path:
-        flags = (*self.flags, *flags)
-        self.commands[source.name] = command_line(source.name, flags, output)
-        return iree_compile(source, output, flags, self.lowered.settings.time_limit)
-
-
-def _codegen_edits(settings: Settings) -> dict[str, Callable[[ir.Module], None]]:
-    edits = settings.backend.edits(settings.device)
-    if len(settings.devices) > 1:
-        first = edits.get("executable-sources", lambda module: None)
-
-        def prepare_variants(module: ir.Module) -> None:
-            first(module)
-            add_conditions(module)
-
-        edits["executable-sources"] = prepare_variants
-    return {phase: edits[phase] for phase in get_args(Phase) if phase in edits}
-
-
-@contextmanager
-def _editing(source: Path, target: Path) -> Iterator[ir.Module]:
-    with ir.Context(), ir.Location.unknown():
-        yield (module := ir.Module.parse(source.read_bytes()))
-        write_module(module, target)
-
-
-def _signature(lowered: Lowered, dispatched: Mapping[str, list[str]]) -> Signature:
-    modules = (module for program in lowered.programs for module in program.modules)
-    types = {part.dtype for module in modules for x in module for part in parts_of(x.shape)}
-    needs = tuple(needs_of(device, types) for device in lowered.settings.devices)
-
-    def record(op: Instruction) -> MlirOpRecord:
-        function = lowered.assembly.functions.get(op, "")
-        names = lowered.assembly.kernels.get(op) or dispatched.get(function, ())
-        root, costs = op.op.attributes()["op"].name, (operation_count(op), byte_count(op))
-        return MlirOpRecord(op.modules[0].name, root, op.origin, tuple(names), *costs)
-
-    entries = tuple(
-        replace(entry, mlir_ops=tuple(map(record, mlir_ops(program))))
-        for entry, program in zip(lowered.entries, lowered.programs, strict=True)
-    )
-    return Signature(entries, needs, lowered.assembly.weights.size > EMBEDDED_WEIGHTS_LIMIT)
-
-
-def _functions(module: ir.Module) -> dict[str, ir.OpView]:
-    found = (op for op in module.body.operations if op.operation.name == "util.func")
-    return {op.attributes["sym_name"].value: op for op in found}
-
-
-def _inline(module: ir.Module, portable: Collection[str]) -> dict[str, list[str]]:
-    """Removes all that kept dispatches apart. Gives those of each portable function."""
-    dispatched: dict[str, list[str]] = defaultdict(list)
-    for name, function in _functions(module).items():
-        if name in portable:
-            del function.attributes["inlining_policy"]
-        for op in nested_ops(function):
-            if op.name == "flow.dispatch":
-                dispatched[name].append(op.attributes["entry_points"][0].value[-1])
-            elif op.name == "util.optimization_barrier":
-                op.result.replace_all_uses_with(op.operands[0])
-                op.erase()
-    PassManager.parse("builtin.module(inline{default-pipeline=},symbol-dce)").run(module.operation)
-    return dispatched
-
-
-def _reflect(module: ir.Module, function: str, entries: Mapping[str, str]) -> None:
-    attributes = _functions(module)[function].attributes
-    merged = {entry.name: entry.attr for entry in attributes["iree.reflection"]}
-    merged |= {key: ir.StringAttr.get(text) for key, text in entries.items()}
-    attributes["iree.reflection"] = ir.DictAttr.get(merged)
+            return Snapshot(write_module(module, self.folder / f"{raw.phase}.mlirbc"), raw.phase)

@@ -15,11 +15,13 @@ from dotfuse.dialects.ir.module import Remark
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.dialects.program import Program, format_program
 from dotfuse.lowering.assembly import symbol_for
-from dotfuse.pipelines.iree.build import Build
+from dotfuse.pipelines.iree.build import Build, Snapshot
 from dotfuse.pipelines.iree.process import IreeError
 from dotfuse.pipelines.lowered import Lowered, as_text
+from dotfuse.pipelines.planning.file import FilePlan
+from dotfuse.pipelines.planning.text import format_plan
 
-IREE_STAGES = ("flow", "stream", "hal", "asm")
+IREE_STAGES = ("flow", "stream", "plan", "hal", "asm")
 ASSEMBLY_FLAGS = (
     "--iree-hal-dump-executable-intermediates-to=asm",
     "--iree-hal-dump-executable-binaries-to=asm",
@@ -31,12 +33,19 @@ def iree_stage(lowered: Lowered, stage: str) -> str:
     """One of IREE_STAGES."""
     with scratch_folder() as folder:
         build = Build(lowered, folder)
-        flow = build.form_dispatches()
-        if stage == "flow":
-            return _read_bytecode(flow)
-        if stage != "asm":
-            return _phase(build, flow, stage)
-        build.generate_code(flow, *ASSEMBLY_FLAGS)
+        if stage in ("flow", "stream"):
+            build.form_dispatches()
+            assert build.flow is not None
+            return (
+                _read_bytecode(build.flow.path) if stage == "flow" else _stream(build, build.flow)
+            )
+        if stage == "plan":
+            build.plan()
+            assert build.planned is not None
+            return _plans(build.planned)
+        code = build.generate_code(*ASSEMBLY_FLAGS)
+        if stage == "hal":
+            return _read_bytecode(code.path)
         files = sorted(folder.glob(f"asm/*{lowered.settings.backend.assembly_suffixes[0]}"))
         return "\n".join(f"// {file.name}\n{file.read_text()}" for file in files)
 
@@ -89,12 +98,14 @@ class Dump:
     def iree(self, build: Build) -> None:
         """Keeps IREE's phases, as far as it came, and each of its inputs with its command."""
         commands = dict(build.commands)
-        if (flow := build.folder / "flow.mlirbc").exists():
-            self._write(self._next("flow.mlir"), _read_bytecode(flow))
+        if build.flow:
+            self._write(self._next("flow.mlir"), _read_bytecode(build.flow.path))
             with suppress(IreeError):
-                self._write(self._next("stream.mlir"), _phase(build, flow, "stream"))
-        if (hal := build.folder / "hal-raw.mlirbc").exists():
-            self._write(self._next("hal.mlir"), _read_bytecode(hal))
+                self._write(self._next("stream.mlir"), _stream(build, build.flow))
+        if build.planned:
+            self._write(self._next("plan.txt"), _plans(build.planned))
+        if build.code:
+            self._write(self._next("hal.mlir"), _read_bytecode(build.code.path))
         folder = self._next("asm")
         for suffix in build.lowered.settings.backend.assembly_suffixes:
             for found in sorted(build.folder.glob(f"asm/*{suffix}")):
@@ -126,13 +137,15 @@ def _describe(remark: Remark) -> str:
     return f"{'made' if remark.applied else 'refused'} {remark.pass_name}: {remark.message}{source}"
 
 
-def _phase(build: Build, flow: Path, phase: str) -> str:
-    flags = (
-        "--compile-from=flow",
-        f"--compile-to={phase}",
-        "--mlir-elide-elementsattrs-if-larger=64",
-    )
-    return build.run(flow, f"{phase}.mlir", *flags).read_text()
+def _stream(build: Build, flow: Snapshot) -> str:
+    flags = "--compile-to=stream", "--mlir-elide-elementsattrs-if-larger=64"
+    return build.run(flow, "stream.mlir", *flags).read_text()
+
+
+def _plans(planned: FilePlan) -> str:
+    """Those of the first architecture."""
+    entries = planned.signature.specializations
+    return "\n".join(format_plan(planned.plans[entry.function][0], entry) for entry in entries)
 
 
 def _read_bytecode(path: Path) -> str:

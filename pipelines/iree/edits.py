@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from iree.compiler import ir
 
@@ -28,6 +30,31 @@ def variants_of(module: ir.Module) -> Iterator[ir.Operation]:
     """The code of each executable for each architecture, from the phase `executable-sources` on."""
     for executable in top_level(module, "hal.executable"):
         yield from (op for op in children(executable) if op.name == "hal.executable.variant")
+
+
+@dataclass(frozen=True)
+class Export:
+    """One kernel, for one architecture."""
+
+    executable: str
+    variant: str
+    op: ir.Operation
+
+    @property
+    def file(self) -> str:
+        """The member of the `.vmfb` in which IREE will store it."""
+        return re.sub(r"\W", "_", f"{self.executable}_{self.variant}", flags=re.ASCII) + ".fb"
+
+
+def exports_of(module: ir.Module, architecture: int) -> dict[str, Export]:
+    """Each kernel by its name. The architecture is a position in the module's target."""
+    exports = {}
+    for executable in top_level(module, "hal.executable"):
+        variant = children(executable)[architecture]
+        for op in children(variant):
+            if op.name == "hal.executable.export":
+                exports[symbol_of(op)] = Export(symbol_of(executable), symbol_of(variant), op)
+    return exports
 
 
 def set_target(module: ir.Module, devices: Sequence[Device]) -> None:

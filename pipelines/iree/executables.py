@@ -19,14 +19,9 @@ def build_file(
 ) -> None:
     """Writes the `.vmfb`, and large weights beside it, in a folder that only the caller reads."""
     with scratch_folder() as folder:
-        build = Build(lowered, folder)
+        build = Build(lowered, folder, progress)
         try:
-            progress("forming dispatches")
-            flow = build.form_dispatches()
-            progress("generating code")
-            hal = build.generate_code(flow, *(ASSEMBLY_FLAGS if dump else ()))
-            progress("writing the file")
-            build.write_file(hal, path)
+            build.write_file(path, *(ASSEMBLY_FLAGS if dump else ()))
         except IreeError as error:
             progress("looking for the cause of a failure")
             raise explain(lowered, error) from error

@@ -10,7 +10,7 @@ from dotfuse.dialects.files import scratch_folder, write_atomically
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.dialects.program import format_program
-from dotfuse.lowering.assembly import symbol_for
+from dotfuse.lowering.assembly import Scheduled, symbol_for
 from dotfuse.pipelines.iree.build import Build, flags_for
 from dotfuse.pipelines.iree.process import IreeError, command_line
 from dotfuse.pipelines.lowered import Lowered, mlir_ops
@@ -26,8 +26,7 @@ def explain(lowered: Lowered, error: IreeError) -> CompilerError:
         alone = lowered.alone(op)
         try:
             with scratch_folder() as folder:
-                build = Build(alone, folder)
-                build.generate_code(build.form_dispatches())
+                Build(alone, folder).generate_code()
         except IreeError as own:
             culprit, lowered, error = op, alone, own
             break
@@ -43,10 +42,11 @@ def explain(lowered: Lowered, error: IreeError) -> CompilerError:
 
 
 def _is_mentioned(lowered: Lowered, op: Instruction, log: str) -> bool:
+    code = lowered.assembly.code.get(op)
     names = [
         *op.origin,
         f"{symbol_for(op.modules[0].name)}_",
-        *lowered.assembly.kernels.get(op, ()),
+        *(code.kernels if isinstance(code, Scheduled) else ()),
     ]
     return any(name in log for name in names)
 

@@ -13,6 +13,7 @@ from dotfuse.lowering.tensors import nested_ops
 
 QUESTION = "dotfuse.architecture"
 """An optional import that gives a position in the signature's devices. Without it that is 0."""
+_ANY = "position"
 _DEFAULT = "first_architecture"
 
 
@@ -26,16 +27,25 @@ def add_conditions(module: ir.Module) -> None:
                     _emit_condition(position)
 
 
+def asking_for_architecture(result: str) -> str:
+    """As text, an op that gives the architecture's position once `answer_conditions` has run."""
+    return (
+        f'%asked, {result} = hal.device.query<%device : !hal.device> key("{QUESTION}" :: "{_ANY}") '
+        ": i1, i32"
+    )
+
+
 def answer_conditions(module: ir.Module) -> None:
     """Edits it at the end of the phase `hal`, where the conditions can reach an import."""
     number = ir.IntegerType.get_signless(32)
     for op in nested_ops(module):
         if op.name == "hal.device.query" and op.attributes["category"].value == QUESTION:
             with ir.InsertionPoint(op):
-                position = arith.constant(number, int(op.attributes["key"].value))
-                answer = util.call([number], QUESTION, [])
-                chosen = arith.cmpi(arith.CmpIPredicate.eq, answer, position)
-            op.results[1].replace_all_uses_with(chosen)
+                answer, key = util.call([number], QUESTION, []), op.attributes["key"].value
+                if key != _ANY:
+                    position = arith.constant(number, int(key))
+                    answer = arith.cmpi(arith.CmpIPredicate.eq, answer, position)
+            op.results[1].replace_all_uses_with(answer)
             op.erase()
     with ir.InsertionPoint.at_block_begin(module.body):
         _declare_question()

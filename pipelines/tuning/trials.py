@@ -77,7 +77,8 @@ def run_trial(
     executable = build_executable(lowered)
     executable.wait()  # Loads the kernels, which takes the driver long and the device no time.
     on_device = {name: executable.to_device(data) for name, data in inputs.items()}
-    kernels = [lowered.assembly.kernels[copy][0] for copy in copies]
+    names = {op.name: op.dispatches for op in executable.signature.specializations[0].mlir_ops}
+    kernels = [names[name][0] for name in tuning]
     with turn:
         wrong = np.reshape([flags.any() for flags in executable.run(on_device)], (len(tilings), -1))
         timed = kernel_times(

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dotfuse.dialects.device import Device
+from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.cpu import probe
 from dotfuse.runtime.cpu.queue import HostQueue
 from dotfuse.runtime.driver import Driver
 from dotfuse.runtime.found import Found
+from dotfuse.runtime.hal.context import Context
 from dotfuse.runtime.queues import Queue
+from dotfuse.runtime.runner import Runner
 
 
 class Cpu(Driver):
@@ -23,6 +26,10 @@ class Cpu(Driver):
 
     def open(self, found: Found, threads: int) -> Queue:
         return HostQueue(found, threads)
+
+    def load(self, archive: Archive, queue: Queue) -> Runner:
+        assert isinstance(queue, HostQueue)
+        return Context(archive, queue)
 
 
 DRIVER = Cpu()

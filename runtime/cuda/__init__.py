@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dotfuse.dialects.device import Device
+from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.cuda import probe
 from dotfuse.runtime.cuda.queue import CudaQueue
+from dotfuse.runtime.cuda.runner import CudaRunner
 from dotfuse.runtime.driver import Driver, workgroup_shortcomings
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.queues import Queue
+from dotfuse.runtime.runner import Runner
 
 _FIRST_WITH_OWN_FEATURES = 90
 
@@ -25,6 +28,10 @@ class Cuda(Driver):
 
     def open(self, found: Found, threads: int) -> Queue:
         return CudaQueue(found)
+
+    def load(self, archive: Archive, queue: Queue) -> Runner:
+        assert isinstance(queue, CudaQueue)
+        return CudaRunner(archive, queue)
 
 
 DRIVER = Cuda()

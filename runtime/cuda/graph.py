@@ -15,7 +15,7 @@ from typing import Any
 from dotfuse.runtime.cuda.kernels import CudaKernels
 from dotfuse.runtime.cuda.queue import STREAM, address
 from dotfuse.runtime.memory import Region
-from dotfuse.runtime.plan import Command, Copy, Fill, Launch, Place, Stage
+from dotfuse.runtime.plan import Command, Copy, Fill, Launch, Stage
 
 _DEVICE_MEMORY = 2
 _PROGRAMMATIC_EDGE = (c_uint8 * 8)(1, 0, 1)
@@ -65,12 +65,12 @@ class _Node:
     def __init__(self, command: Command, kernels: CudaKernels) -> None:
         self.handle = c_void_p()
         self.starts_early = False
-        self.places: Sequence[Place]
+        self.places = command.places
         self._parameters: ctypes.Structure
         self._context = () if isinstance(command, Launch) else (kernels.queue.context,)
         match command:
             case Launch():
-                self.kind, self.places = "Kernel", command.buffers
+                self.kind = "Kernel"
                 function, export = kernels.find(command)
                 self.starts_early = export.waits_for_itself
                 count = len(command.buffers) + len(command.constants)
@@ -84,13 +84,13 @@ class _Node:
                     export.shared_memory,
                     ctypes.addressof(self._arguments),
                 )
-            case Fill(target, size, pattern, pattern_size):
-                self.kind, self.places = "Memset", (target,)
+            case Fill(_, size, pattern, pattern_size):
+                self.kind = "Memset"
                 width = size // pattern_size
                 self._parameters = _FillParameters(0, 0, pattern, pattern_size, width, 1)
                 self._cells = [c_uint64.from_buffer(self._parameters)]
-            case Copy(source, target, size):
-                self.kind, self.places = "Memcpy", (source, target)
+            case Copy(_, _, size):
+                self.kind = "Memcpy"
                 end = _CopyEnd(memory=_DEVICE_MEMORY)
                 self._parameters = copy = _CopyParameters(end, end, (size, 1, 1))
                 offset = _CopyEnd.device.offset

@@ -12,7 +12,6 @@ from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.cuda import dlpack
 from dotfuse.runtime.cuda.api import library
 from dotfuse.runtime.found import Found
-from dotfuse.runtime.hal.queue import device_at
 from dotfuse.runtime.memory import ALIGNMENT, Block, Lease, Region, bytes_at
 from dotfuse.runtime.queues import StagedQueue
 
@@ -20,6 +19,7 @@ DEFAULT_STREAM = 1
 """The legacy default stream, to the driver and to DLPack alike."""
 STREAM = c_void_p(DEFAULT_STREAM)
 _WITHOUT_TIMING = 2
+_ONE_BYTE = c_size_t(1)
 
 
 class _Borrowed(Lease):
@@ -40,6 +40,8 @@ class CudaQueue(StagedQueue):
         self.context = self.cuda.handle("cuDevicePrimaryCtxRetain", device)
         with self:
             self._staged = self.cuda.handle("cuEventCreate", _WITHOUT_TIMING)
+            self._flag = self.cuda.handle("cuMemHostAlloc", _ONE_BYTE, 0)
+        self._flag_byte = bytes_at(self._flag, 1)
 
     def copy(self, sources: Sequence[Region], targets: Sequence[Region]) -> None:
         for source, target in zip(sources, targets, strict=True):
@@ -51,8 +53,9 @@ class CudaQueue(StagedQueue):
     def finish(self) -> None:
         self.cuda.cuStreamSynchronize(STREAM)
 
-    def open_in_iree(self) -> Any:
-        return device_at(f"cuda://{self.found.ordinal}")
+    def holds(self, flag: Region) -> bool:
+        self.cuda.cuMemcpyDtoH_v2(self._flag, _pointer(flag), _ONE_BYTE)
+        return bool(self._flag_byte[0])
 
     def borrow(self, tensor: Any) -> tuple[Region, Shape] | None:
         """Work on the tensor's current stream comes before ours."""

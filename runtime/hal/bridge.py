@@ -12,8 +12,9 @@ from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.hal.context import Context
 from dotfuse.runtime.hal.queue import HalQueue
 from dotfuse.runtime.memory import Region
+from dotfuse.runtime.plan import Invoke
 from dotfuse.runtime.queues import Queue
-from dotfuse.runtime.signature import Specialization
+from dotfuse.runtime.runner import located
 
 
 class Bridge:
@@ -29,17 +30,20 @@ class Bridge:
         queue.free_with(self, partial(_close, self._contexts, self._theirs), at_exit=True)
         self._contexts.append(Context(archive, self._theirs))
 
-    def call(self, specialization: Specialization, inputs: Sequence[Region]) -> list[Region]:
-        results = self._contexts[0].call(specialization, _move(inputs, self._queue, self._theirs))
-        return _move(results, self._theirs, self._queue)
+    def invoke(self, call: Invoke, slots: Sequence[Region]) -> None:
+        ours, shapes = located(call.inputs, slots)
+        theirs = [self._theirs.pool.take(region.size) for region in ours]
+        _move(self._queue, ours, self._theirs, theirs)
+        results = self._contexts[0].call(call.function, theirs, shapes)
+        _move(self._theirs, results, self._queue, located(call.outputs, slots)[0])
 
 
-def _move(regions: Sequence[Region], source: Queue, target: Queue) -> list[Region]:
-    arrays = [np.empty(region.size, np.uint8) for region in regions]
-    source.download(regions, arrays)
-    moved = [target.pool.take(region.size) for region in regions]
-    target.upload(arrays, moved)
-    return moved
+def _move(
+    source: Queue, sources: Sequence[Region], target: Queue, targets: Sequence[Region]
+) -> None:
+    arrays = [np.empty(region.size, np.uint8) for region in sources]
+    source.download(sources, arrays)
+    target.upload(arrays, targets)
 
 
 def _close(contexts: list[Context], queue: HalQueue) -> None:

@@ -12,15 +12,15 @@ from dotfuse.dialects.device import Device
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.archive import Archive
-from dotfuse.runtime.devices import shortcomings
+from dotfuse.runtime.devices import architecture_for
 from dotfuse.runtime.failures import FAILURES
 from dotfuse.runtime.hal.queue import HalQueue, vm_instance
 from dotfuse.runtime.memory import Block, Launcher, Lease, Region
-from dotfuse.runtime.plan import RECORDED_SUFFIX, REPEAT_SUFFIX, REPLAY_SUFFIX
-from dotfuse.runtime.signature import Specialization
+from dotfuse.runtime.plan import RECORD_SUFFIX, REPLAY_SUFFIX, Invoke, Plan
+from dotfuse.runtime.runner import Excerpt, Runner, located
 
 
-class Context:
+class Context(Runner):
     def __init__(self, archive: Archive, queue: HalQueue) -> None:
         self.queue, self._module = queue, archive.module
         instance = vm_instance()
@@ -38,28 +38,42 @@ class Context:
                 raise archive.weights.mismatch() from error
             raise
 
-    def record(
-        self, name: str, slots: Sequence[Region], repeat: tuple[int, int] | None
-    ) -> Launcher:
-        """What queues a function's commands, or one of them many times. Any slots will do."""
-        recorded = self._invoke(name + (REPEAT_SUFFIX if repeat else RECORDED_SUFFIX), repeat or ())
+    def prepare(self, plan: Plan) -> bool:
+        return True
+
+    def record(self, excerpt: Excerpt, slots: Sequence[Region]) -> Launcher:
+        """The commands can run on any slots."""
+        name, plan, first, stages, times = excerpt
+        count = sum(len(stage.commands) for stage in stages)
+        if self._module.lookup_function(name + RECORD_SUFFIX):
+            recorded = self._invoke(name + RECORD_SUFFIX, [first, first + count, times])
+        elif (count, times) == (len(plan.commands), 1):  # These two come with a plan of version 1.
+            recorded = self._invoke(f"{name}.recorded", [])
+        else:
+            recorded = self._invoke(f"{name}.repeat", [first, times])
         commands = recorded.get_as_object(0, ireert.HalCommandBuffer)
         replay = self._module.lookup_function(name + REPLAY_SUFFIX)
         return partial(self.queue.replay, self._context, replay, commands)
 
-    def call(self, specialization: Specialization, inputs: Sequence[Region]) -> list[Region]:
-        """As iree-run-module would: the function allocates what it needs, and returns when done."""
+    def invoke(self, call: Invoke, slots: Sequence[Region]) -> None:
+        inputs, shapes = located(call.inputs, slots)
+        results = self.call(call.function, inputs, shapes)
+        self.queue.copy(results, located(call.outputs, slots)[0])
+        self.queue.finish()  # IREE frees the results as soon as they are dropped.
+
+    def call(
+        self, function: str, inputs: Sequence[Region], shapes: Sequence[Shape]
+    ) -> list[Region]:
+        """As iree-run-module would. A result may share memory with an input or a weight."""
         inputs = [self.queue.copies_of([part])[0] if part.offset else part for part in inputs]
         self.queue.finish()
         views = [
-            ireert.HalBufferView(region.buffer, tensor.shape.lens, _element_type(tensor.shape))
-            for region, tensor in zip(inputs, specialization.inputs, strict=True)
+            ireert.HalBufferView(region.buffer, shape.lens, _element_type(shape))
+            for region, shape in zip(inputs, shapes, strict=True)
         ]
-        results = self._invoke(specialization.function, views)
+        results = self._invoke(function, views)
         views = [results.get_as_object(i, ireert.HalBufferView) for i in range(len(results))]
-        # They are copied, since they may share memory with an input or a weight.
-        regions = [Region(Lease(Block(view.get_buffer())), 0, view.byte_length) for view in views]
-        return self.queue.copies_of(regions)
+        return [Region(Lease(Block(view.get_buffer())), 0, view.byte_length) for view in views]
 
     def _invoke(self, name: str, values: Sequence[Any]) -> Any:
         arguments, results = ireert.VmVariantList(len(values)), ireert.VmVariantList(1)
@@ -74,7 +88,7 @@ def _architecture_module(needs: Sequence[Device], device: Device) -> Any:
 
     IREE itself would take the first in a format that it knows.
     """
-    position = next(i for i, need in enumerate(needs) if not shortcomings(device, need))
+    position = architecture_for(needs, device)
     interface = ireert.PyModuleInterface("dotfuse", lambda interface: None)
     interface.export("architecture", "0v_i", lambda state: position)
     return interface.create()

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dotfuse.dialects.device import Device
+from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.driver import Driver
 from dotfuse.runtime.found import Found
+from dotfuse.runtime.hal.context import Context
 from dotfuse.runtime.hal.queue import HalQueue, device_at
 from dotfuse.runtime.queues import Queue
 from dotfuse.runtime.rocm import probe
+from dotfuse.runtime.runner import Runner
 
 
 class Rocm(Driver):
@@ -19,6 +22,10 @@ class Rocm(Driver):
 
     def open(self, found: Found, threads: int) -> Queue:
         return HalQueue(found, device_at(f"hip://{found.ordinal}"))
+
+    def load(self, archive: Archive, queue: Queue) -> Runner:
+        assert isinstance(queue, HalQueue)
+        return Context(archive, queue)
 
 
 DRIVER = Rocm()

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dotfuse.dialects.device import Device
+from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.driver import Driver, workgroup_shortcomings
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.queues import Queue
+from dotfuse.runtime.runner import Runner
 from dotfuse.runtime.vulkan import probe
 from dotfuse.runtime.vulkan.queue import VulkanQueue
+from dotfuse.runtime.vulkan.runner import VulkanRunner
 
 
 class Vulkan(Driver):
@@ -28,6 +31,10 @@ class Vulkan(Driver):
 
     def open(self, found: Found, threads: int) -> Queue:
         return VulkanQueue(found)
+
+    def load(self, archive: Archive, queue: Queue) -> Runner:
+        assert isinstance(queue, VulkanQueue)
+        return VulkanRunner(archive, queue)
 
 
 DRIVER = Vulkan()

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
-from iree.runtime._binding import create_hal_driver
-
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.memory import Block, Region
 from dotfuse.runtime.queues import MAX_IN_FLIGHT, StagedQueue
@@ -62,9 +60,6 @@ class VulkanQueue(StagedQueue):
             if target.lease.block.host is not None:
                 after |= HOST
         record_barrier(commands, TRANSFER, after)
-
-    def open_in_iree(self) -> Any:
-        return create_hal_driver("vulkan").create_device(self.found.ordinal + 1)
 
     def _batch(self) -> _Batch:
         """The batch that is being gathered, which has the number `_last`."""

@@ -7,5 +7,5 @@ def assert_scheduled(cases, target, **options):
     """Compares with the reference. ROCm has no scheduled kernels, so there it does only that."""
     tolerance = options.pop("tolerance", None)
     if target != "rocm":
-        assert lower(cases.program, target, **options).assembly.refusals == {}
+        assert lower(cases.program, target, **options).fallbacks == {}
     cases.check(target, tolerance=tolerance, **options)

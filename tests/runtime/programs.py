@@ -1,5 +1,7 @@
 """The programs that the runtime's tests call. Each is compiled once for a target."""
 
+import subprocess
+import sys
 from functools import cache
 
 import numpy as np
@@ -57,3 +59,19 @@ def assert_layers_right(outputs, inputs):
     expected = layers(len(inputs["x"])).eval(inputs)
     for got, want in zip(outputs, expected, strict=True):
         np.testing.assert_allclose(np.asarray(got), want, rtol=1e-5, atol=1e-6, strict=True)
+
+
+def run_in_stock_iree(executable, inputs, folder):
+    """The outputs of `main` under iree-run-module."""
+    executable.save(folder / "model.vmfb")
+    outputs = [folder / f"out{i}.npy" for i in range(len(executable.get_output_names()))]
+    for name, array in inputs.items():
+        np.save(folder / name, array)
+    target = executable.signature.target
+    device = {"cpu": "local-sync", "rocm": "hip"}.get(target, target)
+    tool = [sys.executable, "-m", "iree._runtime.scripts.iree_run_module"]
+    flags = ["--module=model.vmfb", "--function=main", f"--device={device}"]
+    flags += [f"--input=@{name}.npy" for name in inputs] + [f"--output=@{p}" for p in outputs]
+    flags += ["--parameters=weights=model.irpa"] * executable.signature.external_weights
+    subprocess.run([*tool, *flags], cwd=folder, check=True, timeout=120)
+    return [np.load(path) for path in outputs]

@@ -16,6 +16,7 @@ from dotfuse.dialects.seeded import generate_argument
 from dotfuse.runtime import devices, timing
 from dotfuse.runtime.arrays import DeviceArray, download, upload
 from dotfuse.runtime.calls import Loaded
+from dotfuse.runtime.hal.context import Context
 from dotfuse.runtime.hal.queue import HalQueue
 from tests.runtime.programs import BRANCH, assert_layers_right, compiled_layers, layer_inputs
 from tests.support import require
@@ -186,7 +187,7 @@ def test_every_type_survives_the_round_trip(target):
         assert (back.dtype, back.shape, back.tobytes()) == (array.dtype, lens, array.tobytes())
 
 
-def test_control_flow_runs_without_a_plan(target):
+def test_control_flow_takes_and_gives_arrays_on_the_device(target):
     executable = df.compile(parse_text(BRANCH), target)
     assert timing.dispatches(executable) is None
     x = np.arange(5, dtype=np.float32)
@@ -199,11 +200,13 @@ def test_iree_replays_a_plan_on_a_gpu():
     """This is the path that ROCm takes."""
     require("vulkan")
     executable = compiled_layers("vulkan")
-    queue = HalQueue(devices.locate(executable.device), executable._open().queue.open_in_iree())
+    queue = HalQueue(devices.locate(executable.device), executable._open()._runner.open_in_iree())
     inputs, specialization = layer_inputs(), executable.signature.specializations[0]
     outputs = [np.empty(shape.lens, np.float32) for shape in executable.get_output_shapes()]
     with queue:
-        call = Loaded(executable._archive, queue).call_of(specialization)
+        call = Loaded(executable._archive, queue, Context(executable._archive, queue)).call_of(
+            specialization
+        )
         regions = call(upload(queue, list(inputs.values())))
         download(queue, regions, outputs)
     del call, regions

@@ -15,15 +15,17 @@ import pytest
 import dotfuse as df
 from dotfuse import InputError
 from dotfuse.pipelines.backends import ARCHITECTURES
-from dotfuse.pipelines.iree import build
 from dotfuse.pipelines.settings import Settings
 from dotfuse.pipelines.targets import DeviceTarget
 from dotfuse.runtime import archive, devices, timing
-from dotfuse.runtime.executable import Executable, load
-from tests.runtime.programs import assert_layers_right, compiled_layers, layer_inputs, layers
-
-STORED = Path(__file__).with_name("layers-v1.vmfb")
-"""`layers()` for any x86-64 CPU, in version 1 of the format."""
+from dotfuse.runtime.executable import load
+from tests.runtime.programs import (
+    assert_layers_right,
+    compiled_layers,
+    layer_inputs,
+    layers,
+    run_in_stock_iree,
+)
 
 
 @pytest.fixture
@@ -55,15 +57,6 @@ def test_saving_over_its_own_file(saved):
     assert_layers_right(executable.run(layer_inputs()), layer_inputs())
 
 
-def test_version_1_is_read():
-    executable = Executable(STORED)
-    assert executable.get_parameter_shapes() == layers().get_parameter_shapes()
-    assert executable.get_output_names() == ["y", "picked", "x", "k"]
-    assert len(timing.dispatches(executable)) == 3
-    if platform.machine() == "x86_64":
-        assert_layers_right(executable.run(layer_inputs()), layer_inputs())
-
-
 def assert_apart_right(executable):
     """The stored `apart` models give the greater of each input and a seeded weight."""
     shapes = executable.get_parameter_shapes()
@@ -76,8 +69,8 @@ def assert_apart_right(executable):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored files are x86-64's")
 @pytest.mark.parametrize("version", [1, 2])
 def test_stored_weights_are_read_and_a_flipped_bit_is_refused_or_harmless(version, tmp_path):
-    path = Path(shutil.copy(STORED.with_name("apart-v1.vmfb"), tmp_path))
-    data = STORED.with_name(f"apart-v{version}.irpa").read_bytes()
+    path = Path(shutil.copy(Path(__file__).with_name("apart-v1.vmfb"), tmp_path))
+    data = Path(__file__).with_name(f"apart-v{version}.irpa").read_bytes()
     path.with_suffix(".irpa").write_bytes(data)
     assert_apart_right(load(path))
     refused = 0
@@ -94,16 +87,8 @@ def test_stored_weights_are_read_and_a_flipped_bit_is_refused_or_harmless(versio
 
 
 def test_stock_iree_runs_main(target, tmp_path):
-    compiled_layers(target).save(tmp_path / "model.vmfb")
-    inputs, outputs = layer_inputs(), [tmp_path / f"out{i}.npy" for i in range(4)]
-    for name, array in inputs.items():
-        np.save(tmp_path / name, array)
-    device = {"cpu": "local-sync", "rocm": "hip"}.get(target, target)
-    tool = [sys.executable, "-m", "iree._runtime.scripts.iree_run_module"]
-    flags = ["--module=model.vmfb", "--function=main", f"--device={device}"]
-    flags += [f"--input=@{name}.npy" for name in inputs] + [f"--output=@{p}" for p in outputs]
-    subprocess.run([*tool, *flags], cwd=tmp_path, check=True, timeout=60)
-    assert_layers_right([np.load(path) for path in outputs], inputs)
+    inputs = layer_inputs()
+    assert_layers_right(run_in_stock_iree(compiled_layers(target), inputs, tmp_path), inputs)
 
 
 def test_running_needs_no_compiler_and_survives_a_fork(saved):
@@ -201,7 +186,7 @@ def test_a_missing_driver_is_a_device_error(tmp_path):
 
 
 def test_large_weights_go_beside_the_file(target, tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "EMBEDDED_WEIGHTS_LIMIT", 0)
+    monkeypatch.setattr("dotfuse.pipelines.planning.file.EMBEDDED_WEIGHTS_LIMIT", 0)
     path, weights = tmp_path / "model.vmfb", tmp_path / "model.irpa"
     program = df.Program()
     main, table = program.get_main_module(), np.arange(6000, dtype=np.float32).reshape(3, 2000)

@@ -10,7 +10,6 @@ import onnx
 import pytest
 
 import dotfuse as df
-from dotfuse.pipelines.iree import build
 from tests.runtime.test_files import python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's leases")
@@ -60,7 +59,7 @@ def folder(tmp_path_factory):
     program.save(folder / "model.dfp")
     df.compile(program, "cpu", cache=False).save(folder / "whole.vmfb")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "EMBEDDED_WEIGHTS_LIMIT", 0)
+        patch.setattr("dotfuse.pipelines.planning.file.EMBEDDED_WEIGHTS_LIMIT", 0)
         df.compile(program, "cpu", cache=False).save(folder / "apart.vmfb")
     (folder / "other").write_bytes(b"another model")
     return folder

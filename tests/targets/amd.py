@@ -33,8 +33,8 @@ def inspect_assembly(program, arch, folder):
     """Finds kernels that spill, and roots of 64 or more each way without matrix instructions."""
     lowered = df.lower(program, arch=arch)
     build = Build(lowered, folder)
-    build.generate_code(build.form_dispatches(), *ASSEMBLY_FLAGS)
-    records = build.signature.specializations[0].mlir_ops
+    build.generate_code(*ASSEMBLY_FLAGS)
+    records = build.planned.signature.specializations[0].mlir_ops
     assembly = "".join(path.read_text() for path in folder.glob("asm/*.rocmasm"))
     kernels = dict(re.findall(r"^(mlir_\w+):(.*?)\.end_amdhsa_kernel", assembly, re.M | re.S))
     spills = re.findall(r"\.name: +(mlir_\w+).*?\.vgpr_spill_count: +(\d+)", assembly, re.S)
@@ -71,7 +71,7 @@ class BuildForNvidia(Build):
     Only the matrix instructions and LLVM's backend differ, so an NVIDIA card can stand in.
     """
 
-    def __init__(self, lowered, folder):
+    def __init__(self, lowered, folder, progress):
         flags = flags_for(lowered.settings)
         nvidia = replace(ARCHITECTURES["sm_80"], workgroup_memory=48 * 1024)
         lowered.settings = replace(lowered.settings, devices=(nvidia,))
@@ -80,7 +80,7 @@ class BuildForNvidia(Build):
         attributes = module.operation.attributes
         target = str(attributes["hal.device.targets"]).replace(after, f"{_NVIDIA_MMA}, {after}")
         attributes["hal.device.targets"] = ir.Attribute.parse(target, module.context)
-        super().__init__(lowered, folder)
+        super().__init__(lowered, folder, progress)
         self.flags, self.edits = flags, {"executable-sources": choose_tiles}
 
 

@@ -38,8 +38,9 @@ def test_the_dump_holds_every_stage_and_rebuilds_the_file(tmp_path):
     df.compile(df.parse_text(TEXT), "cpu", portable=True, dump=folder).save(tmp_path / "m.vmfb")
     mine.unlink()
     stages = [path.name[3:] for path in sorted(folder.glob("[0-9]*"))]
-    later = ["mlir_ops", "module.mlir", "flow.mlir", "stream.mlir", "hal.mlir", "asm", "iree"]
-    assert (stages[0], stages[-7:]) == ("imported.dfir", later)
+    later = ["mlir_ops", "module.mlir", "flow.mlir", "stream.mlir", "plan.txt", "hal.mlir"]
+    later += ["asm", "iree"]
+    assert (stages[0], stages[-8:]) == ("imported.dfir", later)
     graphs = [path.read_text() for path in sorted(folder.glob("*.dfir"))]
     assert len(set(graphs)) == len(graphs) > 2
     assert {path.suffix for path in folder.glob("*-asm/*")} == {".s"}

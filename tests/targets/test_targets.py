@@ -9,7 +9,6 @@ import pytest
 
 import dotfuse as df
 from dotfuse.pipelines.backends import ARCHITECTURES
-from dotfuse.pipelines.iree import build
 from dotfuse.pipelines.settings import Settings
 from dotfuse.pipelines.targets import DeviceTarget
 from tests.support import assert_close, assert_matches_reference, require, slow
@@ -94,7 +93,7 @@ def test_specializations_must_differ_in_shape():
 
 
 def test_large_weights_go_beside_the_file(target, tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "EMBEDDED_WEIGHTS_LIMIT", 1000)
+    monkeypatch.setattr("dotfuse.pipelines.planning.file.EMBEDDED_WEIGHTS_LIMIT", 1000)
     program = layer()
     executable = assert_matches_reference(program, target, tolerance=1e-4, cache=False)
     executable.save(path := tmp_path / "model.vmfb")

@@ -32,5 +32,10 @@ def run(options: Namespace, console: Console) -> None:
         }
         for entry in signature.specializations
     ]
-    record = {"files": sizes, "target": signature.target, "specializations": shapes}
+    record = {
+        "files": sizes,
+        "target": signature.target,
+        "specializations": shapes,
+        "fallbacks": {op.name: op.fallback for op in signature.fallbacks},
+    }
     console.result(f"wrote {written} for {target}", record)

@@ -11,7 +11,7 @@ from typing import NoReturn
 from dotfuse import __version__
 
 _Parser = argparse.ArgumentParser
-_STAGES = "imported (default), optimized, fused, mlir, flow, stream, hal or asm"
+_STAGES = "imported (default), optimized, fused, mlir, flow, stream, plan, hal or asm"
 
 
 class _TerseParser(argparse.ArgumentParser):

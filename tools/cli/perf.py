@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections import defaultdict
 from dataclasses import asdict
 
+from dotfuse.runtime.signature import describe_fallbacks
 from dotfuse.tools.cli.console import Console, table
 from dotfuse.tools.cli.request import Request
 from dotfuse.tools.profile import OpTime, Profile, format_seconds, profile
@@ -19,6 +20,8 @@ def run(options: Namespace, console: Console) -> None:
     console.phase("measuring")
     measured = profile(executable, inputs, options.seconds)
     sections = [_ops(measured), _roots(measured)] if measured.ops else []
+    if fallbacks := executable.signature.fallbacks:
+        sections.append(describe_fallbacks(fallbacks))
     record = {
         "target": executable.signature.target,
         "device": executable.device.name,
@@ -26,6 +29,7 @@ def run(options: Namespace, console: Console) -> None:
         "latency": asdict(measured.latency),
         "throughput": asdict(measured.throughput),
         "dispatches": len(measured.dispatch_seconds),
+        "fallbacks": {op.name: op.fallback for op in fallbacks},
         "mlir_ops": [
             asdict(x.op)
             | {"seconds": x.seconds, "tflops": x.teraflops, "gbps": x.gigabytes_per_second}

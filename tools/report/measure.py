@@ -38,7 +38,9 @@ def measure(
     progress("lowering to MLIR")
     lowered = lower(quantized, target)
     summary = {"Target": str(target), "mlir_ops": str(len(lowered.modules))}
-    report = Report(title, lowered.program, summary, lowered.modules)
+    if fallbacks := lowered.fallbacks:
+        summary["mlir_ops with no scheduled kernel"] = str(len(fallbacks))
+    report = Report(title, lowered.program, summary, lowered.modules, fallbacks)
     try:
         devices.choose(lowered.settings.devices)
     except (DeviceError, InputError):
@@ -56,7 +58,9 @@ def measure(
     ):
         summary["Relative error, worst output"] = describe(max(outputs, key=_badness))
     times = {timed.op.name: timed for timed in measured.ops}
-    return replace(report, times=times, errors=_errors(lowered.program, inputs, build, tolerances))
+    errors = _errors(lowered.program, inputs, build, tolerances)
+    fallbacks = {op.name: op.fallback for op in executable.signature.fallbacks}
+    return replace(report, times=times, errors=errors, fallbacks=fallbacks)
 
 
 def _errors(

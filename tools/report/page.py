@@ -22,8 +22,9 @@ class Report:
     fused: Program
     summary: dict[str, str] = field(default_factory=dict)
     mlir: Mapping[str, str] = field(default_factory=dict)
+    fallbacks: Mapping[str, str] = field(default_factory=dict)
     times: Mapping[str, OpTime] = field(default_factory=dict)
-    """Like `mlir`, by the name of the `mlir_op`."""
+    """Like the two before it, by the name of the `mlir_op`."""
     errors: Mapping[Instruction, Comparison] = field(default_factory=dict)
 
     def html(self) -> str:
@@ -57,6 +58,8 @@ class Report:
         if timed := self.times.get(name):
             figures["seconds"], facts["Time"] = timed.seconds, format_seconds(timed.seconds)
             facts["Rate"] = f"{timed.teraflops:.3f} TFLOP/s, {timed.gigabytes_per_second:.1f} GB/s"
+        if reason := self.fallbacks.get(name):
+            sections["Why it may be slow"] = reason
         if compared := self.errors.get(found):
             error = min(1e9, compared.relative_error)
             figures |= {"error": error, "errorText": f"{error:.2g}", "failed": not compared.passed}

@@ -1,0 +1,102 @@
+"""Putting the weights on the device as IREE loads the file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from iree.compiler import ir
+
+from dotfuse.lowering.tensors import nested_ops
+from dotfuse.lowering.types import tensor_of
+from dotfuse.lowering.weights import Weights
+from dotfuse.pipelines.iree.edits import top_level
+from dotfuse.pipelines.iree.host.text import ON_DEVICE, QUEUE, USAGE, Function
+from dotfuse.pipelines.planning.placing import EMBEDDED_NAME, WeightLayout
+from dotfuse.runtime.plan import Constant
+from dotfuse.runtime.weights import SCOPE
+
+_KIND = "type(%memory) usage(%usage)"
+_KINDS = (
+    f"%memory = hal.memory_type<{ON_DEVICE}> : i32",
+    f'%usage = hal.buffer_usage<"{USAGE}|SharingImmutable"> : i32',
+)
+
+
+def loading(names: Mapping[Constant, str]) -> str:
+    """A global for each constant, and the initializer that fills them."""
+    function = Function()
+    function.add(*_KINDS)
+    external = [constant for constant in names if constant.external]
+    buffers = dict(zip(external, _load_parameters(function, external), strict=True))
+    for constant, name in names.items():
+        buffer = buffers.get(constant) or _load_member(function, constant.size)
+        function.add(f"util.global.store {buffer}, {name} : !hal.buffer")
+    function.add("util.return")
+    declared = (f"util.global private {name} : !hal.buffer" for name in names.values())
+    return "\n".join([*declared, function.text("util.initializer")])
+
+
+def embed(module: ir.Module, weights: Weights, layout: WeightLayout) -> None:
+    """Gives the member its bytes. That comes last, so that no other run of IREE handles them."""
+    for op in (op for found in top_level(module, "util.initializer") for op in nested_ops(found)):
+        if op.name == "util.buffer.constant" and "mime_type" in op.attributes:
+            data = bytearray(max(constant.size for constant, _ in layout.places.values()))
+            for key, (_, offset) in layout.places.items():
+                for chunk in weights.chunks(key):
+                    data[offset : offset + len(chunk)] = chunk
+                    offset += len(chunk)
+            kind = tensor_of([len(data)], ir.IntegerType.get_signless(8))
+            op.attributes["value"] = ir.DenseResourceElementsAttr.get_from_buffer(
+                data, EMBEDDED_NAME, kind, alignment=8
+            )
+
+
+def _load_parameters(function: Function, constants: list[Constant]) -> list[str]:
+    if not constants:
+        return []
+
+    def text(content: str) -> str:
+        return function.value(f'util.buffer.constant : !util.buffer = "{content}"')
+
+    scope, start, done = text(SCOPE), function.constant(0, "i64"), function.fence()
+    parameters = ", ".join(
+        f"{scope}::{text(x.name)}[{start}] : !hal.buffer{{{function.index(x.size)}}}"
+        for x in constants
+    )
+    buffers = function.values(
+        f"io_parameters.load{QUEUE} wait(%now) signal({done}) {_KIND} {{{parameters}}}",
+        len(constants),
+    )
+    function.wait(done)
+    return buffers
+
+
+def _load_member(function: Function, size: int) -> str:
+    """The device uses the file's own bytes if it can. Data with a media type becomes a member."""
+    zero, length = function.index(0), function.index(size)
+    allocator = "<%allocator : !hal.allocator>"
+    function.add(
+        f'%data = util.buffer.constant "{EMBEDDED_NAME}" '
+        '<alignment = 64, mime_type = "application/octet-stream"> : !util.buffer = '
+        f"dense_resource<{EMBEDDED_NAME}_to_come> : tensor<{size}xi8>",
+        "%allocator = hal.device.allocator<%device : !hal.device> : !hal.allocator",
+        f"%is_mapped, %mapped = hal.allocator.import{allocator} source(%data : !util.buffer)"
+        f"[{zero}, {length}] affinity(%anywhere) {_KIND} : i1, !hal.buffer",
+        "%member = scf.if %is_mapped -> !hal.buffer {",
+        "scf.yield %mapped : !hal.buffer",
+        "} else {",
+        f"%copy = hal.allocator.allocate{allocator} affinity(%anywhere) {_KIND} "
+        f": !hal.buffer{{{length}}}",
+        "%file = hal.ex.file.from_memory device(%device : !hal.device) affinity(%anywhere) "
+        f"access(Read) buffer(%data : !util.buffer)[{zero} for {length}] "
+        f"flags({function.constant(0, 'i32')}) : !hal.file",
+    )
+    done = function.fence()
+    function.add(
+        f"hal.device.queue.read{QUEUE} wait(%now) signal({done}) "
+        f"source(%file : !hal.file)[{function.constant(0, 'i64')}] "
+        f'target(%copy : !hal.buffer)[{zero}] length({length}) flags("None")'
+    )
+    function.wait(done)
+    function.add("scf.yield %copy : !hal.buffer", "}")
+    return "%member"

@@ -1,0 +1,146 @@
+"""`f.record` and `f.replay`, which `runtime/plan.py` describes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from dotfuse.pipelines.iree.edits import Export
+from dotfuse.pipelines.iree.host.slots import Slots
+from dotfuse.pipelines.iree.host.text import NEVER_INLINED, QUEUE, Function
+from dotfuse.pipelines.iree.variants import asking_for_architecture
+from dotfuse.runtime.plan import (
+    RECORD_SUFFIX,
+    REPLAY_SUFFIX,
+    Command,
+    Copy,
+    Fill,
+    Launch,
+    Place,
+    Plan,
+    Run,
+    each_step,
+)
+
+_COMMANDS = "<%commands : !hal.command_buffer>"
+_BARRIER = (
+    f'hal.command_buffer.execution_barrier{_COMMANDS} source("Dispatch|Transfer|CommandRetire") '
+    'target("CommandIssue|Dispatch|Transfer") flags("None")'
+)
+
+
+def recorders(slots: Slots, plans: Sequence[Plan], exports: Sequence[Mapping[str, Export]]) -> str:
+    """The commands of each architecture are numbered after those of the one before."""
+    name = f"@{slots.entry.function}.command"
+    written: list[str] = []
+    for plan, kernels in zip(plans, exports, strict=True):
+        for stage in (
+            x for run in each_step(plan.steps) if isinstance(run, Run) for x in run.stages
+        ):
+            for position, command in enumerate(stage.commands, 1):
+                function = Function()
+                _add_command(function, slots, command, kernels)
+                function.add(*[_BARRIER] * (position == len(stage.commands)), "util.return")
+                header = f"util.func private {name}{len(written)}(%commands: !hal.command_buffer)"
+                written.append(function.text(f"{header} {NEVER_INLINED}"))
+    callees = [f"{name}{number}" for number in range(len(written))]
+    return "\n".join([*written, _record(slots, callees, len(plans)), _replay(slots)])
+
+
+def _add_command(
+    function: Function, slots: Slots, command: Command, exports: Mapping[str, Export]
+) -> None:
+    def buffer(place: Place) -> str:
+        """A constant is bound now, and any other slot when the commands are submitted."""
+        if slots.is_constant(place.slot):
+            return f"({slots.load_constant(function, place.slot)} : !hal.buffer)"
+        return f"({function.index(place.slot)} : index)"
+
+    def extent(place: Place, *size: int) -> str:
+        return f"{buffer(place)}[{function.indices([place.offset, *size])}]"
+
+    match command:
+        case Launch(_, kernel, grid, buffers, sizes, constants):
+            export = exports[kernel]
+            code = function.value(
+                "hal.executable.lookup device(%device : !hal.device) "
+                f"executable(@{export.executable}) : !hal.executable"
+            )
+            target = f"target({code} : !hal.executable)"
+            entry = function.value(
+                f"hal.executable.lookup.function {target} "
+                f"function(@{export.executable}::@{export.variant}::@{kernel}) : i64"
+            )
+            numbers = ", ".join(function.constant(number, "i32") for number in constants)
+            bindings = ", ".join(map(extent, buffers, sizes))
+            op = (
+                f"dispatch{_COMMANDS} {target}[{entry}] workgroups([{function.indices(grid)}]) "
+                f"{f'constants([{numbers}])' if constants else ''} bindings([{bindings}])"
+            )
+        case Fill(place, size, pattern, pattern_size):
+            kind = f"i{8 * pattern_size}"
+            op = (
+                f"fill_buffer{_COMMANDS} target{extent(place, size)} "
+                f"pattern({function.constant(pattern, kind)} : {kind})"
+            )
+        case Copy(source, place, size):
+            op = (
+                f"copy_buffer{_COMMANDS} source{extent(source)} target{extent(place)} "
+                f"length({function.index(size)})"
+            )
+    function.add(f'hal.command_buffer.{op} flags("None")')
+
+
+def _record(slots: Slots, commands: Sequence[str], architectures: int) -> str:
+    function = Function()
+    zero, one = function.index(0), function.index(1)
+    architecture = function.constant(0, "i32")
+    if architectures > 1:
+        function.add(asking_for_architecture(architecture := "%architecture"))
+    count = function.constant(len(slots.plan.commands), "i32")
+    function.add(
+        f"%skipped = arith.muli {architecture}, {count} : i32",
+        "%first_i32 = arith.addi %skipped, %first_command : i32",
+        "%stop_i32 = arith.addi %skipped, %stop_command : i32",
+        *(f"%{x} = arith.index_cast %{x}_i32 : i32 to index" for x in ("first", "stop", "times")),
+        '%commands = hal.command_buffer.create device(%device : !hal.device) mode("None") '
+        'categories("Transfer|Dispatch") affinity(%anywhere) '
+        f"bindings({function.index(len(slots.sizes))}) : !hal.command_buffer",
+        f"scf.for %time = {zero} to %times step {one} {{",
+        f"scf.for %command = %first to %stop step {one} {{",
+        "scf.index_switch %command",
+    )
+    for number, callee in enumerate(commands):
+        call = f"util.call {callee}(%commands) : (!hal.command_buffer) -> ()"
+        function.add(f"case {number} {{", call, "scf.yield", "}")
+    function.add(
+        "default {}",
+        "}",
+        f"%repeats = arith.cmpi ugt, %times, {one} : index",
+        f"scf.if %repeats {{ {_BARRIER} }}",
+        "}",
+        f"hal.command_buffer.finalize{_COMMANDS}",
+        "util.return %commands : !hal.command_buffer",
+    )
+    arguments = "%first_command: i32, %stop_command: i32, %times_i32: i32"
+    name = slots.entry.function + RECORD_SUFFIX
+    return function.text(
+        f"util.func public @{name}({arguments}) -> !hal.command_buffer {NEVER_INLINED}"
+    )
+
+
+def _replay(slots: Slots) -> str:
+    function, bindings = Function(), []
+    arguments = ["%wait: !hal.fence", "%signal: !hal.fence", "%commands: !hal.command_buffer"]
+    for slot, size in enumerate(slots.sizes):
+        arguments += [f"%buffer{slot}: !hal.buffer", f"%offset{slot}: i64"]
+        offset = function.value(f"arith.index_cast %offset{slot} : i64 to index")
+        bindings.append(f"(%buffer{slot} : !hal.buffer)[{offset}, {function.index(size)}]")
+    submit = f"{QUEUE} wait(%wait) signal(%signal) commands(%commands)"
+    if bindings:
+        function.add(
+            f"hal.device.queue.execute.indirect{submit} bindings([{', '.join(bindings)}]) "
+            'flags("None")'
+        )
+    function.add("util.return")
+    name = slots.entry.function + REPLAY_SUFFIX
+    return function.text(f"util.func public @{name}({', '.join(arguments)}) {NEVER_INLINED}")

@@ -1,0 +1,79 @@
+"""Giving buffers their places: those that are never live together share memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dotfuse.pipelines.planning.draft import Buffer, Loop, Span, Steps, Together, in_order, spans_of
+
+OFFSET_ALIGNMENT = 256
+"""The most that a Vulkan device may ask of a binding's offset."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    sizes: list[int]
+    places: dict[Buffer, tuple[int, int]]
+    """The number of each buffer's block, and its offset there."""
+
+
+def assign_blocks(steps: Steps[Together], results: Sequence[Span], largest: int) -> Blocks:
+    """Each result has a block of its own, and so has a temporary of more than `largest` bytes."""
+    returned = list(dict.fromkeys(span.buffer for span in results))
+    places = {buffer: (block, 0) for block, buffer in enumerate(returned)}
+    sizes = [buffer.size for buffer in returned]
+    lives = _lifetimes(steps)
+    order = sorted(lives, key=lambda buffer: -buffer.size)
+    first, last, block, start, end = np.zeros((5, len(order)), np.int64)
+    for done, buffer in enumerate(order):
+        size, (born, dies) = aligned(buffer.size), lives[buffer]
+        (rivals,) = np.nonzero((first[:done] <= dies) & (last[:done] >= born))
+        for number in range(len(returned), len(sizes) + 1):
+            here = rivals[block[rivals] == number]
+            offset = _lowest_gap(start[here], end[here], size)
+            if offset + size <= largest or offset == 0:
+                break
+        sizes[number : number + 1] = [max([offset + size, *sizes[number : number + 1]])]
+        places[buffer] = number, offset
+        first[done], last[done], block[done] = born, dies, number
+        start[done], end[done] = offset, offset + size
+    return Blocks(sizes, places)
+
+
+def most_live(steps: Steps[Together]) -> int:
+    """The most bytes of temporaries that are live at once. No assignment can take fewer."""
+    lives = _lifetimes(steps)
+    changes = np.zeros(max((dies for _, dies in lives.values()), default=0) + 2, np.int64)
+    for buffer, (born, dies) in lives.items():
+        changes[born] += buffer.size
+        changes[dies + 1] -= buffer.size
+    return int(changes.cumsum().max())
+
+
+def aligned(size: int) -> int:
+    """Even an empty buffer takes room, since a binding cannot be empty."""
+    return -(-max(size, 1) // OFFSET_ALIGNMENT) * OFFSET_ALIGNMENT
+
+
+def _lifetimes(steps: Steps[Together]) -> dict[Buffer, tuple[int, int]]:
+    """The first and last step of each temporary. One that a loop takes in lasts through it."""
+    lives: dict[Buffer, tuple[int, int]] = {}
+    entered: dict[object, int] = {}
+    for time, (step, _) in enumerate(in_order(steps)):
+        for buffer in (span.buffer for span in spans_of(step) if span.buffer.is_temporary):
+            lives[buffer] = lives.get(buffer, (time, time))[0], time
+        if isinstance(step, Loop) and (start := entered.setdefault(step, time)) < time:
+            taken_in = [(x, born) for x, (born, dies) in lives.items() if born <= start < dies]
+            lives.update((buffer, (born, time)) for buffer, born in taken_in)
+    return lives
+
+
+def _lowest_gap(starts: np.ndarray, ends: np.ndarray, size: int) -> int:
+    """The lowest offset at which `size` bytes meet none of these ranges."""
+    order = starts.argsort()
+    free_from = np.concatenate([[0], np.maximum.accumulate(ends[order])])
+    fits = np.append(starts[order] - free_from[:-1] >= size, True)
+    return int(free_from[fits.argmax()])

@@ -1,0 +1,93 @@
+"""All that a file says of itself: its signature, and the plans of its functions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dotfuse.dialects.costs import byte_count, operation_count
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.lowering.assembly import Assembly, Portable, Scheduled
+from dotfuse.lowering.tensors import parts_of
+from dotfuse.pipelines.lowered import Lowered, mlir_ops
+from dotfuse.pipelines.planning.blocks import assign_blocks, most_live
+from dotfuse.pipelines.planning.draft import Draft
+from dotfuse.pipelines.planning.graph import Translation, draft_of
+from dotfuse.pipelines.planning.placing import WeightLayout, placed
+from dotfuse.pipelines.planning.sharing import share_buffers
+from dotfuse.pipelines.planning.stages import in_stages, one_at_a_time
+from dotfuse.runtime.plan import Launch, Plan
+from dotfuse.runtime.signature import MlirOpRecord, Signature, needs_of
+
+EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
+"""More bytes of weights go beside the file, since IREE needs thrice their size to embed them."""
+_GROWTH, _SLACK = 1.2, 1 << 20
+"""Running tasks together may take that much more memory: a factor, and then bytes."""
+_IRREGULAR = (
+    "its lowering is no fixed list of dispatches, so IREE's runtime calls it, and on CUDA and "
+    "Vulkan its data crosses the host"
+)
+
+
+@dataclass(frozen=True)
+class FilePlan:
+    signature: Signature
+    plans: dict[str, list[Plan]]
+    """By the function's name, its plan for each architecture."""
+    weights: WeightLayout
+
+
+def plan_file(lowered: Lowered, translations: Sequence[Translation]) -> FilePlan:
+    """`translations` has one for each architecture."""
+    assembly, largest = lowered.assembly, lowered.settings.backend.largest_block
+    drafts = {
+        name: [draft_of(name, main, assembly, translation) for translation in translations]
+        for name, main in lowered.mains.items()
+    }
+    # Drafting has read the literals that no kernel repacks, and added them to the weights.
+    for program in lowered.programs:
+        program.check_valid()  # Their file may have been written over meanwhile.
+    is_external = assembly.weights.size > EMBEDDED_WEIGHTS_LIMIT
+    weights = (WeightLayout.external if is_external else WeightLayout.embedded)(
+        assembly.weights.sizes
+    )
+    plans = {name: [make_plan(x, weights, largest) for x in own] for name, own in drafts.items()}
+    return FilePlan(_signature(lowered, translations[0], is_external), plans, weights)
+
+
+def make_plan(draft: Draft, weights: WeightLayout, largest_block: int) -> Plan:
+    """Completes a draft, which it changes."""
+    share_buffers(draft)
+    apart, together = one_at_a_time(draft.steps), in_stages(draft.steps)
+    is_modest = most_live(together) <= most_live(apart) * _GROWTH + _SLACK
+    steps = together if is_modest else apart
+    return placed(draft, steps, assign_blocks(steps, draft.results, largest_block), weights)
+
+
+def _signature(lowered: Lowered, translation: Translation, is_external: bool) -> Signature:
+    modules = (module for program in lowered.programs for module in program.modules)
+    types = {part.dtype for module in modules for x in module for part in parts_of(x.shape)}
+    needs = tuple(needs_of(device, types) for device in lowered.settings.devices)
+    entries = tuple(
+        replace(
+            entry,
+            mlir_ops=tuple(_record(op, lowered.assembly, translation) for op in mlir_ops(program)),
+        )
+        for entry, program in zip(lowered.entries, lowered.programs, strict=True)
+    )
+    return Signature(entries, needs, is_external)
+
+
+def _record(op: Instruction, assembly: Assembly, translation: Translation) -> MlirOpRecord:
+    kernels, fallback = [], ""
+    match assembly.code.get(op):
+        case Scheduled() as code:
+            kernels = code.kernels
+        case Portable(function) as portable if routine := translation.routines.get(function):
+            commands = (command for stage in routine.stages for command in stage)
+            kernels = [command.kernel for command in commands if isinstance(command, Launch)]
+            fallback = portable.fallback
+        case Portable():
+            fallback = _IRREGULAR
+    root, costs = op.op.attributes()["op"].name, (operation_count(op), byte_count(op))
+    return MlirOpRecord(op.modules[0].name, root, op.origin, tuple(kernels), *costs, fallback)
