@@ -18,6 +18,7 @@ from dotfuse.runtime import timing
 
 _DRIVERS = {"cuda": "cuda", "vulkan": "vulkan", "rocm": "hip", "cpu": "local-task"}
 _SIDE = 16
+_MATRIX = df.Shape("f32", (_SIDE, _SIDE))
 _STOCK = "iree-benchmark-module"
 
 
@@ -27,7 +28,7 @@ def calls(
     seconds: options.Seconds = 0.5,
     json: options.Json = None,
 ) -> None:
-    """Chains of tiny dots, beside stock IREE calling `main` of the same file."""
+    """Chains of tiny dots, and a branch, beside stock IREE calling `main` of the same file."""
     names, counts = (
         options.names("--targets", targets, _DRIVERS),
         options.counts("--lengths", lengths),
@@ -36,7 +37,8 @@ def calls(
     def cases(folder: Path) -> Iterator[list[Result]]:
         for target in names:
             for length in counts:
-                yield _measure(target, length, folder / "chain.vmfb", seconds)
+                yield _measure(f"chain of {length}", *_chain(length), target, folder, seconds)
+            yield _measure("one if", *_branch(), target, folder, seconds)
 
     with options.work_folder(None) as folder:
         try:
@@ -46,21 +48,44 @@ def calls(
     raise options.exit_status(results)
 
 
-def _measure(target: str, length: int, path: Path, seconds: float) -> list[Result]:
-    """Each dot moves the columns along by one, so the result is exact."""
+def _shifted(build: df.Builder, value: df.Instruction, by: int) -> df.Instruction:
+    """A dot that moves the columns along, so that its result is exact."""
+    return build("dot", value, build.literal(np.roll(np.eye(_SIDE, dtype=np.float32), by, axis=1)))
+
+
+def _chain(length: int) -> tuple[df.Program, int]:
+    """A program, and how far it moves the columns."""
     program = df.Program()
-    main = program.get_main_module()
-    value = main.add_parameter("x", df.Shape("f32", (_SIDE, _SIDE)))
-    shift = main.add_literal(np.roll(np.eye(_SIDE, dtype=np.float32), 1, axis=1))
+    build = df.Builder(program.get_main_module())
+    value = build.module.add_parameter("x", _MATRIX)
     for _ in range(length):
-        value = main.add_instruction(df.make_op("dot"), value, shift)
-    main.add_return([value])
+        value = _shifted(build, value, 1)
+    build.module.add_return([value])
+    return program, length
+
+
+def _branch() -> tuple[df.Program, int]:
+    """A kernel computes the condition, and each branch is one dot."""
+    program, branches = df.Program(), [df.Module("positive"), df.Module("negative")]
+    for module, by in zip(branches, (1, -1), strict=True):
+        module.add_return([_shifted(df.Builder(module), module.add_parameter("x", _MATRIX), by)])
+    build = df.Builder(program.get_main_module())
+    x = build.module.add_parameter("x", _MATRIX)
+    total = build.reshape(build("reduce_sum", x, axes=[0, 1]), ())
+    chosen = build("if", build.elementwise("greater", total, 0), x, modules=branches)
+    build.module.add_return(build.unpack(chosen))
+    return program, 1
+
+
+def _measure(
+    name: str, program: df.Program, shift: int, target: str, folder: Path, seconds: float
+) -> list[Result]:
     executable = df.compile(program, target, cache=False)
-    executable.save(path)
+    executable.save(path := folder / "calls.vmfb")
 
     inputs = {"x": np.arange(_SIDE**2, dtype=np.float32).reshape(_SIDE, _SIDE)}
-    expected = np.roll(inputs["x"], length, axis=1)
-    case = f"{target}, chain of {length}"
+    expected = np.roll(inputs["x"], shift, axis=1)
+    case = f"{target}, {name}"
     ours = Result(case, "dotfuse", is_peer=False, device=executable.device.name)
     ours.error = float(
         np.linalg.norm(executable.run(inputs)[0] - expected) / np.linalg.norm(expected)

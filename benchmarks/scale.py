@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +22,7 @@ from benchmarks.contest import Artifact, Contest, Schedule
 from benchmarks.report import save_json
 from benchmarks.workers import Call, Failed, kill_tree
 
-_PARTS = ("help", "passes", "compile", "cache", "weights")
+_PARTS = ("help", "passes", "compile", "cache", "temporaries", "weights")
 _TARGETS = "cpu,vulkan:rdna3,cuda:sm_90,rocm:gfx942,rocm:gfx1100"
 _DOTFUSE = (sys.executable, "-m", "dotfuse")
 _SAMPLING_SECONDS = 0.02
@@ -57,7 +58,7 @@ def scale(
     json: options.Json = None,
     timeout: options.Timeout = 600,
 ) -> None:
-    """Start-up, pass time, compile time and memory, the cache, and a model of 4 GB."""
+    """Start-up, pass time, compile time and memory, the cache, temporaries, and 4 GB of weights."""
     chosen = options.names("--parts", parts, _PARTS)
     sizes = options.counts("--nodes", nodes)
     model_names = options.names("--models", models, catalog.MODELS)
@@ -80,6 +81,10 @@ def scale(
                     yield next(compiles(onnx, target, "--dim", "batch=1"))
             if "cache" in chosen:
                 yield from compiles(onnx, "cpu", "--dim", "batch=1")
+            if "temporaries" in chosen:
+                contest.make(onnx)
+                for target, batch in product(targets.split(","), (1, 32)):
+                    yield _temporaries(onnx.path, batch, target)
         if "weights" in chosen:
             path = folder / f"weights-{megabytes}MiB.onnx"
             writing = Call("benchmarks.big_programs:write_heavy_model", (megabytes, path))
@@ -118,6 +123,26 @@ def _time_passes(nodes: int) -> Cost:
     slowest = max(by_pass, key=by_pass.__getitem__)
     note = f"{total / nodes * 1e6:.0f} us a node; {by_pass[slowest] / total:.0%} is {slowest}"
     return Cost(f"passes, {nodes:,} nodes", total, note=note)
+
+
+def _temporaries(model: Path, batch: int, target: str) -> Cost:
+    """The plan's temporaries, over the most bytes that are live while one launch runs."""
+    from dotfuse.dialects.files import scratch_folder
+    from dotfuse.pipelines.iree.build import Build
+
+    api, _, arch = target.partition(":")
+    started = time.perf_counter()
+    lowered = df.lower(df.parse_onnx(model, dims={"batch": batch}), api, arch=arch or None)
+    with scratch_folder() as folder:
+        (build := Build(lowered, folder)).plan()
+    assert build.planned is not None
+    (plan,), live = build.planned.plans["main"], build.planned.most_live["main"]
+    returned = {place.slot for place in plan.results}
+    blocks = enumerate(plan.blocks, len(lowered.entries[0].inputs))
+    taken = sum(size for slot, size in blocks if slot not in returned)
+    note = f"{taken / 1e6:.1f} MB, {taken / live:.2f} of the most that is live"
+    name = f"temporaries, {model.stem} b{batch}, {target}"
+    return Cost(name, time.perf_counter() - started, note=note)
 
 
 def _compile_twice(

@@ -30,11 +30,6 @@ class Unschedulable(Exception):
     """The generator has no kernel for this `mlir_op`, so it takes the portable route."""
 
 
-def is_emulated(device: Device) -> bool:
-    """Whether a GPU is really a CPU's vector lanes, where long kernels take minutes to load."""
-    return device.can(Ability.EMULATED)
-
-
 class Kernel:
     """A function under construction, inside a `hal.executable.source` of its own.
 
@@ -193,7 +188,7 @@ class Kernel:
 
     def unroll(self, copies: int) -> int:
         """How many copies of a loop's body to make, given how many would be fastest."""
-        return 1 if is_emulated(self.device) else copies
+        return 1 if self.device.can(Ability.EMULATED) else copies
 
     def nest(
         self,

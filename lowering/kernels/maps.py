@@ -19,7 +19,7 @@ from dotfuse.lowering.kernels.cpu.maps import emit_lines
 from dotfuse.lowering.kernels.cpu.scratch import assume_within
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable, Values, is_emulated
+from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable, Values
 from dotfuse.lowering.kernels.index import Index, guards, lane_index
 
 _SMALL_BODY = 24
@@ -36,7 +36,8 @@ def native_lanes(device: Device) -> int:
 def workgroup_threads(device: Device) -> int:
     """A power of two."""
     return min(
-        32 if is_emulated(device) else 256, 1 << device.max_workgroup_threads.bit_length() - 1
+        32 if device.can(Ability.EMULATED) else 256,
+        1 << device.max_workgroup_threads.bit_length() - 1,
     )
 
 

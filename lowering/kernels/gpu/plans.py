@@ -7,13 +7,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.lowering.kernels.buffers import WORD
-from dotfuse.lowering.kernels.emitter import is_emulated
 from dotfuse.lowering.kernels.gpu.epilogue import scratch_layout
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
@@ -204,7 +203,7 @@ def candidate_plans(problem: Problem, device: Device) -> list[Plan]:
 
 
 def _is_sensible(plan: Plan) -> bool:
-    if is_emulated(plan.device):
+    if plan.device.can(Ability.EMULATED):
         sums = 16 if plan.fragment.threads == 1 else 32
         return plan.words_per_thread <= 4 and plan.sums_per_thread <= sums
     prefetch = 2 * _MAX_PREFETCH if copies_asynchronously(plan.device) else _MAX_PREFETCH
@@ -239,7 +238,7 @@ def _grids(
 ) -> Iterator[tuple[int, int, int]]:
     """For each size of workgroup and split of k, the squarest share for a group."""
     most = 64 if fragment.threads == 1 else _MAX_SUMS
-    sizes = (32, 64) if is_emulated(device) else (128, 256)
+    sizes = (32, 64) if device.can(Ability.EMULATED) else (128, 256)
     for threads, slices in itertools.product(sizes, (1, 2, 4, 8)):
         groups = threads // fragment.threads // slices
         fitting = [

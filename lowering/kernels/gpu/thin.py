@@ -11,13 +11,13 @@ from collections.abc import Callable
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, memref
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.emitter import Kernel, Values, is_emulated
+from dotfuse.lowering.kernels.emitter import Kernel, Values
 from dotfuse.lowering.kernels.gpu.epilogue import Destination
 from dotfuse.lowering.kernels.index import Coordinates, Index, guards, lane_index, unflatten
 from dotfuse.lowering.kernels.maps import workgroup_threads
@@ -45,10 +45,10 @@ def is_thin(product: Product) -> bool:
 def _threads(device: Device, product: Product) -> tuple[int, int]:
     """How many lie across the columns, and how many along the depth: enough to fill the device."""
     rows, columns = product.a.rows, product.b.rows
-    strips = 8 if columns >= 60 * device.compute_units and not is_emulated(device) else 4
+    strips = 8 if columns >= 60 * device.compute_units and not device.can(Ability.EMULATED) else 4
     threads = workgroup_threads(device)
     room = device.workgroup_memory // (_QUADS * WORD)
-    most = 0 if is_emulated(device) else min(device.max_workgroup_threads, room) // rows
+    most = 0 if device.can(Ability.EMULATED) else min(device.max_workgroup_threads, room) // rows
     while 2 * threads <= min(most, _MAX_THREADS) and threads // strips * _RUN < product.a.depth:
         threads *= 2
     return strips, threads // strips

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from iree.compiler import ir
 
-from dotfuse.dialects.device import Device
-from dotfuse.lowering.kernels.emitter import is_emulated
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.lowering.kernels.gpu.units.cooperative import BF16_MATRICES
 from dotfuse.lowering.kernels.vectors import lanes_in, with_lanes
 from dotfuse.lowering.number import Number
@@ -34,7 +33,7 @@ def correct(module: ir.Module, device: Device) -> None:
     for shader in (op for op in nested_ops(module) if op.name == "spirv.module"):
         needs = Requirements.of(shader)
         needs.version = "v1.6"  # IREE declares the oldest that will do, yet follows newer rules.
-        if not is_emulated(device):  # A CPU divides exactly, and may not fuse an fma.
+        if not device.can(Ability.EMULATED):  # A CPU divides exactly, and may not fuse an fma.
             _round_quotients(nested_ops(shader))
         ops = nested_ops(shader)
         _check_branches(ops)

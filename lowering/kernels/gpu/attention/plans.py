@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels.buffers import WORD
-from dotfuse.lowering.kernels.emitter import is_emulated
 from dotfuse.lowering.kernels.gpu.staging import (
     copies_asynchronously,
 )
@@ -99,7 +98,7 @@ def plans(device: Device, q: Operand, k: Operand, v: Operand) -> Iterator[Plan]:
     if q.dtype is DType.F64 or max(q.depth, v.rows) > _MAX_WIDTH:
         return
     depth, width = (-(-length // 16) * 16 for length in (q.depth, v.rows))
-    sizes = (16,) if is_emulated(device) else (64, 32, 16)
+    sizes = (16,) if device.can(Ability.EMULATED) else (64, 32, 16)
     blocks = [size for size in sizes if size // 2 < max(k.rows, 16)]
     for unit, block in itertools.product(_UNITS, blocks):
         fragment = unit.fragment_for(device, q.dtype, q.dtype)
@@ -107,7 +106,7 @@ def plans(device: Device, q: Operand, k: Operand, v: Operand) -> Iterator[Plan]:
             continue
         stages = min(2, -(-k.rows // block)) if copies_asynchronously(device) else 1
         for rows in (size for size in sizes if size // 2 < max(q.rows, 16)):
-            strips = 2 if is_emulated(device) else 1
+            strips = 2 if device.can(Ability.EMULATED) else 1
             grid = (16, 4) if unit is Fma else (rows // fragment.m, strips)
             scoring = Tiling(unit.name, rows, block, depth, *grid, stages=stages)
             yield Plan(unit, fragment, scoring, replace(scoring, n=width, k=block))
