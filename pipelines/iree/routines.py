@@ -119,6 +119,9 @@ class _Reader:
                 places.update(
                     zip(op.results, map(places.__getitem__, view.resource_operands), strict=True)
                 )
+            case "util.optimization_barrier":
+                pairs = zip(op.results, op.operands, strict=True)
+                places.update((kept, places[given]) for kept, given in pairs if given in places)
             case "cmd.execute":
                 captured = map(places.__getitem__, view.resource_operands)
                 places.update(zip(op.regions[0].blocks[0].arguments, captured, strict=True))
@@ -158,6 +161,9 @@ class _Reader:
 
 
 def _integer(value: ir.Value) -> int:
-    if getattr(value.owner, "name", None) != "arith.constant":
-        raise _Irregular
-    return int(value.owner.attributes["value"].value)
+    match getattr(value.owner, "name", None):
+        case "arith.constant":
+            return int(value.owner.attributes["value"].value)
+        case "util.optimization_barrier":
+            return _integer(value.owner.operands[value.result_number])
+    raise _Irregular
