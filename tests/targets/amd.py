@@ -78,7 +78,8 @@ class BuildForNvidia(Build):
         module, after = lowered.assembly.module, "subgroup_size_choices"
         set_target(module, [nvidia])
         attributes = module.operation.attributes
-        target = str(attributes["hal.device.targets"]).replace(after, f"{_NVIDIA_MMA}, {after}")
+        head, tail = str(attributes["hal.device.targets"]).split(after)
+        target = f"{head}{_NVIDIA_MMA}, {after}{tail}"
         attributes["hal.device.targets"] = ir.Attribute.parse(target, module.context)
         super().__init__(lowered, folder, progress)
         self.flags, self.edits = flags, {"executable-sources": choose_tiles}
