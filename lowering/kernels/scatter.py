@@ -117,9 +117,11 @@ class _Scatter:
 
     def by_last_update(self) -> None:
         """An atomic maximum finds the number of each row's last update, or leaves -1."""
-        last = Tensor(Shape(DType.I32, [self.rows]))
-        with self._each("clear", self.rows) as (elements, row):
-            elements.bindings.writing(last).store(row, elements.kernel.constant(-1))
+        lanes = native_lanes(self.job.device)
+        last = Tensor(Shape(DType.I32, [self.rows + -self.rows % lanes]))
+        with self._each("clear", last.shape.elements // lanes) as (elements, item):
+            places = item * lanes + lane_index(lanes)
+            elements.bindings.writing(last).store(places, elements.kernel.constant(-1))
         with self._each("claim", self.count) as (elements, update):
             kernel, row = elements.kernel, self._row(elements, update)
             following = self._row(elements, (update + 1).confined(self.count))

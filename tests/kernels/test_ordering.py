@@ -36,7 +36,7 @@ def assert_exact(cases, target, **options):
     """Zeros must agree in sign too. Running twice shows a read of scratch that nothing wrote."""
     program = cases.program
     if target != "rocm":
-        assert lower(program, target, **options).assembly.refusals == {}
+        assert lower(program, target, **options).fallbacks == {}
     executable, wanted = compile(program, target, **options), program.eval(cases.inputs)
     for _ in range(2):
         results = zip(program.get_output_names(), executable.run(cases.inputs), wanted, strict=True)
@@ -85,7 +85,8 @@ def test_topk(target):
 
 def test_scatter(target):
     cases = Cases()
-    add_scatter(cases, normal(50, 4), some_rows(300, 50), normal(300, 4), "none")
+    for rows in (some_rows(300, 50), some_rows(300, 9)):  # They share kernels, but not scratch.
+        add_scatter(cases, normal(50, 4), rows, normal(300, 4), "none")
     add_scatter(cases, normal(21, 3), some_rows(300, 21, np.int8), normal(300, 3), "add")
     add_scatter(cases, awkward("bf16", 4, 9), some_rows(7, 4), awkward("bf16", 7, 9), "max")
     assert_exact(cases, target)

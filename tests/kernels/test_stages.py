@@ -34,5 +34,5 @@ def test_a_refusal_gives_its_reason():
     cases = Cases()
     x = cases.build.module.add_parameter("x", Shape("i8", (2, 1 << 30)))
     cases.add("large", cases.build("neg", x))
-    (reason,) = lower(cases.program, arch="sm_90").assembly.refusals.values()
+    (reason,) = lower(cases.program, arch="sm_90").fallbacks.values()
     assert "i8[2,1073741824]" in reason and "at most 2^30 elements" in reason
