@@ -30,8 +30,8 @@ def optimization_passes(device: Device | None = None) -> list[Pass]:
         # Again, for the pads and scales that a transpose kept from their convolution.
         "fold_into_convolutions",
         *(["widen_thin_convolutions"] if on_gpu else []),
-        *("sink_reshapes", "eliminate_common_subexpression", "merge_dots", "split_reductions"),
-        *("narrow_storage", "eliminate_common_subexpression"),
+        *("sink_reshapes", "shorten_concats", "eliminate_common_subexpression"),
+        *("merge_dots", "split_reductions", "narrow_storage", "eliminate_common_subexpression"),
     )
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
+from iree.compiler.dialects import arith, vector
 
 from dotfuse.dialects.ir.builtins import Literal, Parameter
 from dotfuse.dialects.ir.dtypes import DType
@@ -24,7 +24,7 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import quick, serial, vectors, views
 from dotfuse.lowering.kernels.bindings import Bindings
 from dotfuse.lowering.kernels.cpu import functions as cpu_functions
-from dotfuse.lowering.kernels.emitter import Unschedulable
+from dotfuse.lowering.kernels.emitter import Unschedulable, Values
 from dotfuse.lowering.kernels.index import (
     Coordinates,
     Guard,
@@ -38,6 +38,8 @@ from dotfuse.lowering.kernels.index import (
 from dotfuse.lowering.kernels.nibbles import NibbleBuffer
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.types import register_type
+
+_MOST_UNROLLED_PARTS = 4
 
 
 class Elements:
@@ -139,6 +141,16 @@ class Elements:
             lanes_of(at), lambda lane: self.value(instruction, tuple(i.at_lane(lane) for i in at))
         )
 
+    def _lane_loop(self, instruction: Instruction, at: Coordinates, kind: ir.Type) -> ir.Value:
+        """As `by_lane`, but as a loop, for an element whose code is too long to repeat."""
+
+        def insert(lane: Index, filled: Values) -> Values:
+            element = self.value(instruction, tuple(i.at_lane(lane) for i in at))
+            dynamic = ir.ShapedType.get_dynamic_size()
+            return [vector.insert(element, filled[0], [self.kernel.subscript(lane)], [dynamic])]
+
+        return self.kernel.loop(lanes_of(at), insert, [vectors.zeros(kind)])[0]
+
     def _emit(self, instruction: Instruction, at: Coordinates) -> ir.Value:
         op, inputs, shape = instruction.op, instruction.inputs, instruction.shape
         if instruction in self.supplied:
@@ -195,11 +207,12 @@ class Elements:
 
     def _concat(self, concat: Instruction, axis: int, at: Coordinates) -> ir.Value:
         lanes, parts = lanes_of(at), concat.inputs
+        kind = vectors.with_lanes(register_type(concat.shape.dtype), lanes)
         if at[axis].lanes > 1 and (
             at[axis].vector_number() is None or any(p.shape.lens[axis] % lanes for p in parts)
         ):
-            return self.by_lane(concat, at)
-        kind = vectors.with_lanes(register_type(concat.shape.dtype), lanes)
+            few = len(parts) <= _MOST_UNROLLED_PARTS
+            return self.by_lane(concat, at) if few else self._lane_loop(concat, at, kind)
 
         def within(part: Instruction, index: Index) -> list[ir.Value]:
             inside = index.confined(part.shape.lens[axis])

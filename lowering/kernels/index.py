@@ -177,7 +177,7 @@ class Index:
         low, high = (min(max(bound, 0), extent - 1) for bound in (self.low, self.high))
         return Index.of(Derived("clamp", self, Index(extent), low, high))
 
-    def at_lane(self, lane: int) -> Index:
+    def at_lane(self, lane: Index | int) -> Index:
         if self.lanes == 1:
             return self
         total = Index(self.offset)
@@ -274,9 +274,9 @@ def _recombined(index: Index) -> Index:
     return index
 
 
-def _atom_at_lane(atom: Atom, lane: int) -> Index:
+def _atom_at_lane(atom: Atom, lane: Index | int) -> Index:
     if isinstance(atom, Lane):
-        return Index(lane)
+        return Index() + lane
     if isinstance(atom, Variable) or atom.lanes == 1:
         return Index.of(atom)
     left, right = atom.left.at_lane(lane), atom.right.at_lane(lane)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.pipelines.passes.attention import fuse_attention
 from dotfuse.pipelines.passes.cleanup import DeadCodeElimination, EliminateCommonSubexpression
+from dotfuse.pipelines.passes.concats import shorten_concats
 from dotfuse.pipelines.passes.convolutions import fold_into_convolutions, widen_thin_convolutions
 from dotfuse.pipelines.passes.dots import MergeDots, collapse_dots
 from dotfuse.pipelines.passes.expand_composites import expand_composites
@@ -34,6 +35,7 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     channels_last,
     widen_thin_convolutions,
     sink_reshapes,
+    shorten_concats,
     MergeDots,
     split_reductions,
     narrow_storage,

@@ -9,6 +9,7 @@ from tests.passes.contract import assert_fused
 from tests.passes.graphs import random_program
 from tests.passes.networks import Network
 from tests.passes.support import GPU, fused
+from tests.passes.test_concats import separate_inputs, table
 
 
 @pytest.mark.parametrize("first", range(0, 400, 50))
@@ -40,12 +41,16 @@ SHAPES = {
 
 
 def calls_to_compile(step, size):
-    """A measure of work that does not depend on the machine's speed."""
     net = Network()
     x = net.input(4, 4)
     while len(net.module) < size:
         x = step(net, x)
-    program, calls = net.finish(x), 0
+    return calls_to_fuse(net.finish(x))
+
+
+def calls_to_fuse(program):
+    """A measure of work that does not depend on the machine's speed."""
+    calls = 0
 
     def count(*_):
         nonlocal calls
@@ -64,3 +69,8 @@ def calls_to_compile(step, size):
 @pytest.mark.parametrize("size", [1200, pytest.param(20000, marks=pytest.mark.slow)])
 def test_work_grows_linearly(name, size):
     assert calls_to_compile(SHAPES[name], size) < 5 * calls_to_compile(SHAPES[name], size // 4)
+
+
+@pytest.mark.parametrize("concat", [table, separate_inputs])
+def test_work_grows_linearly_with_the_parts_of_a_concat(concat):
+    assert calls_to_fuse(concat(320)) < 5 * calls_to_fuse(concat(80))
