@@ -27,11 +27,8 @@ from dotfuse.lowering.number import Number
 from dotfuse.lowering.ordering import Runs
 
 _CPU_SHARE = 4096
-_GPU_SHARES = range(2, 17)
-"""Records of a merge that one thread writes: few while threads are idle, else enough to repay its
-search."""
-_RESIDENT_THREADS = 1024
-"""About as many as one compute unit runs at once."""
+_GPU_SHARE = 2
+"""Records of a merge that one thread writes. With more, a GPU's accesses no longer coalesce."""
 
 
 def sort(
@@ -98,8 +95,7 @@ class _Stored:
 def _merge_pairs(elements: Elements, source: _Stored, output: Runs, write: Writer) -> None:
     """Each thread writes a share of one merged run."""
     kernel, runs = elements.kernel, source.runs
-    share = source.rows * output.length // (_RESIDENT_THREADS * kernel.device.compute_units)
-    share = _CPU_SHARE if kernel.on_cpu else min(max(share, _GPU_SHARES[0]), _GPU_SHARES[-1])
+    share = _CPU_SHARE if kernel.on_cpu else _GPU_SHARE
     per_run = -(-output.width // share)
     whole, rest = divmod(output.length, output.width)
     per_row = whole * per_run + -(-rest // share)
