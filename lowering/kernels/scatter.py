@@ -24,9 +24,10 @@ from dotfuse.lowering.kernels.bindings import Tensor
 from dotfuse.lowering.kernels.cpu.scratch import each_vector, repeat, sweep
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.index import Index, guards, lane_index, unflatten
+from dotfuse.lowering.kernels.index import Index, lane_index, unflatten
 from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.maps import each_item, native_lanes
+from dotfuse.lowering.kernels.shared import LocalBuffer
 from dotfuse.lowering.kernels.sorting import sort
 from dotfuse.lowering.kernels.sorting.records import Record, key_of, place_of
 from dotfuse.lowering.number import Number
@@ -35,7 +36,8 @@ _FEW_UPDATES = 16
 """Every thread of a GPU looks through this many in less time than a launch takes."""
 _UPDATES_IN_FLIGHT = 8
 _CPU_ELEMENTS_PER_TASK = 1 << 15
-_ELEMENTS_PER_INDEX = 8
+_CPU_BATCH = 1024
+_ELEMENTS_PER_INDEX = 2
 """A CPU moves about this many in the time that it takes to look at an index."""
 
 
@@ -91,13 +93,37 @@ class _Scatter:
                     old = Number(held.read(at))
                     hold(at, self._updated(elements, old, update, column).value)
 
-                with kernel.when(guards(row - task * block, block)):
-                    each_vector(kernel, self.width, lanes, combine)
+                each_vector(kernel, self.width, lanes, combine)
 
             each_in_own(lambda at: hold(at, self._read(elements, self.data, at).value))
-            repeat(kernel, self.count, apply)
+            if block >= self.rows:
+                repeat(kernel, self.count, apply)
+            else:
+                self._each_update_of(elements, task * block, block, apply)
             if held is not result:
                 each_in_own(lambda at: result.store(at, scalar.narrow(held.read(at), self.dtype)))
+
+    def _each_update_of(
+        self, elements: Elements, first: Index, rows: int, apply: Callable[[Index], None]
+    ) -> None:
+        """Those of some rows, listed a batch at a time: a branch on each would be mispredicted."""
+        kernel = elements.kernel
+        listed = LocalBuffer(kernel, DType.I64, _CPU_BATCH)
+
+        def collect(update: Number, counts: list[Number]) -> list[Number]:
+            row = self._row(elements, kernel.index_of(update, self.count))
+            listed.store(kernel.index_of(counts[0], _CPU_BATCH), update.value)
+            is_own = kernel.numeric(row - first).unsigned < rows
+            return [counts[0] + is_own.to_integer(update.width)]
+
+        def batch(number: Index) -> None:
+            start = kernel.numeric(number * _CPU_BATCH)
+            stop = (start + _CPU_BATCH).minimum(self.count)
+            (count,) = kernel.between(start, stop, collect, [start.like(0)])
+            with kernel.counting(kernel.constant(0), count.value, _CPU_BATCH) as entry:
+                apply(kernel.index_of(Number(listed.load(entry)), self.count))
+
+        repeat(kernel, -(-self.count // _CPU_BATCH), batch)
 
     def by_searching(self) -> None:
         def element(elements: Elements, row: Index, column: Index) -> Number:

@@ -92,6 +92,13 @@ def test_scatter(target):
     assert_exact(cases, target)
 
 
+def test_cores_share_a_scatter_by_rows():
+    cases, device = Cases(), replace(require("cpu"), compute_units=3)
+    for reduction in ("none", "add"):
+        add_scatter(cases, normal(1001, 37), some_rows(2500, 1001), normal(2500, 37), reduction)
+    assert_exact(cases, "cpu", device=device)
+
+
 def test_prefix_sums(target):
     cases = Cases()
     add_scan(cases, awkward("i8", 2, 3001), reverse=True)
