@@ -70,7 +70,9 @@ def _entries(
 
     on_cpu, on_gpu = [], []
     if "onnxruntime" in peers and any(build.target == "cpu" for build in builds):
-        on_cpu.append(peer("onnxruntime", "onnxruntime", "onnx_runtime:Cpu", 0))
+        # With several threads, onnxruntime loses some of the updates that are added to one row.
+        threads = 1 if case.kind == "scatter-add" else 0
+        on_cpu.append(peer("onnxruntime", "onnxruntime", "onnx_runtime:Cpu", threads))
     if "torch" in peers and any(build.target != "cpu" for build in builds):
         on_gpu.append(peer("torch", "torch", "pytorch:Sorting", False))
         if case.kind == "scatter-add":
