@@ -99,8 +99,6 @@ def _merge_pairs(elements: Elements, source: _Stored, output: Runs, write: Write
     per_run = -(-output.width // share)
     whole, rest = divmod(output.length, output.width)
     per_row = whole * per_run + -(-rest // share)
-    bits, near = runs.width.bit_length(), (share * kernel.device.subgroup_size).bit_length()
-    near = 0 if kernel.on_cpu or near >= bits else near
     with each_item(kernel, source.rows * per_row, min(share, output.width)) as item:
         row, within = divmod(item, per_row)
         pair, part = divmod(within, per_run)
@@ -117,4 +115,4 @@ def _merge_pairs(elements: Elements, source: _Stored, output: Runs, write: Write
 
         first = kernel.numeric(part * share)
         stop = (first + share).minimum(end - start).minimum(output.width)
-        kernel.between(first, stop, step, merge.at_rank(first, first.like(bits), near))
+        kernel.between(first, stop, step, merge.at_rank(first, first.like(runs.width.bit_length())))

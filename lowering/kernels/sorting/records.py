@@ -114,33 +114,22 @@ class Merge:
     middle: Number
     end: Number
 
-    def at_rank(self, rank: Number, bits: Number, near: int = 0) -> list[Number]:
+    def at_rank(self, rank: Number, bits: Number) -> list[Number]:
         """The state once `rank` records are taken. The first run is shorter than 2^bits.
 
-        With `near`, it first finds a rank that is a multiple of 2^near. Neighbouring threads share
-        that one, and so their loads.
+        A bisection finds how many of them come from the first run.
         """
-        taken = rank.like(0)
-        if near:
-            taken, bits = self._from_first_run(rank & -1 << near, taken, bits), bits.like(near)
-        taken = self._from_first_run(rank, taken, bits)
-        return self._state(self.start + taken, self.middle + rank - taken)
-
-    def _from_first_run(self, rank: Number, least: Number, bits: Number) -> Number:
-        """By bisection, how many of the first `rank` are from it: less than 2^bits over `least`."""
         most = rank.minimum(self.middle - self.start)
 
         def step(number: Number, found: list[Number]) -> list[Number]:
             tried = (found[0] + (bits.like(1) << bits - 1 - number)).minimum(most)
-            last, rival = self.start + tried - 1, self.middle + rank - tried
-            return [
-                found[0].where(
-                    precedes(self.records.nearest(last), self.records.nearest(rival)), tried
-                )
-            ]
+            last = self.records.nearest(self.start + tried - 1)
+            rival = self.records.nearest(self.middle + rank - tried)
+            return [found[0].where(precedes(last, rival), tried)]
 
-        fewest = (rank - (self.end - self.middle)).maximum(least)
-        return self.records.kernel.between(bits.like(0), bits, step, [fewest])[0]
+        fewest = (rank - (self.end - self.middle)).maximum(0)
+        (taken,) = self.records.kernel.between(bits.like(0), bits, step, [fewest])
+        return self._state(self.start + taken, self.middle + rank - taken)
 
     def take(self, state: Sequence[Number]) -> tuple[Record, list[Number]]:
         """The next record of the result, and the state after it."""
