@@ -202,7 +202,11 @@ def _sum_of_products(loops: Loops, a: Number, b: Number, kept: int) -> ir.Value:
 
 
 def _under_windows(image: ir.Value, axes: Sequence[WindowAxis]) -> ir.Value:
-    """The padded image, up to the last element that is read. IREE miscounts if there is more."""
+    """The padded image, up to the last element that is read.
+
+    With more, IREE fails to compile some strided convolutions for a GPU. The image is cropped
+    before it is padded, since a slice of a pad would take a dispatch of its own.
+    """
     (batch, *sides), rank = lens_of(image), image.type.rank
 
     def with_sides(lens: Iterable[int]) -> list[int]:
