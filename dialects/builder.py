@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
+from dotfuse.dialects.dims import Open, is_open
+from dotfuse.dialects.errors import ShapeError
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
@@ -51,7 +54,7 @@ class Builder:
         return self.broadcast(self.literal(scalar), like.shape.lens)
 
     def broadcast(self, x: Instruction, lens: Sequence[int]) -> Instruction:
-        """Broadcasts as numpy does, aligning the last axes."""
+        """Broadcasts as numpy does, aligning the last axes. An open length never stretches."""
         return x if x.shape.lens == tuple(lens) else self("multibroadcast", x, out_lens=lens)
 
     def broadcast_at(self, x: Instruction, axis: int, lens: Sequence[int]) -> Instruction:
@@ -63,7 +66,7 @@ class Builder:
         """A length of 0 means 0 here, and one length may be -1."""
         if x.shape.lens == tuple(lens):
             return x
-        return self("reshape", x, dims=lens, allow_zero=0 in lens)
+        return self("reshape", x, dims=lens, allow_zero=is_open(*lens) or 0 in lens)
 
     def transpose(self, x: Instruction, permutation: Sequence[int]) -> Instruction:
         if list(permutation) == list(range(x.shape.rank)):
@@ -80,7 +83,7 @@ class Builder:
     def elementwise(self, op: Operator | str, *inputs: Instruction | float) -> Instruction:
         """Broadcasts the inputs together first. Numbers take the last instruction's type."""
         values = [value for value in inputs if isinstance(value, Instruction)]
-        lens = np.broadcast_shapes(*(value.shape.lens for value in values))
+        lens = broadcast_lens(*(value.shape.lens for value in values))
         dtype = values[-1].shape.dtype.numpy
         operands = (
             value if isinstance(value, Instruction) else self.literal(np.array(value).astype(dtype))
@@ -95,9 +98,26 @@ class Builder:
     def inline(self, module: Module, inputs: Sequence[Instruction]) -> list[Instruction]:
         """Copies a module's instructions here, applied to the inputs, and gives its results."""
         values = dict(zip(module.bound_parameters, inputs, strict=True))
+        self.module.requirements.update(module.requirements | self.module.requirements)
         for old in module:
             if not isinstance(old.op, Parameter | Return):
                 operands = (values[value] for value in old.inputs)
                 values[old] = self(old.op, *operands, modules=old.modules)
                 values[old].origin = old.origin or self.origin
         return [values[result] for result in module.results]
+
+
+def broadcast_lens(*operands: Sequence[int]) -> tuple[int, ...]:
+    """As `numpy.broadcast_shapes`. Of lengths that may be equal, it takes the simplest.
+
+    Broadcasting each operand to the result then requires that they are.
+    """
+    lens = []
+    for meeting in zip_longest(*map(reversed, operands), fillvalue=1):
+        numbers = {n for n in meeting if not isinstance(n, Open)} - {1}
+        if len(numbers) > 1:
+            listed = " and ".join(str(list(x)) for x in operands)
+            raise ShapeError(f"the lengths {listed} cannot be broadcast together")
+        opened = sorted((n for n in meeting if isinstance(n, Open)), key=lambda n: len(str(n.key)))
+        lens.append([*numbers, *opened, 1][0])
+    return tuple(reversed(lens))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.dims.requirements import record
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.evaluate import call
 from dotfuse.dialects.ir.instruction import Instruction
@@ -24,7 +25,10 @@ class Composite(Operator):
     def infer(self, *inputs: Any, **extras: Any) -> Shape:
         fewest, most, _ = signature_of(type(self).expand)
         require(fewest <= len(inputs) + 1 <= most, f"takes {fewest - 1} input(s)")
-        return self._expansion(inputs).get_output_shapes()[0]
+        expansion = self._expansion(inputs)
+        for condition in expansion.requirements:
+            record(condition)
+        return expansion.get_output_shapes()[0]
 
     def compute(self, *inputs: Any, **extras: Any) -> Array:
         return call(self._expansion([Shape.of(x) for x in inputs]), inputs)[0]

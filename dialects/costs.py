@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from dotfuse.dialects.dims import minimum
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Convolution, Dot
@@ -41,5 +42,5 @@ def byte_count(instruction: Instruction) -> int:
             else parameter.shape.bytes
             for user in parameter.users
         )
-        total += min(taken, parameter.shape.bytes)
+        total += minimum(taken, parameter.shape.bytes)
     return total

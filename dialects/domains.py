@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from dotfuse.dialects.dims import maximum, minimum
 from dotfuse.dialects.indices import index_use
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
@@ -38,7 +39,7 @@ def _limits(module: Module, of_results: int | None) -> dict[Instruction, int]:
     for instruction in reversed(module):
         for value, limit in _demands(instruction, limits.get(instruction)):
             if value.shape.dtype.is_integer or value.shape.is_tuple:
-                limits[value] = max(1, min(limit, limits.get(value, limit)))
+                limits[value] = maximum(1, minimum(limit, limits.get(value, limit)))
     return limits
 
 

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from dotfuse.dialects.domains import positive_parameters, safe_index_limits
+from dotfuse.dialects.ir.arguments import lens_of
 from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.interface import binder_of
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.seeded import generate_argument, random_bits, random_values
@@ -18,11 +20,17 @@ from dotfuse.dialects.seeded import generate_argument, random_bits, random_value
 def generate_inputs(
     program: Program, given: Mapping[str, Any] | None = None, seed: int = 0
 ) -> dict[str, Any]:
-    """The given inputs, and valid ones for the other parameters, each with its own data."""
+    """The given inputs, and valid ones for the other parameters, each with its own data.
+
+    An open dimension has the size that the given inputs imply, or else a typical one.
+    """
     main = program.get_main_module()
-    shapes = main.get_parameter_shapes()
+    lens = {name: lens_of(name, value) for name, value in (given or {}).items()}
+    sizes = binder_of(main).sample(lens)
+    shapes = {name: x.with_dims(sizes.by_name) for name, x in main.get_parameter_shapes().items()}
+    limits = {name: sizes[limit] for name, limit in safe_index_limits(main).items()}
     return generate_arguments(
-        shapes, given, seed, limits=safe_index_limits(main), positive=positive_parameters(main)
+        shapes, given, seed, limits=limits, positive=positive_parameters(main)
     )
 
 

@@ -14,12 +14,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from dotfuse.dialects.dims import is_open, stepping
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.evaluate import compute
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import dims_of
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Convert, Position
 from dotfuse.dialects.ops.movement import Gather, Pad, Scatter
@@ -81,7 +83,7 @@ def index_use(instruction: Instruction) -> IndexUse | None:
             return IndexUse(indices, op.valid)
         case Gather() | Scatter() as op, [data, indices, *_]:
             length = data.shape.lens[op.axis if isinstance(op, Gather) else 0]
-            return IndexUse(indices, range(-length, length))
+            return IndexUse(indices, stepping(-length, 2 * length))
     return None
 
 
@@ -98,7 +100,7 @@ def _bounds(module: Module, of_result: _Bounds | None) -> dict[Instruction, _Bou
     found = {} if of_result is None else {module.results[0]: of_result}
     for instruction in reversed(module):
         for value, bounds in _demands(instruction, found.get(instruction)):
-            if value.shape.elements and np.isfinite(bounds).any():
+            if value.shape.elements != 0 and np.isfinite(bounds).any():
                 bounds = np.minimum(bounds, found.get(value, bounds))
                 found[value] = bounds[:1] if (bounds == bounds[0]).all() else bounds
     return found
@@ -107,7 +109,8 @@ def _bounds(module: Module, of_result: _Bounds | None) -> dict[Instruction, _Bou
 def _demands(user: Instruction, bounds: _Bounds | None) -> Iterator[tuple[Instruction, _Bounds]]:
     """What an instruction asks of its inputs, for itself and so that its result is in bounds."""
     op, inputs = user.op, user.inputs
-    if (use := index_use(user)) is not None and user.shape.elements:
+    use = index_use(user)
+    if use is not None and user.shape.elements != 0 and not is_open(use.valid.stop):
         yield use.indices, np.array([[-use.valid.start, use.valid.stop - 1]], np.float64)
     if isinstance(op, MlirOp | Pointwise):
         (module,) = user.modules
@@ -121,7 +124,7 @@ def _demands(user: Instruction, bounds: _Bounds | None) -> Iterator[tuple[Instru
             yield inputs[0], _before_cast(bounds, inputs[0].shape.dtype, op.target_type)
     elif op.has(Trait.KEEPS_VALUES) and len(bounds) == 1:
         yield from ((value, bounds) for value in inputs)
-    elif max(x.shape.elements for x in (user, *inputs)) > _MAX_TRACED_ELEMENTS:
+    elif dims_of(op) or not all(map(_is_traceable, (user, *inputs))):
         return
     elif isinstance(op, View) or op.has(Trait.MOVES):
         yield from _before_copy(user, bounds)
@@ -130,6 +133,10 @@ def _demands(user: Instruction, bounds: _Bounds | None) -> Iterator[tuple[Instru
             yield inputs[0], bounds + np.outer(shift, [1, -1] if op.name == "add" else [-1, 1])
         elif op.name == "add" and (shift := _constant(inputs[0])) is not None:
             yield inputs[1], bounds + np.outer(shift, [1, -1])
+
+
+def _is_traceable(value: Instruction) -> bool:
+    return not value.shape.is_open and value.shape.elements <= _MAX_TRACED_ELEMENTS
 
 
 def _before_cast(bounds: _Bounds, source: DType, target: DType) -> _Bounds:

@@ -10,6 +10,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dotfuse.dialects.dims import Dim, blaming, highest, lowest
+from dotfuse.dialects.dims.binding import range_text
+from dotfuse.dialects.dims.choices import chosen_dims
+from dotfuse.dialects.dims.pinning import is_users
 from dotfuse.dialects.errors import CompilerError, InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.ir.arguments import bind_arguments
@@ -71,6 +75,20 @@ class Program:
     def get_output_names(self) -> list[str]:
         return list(self._main.result_names)
 
+    @property
+    def dims(self) -> dict[str, Dim]:
+        """The dimensions that are open, by name."""
+        return {dim.name: dim for dim in self._main.dims}
+
+    def with_dims(self, dims: Mapping[str, int | Dim]) -> Program:
+        """A copy in which each of these dimensions is pinned to a number, or has a new range."""
+        self.check_valid()
+        values, own = chosen_dims(dims, self.dims), self.dims
+        for name, value in values.items():
+            if not own[name].min <= lowest(value) <= highest(value) <= own[name].max:
+                raise InputError(f"the dimension {own[name]} must be {range_text(own[name])}")
+        return self._like(self._main.copy(dims=values))
+
     def eval(self, parameters: Mapping[str, Any] | None = None) -> list[Array]:
         """The results, by the numpy reference unless the program was compiled for a device."""
         self.check_valid()
@@ -85,7 +103,8 @@ class Program:
         self.check_valid()
         files = files_of(self._main)  # A pass may leave no view of a file that it has read.
         for current in passes:
-            _apply(current, self._main, set())
+            with blaming(f"the pass '{current.name}'", is_users=is_users(current)):
+                _apply(current, self._main, set())
             check_files(files)
             if (invalid := self.validate()) is not None:
                 raise CompilerError(f"after pass '{current.name}', {_misuse(invalid)}")
@@ -134,7 +153,10 @@ class Program:
 
     def copy(self) -> Program:
         self.check_valid()
-        copied = Program(self._main.copy())
+        return self._like(self._main.copy())
+
+    def _like(self, main: Module) -> Program:
+        copied = Program(main)
         copied._compiled, copied.context = self._compiled, copy.deepcopy(self.context)
         copied.source = self.source
         return copied

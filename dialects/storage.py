@@ -21,6 +21,7 @@ from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import dims_of
 from dotfuse.dialects.ir.printer import Printer, format_operator
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ir.structure import operator_key
@@ -120,7 +121,7 @@ def _check_storable(instruction: Instruction) -> None:
     if isinstance(op, Literal | Parameter | Return):
         return
     try:
-        line = Line(format_operator(op), "", 1)
+        line = Line(format_operator(op), "", 1, {dim.name: dim for dim in dims_of(op)})
         storable = operator_key(read_operator(line, line.name(), line.next)) == operator_key(op)
     except InputError:
         storable = False

@@ -10,6 +10,7 @@ import typing
 if typing.TYPE_CHECKING:
     from dotfuse.dialects.builder import Builder as Builder
     from dotfuse.dialects.composite import Composite as Composite
+    from dotfuse.dialects.dims import Dim as Dim
     from dotfuse.dialects.errors import CompilerError as CompilerError
     from dotfuse.dialects.errors import DeviceError as DeviceError
     from dotfuse.dialects.errors import DotfuseError as DotfuseError
@@ -59,6 +60,7 @@ if os.path.isfile(os.path.join(__path__[0], "dialects")):  # noqa: PTH113, PTH11
 _LAZY = {
     "Builder": "dialects.builder",
     "Composite": "dialects.composite",
+    "Dim": "dialects.dims",
     "DType": "dialects.ir.dtypes",
     "CompilerError": "dialects.errors",
     "DeviceError": "dialects.errors",

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.dims import Condition, blaming
+from dotfuse.dialects.dims.requirements import Requirements
 from dotfuse.dialects.errors import CompilerError, UnsupportedError
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import DType
@@ -20,7 +22,7 @@ from dotfuse.dialects.ops.nested import GetTupleElem, If, Loop, MlirOp
 from dotfuse.dialects.ops.views import Reshape
 from dotfuse.lowering.kernels.bindings import Argument
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
-from dotfuse.lowering.kernels.job import Job
+from dotfuse.lowering.kernels.job import MAX_SHORT_ELEMENTS, Job
 from dotfuse.lowering.kernels.library import KernelLibrary
 from dotfuse.lowering.portable.function import emit_function
 from dotfuse.lowering.tensors import location_of, parts_of
@@ -94,11 +96,11 @@ class Assembly:
 
     def _add(self, module: Module) -> None:
         for value in module:
-            if not value.shape.bytes or value in self.code:
+            if value.shape.bytes == 0 or value in self.code:
                 continue
             match value.op:
                 case MlirOp():
-                    with location_of(value.origin):
+                    with location_of(value.origin), blaming(f"the kernel for {value.describe()}"):
                         self.code[value] = self._lower(value)
                 case If() | Loop():
                     for submodule in value.modules:
@@ -141,6 +143,16 @@ def standalone(body: Module, device: Device) -> ir.Module:
     with assembly.at_top_level():
         emit_function(symbol_for(body.name), body, device)
     return assembly.module
+
+
+def index_limits(main: Module, device: Device) -> Requirements:
+    """What keeps each open tensor within reach of a GPU's indices."""
+    limits: Requirements = {}
+    for value in () if device.can(Ability.HOST_CODE) else (x for m in main.walk() for x in m):
+        for shape in parts_of(value.shape):
+            if isinstance(limit := shape.elements <= MAX_SHORT_ELEMENTS, Condition):
+                limits.setdefault(limit, value.origin)
+    return limits
 
 
 def symbol_for(name: str) -> str:

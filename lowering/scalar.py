@@ -78,7 +78,7 @@ def emit(
     return result.value
 
 
-def position(index: Number, length: int, from_end: bool = True) -> Number:
+def position(index: Number, length: Number | int, from_end: bool = True) -> Number:
     """A user's index brought into range: a negative one counts from the end, a wild one clamps."""
     if index.signed:
         index = (index.where(index < 0, index + length) if from_end else index).maximum(0)

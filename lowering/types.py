@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
+from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
 
@@ -48,7 +49,8 @@ def native_type(dtype: DType) -> ir.Type:
 
 
 def tensor_of(lens: Sequence[int], element: ir.Type) -> ir.Type:
-    return ir.RankedTensorType.get(list(lens), element)
+    dynamic = ir.ShapedType.get_dynamic_size()
+    return ir.RankedTensorType.get([dynamic if is_open(n) else n for n in lens], element)
 
 
 def tensor_type(shape: Shape) -> ir.Type:

@@ -66,7 +66,7 @@ class _Emitter:
             if value in values or isinstance(value.op, Return):
                 continue
             with location_of(value.origin):
-                if not value.shape.bytes:
+                if value.shape.bytes == 0:
                     values[value] = list(map(empty_like, parts_of(value.shape)))
                 elif not isinstance(value.op, Literal):
                     values[value] = self._lower(value, parts)

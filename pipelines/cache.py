@@ -133,7 +133,7 @@ def cache_key(
 def _lines(program: Program) -> Iterator[object]:
     modules = {id(module): position for position, module in enumerate(program.modules)}
     for module in program.modules:
-        yield module.name, module.bypass
+        yield module.name, module.bypass, [(str(x), y) for x, y in module.requirements.items()]
         positions = {found: position for position, found in enumerate(module)}
         for found in positions:
             op = found.op

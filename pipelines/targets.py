@@ -19,6 +19,7 @@ from dotfuse.dialects.errors import DeviceError, InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.interface import narrowing
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ir.protocols import Pass
@@ -104,10 +105,12 @@ class DeviceTarget:
         from dotfuse.pipelines.lowered import Lowered
 
         progress("optimizing")
-        fused, entries = [program.copy() for program in programs], []
+        mains = (program.get_main_module() for program in programs)
+        fused, entries = [Program(main.copy(dims=narrowing(main))) for main in mains], []
         for position, program in enumerate(fused):
             function = f"main_{position}" if position else "main"
             entries.append(Specialization.of(program.get_main_module(), function))
+            entries[-1].binder()  # It raises now if no input would give a dimension its size.
             if dump:
                 dump.graph("imported", program)
             program.apply(self.graph_passes, dump.after_pass if dump else None)

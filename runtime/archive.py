@@ -53,7 +53,8 @@ class Archive:
     def plan(self, function: str, architecture: int = 0) -> Plan | None:
         replay = self.module.lookup_function(function + REPLAY_SUFFIX)
         try:
-            return read_plan(replay.reflection, architecture) if replay else None
+            dims = self.signature.specialization(function).dims
+            return read_plan(replay.reflection, architecture, dims) if replay else None
         except (ValueError, TypeError, IndexError) as error:
             raise self._damaged(str(error)) from error
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from dotfuse.dialects.dims import Sizes
+from dotfuse.dialects.dims.binding import SizeError
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.ir.arguments import as_argument, check_names, mismatch
+from dotfuse.dialects.ir.arguments import as_argument, check_names, lens_of, mismatch
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.lengths import length_name
 from dotfuse.dialects.ir.shape import Shape
@@ -18,16 +20,20 @@ from dotfuse.runtime.memory import Region
 from dotfuse.runtime.queues import Queue
 from dotfuse.runtime.signature import Input, Specialization
 
+_KEPT_SHAPES = 256
+
 
 class Entry:
-    """A specialization, with what each call needs of it worked out once."""
+    """A specialization at one size of each dimension, with what a call needs worked out once."""
 
-    def __init__(self, specialization: Specialization) -> None:
-        self.specialization = specialization
-        self.input_shapes = specialization.input_shapes
-        self.input_lens = {name: shape.lens for name, shape in self.input_shapes.items()}
+    def __init__(self, specialization: Specialization, sizes: Sizes) -> None:
+        def fixed(shape: Shape) -> Shape:
+            return shape.with_lens(sizes.of(shape.lens)) if shape.is_open else shape
+
+        self.specialization, self.sizes = specialization, sizes
+        self.input_shapes = {x.name: fixed(x.shape) for x in specialization.inputs}
         self.output_names = [output.name for output in specialization.outputs]
-        self.output_shapes = [output.shape for output in specialization.outputs]
+        self.output_shapes = [fixed(output.shape) for output in specialization.outputs]
         self.output_layouts = [(shape.lens, shape.dtype.numpy) for shape in self.output_shapes]
         self.is_trimmed = any(
             length_name(output.name, axis) in self.output_names
@@ -36,15 +42,58 @@ class Entry:
         )
 
 
+class Entries:
+    """Chooses among a file's specializations by the lengths of a call's inputs."""
+
+    def __init__(self, specializations: Sequence[Specialization]) -> None:
+        first, *others = self._specializations = specializations
+        self._shapes = first.input_shapes
+        self._only = None if others or first.dims else Entry(first, Sizes())
+        self._binders = [specialization.binder() for specialization in specializations]
+        self._recent: dict[object, Entry] = {}
+
+    def select(self, inputs: Mapping[str, Any]) -> Entry:
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            raise InputError(f"give the inputs as a dict by name: {self}")
+        if self._only is not None:
+            return self._only
+        check_names(self._shapes, inputs)
+        lens = tuple([lens_of(name, inputs[name]) for name in self._shapes])
+        if (entry := self._recent.get(lens)) is None:
+            if len(self._recent) >= _KEPT_SHAPES:
+                self._recent.clear()
+            entry = self._recent[lens] = self._fitting(dict(zip(self._shapes, lens, strict=True)))
+        return entry
+
+    def _fitting(self, given: Mapping[str, Sequence[int]]) -> Entry:
+        for specialization, binder in zip(self._specializations, self._binders, strict=True):
+            try:
+                return Entry(specialization, binder.bind(given))
+            except SizeError:
+                if len(self._binders) == 1:
+                    raise
+        asked = ", ".join(f"{name} {list(lens)}" for name, lens in given.items())
+        raise SizeError(
+            f"the model was not compiled for {asked}. It takes {self}. "
+            "Pad the inputs to one of those, or add the size to --dim"
+        )
+
+    def __str__(self) -> str:
+        return "; or ".join(
+            ", ".join(f"{x.name} {x.shape}" for x in specialization.inputs) or "nothing"
+            for specialization in self._specializations
+        )
+
+
 def bind_inputs(entry: Entry, given: Mapping[str, Any], queue: Queue) -> list[Region]:
     check_names(entry.input_shapes, given)
     regions: list[Any] = []
     on_host: dict[int, Array] = {}
     for position, tensor in enumerate(entry.specialization.inputs):
-        value = given[tensor.name]
-        region = _on_device("parameter", tensor.name, tensor.shape, value, queue)
+        value, shape = given[tensor.name], entry.input_shapes[tensor.name]
+        region = _on_device("parameter", tensor.name, shape, value, queue)
         if region is None:
-            on_host[position] = _host_input(tensor, value)
+            on_host[position] = _host_input(tensor, shape, value)
         elif type(value) is not DeviceArray:
             region = queue.aligned(region)
         regions.append(region)
@@ -57,21 +106,24 @@ def bind_inputs(entry: Entry, given: Mapping[str, Any], queue: Queue) -> list[Re
 def bind_outputs(entry: Entry, given: Sequence[Any], queue: Queue) -> list[Region]:
     _check_count(entry, given)
     regions = []
-    for output, value in zip(entry.specialization.outputs, given, strict=True):
-        if (region := _on_device("output", output.name, output.shape, value, queue)) is None:
-            raise InputError(f"output {output.name} is not on the device; `run` fills host arrays")
+    for name, shape, value in zip(entry.output_names, entry.output_shapes, given, strict=True):
+        if (region := _on_device("output", name, shape, value, queue)) is None:
+            raise InputError(f"output {name} is not on the device; `run` fills host arrays")
         regions.append(region)
     return regions
 
 
 def check_host_outputs(entry: Entry, given: Sequence[Array]) -> None:
     _check_count(entry, given)
-    for output, array in zip(entry.specialization.outputs, given, strict=True):
-        wanted = (output.shape.lens, output.shape.dtype.numpy, True)
+    for name, shape, array in zip(entry.output_names, entry.output_shapes, given, strict=True):
         if not isinstance(array, np.ndarray):
-            raise InputError(f"output {output.name} is not a numpy array; `submit` takes others")
-        if (array.shape, array.dtype, array.flags.writeable) != wanted:
-            raise InputError(f"output {output.name} needs a writable array of {output.shape}")
+            raise InputError(f"output {name} is not a numpy array; `submit` takes others")
+        if (array.shape, array.dtype, array.flags.writeable) != (
+            shape.lens,
+            shape.dtype.numpy,
+            True,
+        ):
+            raise InputError(f"output {name} needs a writable array of {shape}")
 
 
 def _check_count(entry: Entry, given: Sequence[Any]) -> None:
@@ -104,8 +156,8 @@ def _is_cuda_tensor(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == dlpack.CUDA
 
 
-def _host_input(tensor: Input, value: Any) -> Array:
-    shape, limit = tensor.shape, tensor.index_limit
+def _host_input(tensor: Input, shape: Shape, value: Any) -> Array:
+    limit = tensor.index_limit
     is_ready = type(value) is np.ndarray and value.dtype == shape.dtype.numpy
     array = (
         value if is_ready and value.shape == shape.lens else as_argument(tensor.name, shape, value)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from dotfuse.dialects.dims import Sizes
 from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.hal.bridge import Bridge
 from dotfuse.runtime.memory import Launcher, Region
@@ -31,9 +32,12 @@ class DirectRunner(Runner):
                 self._constants[constant] = self._upload(constant)
         return True
 
-    def record(self, excerpt: Excerpt, slots: Sequence[Region]) -> Launcher:
-        constants = [self._constants[constant] for constant in excerpt.plan.constants or ()]
-        return self._record([*excerpt.stages] * excerpt.times, slots, constants)
+    def record(self, excerpt: Excerpt, slots: Sequence[Region], sizes: Sizes) -> Launcher:
+        stages = [stage for each in excerpt.stages if (stage := each.at(sizes)).commands]
+        return self._record(stages * excerpt.times, slots, self._constants_of(excerpt.plan))
+
+    def _constants_of(self, plan: Plan) -> list[Region]:
+        return [self._constants[constant] for constant in plan.constants or ()]
 
     def invoke(self, call: Invoke, slots: Sequence[Region]) -> None:
         self._bridge.invoke(call, slots)

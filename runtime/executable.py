@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from dotfuse.dialects.device import Device
+from dotfuse.dialects.dims import Dim
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
-from dotfuse.dialects.ir.arguments import check_names
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.lengths import trim_results
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime import devices
 from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.arrays import DeviceArray, download
-from dotfuse.runtime.binding import Entry, bind_inputs, bind_outputs, check_host_outputs
+from dotfuse.runtime.binding import Entries, bind_inputs, bind_outputs, check_host_outputs
 from dotfuse.runtime.calls import Loaded
 from dotfuse.runtime.opening import open_queue
 from dotfuse.runtime.signature import Signature
@@ -42,7 +42,7 @@ class Executable:
         self._archive = Archive(path)
         self._device, self._threads = device, threads
         self._loaded: Loaded | None = None
-        self._entries = [Entry(item) for item in self.signature.specializations]
+        self._entries = Entries(self.signature.specializations)
 
     @property
     def signature(self) -> Signature:
@@ -52,6 +52,11 @@ class Executable:
     def device(self) -> Device:
         """The device that it runs on."""
         return self._open().queue.found.device
+
+    @property
+    def dims(self) -> dict[str, Dim]:
+        """The dimensions that are open, by name."""
+        return {dim.name: dim for dim in self.signature.specializations[0].dims}
 
     def get_parameter_shapes(self) -> dict[str, Shape]:
         """Of the first specialization, as are the outputs' shapes. `signature` has them all."""
@@ -71,12 +76,13 @@ class Executable:
         An input is anything that numpy takes, a DeviceArray, or a CUDA tensor with DLPack.
         """
         inputs = {} if inputs is None else inputs
-        entry, loaded = self._select(inputs), self._open()
+        entry, loaded = self._entries.select(inputs), self._open()
         if outputs is not None:
             check_host_outputs(entry, outputs)
         queue = loaded.queue
         with queue:
-            regions = loaded.call_of(entry.specialization)(bind_inputs(entry, inputs, queue))
+            call = loaded.call_of(entry.specialization)
+            regions = call(bind_inputs(entry, inputs, queue), entry.sizes)
             arrays = list(outputs or [np.empty(*layout) for layout in entry.output_layouts])
             download(queue, regions, arrays)
         self._archive.check()
@@ -91,11 +97,12 @@ class Executable:
         length depends on the data is not trimmed.
         """
         inputs = {} if inputs is None else inputs
-        entry, loaded = self._select(inputs), self._open()
+        entry, loaded = self._entries.select(inputs), self._open()
         queue = loaded.queue
         with queue:
             targets = None if outputs is None else bind_outputs(entry, outputs, queue)
-            regions = loaded.call_of(entry.specialization)(bind_inputs(entry, inputs, queue))
+            call = loaded.call_of(entry.specialization)
+            regions = call(bind_inputs(entry, inputs, queue), entry.sizes)
             if targets is not None:
                 queue.copy(regions, targets)
         shaped = zip(entry.output_shapes, targets or regions, strict=True)
@@ -118,29 +125,7 @@ class Executable:
         return self
 
     def __repr__(self) -> str:
-        return f"Executable({self.signature.target}, {self._shapes_text()})"
-
-    def _select(self, inputs: Mapping[str, Any]) -> Entry:
-        if type(inputs) is not dict and not isinstance(inputs, Mapping):
-            raise InputError(f"give the inputs as a dict by name: {self._shapes_text()}")
-        if len(self._entries) == 1:
-            return self._entries[0]
-        check_names(self._entries[0].input_shapes, inputs)
-        given = {name: _lens(name, value) for name, value in inputs.items()}
-        for entry in self._entries:
-            if entry.input_lens == given:
-                return entry
-        asked = ", ".join(f"{name} {list(lens)}" for name, lens in given.items())
-        raise InputError(
-            f"the model was not compiled for {asked}. It takes {self._shapes_text()}. "
-            "Pad the inputs to one of those, or add the size to --dim"
-        )
-
-    def _shapes_text(self) -> str:
-        return "; or ".join(
-            ", ".join(f"{name} {shape}" for name, shape in entry.input_shapes.items()) or "nothing"
-            for entry in self._entries
-        )
+        return f"Executable({self.signature.target}, {self._entries})"
 
     def _open(self) -> Loaded:
         self._archive.check()
@@ -154,10 +139,3 @@ class Executable:
                 if self._loaded is None or self._loaded.queue.is_inherited:
                     self._loaded = Loaded(self._archive, queue)
         return self._loaded
-
-
-def _lens(name: str, value: Any) -> tuple[int, ...]:
-    try:
-        return value.shape.lens if isinstance(value, DeviceArray) else tuple(np.shape(value))
-    except ValueError as error:
-        raise InputError(f"parameter {name} needs an array: {error}") from error

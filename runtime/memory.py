@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_uint8, c_void_p
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -74,7 +74,8 @@ Launcher: TypeAlias = Callable[[Sequence[Region]], None]
 class Pool:
     """Blocks by size. A device runs its work in order, so a block is free to take at once.
 
-    A lease may end on any thread.
+    A block also serves sizes down to half of its own, and replaces idle ones of those sizes, so
+    that calls of ever new sizes leave few behind. A lease may end on any thread.
     """
 
     def __init__(self, allocate: Callable[[int], Block], clean_up: Callable[[], None]) -> None:
@@ -85,13 +86,19 @@ class Pool:
         freeing one together with a lease that dies in a reference cycle."""
 
     def take(self, size: int) -> Region:
-        padded = _padded(size)
-        idle = self._idle[padded]
+        padded = with_room(size)
+        idle = self._idle[padded] or self._nearest(padded)
         if idle:
             return Region(Lease(idle.pop(), self), 0, size)
+        self._free(length for length in list(self._idle) if padded < 2 * length < 2 * padded)
         block = self._new(padded)
-        self.blocks[block] = idle
+        self.blocks[block] = self._idle[padded]
         return Region(Lease(block, self), 0, size)
+
+    def _nearest(self, size: int) -> list[Block]:
+        """The idle blocks of the next larger size, up to double."""
+        fitting = (n for n, idle in self._idle.items() if idle and size < n <= 2 * size)
+        return self._idle[min(fitting, default=size)]
 
     def take_for_good(self, size: int) -> Region:
         """Memory that is freed, not kept, when its holder goes."""
@@ -107,14 +114,22 @@ class Pool:
             return self._allocate(size)
 
     def free_idle(self) -> None:
-        for idle in list(self._idle.values()):
+        self._free(list(self._idle))
+        self._clean_up()
+
+    def _free(self, sizes: Iterable[int]) -> None:
+        for idle in map(self._idle.__getitem__, sizes):
             while idle:
                 del self.blocks[idle.pop()]
-        self._clean_up()
 
 
 def bytes_at(pointer: c_void_p, size: int) -> Array:
     return np.asarray((c_uint8 * size).from_address(pointer.value or 0))
+
+
+def with_room(size: int) -> int:
+    """Up to an eighth more, so that a size that keeps growing is seldom allocated again."""
+    return _padded(size + -size % (1 << max(size.bit_length() - 4, 0)))
 
 
 def _padded(size: int) -> int:

@@ -3,9 +3,13 @@
 Buffers are numbered as slots: the inputs, then the plan's `blocks`, then the constants. A driver
 alone can follow a plan. For devices that IREE drives, the file has two more functions beside `f`:
 
-- `f.record(first, stop, times)` gives a command buffer of those of the plan's `commands`.
+- `f.record(first, stop, times, size, ...)` gives a command buffer of those of the plan's
+  `commands`, for a size of each of the function's open dimensions.
 - `f.replay(wait, signal, commands, buffer, offset, ...)` submits one on the caller's inputs and
   blocks, and returns at once. Its reflection holds the plan of each architecture.
+
+Any size, grid or constant may be an open length, and no offset may. A command whose grid or size
+comes to 0 is skipped, which is also how a plan chooses among kernels for different sizes.
 """
 
 from __future__ import annotations
@@ -15,6 +19,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias, TypeVar
 
+from dotfuse.dialects.dims import Sizes
+from dotfuse.dialects.dims.requirements import Requirement
 from dotfuse.dialects.ir.shape import Shape
 
 RECORD_SUFFIX = ".record"
@@ -44,6 +50,10 @@ class Launch:
     @property
     def places(self) -> tuple[Place, ...]:
         return self.buffers
+
+    def at(self, sizes: Sizes) -> Launch:
+        numbers = map(sizes.of, (self.sizes, self.constants))
+        return Launch(self.file, self.kernel, sizes.of(self.grid), self.buffers, *numbers)
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,14 @@ class Stage:
     def commands(self) -> tuple[Command, ...]:
         return (*self.launches, *self.fills, *self.copies)
 
+    def at(self, sizes: Sizes) -> Stage:
+        """The commands that have work at these sizes, with no length left open."""
+        return Stage(
+            tuple(launch.at(sizes) for launch in self.launches if all(sizes.of(launch.grid))),
+            tuple(replace(fill, size=sizes[fill.size]) for fill in self.fills if sizes[fill.size]),
+            tuple(replace(copy, size=sizes[copy.size]) for copy in self.copies if sizes[copy.size]),
+        )
+
 
 @dataclass(frozen=True)
 class Run:
@@ -139,8 +157,22 @@ class Invoke:
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
 
+    def at(self, sizes: Sizes) -> Invoke:
+        inputs, outputs = (
+            tuple(Operand(x.place, x.shape.with_dims(sizes.by_name)) for x in side)
+            for side in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs)
 
-Step: TypeAlias = Run | Branch | Loop | Invoke
+
+@dataclass(frozen=True)
+class Check:
+    """Ends the call with an error unless the sizes meet what a branch or a loop's body needs."""
+
+    requirements: tuple[Requirement, ...]
+
+
+Step: TypeAlias = Run | Branch | Loop | Check | Invoke
 
 
 @dataclass(frozen=True)
@@ -161,6 +193,8 @@ class Plan:
     steps: tuple[Step, ...]
     constants: tuple[Constant, ...] | None
     """None only in a plan of version 1, if IREE computes one as it loads the file."""
+    is_open: bool = False
+    """Whether its function has open dimensions."""
 
     @cached_property
     def commands(self) -> list[Command]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 
+from dotfuse.dialects.dims import Dim
 from dotfuse.runtime.plan import Invoke, Operand, Place, Plan
 from dotfuse.runtime.records import from_json, to_json
 from dotfuse.runtime.signature import Specialization
@@ -17,10 +18,10 @@ def plan_reflection(plans: Sequence[Plan]) -> dict[str, str]:
     return {_KEY: json.dumps(to_json(tuple(plans)), separators=(",", ":"))}
 
 
-def read_plan(reflection: Mapping[str, str], architecture: int) -> Plan | None:
+def read_plan(reflection: Mapping[str, str], architecture: int, dims: Sequence[Dim]) -> Plan | None:
     """None if there is none of a known version. Raises ValueError or TypeError if it is damaged."""
     if _KEY in reflection:
-        return from_json(tuple[Plan, ...], json.loads(reflection[_KEY]))[architecture]
+        return from_json(tuple[Plan, ...], json.loads(reflection[_KEY]), dims)[architecture]
     if _KEY_OF_VERSION_1 in reflection:  # It was one run, and had `stages` in place of `steps`.
         record = dict(json.loads(reflection[_KEY_OF_VERSION_1]))
         return from_json(Plan, record | {"steps": [{"stages": record.get("stages")}]})

@@ -3,69 +3,73 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
-from dotfuse.runtime.memory import ALIGNMENT, Launcher, Region
-from dotfuse.runtime.plan import Branch, Invoke, Loop, Place, Plan, Run, Stage, Step
+from dotfuse.dialects.dims import Sizes, is_open
+from dotfuse.runtime.memory import ALIGNMENT, Launcher, Region, with_room
+from dotfuse.runtime.plan import Plan, Stage
 from dotfuse.runtime.queues import Queue
 from dotfuse.runtime.runner import Excerpt, Runner
 from dotfuse.runtime.signature import Specialization
+from dotfuse.runtime.steps import Steps
 
 
 class Replay:
-    """Results get blocks of their own. Temporaries are kept: the next call runs after this one."""
+    """Results get blocks of their own. Temporaries are kept: the next call runs after this one.
+
+    A kept block of an open size grows to the most that any call has needed.
+    """
 
     def __init__(
         self, queue: Queue, runner: Runner, plan: Plan, specialization: Specialization
     ) -> None:
         self.plan, self._queue, self._runner = plan, queue, runner
-        self._excerpt = partial(Excerpt, specialization.function, plan)
-        self._input_sizes = [tensor.shape.bytes for tensor in specialization.inputs]
+        self._function, inputs = specialization.function, len(specialization.inputs)
+        self._slot_sizes = [x.shape.bytes for x in specialization.inputs] + list(plan.blocks)
         sizes = [output.shape.bytes for output in specialization.outputs]
         self._results = [(p.slot, p.offset, n) for p, n in zip(plan.results, sizes, strict=True)]
-        self._to_copy = _not_self_contained(self._results, len(self._input_sizes))
-        self._commands_seen = 0
-        self._steps = self._prepare(plan.steps)
-        self._keep()
+        # A plan that has open sizes gives each result a block.
+        self._to_copy = [] if is_open(*sizes) else _not_self_contained(self._results, inputs)
+        self._steps = Steps(queue, runner, self._function, plan)
+        self._blocks = range(inputs, len(self._slot_sizes))
+        self._kept: dict[int, Region] = {}
+        self._fitted: Sizes | None = None
+        if not plan.is_open:
+            self._fit(Sizes())
 
-    def __call__(self, inputs: Sequence[Region]) -> list[Region]:
-        slots = self.slots(inputs)
-        for step in self._steps:
-            step(slots)
-        return self._detach([slots[slot].part(start, size) for slot, start, size in self._results])
+    def __call__(self, inputs: Sequence[Region], sizes: Sizes) -> list[Region]:
+        slots = self.slots(inputs, sizes)
+        self._steps(slots, sizes)
+        return self._detach([slots[slot].part(at, sizes[n]) for slot, at, n in self._results])
 
-    def repeated(self, position: int, times: int, slots: Sequence[Region]) -> Launcher:
+    def repeated(
+        self, position: int, times: int, slots: Sequence[Region], sizes: Sizes
+    ) -> Launcher:
         """One of the plan's commands many times over, for timing it."""
         stage = Stage.of([self.plan.commands[position]])
-        return self._runner.record(self._excerpt(position, [stage], times), slots)
+        excerpt = Excerpt(self._function, self.plan, position, [stage], times)
+        return self._runner.record(excerpt, slots, sizes)
 
-    def slots(self, inputs: Sequence[Region]) -> list[Region]:
-        take = self._queue.pool.take
-        return [*inputs, *[kept or take(size) for size, kept in self._blocks]]
+    def slots(self, inputs: Sequence[Region], sizes: Sizes) -> list[Region]:
+        self._fit(sizes)
+        kept, take, needed = self._kept, self._queue.pool.take, self._slot_sizes
+        return [*inputs, *[kept.get(slot) or take(sizes[needed[slot]]) for slot in self._blocks]]
 
-    def _prepare(self, steps: Sequence[Step]) -> list[Launcher]:
-        return list(map(self._launcher_of, steps))
-
-    def _launcher_of(self, step: Step) -> Launcher:
-        match step:
-            case Run(stages):
-                excerpt = self._excerpt(self._commands_seen, stages)
-                self._commands_seen += len(step.commands)
-                return _recorded_on_first_use(self._runner, excerpt)
-            case Branch(flag, if_true, if_false):
-                bodies = self._prepare(if_true), self._prepare(if_false)
-                return partial(_branch, self._queue, flag, *bodies)
-            case Loop(flag, body):
-                return partial(_loop, self._queue, flag, self._prepare(body))
-            case Invoke():
-                return partial(self._runner.invoke, step)
-
-    def _keep(self) -> None:
+    def _kept_slots(self) -> Sequence[int]:
         returned = {place.slot for place in self.plan.results}
-        self._blocks = [
-            (size, None if slot in returned else self._queue.pool.take_for_good(size))
-            for slot, size in enumerate(self.plan.blocks, len(self._input_sizes))
-        ]
+        return [slot for slot in self._blocks if slot not in returned]
+
+    def _fit(self, sizes: Sizes) -> None:
+        if sizes is self._fitted:
+            return
+        self._fitted = None
+        for slot in self._kept_slots():
+            length = self._slot_sizes[slot]
+            if slot not in self._kept or self._kept[slot].size < sizes[length]:
+                self._steps.forget_recordings()
+                self._kept.pop(slot, None)  # First, so that the old and the new never add up.
+                size = with_room(sizes[length]) if is_open(length) else length
+                self._kept[slot] = self._queue.pool.take_for_good(size)
+        self._fitted = sizes
 
     def _detach(self, results: list[Region]) -> list[Region]:
         """Results that share memory with nothing, and that a kernel could take as they are."""
@@ -77,45 +81,17 @@ class Replay:
 class FixedReplay(Replay):
     """For commands that cannot be pointed at other buffers: data is copied in and out."""
 
-    def slots(self, inputs: Sequence[Region]) -> list[Region]:
-        self._queue.copy(inputs, self._slots[: len(inputs)])
-        return self._slots
+    def slots(self, inputs: Sequence[Region], sizes: Sizes) -> list[Region]:
+        self._fit(sizes)
+        slots = [self._kept[slot] for slot in self._kept_slots()]
+        self._queue.copy(inputs, slots[: len(inputs)])
+        return slots
 
-    def _keep(self) -> None:
-        sizes = (*self._input_sizes, *self.plan.blocks)
-        self._slots = [self._queue.pool.take_for_good(size) for size in sizes]
+    def _kept_slots(self) -> Sequence[int]:
+        return range(len(self._slot_sizes))
 
     def _detach(self, results: list[Region]) -> list[Region]:
         return self._queue.copies_of(results)
-
-
-def _recorded_on_first_use(runner: Runner, excerpt: Excerpt) -> Launcher:
-    recorded: list[Launcher] = []
-
-    def launch(slots: Sequence[Region]) -> None:
-        if not recorded:
-            recorded.append(runner.record(excerpt, slots))
-        recorded[0](slots)
-
-    return launch
-
-
-def _branch(
-    queue: Queue,
-    flag: Place,
-    if_true: Sequence[Launcher],
-    if_false: Sequence[Launcher],
-    slots: Sequence[Region],
-) -> None:
-    for step in if_true if queue.holds(slots[flag.slot].part(flag.offset, 1)) else if_false:
-        step(slots)
-
-
-def _loop(queue: Queue, flag: Place, body: Sequence[Launcher], slots: Sequence[Region]) -> None:
-    byte = slots[flag.slot].part(flag.offset, 1)
-    while queue.holds(byte):
-        for step in body:
-            step(slots)
 
 
 def _not_self_contained(results: Sequence[tuple[int, int, int]], inputs: int) -> list[int]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
+from dotfuse.dialects.dims import Sizes
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.memory import Launcher, Region
 from dotfuse.runtime.plan import Invoke, Operand, Plan, Stage
@@ -33,8 +34,12 @@ class Runner(ABC):
         """Loads what the plan needs. False if it cannot follow this one."""
 
     @abstractmethod
-    def record(self, excerpt: Excerpt, slots: Sequence[Region]) -> Launcher:
+    def record(self, excerpt: Excerpt, slots: Sequence[Region], sizes: Sizes) -> Launcher:
         """`slots` are the inputs and blocks of a call."""
+
+    def issuer(self, excerpt: Excerpt) -> Callable[[Sequence[Region], Sizes], None] | None:
+        """What queues the commands at any sizes without recording them, if the device allows it."""
+        return None
 
     @abstractmethod
     def invoke(self, call: Invoke, slots: Sequence[Region]) -> None: ...

@@ -13,6 +13,9 @@ from typing import Any
 from iree.runtime.version import VERSION
 
 from dotfuse.dialects.device import Device
+from dotfuse.dialects.dims import Dim
+from dotfuse.dialects.dims.binding import Binder
+from dotfuse.dialects.dims.requirements import Requirement
 from dotfuse.dialects.domains import positive_parameters, safe_index_limits
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.indices import IndexRanges, index_ranges
@@ -21,7 +24,8 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.records import from_json, to_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 is the same with no open dimension."""
 REFLECTION_KEY = "dotfuse"
 IREE_RELEASE = ".".join(VERSION.split(".")[:2])
 
@@ -61,12 +65,15 @@ class MlirOpRecord:
 
 @dataclass(frozen=True)
 class Specialization:
-    """One exported function: the model at one set of input shapes."""
+    """One exported function: the model at one set of input shapes, which may be open."""
 
     function: str
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     mlir_ops: tuple[MlirOpRecord, ...] = ()
+    dims: tuple[Dim, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+    """What the sizes of those dimensions must meet, besides their ranges."""
 
     def __post_init__(self) -> None:
         if len(self.input_shapes) != len(self.inputs):
@@ -87,11 +94,15 @@ class Specialization:
         inputs = tuple(described(*item) for item in main.get_parameter_shapes().items())
         named = zip(main.result_names, main.get_output_shapes(), strict=True)
         outputs = tuple(Output(name, shape.standard()) for name, shape in named)
-        return Specialization(function, inputs, outputs)
+        return Specialization(function, inputs, outputs, dims=main.dims)
 
     @property
     def input_shapes(self) -> dict[str, Shape]:
         return {tensor.name: tensor.shape for tensor in self.inputs}
+
+    def binder(self) -> Binder:
+        lens = {tensor.name: tensor.shape.lens for tensor in self.inputs}
+        return Binder(lens, self.dims, self.requirements)
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,9 @@ class Signature:
     def target(self) -> str:
         return self.devices[0].api
 
+    def specialization(self, function: str) -> Specialization:
+        return next(entry for entry in self.specializations if entry.function == function)
+
     @property
     def fallbacks(self) -> list[MlirOpRecord]:
         """The `mlir_op`s that take a slower route than was asked for, each name once."""
@@ -129,12 +143,12 @@ class Signature:
         try:
             record: Any = json.loads(reflection[REFLECTION_KEY])
             version = record["version"]
-            if version == FORMAT_VERSION:
+            if version in (1, FORMAT_VERSION):
                 return from_json(Signature, record)
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise InputError(f"its metadata is damaged ({error}); compile it again") from error
         raise InputError(
-            f"it has format version {version!r}, and this dotfuse reads {FORMAT_VERSION}; "
+            f"it has format version {version!r}, and this dotfuse reads up to {FORMAT_VERSION}; "
             "upgrade dotfuse or compile it again"
         )
 

@@ -16,7 +16,7 @@ from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.runtime.arrays import DeviceArray
 from dotfuse.runtime.binding import bind_inputs
 from dotfuse.runtime.executable import Executable
-from dotfuse.runtime.plan import Launch
+from dotfuse.runtime.plan import Launch, Stage
 
 _MIN_CALLS = 3
 _BURST_SECONDS = 0.05
@@ -89,22 +89,24 @@ def kernel_times(
     That leaves out the cost of a call, and counts the gap between two dependent dispatches. Caches
     are warmer than in a whole call. `only` picks commands by name.
     """
-    entry, loaded = executable._select(inputs), executable._open()
+    entry, loaded = executable._entries.select(inputs), executable._open()
     queue = loaded.queue
     with queue:
         call = loaded.call_of(entry.specialization)
     if not call.plan.is_straight:
         raise UnsupportedError("a program with control flow can only be timed as a whole")
-    commands = call.plan.commands
+    numbered = (Stage.of([command]).at(entry.sizes).commands for command in call.plan.commands)
+    working = {position: found[0] for position, found in enumerate(numbered) if found}
+    commands = list(working.values())
     names = [c.kernel if isinstance(c, Launch) else type(c).__name__.lower() for c in commands]
     keys = [c.kernel if isinstance(c, Launch) else c for c in commands]
     share = seconds / max(1, len({k for k, name in zip(keys, names, strict=True) if only(name)}))
     measured: dict[object, float] = {}
     with queue:
-        slots = call.slots(bind_inputs(entry, inputs, queue))
+        slots = call.slots(bind_inputs(entry, inputs, queue), entry.sizes)
 
         def chain(index: int, length: int) -> Callable[[int], None]:
-            launch = call.repeated(index, length, slots)
+            launch = call.repeated(index, length, slots, entry.sizes)
 
             def run(times: int) -> None:
                 for _ in range(times):
@@ -113,7 +115,7 @@ def kernel_times(
 
             return run
 
-        for index, (key, name) in enumerate(zip(keys, names, strict=True)):
+        for index, key, name in zip(working, keys, names, strict=True):
             if key in measured or not only(name):
                 chain(index, 1)(1)
             else:
@@ -152,7 +154,7 @@ def _sample(call: Callable[[], object], seconds: float, at_least: int) -> list[f
 
 
 def _on_device(executable: Executable, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
-    arrays = bind_arguments(executable._select(inputs).input_shapes, inputs)
+    arrays = bind_arguments(executable._entries.select(inputs).input_shapes, inputs)
     return {name: executable.to_device(array) for name, array in arrays.items()}
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from dotfuse.dialects.dims import Sizes, dims_in
+from dotfuse.dialects.dims.binding import Binder
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.shape import Shape
@@ -15,7 +17,26 @@ from dotfuse.dialects.ir.shape import Shape
 def bind_arguments(shapes: Mapping[str, Shape], given: Mapping[str, Any]) -> dict[str, Array]:
     """An array for each parameter, in the parameters' order."""
     check_names(shapes, given)
-    return {name: as_argument(name, shape, given[name]) for name, shape in shapes.items()}
+    sizes = sizes_of(shapes, given).by_name
+    return {name: as_argument(name, x.with_dims(sizes), given[name]) for name, x in shapes.items()}
+
+
+def sizes_of(shapes: Mapping[str, Shape], given: Mapping[str, Any]) -> Sizes:
+    """The size that the given inputs make each open dimension of the shapes."""
+    dims = dims_in(dim for shape in shapes.values() for dim in shape.dims)
+    if not dims:
+        return Sizes()
+    binder = Binder({name: shape.lens for name, shape in shapes.items()}, dims)
+    return binder.bind({name: lens_of(name, given[name]) for name in shapes})
+
+
+def lens_of(name: str, value: Any) -> tuple[int, ...]:
+    """Of an array of any library, or of nested lists."""
+    try:
+        shape = value.shape if hasattr(value, "shape") else np.shape(value)
+    except ValueError as error:
+        raise InputError(f"parameter {name} needs an array: {error}") from error
+    return shape.lens if isinstance(shape, Shape) else tuple(shape)
 
 
 def check_names(shapes: Mapping[str, object], given: Mapping[str, object]) -> None:

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import starmap
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from dotfuse.dialects.dims import Sizes
+from dotfuse.dialects.dims.binding import check_requirements
+from dotfuse.dialects.dims.requirements import Requirement
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.interface import binder_of
 from dotfuse.dialects.ir.module import Module
-from dotfuse.dialects.ir.operator import signature_of
+from dotfuse.dialects.ir.operator import signature_of, with_dims
 from dotfuse.dialects.ir.shape import Shape
 
 Observer: TypeAlias = Callable[[Instruction, Any], None]
+
+
+_SIZES = ContextVar("sizes", default=Sizes())  # noqa: B039
 
 
 def evaluate(
@@ -26,8 +36,29 @@ def evaluate(
 ) -> list[Array]:
     """Runs a module on arguments that fit its parameters. Values are freed after their last use.
 
-    `observe` sees each instruction of this module with its value.
+    The arguments give each open dimension its size. `observe` sees each instruction of this module
+    with its value.
     """
+    sizes = Sizes()
+    if module.dims:
+        sizes = binder_of(module).bind({name: x.shape for name, x in arguments.items()})
+    with at_sizes(sizes):
+        return _run(module, arguments, context, observe)
+
+
+@contextmanager
+def at_sizes(sizes: Sizes) -> Iterator[None]:
+    """Inside, `call` and `compute` give open dimensions these sizes."""
+    token = _SIZES.set(sizes)
+    try:
+        yield
+    finally:
+        _SIZES.reset(token)
+
+
+def _run(
+    module: Module, arguments: Mapping[str, Array], context: object, observe: Observer | None
+) -> list[Array]:
     values: dict[Instruction, Any] = {}
     waiting: dict[Instruction, int] = {}
     value: Any = ()
@@ -50,12 +81,13 @@ def evaluate(
 def call(module: Module, inputs: Sequence[Array], context: object = None) -> list[Array]:
     """Runs a submodule on the inputs of the instruction that holds it."""
     names = sorted(module.get_parameter_shapes())
-    return evaluate(module, dict(zip(names, inputs, strict=True)), context)
+    check_requirements(starmap(Requirement, module.requirements.items()), _SIZES.get())
+    return _run(module, dict(zip(names, inputs, strict=True)), context, None)
 
 
 def compute(instruction: Instruction, inputs: Sequence[Any], context: object = None) -> Any:
     """One instruction's value, rounded to its declared type."""
-    op = instruction.op
+    op = with_dims(instruction.op, _SIZES.get().by_name)
     offered = {"modules": instruction.modules, "context": context}
     extras = {keyword: offered[keyword] for keyword in signature_of(type(op).compute)[2]}
     with np.errstate(all="ignore"):

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from dotfuse.dialects.dims import blaming
+from dotfuse.dialects.dims.pinning import is_users
+from dotfuse.dialects.dims.requirements import Recording
 from dotfuse.dialects.errors import ShapeError
 from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.dtypes import Array
@@ -90,8 +93,10 @@ class Instruction:
         """
         inputs = inputs or self.inputs
         modules = self.modules if modules is None else tuple(modules)
-        shape = _infer_shape(op, [value.shape for value in inputs], modules)
-        for instruction, changed in self._shapes_if(shape).items():
+        with Recording({} if self.module is None else self.module.requirements, self.origin):
+            shape = _infer_shape(op, [value.shape for value in inputs], modules)
+            changes = self._shapes_if(shape)
+        for instruction, changed in changes.items():
             instruction.shape = changed
         self.op, self.modules = op, modules
         self._set_inputs(inputs)
@@ -144,6 +149,9 @@ def _infer_shape(op: Operator, inputs: Sequence[Shape], modules: Sequence[Module
         if not op.takes_tuples and any(shape.is_tuple for shape in inputs):
             raise ShapeError("takes no tuple; read one element with get_tuple_elem")
         extras = {"modules": modules} if "modules" in keywords else {}
-        return op.infer(*(shape.standard() for shape in inputs), **extras)
+        if not is_users(op):
+            return op.infer(*(shape.standard() for shape in inputs), **extras)
+        with blaming(f"the operator '{op.name}'", is_users=True):
+            return op.infer(*(shape.standard() for shape in inputs), **extras)
     except ShapeError as error:
         raise ShapeError(f"{op.name}({', '.join(map(str, inputs))}): {error}") from None

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from dotfuse.dialects.dims import Dim, dims_in
+from dotfuse.dialects.dims.requirements import Recording, Requirements, substituted
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir import structure
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.operator import Operator, make_op
+from dotfuse.dialects.ir.operator import Operator, dims_of, make_op, with_dims
 from dotfuse.dialects.ir.printer import format_instructions, format_module
 from dotfuse.dialects.ir.shape import Shape
 
@@ -49,6 +51,8 @@ class Module:
         self.name = name
         self.bypass = bypass
         self.remarks: list[Remark] = []
+        self.requirements: Requirements = {}
+        """What must hold of the open dimensions whenever it runs. Shape rules add to them."""
         self.end = Instruction(Return())
         """The position after the last instruction."""
         self._parameters: dict[str, Instruction] = {}
@@ -92,6 +96,15 @@ class Module:
     def bound_parameters(self) -> list[Instruction]:
         """The parameters in the order that an instruction's inputs bind to them."""
         return [self._parameters[name] for name in sorted(self._parameters)]
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        """The open dimensions of it and its submodules, those of its parameters first."""
+        found = [dim for shape in self.get_parameter_shapes().values() for dim in shape.dims]
+        for module in self.walk():
+            found += (dim for value in module for dim in dims_of(value.op))
+            found += (dim for condition in module.requirements for dim in condition.length.dims)
+        return dims_in(found)
 
     def get_parameter(self, name: str) -> Instruction | None:
         return self._parameters.get(name)
@@ -148,7 +161,8 @@ class Module:
             self._check_own(before)
         if isinstance(op, Parameter) and op.parameter in self._parameters:
             raise InputError(f"module '{self.name}' already has a parameter '{op.parameter}'")
-        instruction = Instruction(op, inputs, modules, origin)
+        with Recording(self.requirements, origin) as recording:
+            instruction = Instruction(op, inputs, modules, recording.origin)
         if isinstance(op, Parameter):
             self._parameters[op.parameter] = instruction
         self._link(instruction, before)
@@ -217,16 +231,21 @@ class Module:
                     return instruction
         return None
 
-    def copy(self, name: str | None = None) -> Module:
-        """An independent copy, submodules included. Literals share their read-only arrays."""
+    def copy(self, name: str | None = None, *, dims: Mapping[str, int] | None = None) -> Module:
+        """An independent copy, submodules included. Literals share their read-only arrays.
+
+        `dims` has numbers or lengths to put in place of the open dimensions that they name.
+        """
         copied = Module(self.name if name is None else name, bypass=self.bypass)
         copied.remarks = list(self.remarks)
+        copied.requirements = substituted(self.requirements, dims or {})
         values: dict[Instruction, Instruction] = {}
         submodules: dict[int, Module] = {}
         for old in self:
-            submodules.update({id(m): m.copy() for m in old.modules if id(m) not in submodules})
+            unseen = (module for module in old.modules if id(module) not in submodules)
+            submodules.update({id(module): module.copy(dims=dims) for module in unseen})
             values[old] = copied.add_instruction(
-                old.op,
+                with_dims(old.op, dims or {}),
                 *(values[value] for value in old.inputs),
                 modules=[submodules[id(submodule)] for submodule in old.modules],
                 origin=old.origin,
@@ -257,6 +276,7 @@ class Module:
         return (
             isinstance(other, Module)
             and (self.name, self.bypass) == (other.name, other.bypass)
+            and self.requirements.keys() == other.requirements.keys()
             and structure.structure_key(self) == structure.structure_key(other)
         )
 

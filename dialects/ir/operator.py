@@ -5,17 +5,20 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from dotfuse.dialects.dims import Condition, Dim, Open, dims_in, substitute
+from dotfuse.dialects.dims.requirements import record
 from dotfuse.dialects.errors import InputError, ShapeError
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ir.traits import Trait
 
+_T = TypeVar("_T")
 OPERATORS: dict[str, Callable[..., Operator]] = {}
 
 
@@ -115,9 +118,42 @@ def signature_of(method: Callable[..., Any]) -> tuple[int, float, frozenset[str]
 
 
 def require(condition: object, complaint: str) -> None:
-    """For shape rules: raises ShapeError unless the condition holds."""
-    if not condition:
+    """For shape rules: raises ShapeError unless the condition holds.
+
+    A comparison that open lengths leave undecided becomes a requirement, which each call checks.
+    """
+    if isinstance(condition, Condition):
+        record(condition)
+    elif not condition:
         raise ShapeError(complaint)
+
+
+def dims_of(op: Operator) -> tuple[Dim, ...]:
+    """The open dimensions that an operator's attributes depend on."""
+    return dims_in(_lengths_in(op))
+
+
+def with_dims(value: _T, sizes: Mapping[str, int]) -> _T:
+    """An operator or an attribute, with these in place of the dimensions that they name."""
+    changed: Any = value
+    if isinstance(value, Open):
+        changed = substitute(value, sizes)
+    elif isinstance(value, Shape):
+        changed = value.with_dims(sizes)
+    elif isinstance(value, tuple):
+        changed = tuple(with_dims(item, sizes) for item in value)
+    elif isinstance(value, Operator) and sizes and dims_of(value):
+        attributes = {name: with_dims(x, sizes) for name, x in value.attributes().items()}
+        changed = dataclasses.replace(changed, **attributes)
+    return cast(_T, changed)
+
+
+def _lengths_in(value: Any) -> Iterator[object]:
+    if isinstance(value, Operator | tuple):
+        for item in value if isinstance(value, tuple) else value.attributes().values():
+            yield from _lengths_in(item)
+    else:
+        yield from value.dims if isinstance(value, Shape) else [value]
 
 
 def _frozen(value: Any) -> Any:

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from dotfuse.dialects.dims import Dim
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import Operator
-from dotfuse.dialects.ir.spelling import is_word, quote, spell
+from dotfuse.dialects.spelling import is_word, quote, spell
 
 if TYPE_CHECKING:
     from dotfuse.dialects.ir.module import Module
@@ -77,10 +78,14 @@ class Printer:
                 self.names[instruction] = own if is_word(own) else f"@{position}"
 
     def text(self) -> str:
-        blocks = []
+        dims = self._modules[0].dims
+        blocks = ["\n".join(map(_declaration, dims))] if dims else []
         for module in self._modules:
             header = f"module {self._labels[id(module)]}{' bypass' if module.bypass else ''}"
-            blocks.append("\n".join([header, *map(self.line, module)]))
+            needs = (
+                f"require {x}{self._from(origin)}" for x, origin in module.requirements.items()
+            )
+            blocks.append("\n".join([header, *needs, *map(self.line, module)]))
         return "\n\n".join(blocks)
 
     def line(self, instruction: Instruction) -> str:
@@ -96,9 +101,10 @@ class Printer:
             text += f", [{', '.join(self._labels[id(m)] for m in instruction.modules)}]"
         if not isinstance(op, Return):
             text = f"{self.names[instruction]} = {text} -> {instruction.shape}"
-        if self._origins and instruction.origin:
-            text += f" from {', '.join(map(quote, instruction.origin))}"
-        return text
+        return text + self._from(instruction.origin)
+
+    def _from(self, origin: tuple[str, ...]) -> str:
+        return f" from {', '.join(map(quote, origin))}" if self._origins and origin else ""
 
     def _literal(self, value: Array) -> str:
         if value.size > LARGEST_LISTED:
@@ -111,6 +117,11 @@ class Printer:
             numbers = [str(number) for number in shown.ravel()]
             exact = np.array(numbers, np.float64).astype(value.dtype).tobytes() == value.tobytes()
         return ", ".join(numbers) if exact else _as_bytes(value)  # A NaN has many bit patterns.
+
+
+def _declaration(dim: Dim) -> str:
+    limit = "" if dim.max == Dim().max else f"max={dim.max},"
+    return f"dim {dim}[min={dim.min},{limit}typical={dim.typical}]"
 
 
 def _as_bytes(value: Array) -> str:

@@ -1,12 +1,13 @@
-"""The type and static dimensions of a value."""
+"""The type and the lengths of a value."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import index
 
+from dotfuse.dialects.dims import Dim, Open, dims_in, highest, is_open, lowest, substitute
 from dotfuse.dialects.errors import ShapeError
 from dotfuse.dialects.ir.dtypes import Array, DType
 
@@ -19,12 +20,20 @@ def standard_strides(lens: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(lens[axis + 1 :]) for axis in range(len(lens)))
 
 
+def _as_length(length: int) -> int:
+    if not isinstance(length, Open):
+        return index(length)
+    if not all(dim.name for dim in length.dims):
+        raise ShapeError("a Dim in a shape needs a name, as in Dim(1, 512, name='length')")
+    return length.within(length.min, length.max) if isinstance(length, Dim) else length
+
+
 @dataclass(frozen=True, init=False, repr=False, slots=True)
 class Shape:
     """A tensor's element type and lengths, or a tuple of such shapes. A scalar has rank 0.
 
     Strides say how a parameter is expected to lie in memory. No result depends on them, and every
-    operator gives a shape with standard strides.
+    operator gives a shape with standard strides. A length may be open: see `dialects/dims`.
     """
 
     dtype: DType
@@ -35,15 +44,15 @@ class Shape:
     def __init__(
         self, dtype: object, lens: Iterable[int] = (), strides: Iterable[int] | None = None
     ) -> None:
-        lens = tuple(map(index, lens))
+        lens = tuple(map(_as_length, lens))
         if len(lens) > MAX_RANK:
             raise ShapeError(f"rank {len(lens)} is above the limit of {MAX_RANK}")
-        if any(length < 0 for length in lens):
+        if any(highest(length) < 0 for length in lens):
             raise ShapeError(f"lengths cannot be negative: {list(lens)}")
-        if math.prod(filter(None, lens)) > MAX_ELEMENTS:
+        if math.prod(filter(None, map(lowest, lens))) > MAX_ELEMENTS:
             raise ShapeError(f"lengths {list(lens)} are above the limit of 2^48 elements")
-        strides = standard_strides(lens) if strides is None else tuple(map(index, strides))
-        if len(strides) != len(lens) or any(stride < 0 for stride in strides):
+        strides = standard_strides(lens) if strides is None else tuple(map(_as_length, strides))
+        if len(strides) != len(lens) or any(highest(stride) < 0 for stride in strides):
             raise ShapeError(f"strides {list(strides)} do not fit lengths {list(lens)}")
         object.__setattr__(self, "dtype", DType.of(dtype))
         object.__setattr__(self, "lens", lens)
@@ -77,6 +86,23 @@ class Shape:
         if self.is_tuple:
             return sum(part.bytes for part in self.parts)
         return self.elements * self.dtype.size
+
+    @property
+    def is_open(self) -> bool:
+        return is_open(*self.lens) or any(part.is_open for part in self.parts)
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        """The open dimensions that its lengths depend on."""
+        return dims_in([*self.lens, *(dim for part in self.parts for dim in part.dims)])
+
+    def with_dims(self, values: Mapping[str, int]) -> Shape:
+        """With these numbers or lengths in place of the dimensions that they name."""
+        if not self.is_open:
+            return self
+        if self.is_tuple:
+            return Shape.tuple_of(part.with_dims(values) for part in self.parts)
+        return self.with_lens(substitute(length, values) for length in self.lens)
 
     def standard(self) -> Shape:
         """This shape with row-major strides."""

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.operator import Operator
+from dotfuse.dialects.ir.operator import Operator, dims_of
 
 
 def dependency_order(roots: Iterable[Instruction]) -> list[Instruction]:
@@ -64,4 +64,4 @@ def operator_key(op: Operator) -> Hashable:
 def _spelling(op: Operator) -> bytes:
     if isinstance(op, Literal):
         return str(op.shape).encode() + op.digest
-    return f"{op.name}{op.attributes()}".encode()
+    return f"{op.name}{op.attributes()}{[dim.key for dim in dims_of(op)] or ''}".encode()

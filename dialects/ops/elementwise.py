@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from dotfuse.dialects.dims import minimum, stepping
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.operator import OPERATORS, Operator, require
 from dotfuse.dialects.ir.shape import Shape
@@ -244,12 +245,17 @@ class Position(Elementwise, name="position"):
 
     @property
     def valid(self) -> range:
-        return range(-self.length if self.from_end else 0, self.length)
+        return (
+            stepping(-self.length, 2 * self.length) if self.from_end else stepping(0, self.length)
+        )
 
     def infer(self, x: Shape) -> Shape:
         require(x.dtype in (DType.I32, DType.I64), "the indices must be i32 or i64")
-        require(self.length > 0 or not x.elements, "there is nothing to index")
-        require(0 <= self.length <= x.dtype.limits[1], f"the length does not fit {x.dtype}")
+        require(self.length >= minimum(x.elements, 1), "there is nothing to index")
+        require(
+            x.dtype is DType.I64 or self.length <= x.dtype.limits[1],
+            f"the length does not fit {x.dtype}",
+        )
         return x
 
     def compute(self, x: Array) -> Array:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dotfuse.dialects.dims import equal
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.operator import Operator, require
 from dotfuse.dialects.ir.shape import Shape
@@ -75,9 +76,9 @@ class Convolution(Contraction, name="convolution"):
     def infer(self, x: Shape, weights: Shape) -> Shape:
         axes = self.window(x, weights)
         channel_axis, filters = -1 if self.channels_last else 1, weights.lens[0]
-        require(self.group > 0 and filters % self.group == 0, "groups must divide the filters")
+        require(self.group > 0 and equal(filters % self.group, 0), "groups must divide the filters")
         read = weights.lens[channel_axis] * self.group
-        require(x.lens[channel_axis] == read, f"the weights expect {read} input channels")
+        require(equal(x.lens[channel_axis], read), f"the weights expect {read} input channels")
         lens = windows.image_lens(x.lens[0], filters, axes, self.channels_last)
         return Shape(self.result_type(x.dtype, weights.dtype), lens)
 

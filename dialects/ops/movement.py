@@ -3,14 +3,38 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from dotfuse.dialects.dims import minimum
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.operator import Operator, require
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.numerics import for_arithmetic
+
+
+@dataclass(frozen=True)
+class Iota(Operator, name="iota"):
+    """The `length` integers from `start`, as a vector. Both may be open, unlike a literal."""
+
+    traits = Trait.COMPUTES | Trait.MOVES
+    length: int
+    start: int = 0
+    target_type: DType = DType.I64
+
+    def infer(self) -> Shape:
+        require(self.target_type in (DType.I32, DType.I64), "the type must be i32 or i64")
+        require(self.length >= 0, "the length cannot be negative")
+        if self.target_type is DType.I32:
+            low, high = DType.I32.limits
+            require(self.start >= low, "it starts below i32")
+            require(self.start + self.length <= high + 1, "it ends above i32")
+        return Shape(self.target_type, [self.length])
+
+    def compute(self) -> Array:
+        return np.arange(self.length) + self.start
 
 
 @dataclass(frozen=True)
@@ -43,7 +67,8 @@ class Pad(Operator, name="pad"):
 
     def infer(self, x: Shape) -> Shape:
         require(len(self.pads) == 2 * x.rank, f"needs {2 * x.rank} pads")
-        require(min(self.pads, default=0) >= 0, "pads cannot be negative; slice instead")
+        for width in self.pads:
+            require(width >= 0, "pads cannot be negative; slice instead")
         return x.with_lens(n + sum(width) for n, width in zip(x.lens, self.widths(), strict=True))
 
     def compute(self, x: Array) -> Array:
@@ -66,12 +91,13 @@ class Gather(Operator, name="gather"):
     def infer(self, data: Shape, indices: Shape) -> Shape:
         require(indices.dtype.is_integer, "indices must be integers")
         axis = data.axis(self.axis)
-        require(data.lens[axis] or not indices.elements, "there is nothing to gather from")
+        require(data.lens[axis] >= minimum(indices.elements, 1), "there is nothing to gather from")
         return data.with_lens(data.lens[:axis] + indices.lens + data.lens[axis + 1 :])
 
     def compute(self, data: Array, indices: Array) -> Array:
         before = (slice(None),) * (self.axis % data.ndim)  # `take` would copy a broadcast whole.
-        return np.asarray(data[(*before, np.asarray(indices, np.int64))], order="C")
+        place: tuple[Any, ...] = (*before, np.asarray(indices, np.int64))
+        return np.asarray(data[place], order="C")
 
 
 _SCATTER_COMBINERS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -96,6 +122,10 @@ class Scatter(Operator, name="scatter"):
         known = ("none", *_SCATTER_COMBINERS)
         require(self.reduction in known, f"the reduction must be one of {', '.join(known)}")
         require(indices.dtype.is_integer and indices.rank == 1, "indices must be an integer vector")
+        if data.is_open or indices.is_open:  # Where it is fixed, the index is what is wrong.
+            require(
+                data.lens[0] >= minimum(updates.elements, 1), "there is nothing to scatter into"
+            )
         expected = data.with_lens(indices.lens + data.lens[1:])
         require(data.rank and updates == expected, f"updates must be {expected}")
         return data

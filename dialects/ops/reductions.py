@@ -92,7 +92,7 @@ class ArgExtreme(Operator):
     select_last_index: bool = False
 
     def infer(self, x: Shape) -> Shape:
-        require(x.lens[x.axis(self.axis)], "the axis is empty")
+        require(x.lens[x.axis(self.axis)] > 0, "the axis is empty")
         return _reduced(x, (self.axis,)).with_dtype(DType.I64)
 
     def compute(self, x: Array) -> Any:
@@ -141,7 +141,8 @@ class TopK(Operator, name="topk"):
 
     def infer(self, x: Shape) -> Shape:
         axis = x.axis(self.axis)
-        require(0 <= self.k <= x.lens[axis], f"k is {self.k}, but the axis has {x.lens[axis]}")
+        for condition in (self.k >= 0, self.k <= x.lens[axis]):
+            require(condition, f"k is {self.k}, but the axis has {x.lens[axis]}")
         values = x.with_lens((*x.lens[:axis], self.k, *x.lens[axis + 1 :]))
         return Shape.tuple_of([values, values.with_dtype(DType.I64)])
 

@@ -13,10 +13,22 @@ import numpy as np
 
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.composite import Composite
+from dotfuse.dialects.dims import (
+    MAX_LENGTH,
+    Open,
+    ceil_div,
+    count_of,
+    equal,
+    highest,
+    is_open,
+    maximum,
+    minimum,
+    stepping,
+)
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import Operator, require
-from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.shape import MAX_ELEMENTS, Shape
 from dotfuse.dialects.ir.traits import Trait
 
 _PRIMITIVE = Trait.VIEW | Trait.CONTINUOUS
@@ -50,14 +62,19 @@ class Reshape(View, name="reshape"):
     allow_zero: bool = False
 
     def infer(self, x: Shape) -> Shape:
-        lens = [
-            x.lens[x.axis(axis)] if length == 0 and not self.allow_zero else length
-            for axis, length in enumerate(self.dims)
-        ]
-        if lens.count(-1) == 1 and (known := -math.prod(lens)) > 0:
+        complaint = f"{x.elements} elements cannot take the lengths {list(self.dims)}"
+        lens = list(self.dims)
+        for axis, length in enumerate(() if self.allow_zero else self.dims):
+            if length == 0:
+                lens[axis] = x.lens[x.axis(axis)]
+            elif is_open(length) and (length,) != x.lens[axis : axis + 1]:
+                require(length > 0, complaint)  # At 0 it would copy the input's length.
+        if lens.count(-1) == 1:
+            require((known := -math.prod(lens)) > 0, complaint)
             lens[lens.index(-1)] = x.elements // known
-        fits = math.prod(lens) == x.elements and min(lens, default=0) >= 0
-        require(fits, f"{x.elements} elements cannot take the lengths {list(self.dims)}")
+        for length in lens:
+            require(length >= 0, complaint)
+        require(equal(math.prod(lens), x.elements), complaint)
         return x.with_lens(lens)
 
     def compute(self, x: Array) -> Array:
@@ -66,15 +83,19 @@ class Reshape(View, name="reshape"):
 
 @dataclass(frozen=True)
 class MultiBroadcast(View, name="multibroadcast"):
-    """Broadcasts as numpy does, aligning the last axes."""
+    """Broadcasts as numpy does, aligning the last axes. An open length must equal its new one."""
 
     traits = _PRIMITIVE | Trait.KEEPS_VALUES
     out_lens: tuple[int, ...]
 
     def infer(self, x: Shape) -> Shape:
         pairs = zip(reversed(x.lens), reversed(self.out_lens), strict=False)
-        fits = x.rank <= len(self.out_lens) and all(have in (1, want) for have, want in pairs)
-        require(fits, f"cannot broadcast to {list(self.out_lens)}")
+        complaint = f"cannot broadcast to {list(self.out_lens)}"
+        require(x.rank <= len(self.out_lens), complaint)
+        for have, want in pairs:
+            require(have == 1 or equal(have, want), complaint)
+        for length in filter(is_open, self.out_lens):
+            require(length >= 0, complaint)
         return x.with_lens(self.out_lens)
 
     def compute(self, x: Array) -> Array:
@@ -93,10 +114,10 @@ class Slice(View, name="slice"):
 
     def ranges(self, x: Shape) -> list[range]:
         """For every axis of the input, the indices that are kept."""
-        return [range(length)[part] for length, part in zip(x.lens, self._slices(x), strict=True)]
+        return list(map(kept_by, self._slices(x), x.lens))
 
     def infer(self, x: Shape) -> Shape:
-        return x.with_lens(map(len, self.ranges(x)))
+        return x.with_lens(map(count_of, self.ranges(x)))
 
     def compute(self, x: Array) -> Array:
         return x[tuple(self._slices(Shape.of(x)))]
@@ -108,6 +129,26 @@ class Slice(View, name="slice"):
         require(all(steps), "a step cannot be 0")
         chosen = dict(zip(x.axes(self.axes), map(slice, *lists[1:]), strict=True))
         return [chosen.get(axis, slice(None)) for axis in range(x.rank)]
+
+
+def kept_by(part: slice, length: int) -> range:
+    """`range(length)[part]`. An open start or end must have a sign that its range proves."""
+    if not is_open(length, part.start, part.stop):
+        return range(length)[part]
+    step = part.step or 1
+    first, last = (0, length) if step > 0 else (-1, length - 1)
+
+    def place(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        if not isinstance(bound, Open) and abs(bound) >= MAX_LENGTH:  # It means "to the end".
+            require(abs(bound) >= MAX_ELEMENTS or length <= abs(bound), "the axis is too long")
+            return last if bound > 0 else first
+        return maximum(bound + length, first) if bound < 0 else minimum(bound, last)
+
+    start, stop = map(place, (part.start, part.stop), (first, last)[:: 1 if step > 0 else -1])
+    distance = stop - start if step > 0 else start - stop
+    return stepping(start, maximum(ceil_div(distance, abs(step)), 0), step)
 
 
 class ViewAlias(Composite, View):
@@ -150,8 +191,9 @@ class Squeeze(ViewAlias, name="squeeze"):
 
     def expand(self, build: Builder, x: Instruction) -> Instruction:
         lens = x.shape.lens
-        axes = x.shape.axes(self.axes) or [axis for axis, n in enumerate(lens) if n == 1]
-        require(all(lens[axis] == 1 for axis in axes), "only axes of length 1 can be dropped")
+        axes = x.shape.axes(self.axes) or [axis for axis, n in enumerate(lens) if equal(n, 1)]
+        for axis in axes:
+            require(equal(lens[axis], 1), "only axes of length 1 can be dropped")
         return build.reshape(x, [n for axis, n in enumerate(lens) if axis not in axes])
 
 
@@ -189,7 +231,7 @@ class Step(ViewAlias, name="step"):
     steps: tuple[int, ...]
 
     def expand(self, build: Builder, x: Instruction) -> Instruction:
-        beyond = max(x.shape.lens, default=0) + 1
+        beyond = min(max(map(highest, x.shape.lens), default=0), MAX_ELEMENTS) + 1
         starts = [0 if step > 0 else -1 for step in self.steps]
         ends = [beyond if step > 0 else -beyond for step in self.steps]
         return build("slice", x, axes=self.axes, starts=starts, ends=ends, steps=self.steps)

@@ -9,6 +9,7 @@ from functools import reduce
 
 import numpy as np
 
+from dotfuse.dialects.dims import indicator, maximum, stepping
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.operator import Operator, require
 from dotfuse.dialects.ir.shape import Shape
@@ -32,7 +33,7 @@ class WindowAxis:
     def reach(self) -> int:
         """How far past the input's end the last window reads; in ceil mode, more than `after`."""
         last = (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation - self.before
-        return max(0, last + 1 - self.length)
+        return maximum(0, last + 1 - self.length)
 
 
 def window_axes(
@@ -48,15 +49,16 @@ def window_axes(
     padding, stride, dilation = padding or [0] * rank, stride or [1] * rank, dilation or [1] * rank
     fits = len(taps) == len(stride) == len(dilation) == rank and len(padding) in (rank, 2 * rank)
     require(fits, f"the window's attributes do not fit {rank} spatial axes")
-    require(min(*taps, *stride, *dilation) > 0 and min(padding) >= 0, "the window is not positive")
+    for number in (*taps, *stride, *dilation, *(width + 1 for width in padding)):
+        require(number > 0, "the window is not positive")
     axes = []
     for n, k, s, d, before, after in zip(
         lens, taps, stride, dilation, padding[:rank], padding[-rank:], strict=True
     ):
         room = n + before + after - (k - 1) * d - 1
         outputs = (-(-room // s) if ceil_mode else room // s) + 1
-        if ceil_mode and (outputs - 1) * s >= n + before:
-            outputs -= 1  # A window may not start in the end padding.
+        if ceil_mode:  # A window may not start in the end padding.
+            outputs -= indicator((outputs - 1) * s >= n + before)
         require(outputs > 0, "the window is larger than the padded input")
         axes.append(WindowAxis(n, k, s, d, before, after, outputs))
     return axes
@@ -111,8 +113,8 @@ class Pooling(Operator, name="pooling"):
     def counted(self, axis: WindowAxis) -> range:
         """The input positions along an axis that count toward an average's divisor."""
         if self.count_include_pad:
-            return range(-axis.before, axis.length + axis.after)
-        return range(axis.length)
+            return stepping(-axis.before, axis.before + axis.length + axis.after)
+        return stepping(0, axis.length)
 
     def divisors(self, x: Shape) -> Array:
         """How many elements each window averages, over the result's spatial axes."""

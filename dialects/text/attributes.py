@@ -7,9 +7,11 @@ from functools import cache, partial
 from types import NoneType, UnionType
 from typing import Any
 
+from dotfuse.dialects.dims import Open
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import OPERATORS, Operator, make_op
+from dotfuse.dialects.text.lengths import read_length
 from dotfuse.dialects.text.tokens import KEYWORDS, Line, Token
 
 
@@ -28,7 +30,7 @@ def read_operator(line: Line, name: str, at: Token) -> Operator:
         if wanted is Operator:
             attributes[key] = read_operator(line, line.name(), start)
             return
-        attributes[key] = _read_value(line)
+        attributes[key] = _read_value(line, _holds_integers(wanted))
         if not _conforms(attributes[key], wanted):
             raise line.error(f"attribute '{key}' of {name} must be {_describe(wanted)}", start)
 
@@ -52,9 +54,16 @@ def _annotations(operator_class: Any) -> dict[str, Any]:
     return {name: hint for name, hint in hints.items() if name != "name"}
 
 
-def _read_value(line: Line) -> Any:
+def _holds_integers(hint: Any) -> bool:
+    options = [x for x in typing.get_args(hint) if x not in (..., NoneType)]
+    return hint is int or (bool(options) and all(map(_holds_integers, options)))
+
+
+def _read_value(line: Line, is_length: bool) -> Any:
     if line.next.text == "{":
-        return tuple(line.items("{}", lambda: _read_value(line)))
+        return tuple(line.items("{}", lambda: _read_value(line, is_length)))
+    if is_length and line.dims and line.next.text not in KEYWORDS:
+        return read_length(line)
     if line.next.kind == "number":
         return line.number_value()
     if line.next.text in KEYWORDS:
@@ -78,7 +87,7 @@ def _conforms(value: Any, hint: Any) -> bool:
     if hint is float:
         return isinstance(value, float) or (isinstance(value, int) and abs(value) < 1 << 64)
     if hint is int:
-        return type(value) is int and abs(value) <= 1 << 63
+        return isinstance(value, Open) or (type(value) is int and abs(value) <= 1 << 63)
     if hint in (str, DType):
         return isinstance(value, str)
     return value is None if hint is NoneType else True

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dotfuse.dialects.dims import Condition
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import Array, DType
@@ -18,6 +19,7 @@ from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.seeded import generate_literal
 from dotfuse.dialects.text.attributes import read_operator
+from dotfuse.dialects.text.lengths import read_condition, read_declaration, read_length
 from dotfuse.dialects.text.tokens import KEYWORDS, MAX_NESTING, Line, Token
 
 MAX_EXPANDED_BYTES = 1 << 30
@@ -36,7 +38,7 @@ def parse_module(
     """
     parser = _Parser(weights)
     for number, content in enumerate(text.removeprefix("\ufeff").split("\n"), 1):
-        parser.read(Line(content, source, number))
+        parser.read(Line(content, source, number, parser.dims))
     if not parser.blocks:
         raise InputError(f"{source or 'the text'} is empty; a program has at least one instruction")
     return parser.build(next(iter(parser.blocks.values())))
@@ -67,6 +69,7 @@ class _Parser:
 
     def __init__(self, weights: Callable[[int, Shape], Array] | None) -> None:
         self.blocks: dict[_Label, _Block] = {}
+        self.dims: dict[str, int] = {}
         self._weights = weights
         self._expanded_bytes = 0
         self._open: list[_Block] = []
@@ -78,13 +81,22 @@ class _Parser:
         if first.kind not in ("word", "sigil"):
             raise line.unexpected("an instruction, such as 'y = relu(x)'")
         line.take()
-        if first.text == "module" and line.next.text != "=":
-            self._read_header(line)
-        else:
-            if not self.blocks:
-                self.blocks["main", ""] = _Block(Module("main"))
-            next(reversed(self.blocks.values())).statements.append(self._read_body(line, first))
+        match first.text if line.next.text != "=" else "":
+            case "module":
+                self._read_header(line)
+            case "dim":
+                read_declaration(line)
+            case "require":
+                self._read_requirement(line, first)
+            case _:
+                self._current.statements.append(self._read_body(line, first))
         line.expect_end()
+
+    @property
+    def _current(self) -> _Block:
+        if not self.blocks:
+            self.blocks["main", ""] = _Block(Module("main"))
+        return next(reversed(self.blocks.values()))
 
     def build(self, block: _Block) -> Module:
         if block.height is not None:
@@ -125,8 +137,7 @@ class _Parser:
         inputs = [values[token.text] for token in statement.inputs]
         if isinstance(op, Return) and len(op.names) not in (0, len(inputs)):
             raise line.error(f"{len(op.names)} names for {len(inputs)} results", statement.start)
-        # Saved programs have no lines that a user could look at.
-        origin = statement.origin or ([] if self._weights else [f"line {line.number}"])
+        origin = statement.origin or self._origin_of(line)
         try:
             added = module.add_instruction(op, *inputs, modules=submodules, origin=origin)
         except InputError as error:
@@ -134,6 +145,18 @@ class _Parser:
         if statement.shape not in (None, added.shape):
             raise line.error(f"the result is {added.shape}, not {statement.shape}", statement.start)
         return added
+
+    def _origin_of(self, line: Line) -> list[str]:
+        """Saved programs have no lines that a user could look at."""
+        return [] if self._weights else [f"line {line.number}"]
+
+    def _read_requirement(self, line: Line, start: Token) -> None:
+        condition: object = read_condition(line)
+        origin = _read_origin(line) or self._origin_of(line)
+        if isinstance(condition, Condition):
+            self._current.module.requirements[condition] = tuple(origin)
+        elif not condition:
+            raise line.error("no size in range meets this requirement", start)
 
     def _read_header(self, line: Line) -> None:
         token, label = _read_label(line)
@@ -154,7 +177,7 @@ class _Parser:
             parameter = line.name()
             line.expect("->")
             statement = _Statement(
-                line, start, first.text, Parameter(parameter, _read_tensor(line))
+                line, start, first.text, Parameter(parameter, _read_tensor(line, declares=True))
             )
         elif name == "@literal":
             statement = _Statement(line, start, first.text, Literal(self._read_literal(line)))
@@ -165,10 +188,7 @@ class _Parser:
                 statement.modules = line.items("[]", lambda: _read_label(line))
             if line.accept("->"):
                 statement.shape = _read_shape(line)
-        if line.accept("from"):
-            statement.origin.append(line.name())
-            while line.accept(","):
-                statement.origin.append(line.name())
+        statement.origin = _read_origin(line)
         return statement
 
     def _read_literal(self, line: Line) -> Array:
@@ -176,6 +196,8 @@ class _Parser:
         items = line.items("{}", lambda: _read_element(line))
         line.expect("->")
         shape = _read_tensor(line).standard()
+        if shape.is_open:
+            raise line.error("a literal cannot be open; broadcast it, or use iota", start)
         try:
             return self._literal(items, shape)
         except (ValueError, OverflowError) as error:
@@ -206,6 +228,13 @@ class _Parser:
         self._expanded_bytes += shape.bytes
         if self._expanded_bytes > MAX_EXPANDED_BYTES:
             raise InputError("seeded and repeated literals pass the limit of 1 GiB in all")
+
+
+def _read_origin(line: Line) -> list[str]:
+    origin = [line.name()] if line.accept("from") else []
+    while origin and line.accept(","):
+        origin.append(line.name())
+    return origin
 
 
 def _read_element(line: Line) -> Any:
@@ -251,11 +280,11 @@ def _read_shape(line: Line) -> Shape:
     return _read_tensor(line)
 
 
-def _read_tensor(line: Line) -> Shape:
+def _read_tensor(line: Line, declares: bool = False) -> Shape:
     start = line.next
     if start.kind != "word":
         raise line.unexpected("a shape, such as f32[2,3]")
-    dtype, lens = line.take().text, line.items("[]", line.integer)
+    dtype, lens = line.take().text, line.items("[]", lambda: read_length(line, declares=declares))
     strides = line.items("{}", line.integer) if line.next.text == "{" else None
     try:
         return Shape(dtype, lens, strides)

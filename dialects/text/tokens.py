@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.ir.spelling import NUMBER, WORD
+from dotfuse.dialects.spelling import NUMBER, WORD
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ KEYWORDS = {"true": True, "false": False, "null": None}
 _TOKEN = re.compile(
     rf"""\s*(?:
         (?P<end>\#.*|$) | (?P<number>{NUMBER}) | (?P<word>{WORD}) | (?P<sigil>[@%]\w+)
-        | (?P<string>"[^"\\]*(?:\\.[^"\\]*)*") | (?P<mark>->|\.\.\.|\S)
+        | (?P<string>"[^"\\]*(?:\\.[^"\\]*)*") | (?P<mark>->|\.\.\.|//|[<>=]=|\S)
     )""",
     re.VERBOSE | re.DOTALL,
 )
@@ -33,8 +33,12 @@ class Token(NamedTuple):
 class Line:
     """A cursor over the tokens of one line. Its errors give the line and the column."""
 
-    def __init__(self, text: str, source: str, number: int) -> None:
+    def __init__(
+        self, text: str, source: str, number: int, dims: dict[str, int] | None = None
+    ) -> None:
         self.source, self.number = source, number
+        self.dims = {} if dims is None else dims
+        """The dimensions that the text has named so far. All of its lines share them."""
         self._text, self._offset, self._depth = text, 0, 0
         self.next = self._scan()
 

@@ -12,8 +12,8 @@ from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import Shape
-from dotfuse.lowering.kernels.buffers import Buffer, pipeline_layout
-from dotfuse.lowering.kernels.emitter import Kernel
+from dotfuse.lowering.kernels.buffers import Buffer
+from dotfuse.lowering.kernels.emitter import Kernel, pipeline_layout
 from dotfuse.lowering.kernels.nibbles import NibbleBuffer
 from dotfuse.lowering.kernels.views import constant_chain
 
@@ -52,6 +52,10 @@ class Launch:
     grid: tuple[int, ...]
     overwritable: frozenset[int]
     """Positions in `reads` whose memory its only write may share."""
+    constants: tuple[int, ...] = ()
+    """The dimensions whose sizes it takes."""
+    is_on: int = 1
+    """An open length that is 1 at the sizes for which it runs, and 0 at the others."""
 
 
 class Bindings:
@@ -137,7 +141,7 @@ class Bindings:
         reads = [(source, buffer) for source, buffer in self._reads.values() if buffer.subspans]
         writes = {tensor: buffer for tensor, buffer in self._writes.items() if buffer.subspans}
         buffers = [buffer for _, buffer in reads] + list(writes.values())
-        layout = pipeline_layout([buffer.writable for buffer in buffers])
+        layout = pipeline_layout([buffer.writable for buffer in buffers], len(self.kernel.dims))
         for binding, buffer in enumerate(buffers):
             for subspan in buffer.subspans.values():
                 subspan.attributes["layout"] = layout
@@ -150,4 +154,5 @@ class Bindings:
             tuple(writes),
             self.kernel.grid,
             frozenset(position for position, (_, buffer) in enumerate(reads) if buffer in spent),
+            tuple(self.kernel.dims),
         )

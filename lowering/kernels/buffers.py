@@ -5,11 +5,12 @@ from __future__ import annotations
 from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, memref, vector
 
+from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
-from dotfuse.lowering.kernels.emitter import Kernel, assembly
+from dotfuse.lowering.kernels.emitter import Kernel, assembly, pipeline_layout
 from dotfuse.lowering.kernels.index import Index
 from dotfuse.lowering.types import storage_type
 
@@ -89,21 +90,16 @@ class Buffer:
 
     def _view(self, element: ir.Type, width: int) -> ir.Value:
         if element not in self.subspans:
-            index = ir.IndexType.get()
-            with ir.InsertionPoint.at_block_begin(self.kernel.entry):
+            index, count, kernel = ir.IndexType.get(), self.elements // width, self.kernel
+            length = ir.ShapedType.get_dynamic_size() if is_open(count) else count
+            start = ir.InsertionPoint.at_block_begin
+            with kernel.prologue() if is_open(count) else start(kernel.entry):
                 # The layout and the binding's number are filled in once all bindings are known.
                 self.subspans[element] = hal.InterfaceBindingSubspanOp(
-                    ir.MemRefType.get([self.elements // width], element),
+                    ir.MemRefType.get([length], element),
                     pipeline_layout([]),
                     ir.IntegerAttr.get(index, 0),
-                    [],
+                    [arith.index_cast(index, kernel.constant(count))] if is_open(count) else [],
                     alignment=ir.IntegerAttr.get(index, 64),
                 )
         return self.subspans[element].result
-
-
-def pipeline_layout(writable: list[bool]) -> ir.Attribute:
-    """Indirect bindings let IREE record a model's dispatches once, and replay them."""
-    flags = ("Indirect" if flag else '"ReadOnly|Indirect"' for flag in writable or [True])
-    bindings = ", ".join(f"#hal.pipeline.binding<storage_buffer, {flag}>" for flag in flags)
-    return ir.Attribute.parse(f"#hal.pipeline.layout<bindings = [{bindings}], flags = Indirect>")

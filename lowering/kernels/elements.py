@@ -12,14 +12,15 @@ from functools import partial
 from iree.compiler import ir
 from iree.compiler.dialects import arith, vector
 
+from dotfuse.dialects.dims import divides, is_open, possibly, surely
 from dotfuse.dialects.ir.builtins import Literal, Parameter
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Operator, make_op
 from dotfuse.dialects.ir.traits import Trait
-from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear, Elementwise
-from dotfuse.dialects.ops.movement import Concat, Gather, Pad
+from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear, Elementwise, Position
+from dotfuse.dialects.ops.movement import Concat, Gather, Iota, Pad
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import quick, serial, vectors, views
 from dotfuse.lowering.kernels.bindings import Bindings
@@ -55,7 +56,7 @@ class Elements:
         self._sources: dict[tuple[Instruction, Coordinates], Coordinates] = {}
 
     def value(self, instruction: Instruction, at: Coordinates) -> ir.Value:
-        return self.kernel.once((instruction, at), lambda: self._emit(instruction, at))
+        return self.kernel.once((instruction, at), lambda: self._unless_empty(instruction, at))
 
     def supply(self, instruction: Instruction, at: Coordinates, value: ir.Value) -> None:
         self.supplied.add(instruction)
@@ -88,6 +89,14 @@ class Elements:
         """An elementwise operator on operands of one type, giving that type."""
         op = make_op(op) if isinstance(op, str) else op
         return self._elementwise(op, operands, [dtype] * len(operands), dtype)
+
+    def constant(self, length: int, dtype: DType) -> ir.Value:
+        """An integer, which may be an open length, in a type's register type."""
+        if not is_open(length):
+            return scalar.constant(length, dtype)
+        return self.convert(
+            self.kernel.constant(length), DType.of(f"i{self.kernel.integer.width}"), dtype
+        )
 
     def convert(self, value: ir.Value, source: DType, target: DType) -> ir.Value:
         if source is target:
@@ -151,6 +160,26 @@ class Elements:
 
         return self.kernel.loop(lanes_of(at), insert, [vectors.zeros(kind)])[0]
 
+    def _unless_empty(self, instruction: Instruction, at: Coordinates) -> ir.Value:
+        """Confining an index cannot keep it in a tensor that is empty, so such a read gives 0."""
+        count, kernel = instruction.shape.elements, self.kernel
+        if not is_open(count) or kernel.knows(("has elements", count)) or self._is_filled(count):
+            return self._emit(instruction, at)
+        kind = vectors.with_lanes(register_type(instruction.shape.dtype), lanes_of(at))
+
+        def emit() -> list[ir.Value]:
+            kernel.once(("has elements", count), lambda: True)
+            return [vectors.spread(self._emit(instruction, at), lanes_of(at))]
+
+        return kernel.choose([Guard(Index(), count)], [kind], emit, lambda: [vectors.zeros(kind)])[
+            0
+        ]
+
+    def _is_filled(self, count: int) -> bool:
+        """Whether it is positive whenever the kernel runs, which is only if it has a result."""
+        results = [result.shape.elements for result in self.module.results]
+        return surely(count > 0) or all(divides(count, result) for result in results)
+
     def _emit(self, instruction: Instruction, at: Coordinates) -> ir.Value:
         op, inputs, shape = instruction.op, instruction.inputs, instruction.shape
         if instruction in self.supplied:
@@ -160,6 +189,14 @@ class Elements:
                 return self.bindings.input(instruction).read(flatten(at, shape.lens))
             case Literal() if shape.elements == 1:
                 return scalar.constant(op.value.item(), shape.dtype)
+            case Iota():
+                return self._counted(op, at[0])
+            case Position() if is_open(op.length):
+                length = Number(self.kernel.length(op.length, 8 * shape.dtype.size))
+                index, length = map(
+                    Number, vectors.spread_together([self.value(inputs[0], at), length.value])
+                )
+                return scalar.position(index, length, op.from_end).value
             case _ if op.has(Trait.VIEW):
                 source = self._sources.get((instruction, at))
                 return self.value(
@@ -189,6 +226,14 @@ class Elements:
             return cheaper(*map(Number, operands)).value
         return scalar.emit(op, operands, types, result)
 
+    def _counted(self, op: Iota, index: Index) -> ir.Value:
+        width = 8 * op.target_type.size
+        start = Number(self.kernel.length(op.start, width))
+        return vectors.by_lane(
+            index.lanes,
+            lambda lane: (self.kernel.numeric(index.at_lane(lane)).to_integer(width) + start).value,
+        )
+
     def _from_nibbles(self, dequantize: Instruction, at: Coordinates) -> ir.Value | None:
         """A GPU's cheaper way to dequantize a 4-bit constant, if that is what this is."""
         stored, scale, *zero_point = dequantize.inputs
@@ -209,7 +254,8 @@ class Elements:
         lanes, parts = lanes_of(at), concat.inputs
         kind = vectors.with_lanes(register_type(concat.shape.dtype), lanes)
         if at[axis].lanes > 1 and (
-            at[axis].vector_number() is None or any(p.shape.lens[axis] % lanes for p in parts)
+            at[axis].vector_number() is None
+            or not all(divides(lanes, part.shape.lens[axis]) for part in parts)
         ):
             few = len(parts) <= _MOST_UNROLLED_PARTS
             return self.by_lane(concat, at) if few else self._lane_loop(concat, at, kind)
@@ -221,7 +267,7 @@ class Elements:
         # Each branch has one arm: MLIR merges two that are alike, into SPIR-V that takes only one.
         chosen, index = [vectors.zeros(kind)], at[axis]
         for part in parts:
-            if index.high >= 0 and index.low < part.shape.lens[axis]:
+            if possibly(index.high >= 0) and possibly(index.low < part.shape.lens[axis]):
                 conditions = guards(index, part.shape.lens[axis])
                 chosen = self.kernel.choose(
                     conditions, [kind], partial(within, part, index), chosen.copy
@@ -243,10 +289,10 @@ class Elements:
     def row_at(self, indices: Instruction, at: Coordinates, length: int) -> Index:
         """A gathered index, counted from the end if negative, and clamped so that it is safe."""
         dtype = indices.shape.dtype
-        least = DType.I32 if length <= DType.I32.limits[1] else DType.I64
+        least = DType.I32 if self.kernel.is_short(length) else DType.I64
         wide = dtype if dtype.size >= least.size else least
         index = self.convert(self.value(indices, at), dtype, wide)
-        zero, count, last = (scalar.constant(n, wide) for n in (0, length, length - 1))
+        zero, count, last = (self.constant(n, wide) for n in (0, length, length - 1))
         if not wide.is_unsigned:
             negative = arith.cmpi(arith.CmpIPredicate.slt, index, zero)
             index = arith.maxsi(arith.select(negative, arith.addi(index, count), index), zero)

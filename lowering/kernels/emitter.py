@@ -7,14 +7,25 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias, TypeVar
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, builtin, func, gpu, hal, llvm, scf
 
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.dims import (
+    Dim,
+    Open,
+    ceil_div,
+    dims_in,
+    is_open,
+    maximum,
+    possibly,
+    surely,
+)
 from dotfuse.lowering.kernels.index import Atom, Derived, Guard, Index, Variable
+from dotfuse.lowering.lengths import Lengths
 from dotfuse.lowering.number import Number
 
 Values: TypeAlias = list[ir.Value]
@@ -53,6 +64,13 @@ class Kernel:
             self._function = func.FuncOp(name, ([], []))
         self.entry = self._function.add_entry_block()
         self.grid = (1, 1, 1)
+        self.dims: dict[Dim, ir.OpView] = {}
+        """The dimensions whose sizes it takes as constants of the dispatch, each with its load."""
+        self._lengths = {
+            width: Lengths(ir.IntegerType.get_signless(width), partial(self._size_of, width))
+            for width in (32, 64)
+        }
+        self._prologue_end: ir.Value | None = None
         self._known: ChainMap[Hashable, Any] = ChainMap()
 
     def launch(
@@ -62,17 +80,24 @@ class Kernel:
 
         A grid too long for one axis is folded onto two; its surplus repeats the last workgroup.
         """
-        rows = 1 if self.device.can(Ability.LONG_GRIDS) else -(-workgroups // MAX_GRID_AXIS)
-        columns = -(-workgroups // rows)
+        is_one_row = self.device.can(Ability.LONG_GRIDS) or surely(workgroups <= MAX_GRID_AXIS)
+        rows = 1 if is_one_row else ceil_div(workgroups, MAX_GRID_AXIS)
+        columns = ceil_div(workgroups, rows)
         self.grid, self.threads = (columns, rows, 1), threads
         x, y = (
             self._counter(hal.InterfaceWorkgroupIDOp(axis).result, self.grid[axis])
             for axis in (0, 1)
         )
+        if is_open(rows):  # The grid's width costs a division, unless the device is asked for it.
+            width = Number(arith.index_cast(self.integer, hal.InterfaceWorkgroupCountOp(0).result))
+            folded = self.numeric(y) * width + self.numeric(x)
+            workgroup = self.index_of(folded.minimum(self.numeric(workgroups - 1)), workgroups)
+        else:
+            workgroup = (y * columns + x).confined(workgroups)
         thread = Index() if threads == 1 else self._counter(gpu.thread_id(gpu.Dimension.x), threads)
         if wait:
             self.await_inputs()
-        return (y * columns + x).confined(workgroups), thread
+        return workgroup, thread
 
     def await_inputs(self) -> None:
         """Until this, a kernel may read only constants. After it, the next one may start."""
@@ -82,6 +107,8 @@ class Kernel:
             )
 
     def finish(self, layout: ir.Attribute) -> None:
+        for load in self.dims.values():
+            load.attributes["layout"] = layout
         with ir.InsertionPoint(self.entry):
             func.ReturnOp([])
         size = (
@@ -94,8 +121,13 @@ class Kernel:
         index = ir.IndexType.get()
         with ir.InsertionPoint(self._inner):
             export = hal.ExecutableExportOp(self.name, layout, ordinal=ir.IntegerAttr.get(index, 0))
-        with ir.InsertionPoint(export.regions[0].blocks.append(ir.Type.parse("!hal.device"))):
-            hal.ReturnOp([arith.constant(index, count) for count in self.grid])
+        dims = dims_in(self.grid)
+        count = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), *[index] * len(dims))
+        with ir.InsertionPoint(count):
+            lengths = Lengths(index, lambda dim: count.arguments[1 + dims.index(dim)])
+            hal.ReturnOp(
+                [lengths[n] if is_open(n) else arith.constant(index, n) for n in self.grid]
+            )
 
     def mark(self, attribute: str) -> None:
         self._function.attributes[attribute] = ir.UnitAttr.get()
@@ -107,8 +139,39 @@ class Kernel:
         known: T = self._known[key]
         return known
 
+    def knows(self, key: Hashable) -> bool:
+        """Whether `once` has the key here."""
+        return key in self._known
+
+    def is_short(self, length: int) -> bool:
+        """Whether 32 bits hold a length of one of the kernel's tensors."""
+        return surely(length < 1 << 31) or (is_open(length) and self.integer.width == 32)
+
     def constant(self, number: int) -> ir.Value:
+        """A number or an open length."""
+        if isinstance(number, Open):
+            return self.length(number, self.integer.width)
         return self.once(number, lambda: arith.constant(self.integer, number))
+
+    def length(self, length: int, width: int) -> ir.Value:
+        """The same as an integer of 32 or 64 bits, computed as the kernel starts."""
+        with self.prologue():
+            return self._lengths[width][length]
+
+    def prologue(self) -> ir.InsertionPoint:
+        """After the open lengths that are known so far, and before all else."""
+        if self._prologue_end is None:
+            with ir.InsertionPoint.at_block_begin(self.entry):
+                self._prologue_end = arith.constant(self.integer, 0)
+        return ir.InsertionPoint(self._prologue_end.owner)
+
+    def _size_of(self, width: int, dim: Dim) -> ir.Value:
+        word = ir.IntegerType.get_signless(32)
+        if dim not in self.dims:  # The layout is filled in once it is known.
+            ordinal = ir.IntegerAttr.get(ir.IndexType.get(), len(self.dims))
+            self.dims[dim] = hal.InterfaceConstantLoadOp(word, pipeline_layout([]), ordinal)
+        size = self.dims[dim].result
+        return size if width == 32 else arith.extui(ir.IntegerType.get_signless(width), size)
 
     def number(self, index: Index) -> ir.Value:
         """An index that has no lanes, as an integer."""
@@ -125,6 +188,8 @@ class Kernel:
     def subscript(self, index: Index) -> ir.Value:
         """The same with MLIR's index type. The constant is added last, to fold into the address."""
         kind = ir.IndexType.get()
+        if is_open(index.offset):
+            return arith.index_cast(kind, self.number(index))
         if not index.terms:
             return self.once(("subscript", index), lambda: arith.constant(kind, index.offset))
         if index.offset:
@@ -147,7 +212,7 @@ class Kernel:
         self, count: int, body: Callable[[Index, Values], Values], carried: Sequence[ir.Value] = ()
     ) -> Values:
         """`carried = body(i, carried)` for each i in `range(count)`."""
-        if count <= 1:
+        if not is_open(count) and count <= 1:
             return body(Index(), list(carried)) if count == 1 else list(carried)
         loop = scf.ForOp(self.constant(0), self.constant(count), self.constant(1), list(carried))
         with self._inside(loop.body):
@@ -198,7 +263,7 @@ class Kernel:
         unroll: int = 1,
     ) -> Values:
         """Nested loops. The innermost are unrolled while they make at most `unroll` copies."""
-        if math.prod(extents) <= unroll:
+        if not is_open(*extents) and math.prod(extents) <= unroll:
             values = list(carried)
             for at in itertools.product(*map(range, extents)):
                 values = body(tuple(map(Index, at)), values)
@@ -254,7 +319,7 @@ class Kernel:
         """Adds the newest term last, so that the rest is shared and hoisted out of loops."""
         if not index.terms:
             return self.constant(index.offset)
-        if index.offset:
+        if index.offset != 0:
             return arith.addi(self.number(index - index.offset), self.constant(index.offset))
         newest = max(index.terms, key=lambda atom: atom.age)
         factor = index.terms[newest]
@@ -272,10 +337,21 @@ class Kernel:
         assert isinstance(atom, Derived), "a lane has no single value"
         left = self.number(atom.left)
         if atom.operation != "clamp":
-            return _INSTRUCTIONS[atom.operation](left, self.number(atom.right))
-        if atom.left.low < 0:
+            # An empty tensor's lengths may be divided by, though nothing is read at the result.
+            right = atom.right if atom.operation == "^" else Index(maximum(atom.right.offset, 1))
+            return _INSTRUCTIONS[atom.operation](left, self.number(right))
+        if possibly(atom.left.low < 0):
             left = arith.maxsi(left, self.constant(0))
         return arith.minsi(left, self.constant(atom.right.offset - 1))
+
+
+def pipeline_layout(writable: list[bool], constants: int = 0) -> ir.Attribute:
+    """Indirect bindings let IREE record a model's dispatches once, and replay them."""
+    flags = ("Indirect" if flag else '"ReadOnly|Indirect"' for flag in writable or [True])
+    bindings = ", ".join(f"#hal.pipeline.binding<storage_buffer, {flag}>" for flag in flags)
+    return ir.Attribute.parse(
+        f"#hal.pipeline.layout<constants = {constants}, bindings = [{bindings}], flags = Indirect>"
+    )
 
 
 def assembly(

@@ -2,18 +2,27 @@
 
 Views, tiles and im2col all become arithmetic on these. Because each expression knows its range, a
 reshape followed by its inverse costs nothing, and a kernel can prove that an access is contiguous
-and aligned, or that a guard always holds.
+and aligned, or that a guard always holds. Any integer in one may be an open length.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from dotfuse.dialects.dims import (
+    common_factor,
+    divides,
+    is_open,
+    maximum,
+    minimum,
+    split_multiple,
+    surely,
+    typical,
+)
 from dotfuse.dialects.ir.shape import standard_strides
 
 _SERIALS = itertools.count(1)
@@ -81,13 +90,17 @@ class Index:
 
     def __init__(self, offset: int = 0, terms: Mapping[Atom, int] | None = None) -> None:
         self.offset = self.low = self.high = offset
-        self.terms: dict[Atom, int] = {atom: n for atom, n in (terms or {}).items() if n}
+        self.terms: dict[Atom, int] = {atom: n for atom, n in (terms or {}).items() if n != 0}
         self.lanes: int = 1
         self.age: int = 0
         """Grows with the newest variable involved; older parts can be hoisted out of loops."""
         for atom, factor in self.terms.items():
-            self.low += min(atom.low * factor, atom.high * factor)
-            self.high += max(atom.low * factor, atom.high * factor)
+            low, high = atom.low * factor, atom.high * factor
+            if not surely(factor >= 0):
+                low, high = (
+                    (high, low) if surely(factor <= 0) else (minimum(low, high), maximum(low, high))
+                )
+            self.low, self.high = self.low + low, self.high + high
             self.lanes, self.age = max(self.lanes, atom.lanes), max(self.age, atom.age)
         self._hash = hash((offset, frozenset(self.terms.items())))
 
@@ -105,8 +118,8 @@ class Index:
         return f"Index({self.offset}, {self.terms})"
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
-            return Index(self.offset + other, self.terms) if other else self
+        if not isinstance(other, Index):
+            return Index(self.offset + other, self.terms) if other != 0 else self
         terms = dict(self.terms)
         for atom, factor in other.terms.items():
             terms[atom] = terms.get(atom, 0) + factor
@@ -137,11 +150,11 @@ class Index:
         blocks = rest.low // divisor
         if blocks == rest.high // divisor:
             return whole + blocks, rest - blocks * divisor
-        if blocks < 0:
+        if (blocks := minimum(blocks, 0)) != 0:
             whole, rest = whole + blocks, rest - blocks * divisor
         for unit in _common_factors(rest, divisor):
             coarse, fine = rest._split(unit)
-            if fine.low >= 0 and fine.high < unit:
+            if fine.is_within(unit):
                 quotient, remainder = divmod(coarse, divisor // unit)
                 return whole + quotient, remainder * unit + fine
         quotient, remainder = _divided(rest, divisor)
@@ -149,12 +162,14 @@ class Index:
 
     def _split(self, unit: int) -> tuple[Index, Index]:
         """(a, b) such that this is `a * unit + b`, with all that `unit` divides in `a`."""
-        whole = {atom: n // unit for atom, n in self.terms.items() if n % unit == 0}
-        rest = {atom: n for atom, n in self.terms.items() if n % unit}
-        return Index(self.offset // unit, whole), Index(self.offset % unit, rest)
+        parts = {atom: split_multiple(n, unit) for atom, n in self.terms.items()}
+        whole = {atom: times for atom, (times, left) in parts.items() if left == 0}
+        rest = {atom: n for atom, n in self.terms.items() if atom not in whole}
+        times, left = split_multiple(self.offset, unit)
+        return Index(times, whole), Index(left, rest)
 
     def is_within(self, extent: int) -> bool:
-        return self.low >= 0 and self.high < extent
+        return surely(self.low >= 0) and surely(self.high < extent)
 
     def vector_number(self) -> Index | None:
         """If the lanes are one whole aligned vector, its number: this is `it * lanes + lane`."""
@@ -170,11 +185,13 @@ class Index:
         """The same where it lies in `range(extent)`, and some index in that range elsewhere."""
         if self.is_within(extent):
             return self
-        if self.lanes > 1 and extent % self.lanes == 0:
+        if self.lanes > 1 and divides(self.lanes, extent):
             number = self.vector_number()
             if number is not None:
                 return number.confined(extent // self.lanes) * self.lanes + lane_index(self.lanes)
-        low, high = (min(max(bound, 0), extent - 1) for bound in (self.low, self.high))
+        low, high = 0, extent - 1
+        if not is_open(self.low, self.high, extent):
+            low, high = (min(max(bound, 0), extent - 1) for bound in (self.low, self.high))
         return Index.of(Derived("clamp", self, Index(extent), low, high))
 
     def at_lane(self, lane: Index | int) -> Index:
@@ -201,7 +218,7 @@ def guards(index: Index, extent: int) -> tuple[Guard, ...]:
     """No guard if it always holds; otherwise one, the same for all lanes if it can be."""
     if index.is_within(extent):
         return ()
-    number = index.vector_number() if extent % index.lanes == 0 else None
+    number = index.vector_number() if divides(index.lanes, extent) else None
     return (Guard(index, extent) if number is None else Guard(number, extent // index.lanes),)
 
 
@@ -220,12 +237,12 @@ def flatten(at: Sequence[Index], lens: Sequence[int]) -> Index:
 
 
 def unflatten(position: Index, lens: Sequence[int]) -> Coordinates:
-    """The inverse of `flatten`. A position out of range shows in the outermost axis above 1."""
-    outermost = next((axis for axis, length in enumerate(lens) if length > 1), 0)
+    """The inverse of `flatten`. A position out of range shows in the outermost axis not 1."""
+    outermost = next((axis for axis, length in enumerate(lens) if length != 1), 0)
     at = [Index()] * len(lens)
     for axis in range(len(lens) - 1, outermost, -1):
         position, at[axis] = divmod(position, lens[axis])
-    if lens and lens[outermost] > 1:
+    if lens and lens[outermost] != 1:
         at[outermost] = position
     return tuple(at)
 
@@ -238,24 +255,25 @@ def along(lens: Sequence[int], axis: int, row: Index, column: Index) -> Coordina
 
 def _common_factors(index: Index, divisor: int) -> Iterable[int]:
     """What the divisor shares with the largest coefficient, the two largest, and so on."""
-    for factor in sorted(map(abs, index.terms.values()), reverse=True):
-        divisor = math.gcd(divisor, factor)
-        if divisor > 1:
+    for factor in sorted(index.terms.values(), key=lambda n: -abs(typical(n))):
+        divisor = common_factor(divisor, factor)
+        if divisor != 1:
             yield divisor
 
 
 def _divided(index: Index, divisor: int) -> tuple[Index, Index]:
     """Quotient and remainder of an index that is not negative and has no part to split off."""
     right = Index(divisor)
-    quotient = Index.of(Derived("//", index, right, index.low // divisor, index.high // divisor))
+    low = 0 if is_open(index.low, divisor) else index.low // divisor
+    quotient = Index.of(Derived("//", index, right, low, index.high // divisor))
     remainder = Index.of(Derived("%", index, right, 0, divisor - 1))
     (atom, factor), *others = index.terms.items()
-    if others or factor != 1 or index.offset or not isinstance(atom, Derived):
+    if others or factor != 1 or index.offset != 0 or not isinstance(atom, Derived):
         return quotient, remainder
     inner = atom.right.offset
     if atom.operation == "//":
         return atom.left // (inner * divisor), remainder
-    if atom.operation == "%" and inner % divisor == 0:
+    if atom.operation == "%" and divides(divisor, inner):
         return atom.left // divisor % (inner // divisor), atom.left % divisor
     return quotient, remainder
 

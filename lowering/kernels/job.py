@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.dims import indicator, lowest
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.lowering.kernels.bindings import Argument, Bindings, Launch, Source, Tensor
@@ -16,12 +18,13 @@ from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel
 from dotfuse.lowering.tensors import parts_of
 
-_MAX_SHORT_ELEMENTS = 1 << 30
+MAX_SHORT_ELEMENTS = 1 << 30
+"""What a GPU's usual indices reach. A call must keep each open tensor within it."""
 
 
 def needs_long_indices(value: Instruction) -> bool:
     """Whether it has too many elements for a GPU's usual indices of 32 bits."""
-    return any(shape.elements > _MAX_SHORT_ELEMENTS for shape in parts_of(value.shape))
+    return any(lowest(shape.elements) > MAX_SHORT_ELEMENTS for shape in parts_of(value.shape))
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,11 @@ class Job:
         return self.device.can(Ability.HOST_CODE)
 
     @contextmanager
-    def kernel(self, role: str = "") -> Iterator[Elements]:
-        """Adds a launch of the kernel that is emitted inside. Its role tells it from the others."""
+    def kernel(self, role: str = "", only_if: Sequence[bool] = ()) -> Iterator[Elements]:
+        """Adds a launch of the kernel that is emitted inside. Its role tells it from the others.
+
+        It runs only at the sizes where the comparisons `only_if` all hold.
+        """
         symbol = f"{self.name}_{len(self.launches)}_{role}" if role else self.name
         long = any(map(needs_long_indices, self.module))
         with ir.InsertionPoint.at_block_begin(self.destination.body):
@@ -66,7 +72,7 @@ class Job:
         bindings = Bindings(kernel, self.sources, self.results, self.constants)
         with ir.InsertionPoint(kernel.entry):
             yield Elements(self.module, bindings)
-        self.launches.append(bindings.finish())
+        self.launches.append(replace(bindings.finish(), is_on=math.prod(map(indicator, only_if))))
 
     def discard(self) -> None:
         """Forgets the launches, and removes their kernels from the MLIR module."""

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable
+from dataclasses import replace
 
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Device
+from dotfuse.dialects.dims import dims_in, indicator, substitute
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
@@ -34,10 +37,27 @@ class KernelLibrary:
         (module,), device = mlir_op.modules, self._device
         root = re.sub(r"\W", "_", mlir_op.op.attributes()["op"].name, flags=re.ASCII)
         name = f"kernel{len(self._jobs)}_{root}"
-        job = Job.of(module, constant_parameters(mlir_op), name, device, self._module)
+        body = _when_not_empty(module)
+        twins = dict(zip(module.bound_parameters, body.bound_parameters, strict=True))
+        constants = {twins[parameter] for parameter in constant_parameters(mlir_op)}
+        job = Job.of(body, constants, name, device, self._module)
         try:
             schedule(job, self._tuning)
         except Unschedulable as reason:
             job.discard()
             return str(reason)
+        has_work = indicator(sum(shape.elements for shape in module.get_output_shapes()) > 0)
+        job.launches[:] = [replace(x, is_on=x.is_on * has_work) for x in job.launches]
         return job
+
+
+def _when_not_empty(module: Module) -> Module:
+    """The module as its kernels see it: they never run at a size of 0 that leaves no result."""
+    counts = [shape.elements for shape in module.get_output_shapes()]
+    emptying = (dim for dim in dims_in(counts) if not dim.min)
+    raised = {
+        dim.name: dim.within(1, dim.max)
+        for dim in emptying
+        if all(substitute(count, {dim.name: 0}) == 0 for count in counts)
+    }
+    return module.copy(dims=raised) if raised else module

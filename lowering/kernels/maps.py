@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.dims import common_factor, typical
 from dotfuse.dialects.ir.builtins import Return
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
@@ -49,9 +50,9 @@ def each_item(kernel: Kernel, count: int, steps: int = 1) -> Iterator[Index]:
     about how many `steps` each is.
     """
     if kernel.on_cpu:
-        share = max(1, _CPU_STEPS_PER_TASK // steps)
+        share = max(1, _CPU_STEPS_PER_TASK // max(typical(steps), 1))
         with each_task(kernel, -(-count // share)) as task:
-            stop = kernel.numeric(task * share + share).minimum(count)
+            stop = kernel.numeric(task * share + share).minimum(kernel.numeric(count))
             with kernel.counting(kernel.number(task * share), stop.value, count) as item:
                 yield item
         return
@@ -71,7 +72,7 @@ def emit_map(elements: Elements) -> None:
         elements.bindings.overwritable = _read_in_step(module)
         emit_lines(elements, count, native_lanes(kernel.device))
         return
-    lanes = math.gcd(count, native_lanes(kernel.device))
+    lanes = common_factor(count, native_lanes(kernel.device))
     total = count // lanes
 
     def compute(numbers: list[Index]) -> Values:
@@ -82,7 +83,7 @@ def emit_map(elements: Elements) -> None:
     threads = workgroup_threads(kernel.device)
     # Two vectors a thread keep enough bytes in flight, where a loop does not already.
     plain = not any(isinstance(found.op, Contraction | Pooling | Reduce) for found in module)
-    busy = total >= 16 * threads * kernel.device.compute_units
+    busy = typical(total) >= 16 * threads * kernel.device.compute_units
     share = kernel.unroll(2) if plain and busy and len(module) <= _SMALL_BODY else 1
     workgroup, thread = kernel.launch(-(-total // (threads * share)), threads)
     # A surplus thread stores the last element again, which in place would change it twice.

@@ -89,7 +89,7 @@ def _check_sizes(job: Job) -> None:
     stored = {*module.bound_parameters, *module.results}
     for value in module:
         for shape in parts_of(value.shape):
-            if not shape.elements:
+            if shape.elements == 0:
                 raise Unschedulable(f"it holds an empty tensor, {shape}, and kernels take none")
         if needs_long_indices(value) and not job.on_cpu and (value in stored or not takes_long):
             raise Unschedulable(

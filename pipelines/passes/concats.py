@@ -84,6 +84,8 @@ def _as_slice(part: Instruction) -> tuple[Instruction, list[range]]:
 
 def _table(part: Instruction, axis: int) -> Hashable | None:
     """The tensor that a thin part is cut from, and what it keeps of the other axes."""
+    if any(x.shape.is_open for x in (part, *part.inputs)):
+        return None
     source, ranges = _as_slice(part)
     return (source, *ranges) if len(ranges.pop(axis)) <= _WIDEST_GATHERED else None
 

@@ -10,7 +10,7 @@ from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.evaluate import compute
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.operator import Operator, signature_of
+from dotfuse.dialects.ir.operator import Operator, dims_of, signature_of
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops import numerics
 from dotfuse.dialects.ops.elementwise import DequantizeLinear
@@ -32,7 +32,12 @@ MAX_FOLDED_PRODUCTS = 1 << 30
 @rule(Operator)
 def empty_as_literal(root: Instruction, build: Builder) -> Replacement:
     """Any value with no elements -> a literal, so that no kernel sees one"""
-    if root.shape.elements or root.literal is not None or not root.user_count:
+    if (
+        root.shape.elements != 0
+        or root.shape.is_open
+        or root.literal is not None
+        or not root.user_count
+    ):
         return None
     return build.literal(np.empty(root.shape.lens, root.shape.dtype.numpy))
 
@@ -40,7 +45,7 @@ def empty_as_literal(root: Instruction, build: Builder) -> Replacement:
 @rule(Concat, Scatter, Pad, Contraction, Reduce, Pooling)
 def skip_empty_inputs(root: Instruction, build: Builder) -> Replacement:
     """An operator on an empty tensor -> what is left of it"""
-    filled = [x for x in root.inputs if x.shape.elements]
+    filled = [x for x in root.inputs if x.shape.elements != 0]
     if len(filled) == len(root.inputs):
         return None
     match root.op:
@@ -78,19 +83,22 @@ def literal_as_broadcast(root: Instruction, build: Builder) -> Replacement:
 def fold_view(root: Instruction, build: Builder) -> Replacement:
     """view(literal) -> a literal that shares the memory, wherever numpy can"""
     array = root.inputs[0].literal
-    return None if array is None else build.literal(root.op.compute(array))
+    return None if array is None or dims_of(root.op) else build.literal(root.op.compute(array))
 
 
 @rule(Trait.COMPUTES)
 def fold_computation(root: Instruction, build: Builder) -> Replacement:
     """f(constants) -> a literal. Quantized weights stay quantized."""
+    if dims_of(root.op) or any(x.shape.is_open for x in root.inputs):
+        return None
     if not all(map(is_constant, root.inputs)) or _is_too_large(root):
         return None
     if signature_of(type(root.op).compute)[2]:
         return None  # A user's operator that needs the program's context.
-    first = source_of(root.inputs[0]).shape
-    if isinstance(root.op, DequantizeLinear) and first.dtype.size == 1 and first.rank > 1:
-        return None
+    if isinstance(root.op, DequantizeLinear):
+        stored = source_of(root.inputs[0]).shape
+        if stored.dtype.size == 1 and stored.rank > 1:
+            return None
     try:
         value = compute(root, [_value_of(x) for x in root.inputs])
     except InputError:

@@ -129,7 +129,7 @@ def varying_axes(chain: Sequence[Instruction]) -> set[int]:
     axes = set(range(chain[-1].shape.rank))
     for view in reversed(chain[:-1]):
         before, after = view.inputs[0].shape.lens, view.shape.lens
-        axes = {axis for axis in axes if before[axis] > 1}
+        axes = {axis for axis in axes if before[axis] != 1}
         if isinstance(view.op, Transpose):
             axes = set(map(view.op.permutation.index, axes))
         elif isinstance(view.op, Reshape):
@@ -137,14 +137,14 @@ def varying_axes(chain: Sequence[Instruction]) -> set[int]:
             axes = {axis for taken, given in groups if axes.intersection(taken) for axis in given}
         else:
             axes = {axis + len(after) - len(before) for axis in axes}
-    return {axis for axis in axes if chain[0].shape.lens[axis] > 1}
+    return {axis for axis in axes if chain[0].shape.lens[axis] != 1}
 
 
 def strides_through(chain: Sequence[Instruction]) -> tuple[int, ...] | None:
     """The strides with which a `view_chain` reads its packed source, if strides can say it."""
     strides: tuple[int, ...] | None = standard_strides(chain[-1].shape.lens)
     for view in reversed(chain[:-1]):
-        if strides is None or not view.shape.elements:
+        if strides is None or view.shape.elements == 0:
             return None
         taken = view.inputs[0].shape
         match view.op:
@@ -153,7 +153,7 @@ def strides_through(chain: Sequence[Instruction]) -> tuple[int, ...] | None:
             case Slice() as op:
                 strides = tuple(s * r.step for s, r in zip(strides, op.ranges(taken), strict=True))
             case MultiBroadcast(lens):
-                kept = (s if n > 1 else 0 for s, n in zip(strides, taken.lens, strict=True))
+                kept = (s if n != 1 else 0 for s, n in zip(strides, taken.lens, strict=True))
                 strides = (0,) * (len(lens) - taken.rank) + tuple(kept)
             case _:
                 strides = reshaped_strides(taken.lens, strides, view.shape.lens)
@@ -166,7 +166,7 @@ def reshaped_strides(
     """The strides after a reshape, or None if it merges axes that are not evenly spaced."""
     result: list[int] = []
     for taken, given in reshape_groups(before, after):
-        axes = [axis for axis in taken if before[axis] > 1]
+        axes = [axis for axis in taken if before[axis] != 1]
         if any(strides[a] != strides[b] * before[b] for a, b in itertools.pairwise(axes)):
             return None
         step = strides[axes[-1]] if axes else 0

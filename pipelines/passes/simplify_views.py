@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.dims import count_of, is_open, maximum, stepping
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.movement import Concat, Gather, Pad
@@ -23,16 +24,28 @@ from dotfuse.pipelines.passes.matching import (
 from dotfuse.pipelines.passes.rewrite import Replacement, rule
 
 
+def _end_of(kept: range, step: int, length: int) -> int:
+    """What a slice calls the place just past the last index."""
+    last = kept.start + (count_of(kept) - 1) * step
+    return (
+        maximum(last + 1, 0)
+        if step > 0
+        else last - 1 - length
+        if is_open(last) or not last
+        else last - 1
+    )
+
+
 def take_ranges(build: Builder, x: Instruction, ranges: Sequence[range]) -> Instruction:
     """The slice that keeps these indices of each axis."""
     lens = x.shape.lens
-    cut = {axis: kept for axis, kept in enumerate(ranges) if kept != range(lens[axis])}
+    cut = {axis: kept for axis, kept in enumerate(ranges) if kept != stepping(0, lens[axis])}
     if not cut:
         return x
-    steps = [kept.step if len(kept) > 1 else 1 for kept in cut.values()]
+    steps = [1 if count_of(kept) == 1 else kept.step for kept in cut.values()]
     starts = [kept.start for kept in cut.values()]
     ends = [
-        end if (end := kept[-1] + (1 if step > 0 else -1)) >= 0 else -lens[axis] - 1
+        _end_of(kept, step, lens[axis])
         for (axis, kept), step in zip(cut.items(), steps, strict=True)
     ]
     steps = [] if set(steps) == {1} else steps
@@ -97,12 +110,12 @@ def merge_slices(root: Instruction, build: Builder) -> Replacement:
     assert isinstance(root.op, Slice)
     (x,) = root.inputs
     ranges = root.op.ranges(x.shape)
-    if ranges == [range(length) for length in x.shape.lens]:
+    if ranges == [stepping(0, length) for length in x.shape.lens]:
         return x
     if not isinstance(x.op, Slice):
         return None
     composed = [
-        range(inner[outer[0]], inner[outer[-1]] + inner.step * outer.step, inner.step * outer.step)
+        stepping(inner.start + outer.start * inner.step, count_of(outer), inner.step * outer.step)
         for inner, outer in zip(x.op.ranges(x.inputs[0].shape), ranges, strict=True)
     ]
     return take_ranges(build, x.inputs[0], composed)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from bisect import bisect_left, insort
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from dotfuse.dialects.dims import is_open, maximum, surely, typical
 from dotfuse.pipelines.planning.draft import Buffer, Loop, Span, Steps, Together, in_order, spans_of
 
 OFFSET_ALIGNMENT = 256
@@ -26,7 +28,7 @@ def assign_blocks(steps: Steps[Together], results: Sequence[Span], largest: int)
     places = {buffer: (block, 0) for block, buffer in enumerate(returned)}
     sizes = [buffer.size for buffer in returned]
     lives = _lifetimes(steps)
-    order = sorted(lives, key=lambda buffer: -buffer.size)
+    order = sorted((x for x in lives if not is_open(x.size)), key=lambda buffer: -buffer.size)
     first, last, block, start, end = np.zeros((5, len(order)), np.int64)
     for done, buffer in enumerate(order):
         size, (born, dies) = aligned(buffer.size), lives[buffer]
@@ -40,7 +42,41 @@ def assign_blocks(steps: Steps[Together], results: Sequence[Span], largest: int)
         places[buffer] = number, offset
         first[done], last[done], block[done] = born, dies, number
         start[done], end[done] = offset, offset + size
+    for size, members in _open_blocks({x: life for x, life in lives.items() if is_open(x.size)}):
+        places.update(dict.fromkeys(members, (len(sizes), 0)))
+        sizes.append(size)
     return Blocks(sizes, places)
+
+
+def _open_blocks(lives: Mapping[Buffer, tuple[int, int]]) -> list[tuple[int, list[Buffer]]]:
+    """Buffers of open sizes take turns in a block, so that no offset depends on a size."""
+    blocks: list[_Turns] = []
+    for buffer in sorted(lives, key=lambda x: (-typical(x.size), lives[x])):
+        free = [block for block in blocks if block.is_free(*lives[buffer])]
+        roomy = (block for block in free if surely(buffer.size <= block.size))
+        if (block := next(roomy, free[0] if free else None)) is None:
+            blocks.append(block := _Turns())
+        block.add(buffer, *lives[buffer])
+    return [(block.size, block.members) for block in blocks]
+
+
+class _Turns:
+    def __init__(self) -> None:
+        self.size = 0
+        self.members: list[Buffer] = []
+        self._sizes: set[int] = set()
+        self._busy: list[tuple[int, int]] = []
+
+    def is_free(self, born: int, dies: int) -> bool:
+        earlier = bisect_left(self._busy, (dies + 1,))
+        return not earlier or self._busy[earlier - 1][1] < born
+
+    def add(self, buffer: Buffer, born: int, dies: int) -> None:
+        insort(self._busy, (born, dies))
+        self.members.append(buffer)
+        if buffer.size not in self._sizes:
+            self._sizes.add(buffer.size)
+            self.size = maximum(self.size, buffer.size)
 
 
 def most_live(steps: Steps[Together]) -> int:
@@ -48,8 +84,8 @@ def most_live(steps: Steps[Together]) -> int:
     lives = _lifetimes(steps)
     changes = np.zeros(max((dies for _, dies in lives.values()), default=0) + 2, np.int64)
     for buffer, (born, dies) in lives.items():
-        changes[born] += buffer.size
-        changes[dies + 1] -= buffer.size
+        changes[born] += typical(buffer.size)
+        changes[dies + 1] -= typical(buffer.size)
     return int(changes.cumsum().max())
 
 

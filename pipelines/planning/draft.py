@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
+from dotfuse.dialects.dims import Dim, surely
 from dotfuse.runtime.memory import ALIGNMENT
-from dotfuse.runtime.plan import Command, Copy, Invoke, Place
+from dotfuse.runtime.plan import Check, Command, Copy, Invoke, Place
 
 T = TypeVar("T")
 
@@ -53,14 +54,14 @@ class Span(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Whether the buffer has nothing else in it but padding."""
-        return self.offset == 0 and self.origin.size - self.size < ALIGNMENT
+        return self.offset == 0 and surely(self.origin.size - self.size < ALIGNMENT)
 
 
 @dataclass(eq=False)
 class Task:
     """Commands that run together. The slots of their places are positions in `spans`."""
 
-    commands: Sequence[Command] | Invoke
+    commands: Sequence[Command] | Invoke | Check
     reads: Sequence[Span]
     writes: Sequence[Span]
     """It may read these too."""
@@ -104,6 +105,7 @@ Together: TypeAlias = tuple[Task, ...]
 @dataclass
 class Draft:
     inputs: list[Buffer]
+    dims: Sequence[Dim] = ()
     results: list[Span] = field(default_factory=list)
     steps: Steps[Task] = field(default_factory=list)
 
@@ -112,11 +114,14 @@ def in_order(steps: Steps[T]) -> Iterator[tuple[T | Branch[T] | Loop[T], Steps[T
     """Each step with the list that holds it, as written. A loop comes again after its body."""
     for step in steps:
         yield step, steps
+        bodies: list[Steps[T]] = []
         if isinstance(step, Branch):
-            yield from in_order(step.if_true)
-            yield from in_order(step.if_false)
+            bodies += [step.if_true, step.if_false]
         elif isinstance(step, Loop):
-            yield from in_order(step.body)
+            bodies.append(step.body)
+        for body in bodies:
+            yield from in_order(body)
+        if isinstance(step, Loop):
             yield step, steps
 
 

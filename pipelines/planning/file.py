@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dotfuse.dialects.costs import byte_count, operation_count
+from dotfuse.dialects.dims.requirements import strongest
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.lowering.assembly import Assembly, Portable, Scheduled
+from dotfuse.dialects.ir.interface import requirements_of
+from dotfuse.dialects.program import Program
+from dotfuse.lowering.assembly import Assembly, Portable, Scheduled, index_limits
 from dotfuse.lowering.tensors import parts_of
 from dotfuse.pipelines.lowered import Lowered, mlir_ops
 from dotfuse.pipelines.planning.blocks import assign_blocks, most_live
@@ -17,7 +20,7 @@ from dotfuse.pipelines.planning.placing import WeightLayout, placed
 from dotfuse.pipelines.planning.sharing import share_buffers
 from dotfuse.pipelines.planning.stages import in_stages, one_at_a_time
 from dotfuse.runtime.plan import Launch, Plan
-from dotfuse.runtime.signature import MlirOpRecord, Signature, needs_of
+from dotfuse.runtime.signature import MlirOpRecord, Signature, Specialization, needs_of
 
 EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
 """More bytes of weights go beside the file, since IREE needs thrice their size to embed them."""
@@ -71,13 +74,14 @@ def _signature(lowered: Lowered, translation: Translation, is_external: bool) ->
     modules = (module for program in lowered.programs for module in program.modules)
     types = {part.dtype for module in modules for x in module for part in parts_of(x.shape)}
     needs = tuple(needs_of(device, types) for device in lowered.settings.devices)
-    entries = tuple(
-        replace(
-            entry,
-            mlir_ops=tuple(_record(op, lowered.assembly, translation) for op in mlir_ops(program)),
-        )
-        for entry, program in zip(lowered.entries, lowered.programs, strict=True)
-    )
+
+    def completed(entry: Specialization, program: Program) -> Specialization:
+        main, device = program.get_main_module(), lowered.settings.device
+        ops = tuple(_record(op, lowered.assembly, translation) for op in mlir_ops(program))
+        required = requirements_of(main) | index_limits(main, device) if entry.dims else {}
+        return replace(entry, mlir_ops=ops, requirements=strongest(required))
+
+    entries = tuple(map(completed, lowered.entries, lowered.programs))
     return Signature(entries, needs, is_external)
 
 

@@ -6,8 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+from dotfuse.dialects.dims import Dim, maximum, substitute
+from dotfuse.dialects.dims.requirements import strongest
 from dotfuse.dialects.ir.builtins import Literal, Return
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.interface import requirements_of
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops import nested
 from dotfuse.lowering.assembly import Assembly, Portable, Scheduled
@@ -16,7 +19,7 @@ from dotfuse.lowering.tensors import parts_of
 from dotfuse.lowering.weights import Weight
 from dotfuse.pipelines.planning.draft import Branch, Buffer, Draft, Loop, Span, Steps, Task
 from dotfuse.runtime.memory import ALIGNMENT
-from dotfuse.runtime.plan import Command, Invoke, Launch, Operand, Place, relocated
+from dotfuse.runtime.plan import Check, Command, Invoke, Launch, Operand, Place, relocated
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ def draft_of(name: str, main: Module, assembly: Assembly, translation: Translati
     """For the file's function of that name."""
     shapes = main.get_parameter_shapes()
     inputs = {parameter: Buffer(shape.bytes) for parameter, shape in shapes.items()}
-    draft, drafter = Draft(list(inputs.values())), _Drafter(name, assembly, translation)
+    draft = Draft(list(inputs.values()), main.dims)
+    drafter = _Drafter(name, assembly, translation, draft.dims)
     arguments = [inputs[parameter].whole for parameter in sorted(inputs)]
     returned: set[tuple[Buffer, int]] = set()
     for span in drafter.add(main, arguments, draft.steps):
@@ -58,7 +62,10 @@ def draft_of(name: str, main: Module, assembly: Assembly, translation: Translati
 
 
 class _Drafter:
-    def __init__(self, name: str, assembly: Assembly, translation: Translation) -> None:
+    def __init__(
+        self, name: str, assembly: Assembly, translation: Translation, dims: Sequence[Dim]
+    ) -> None:
+        self._dims: dict[str, int] = {dim.name: dim for dim in dims}
         self._suffixes = (f".{name}.{number}" for number in count())
         self._assembly, self._translation = assembly, translation
 
@@ -72,7 +79,7 @@ class _Drafter:
         for value in module:
             if value in values or isinstance(value.op, Return):
                 continue
-            if not value.shape.bytes:
+            if value.shape.bytes == 0:
                 values[value] = _buffers_for(value, steps)
             elif not isinstance(value.op, Literal):
                 values[value] = self._add(value, parts, steps)
@@ -110,20 +117,31 @@ class _Drafter:
                 packed = code.repacked.get(source)
                 return operand(source.position) if packed is None else _held(packed)
             if source not in tensors:
-                tensors[source] = Buffer(source.shape.bytes, steps).whole
+                tensors[source] = Buffer(self._at_any_size(source.shape.bytes), steps).whole
             return tensors[source]
 
         for launch in code.job.launches:
             reads, writes = list(map(bound, launch.reads)), list(map(bound, launch.writes))
+            width, *others = map(self._at_any_size, launch.grid)
             command = Launch(
                 file=self._translation.files[launch.symbol],
                 kernel=launch.symbol,
-                grid=launch.grid,
+                grid=(width * self._at_any_size(launch.is_on), *others),
                 buffers=tuple(map(Place, range(len(reads) + len(writes)))),
                 sizes=tuple(span.size for span in (*reads, *writes)),
+                constants=tuple(map(self._at_any_size, launch.constants)),
             )
             steps.append(Task([command], reads, writes, launch.overwritable))
         return list(map(bound, code.job.results))
+
+    def _at_any_size(self, length: int) -> int:
+        """A kernel's length, which assumed narrower ranges, and outside them may be negative."""
+        return maximum(substitute(length, self._dims), 0)
+
+    def _body(self, module: Module, arguments: Sequence[Span], steps: Steps[Task]) -> list[Span]:
+        if required := requirements_of(module):
+            steps.append(Task(Check(strongest(required)), [], []))
+        return self.add(module, arguments, steps)
 
     def _call(
         self, value: Instruction, function: str, operands: list[Span], steps: Steps[Task]
@@ -152,7 +170,7 @@ class _Drafter:
     ) -> list[Span]:
         results, branch = _buffers_for(value, steps), Branch[Task](flag, [], [])
         for module, body in zip(value.modules, (branch.if_true, branch.if_false), strict=True):
-            _copy_all(self.add(module, inputs, body), results, body)
+            _copy_all(self._body(module, inputs, body), results, body)
         steps.append(branch)
         return results
 
@@ -161,7 +179,7 @@ class _Drafter:
     ) -> list[Span]:
         state = [_copied(span, steps) for span in operands[: 1 + carried]]
         loop = Loop[Task](state[0], [])
-        given = self.add(value.modules[0], [*state[1:], *operands[1 + carried :]], loop.body)
+        given = self._body(value.modules[0], [*state[1:], *operands[1 + carried :]], loop.body)
         held = {span.origin for span in state}
         changes = [(new, old) for new, old in zip(given, state, strict=True) if new != old]
         # One value of the state may become another, so each such is saved before any is written.
@@ -187,7 +205,7 @@ def _held(weight: Weight) -> Span:
 
 
 def _buffers_for(value: Instruction, steps: Steps[Task]) -> list[Span]:
-    return [Buffer(part.bytes, steps).whole for part in parts_of(value.shape)]
+    return [Buffer(maximum(part.bytes, 0), steps).whole for part in parts_of(value.shape)]
 
 
 def _copied(span: Span, steps: Steps[Task]) -> Span:
@@ -197,4 +215,6 @@ def _copied(span: Span, steps: Steps[Task]) -> Span:
 
 
 def _copy_all(sources: Sequence[Span], targets: Sequence[Span], steps: Steps[Task]) -> None:
-    steps.extend(Task.copy(*pair) for pair in zip(sources, targets, strict=True) if pair[0].size)
+    steps.extend(
+        Task.copy(*pair) for pair in zip(sources, targets, strict=True) if pair[0].size != 0
+    )

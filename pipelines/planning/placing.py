@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
 from dotfuse.pipelines.planning.blocks import Blocks, aligned
 from dotfuse.pipelines.planning.draft import Branch, Draft, Loop, Span, Steps, Task, Together
 from dotfuse.runtime import plan
-from dotfuse.runtime.plan import Command, Constant, Invoke, Place, Plan, Run, Stage, Step
+from dotfuse.runtime.plan import Check, Command, Constant, Invoke, Place, Plan, Run, Stage, Step
 
 EMBEDDED_NAME = "weights"
 
@@ -36,7 +36,7 @@ class WeightLayout:
 def placed(draft: Draft, steps: Steps[Together], blocks: Blocks, weights: WeightLayout) -> Plan:
     placer = _Placer(draft, blocks, weights)
     written, results = tuple(placer.steps(steps)), tuple(map(placer.place, draft.results))
-    return Plan(tuple(blocks.sizes), results, written, tuple(placer.constants))
+    return Plan(tuple(blocks.sizes), results, written, tuple(placer.constants), bool(draft.dims))
 
 
 class _Placer:
@@ -69,11 +69,13 @@ class _Placer:
                 return plan.Branch(self.place(flag), *bodies)
             case Loop(flag, body):
                 return plan.Loop(self.place(flag), tuple(self.steps(body)))
+            case (Task(Check() as check),):
+                return check
             case (Task(Invoke() as call) as task,):
                 return plan.relocated(call, list(map(self.place, task.spans)).__getitem__)
         return Stage.of([command for task in step for command in self._commands(task)])
 
     def _commands(self, task: Task) -> list[Command]:
-        assert not isinstance(task.commands, Invoke)
+        assert isinstance(task.commands, Sequence)
         places = list(map(self.place, task.spans))
         return [plan.relocated(command, places.__getitem__) for command in task.commands]

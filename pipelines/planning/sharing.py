@@ -9,6 +9,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 
+from dotfuse.dialects.dims import maximum
 from dotfuse.pipelines.planning.draft import Buffer, Draft, Task, in_order, spans_of
 
 
@@ -40,7 +41,7 @@ def share_buffers(draft: Draft) -> None:
         target = task.writes[0].buffer
         for source in (task.reads[position].buffer for position in sorted(task.overwritable)):
             if _can_overwrite(task, source) and can_merge(source, target, now):
-                source.merged_into, target.size = target, max(target.size, source.size)
+                source.merged_into, target.size = target, maximum(target.size, source.size)
                 times[target] = sorted({*times[target], *times.pop(source)})
                 break
     for steps in {id(steps): steps for _, steps in timeline}.values():

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from dotfuse.pipelines.planning.draft import Branch, Buffer, Loop, Steps, Task, Together
-from dotfuse.runtime.plan import Invoke
 
 
 def one_at_a_time(steps: Steps[Task]) -> Steps[Together]:
@@ -40,7 +39,7 @@ def _regrouped(
 
 
 def _is_commands(step: object) -> bool:
-    return isinstance(step, Task) and not isinstance(step.commands, Invoke)
+    return isinstance(step, Task) and isinstance(step.commands, Sequence)
 
 
 def _as_late_as_possible(tasks: Sequence[Task]) -> list[Together]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from dotfuse.dialects.ir.spelling import spell
+from dotfuse.dialects.spelling import spell
 from dotfuse.runtime.plan import (
     Branch,
+    Check,
     Command,
     Copy,
     Fill,
@@ -35,6 +36,7 @@ def format_plan(plan: Plan, entry: Specialization) -> str:
     return "\n".join(
         [
             f"function {entry.function}",
+            *(f"require {needed.condition}" for needed in entry.requirements),
             *lines,
             "",
             *_lines(plan.steps),
@@ -55,6 +57,8 @@ def _lines(steps: Sequence[Step]) -> Iterator[str]:
                 yield from (f"if {_at(flag)}:", *_body(if_true), "else:", *_body(if_false))
             case Loop(flag, body):
                 yield from (f"while {_at(flag)}:", *_body(body))
+            case Check(requirements):
+                yield from (f"require {needed.condition}" for needed in requirements)
             case Invoke(function, inputs, outputs):
                 taken, given = (_at(*(x.place for x in side)) for side in (inputs, outputs))
                 yield f"invoke {function}({taken}) -> {given}"
@@ -67,7 +71,7 @@ def _body(steps: Sequence[Step]) -> list[str]:
 def _command(command: Command) -> str:
     match command:
         case Launch(_, kernel, grid, buffers):
-            return f"launch {kernel}<{'x'.join(map(str, grid))}>({_at(*buffers)})"
+            return f"launch {kernel}<{', '.join(map(str, grid))}>({_at(*buffers)})"
         case Fill(target, size, pattern):
             return f"fill {size} bytes at {_at(target)} with {pattern:#x}"
         case Copy(source, target, size):

@@ -113,8 +113,7 @@ class Graph:
         self._kernels, self._constants, self._queue = kernels, constants, kernels.queue
         self._addresses = list(map(address, slots))
         self._constant_addresses = list(map(address, constants))
-        nodes = ([_Node(c, kernels) for c in stage.commands if _has_work(c)] for stage in stages)
-        self._stages = [stage for stage in nodes if stage]
+        self._stages = [[_Node(command, kernels) for command in x.commands] for x in stages]
         self._users: defaultdict[int, set[_Node]] = defaultdict(set)
         for node in (node for stage in self._stages for node in stage):
             for place in node.places:
@@ -163,10 +162,6 @@ class Graph:
         executable = cuda.handle("cuGraphInstantiateWithFlags", graph, c_uint64(0))
         self._queue.free_with(self, partial(cuda.cuGraphExecDestroy, executable))
         return executable
-
-
-def _has_work(command: Command) -> bool:
-    return all(command.grid) if isinstance(command, Launch) else command.size > 0
 
 
 def _array(handles: Sequence[c_void_p]) -> tuple[Any, c_size_t]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from dotfuse.dialects.dims import Sizes
 from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.cuda.graph import Graph
 from dotfuse.runtime.cuda.kernels import CudaKernels
 from dotfuse.runtime.cuda.queue import CudaQueue
+from dotfuse.runtime.cuda.stream import Stream
 from dotfuse.runtime.direct import DirectRunner
 from dotfuse.runtime.hal.queue import device_at
 from dotfuse.runtime.memory import Launcher, Region
 from dotfuse.runtime.plan import Launch, Stage
+from dotfuse.runtime.runner import Excerpt
 
 
 class CudaRunner(DirectRunner):
@@ -22,6 +25,12 @@ class CudaRunner(DirectRunner):
 
     def open_in_iree(self) -> Any:
         return device_at(f"cuda://{self._queue.found.ordinal}")
+
+    def issuer(self, excerpt: Excerpt) -> Callable[[Sequence[Region], Sizes], None]:
+        entry = self._archive.signature.specialization(excerpt.function)
+        commands = [command for stage in excerpt.stages for command in stage.commands]
+        slots = len(entry.inputs) + len(excerpt.plan.blocks)
+        return Stream(self._kernels, commands, self._constants_of(excerpt.plan), slots).issue
 
     def _load(self, launches: Iterable[Launch]) -> None:
         self._kernels.load(launches)

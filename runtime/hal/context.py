@@ -9,6 +9,7 @@ from typing import Any
 import iree.runtime as ireert
 
 from dotfuse.dialects.device import Device
+from dotfuse.dialects.dims import Sizes
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.archive import Archive
@@ -22,7 +23,7 @@ from dotfuse.runtime.runner import Excerpt, Runner, located
 
 class Context(Runner):
     def __init__(self, archive: Archive, queue: HalQueue) -> None:
-        self.queue, self._module = queue, archive.module
+        self.queue, self._module, self._signature = queue, archive.module, archive.signature
         instance = vm_instance()
         modules = [ireert.create_hal_module(instance, queue.hal), archive.module]
         if len(archive.signature.devices) > 1:
@@ -41,12 +42,13 @@ class Context(Runner):
     def prepare(self, plan: Plan) -> bool:
         return True
 
-    def record(self, excerpt: Excerpt, slots: Sequence[Region]) -> Launcher:
+    def record(self, excerpt: Excerpt, slots: Sequence[Region], sizes: Sizes) -> Launcher:
         """The commands can run on any slots."""
         name, plan, first, stages, times = excerpt
         count = sum(len(stage.commands) for stage in stages)
         if self._module.lookup_function(name + RECORD_SUFFIX):
-            recorded = self._invoke(name + RECORD_SUFFIX, [first, first + count, times])
+            dims = sizes.of(self._signature.specialization(name).dims)
+            recorded = self._invoke(name + RECORD_SUFFIX, [first, first + count, times, *dims])
         elif (count, times) == (len(plan.commands), 1):  # These two come with a plan of version 1.
             recorded = self._invoke(f"{name}.recorded", [])
         else:

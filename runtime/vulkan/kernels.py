@@ -38,14 +38,14 @@ class VulkanKernels:
 
     def load(self, launches: Iterable[Launch]) -> None:
         """The driver compiles SPIR-V that it has not seen before, which is slow, so in parallel."""
-        needed = {(launch.file, launch.kernel): launch for launch in map(self._checked, launches)}
+        needed = {(launch.file, launch.kernel): launch for launch in launches}
         run_all(
             partial(self._compile, launch, self._exports(launch.file)[launch.kernel])
             for key, launch in needed.items()
             if key not in self._pipelines
         )
 
-    def _checked(self, launch: Launch) -> Launch:
+    def check_grid(self, launch: Launch) -> None:
         """A driver does not refuse too many workgroups, and what it then does is undefined."""
         largest = self.queue.device.largest_grid
         if any(count > most for count, most in zip(launch.grid, largest, strict=True)):
@@ -53,7 +53,6 @@ class VulkanKernels:
                 f"{launch.kernel} needs {list(launch.grid)} workgroups, and the device allows "
                 f"{largest}; compile without --portable, or for smaller inputs"
             )
-        return launch
 
     def find(self, launch: Launch) -> Pipeline:
         return self._pipelines[launch.file, launch.kernel]

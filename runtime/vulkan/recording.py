@@ -77,6 +77,7 @@ class Recording:
 
     def _launch(self, launch: Launch) -> None:
         vk, commands, pipeline = self._vk, self._commands, self._kernels.find(launch)
+        self._kernels.check_grid(launch)
         vk.vkCmdBindPipeline(commands, _COMPUTE_PIPELINE, pipeline.handle)
         buffers = byref(self._sets[launch])
         vk.vkCmdBindDescriptorSets(

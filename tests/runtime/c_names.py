@@ -198,6 +198,7 @@ CUDA = Api(
             DType.BOOL: C("kDLBool"),
             **{x: C(f"kDLFloat8_{x.value[2:]}") for x in DType if x.value.startswith("f8")},
         },
+        "_PROGRAMMATIC_SERIALIZATION": C("CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"),
         **dict.fromkeys(
             ("_FIRST_WITH_OWN_FEATURES", "_MAX_EDGES", "_ONE_BYTE", "_TYPES", "_WMMA"), OURS
         ),
@@ -205,6 +206,10 @@ CUDA = Api(
     {
         "_KernelParameters": """CUDA_KERNEL_NODE_PARAMS_v1 function=func grid=gridDimX
             block=blockDimX shared_memory=sharedMemBytes arguments=kernelParams extra""",
+        "_LaunchAttribute": "CUlaunchAttribute kind=id padding=pad value",
+        "_LaunchConfig": """CUlaunchConfig grid=gridDimX block=blockDimX
+            shared_memory=sharedMemBytes stream=hStream attributes=attrs
+            attributes_count=numAttrs""",
         "_FillParameters": """CUDA_MEMSET_NODE_PARAMS target=dst pitch pattern=value
             pattern_size=elementSize width height""",
         # One end of a copy is the part of the structure that comes before the member after `:`.

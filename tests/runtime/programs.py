@@ -73,5 +73,6 @@ def run_in_stock_iree(executable, inputs, folder):
     flags = ["--module=model.vmfb", "--function=main", f"--device={device}"]
     flags += [f"--input=@{name}.npy" for name in inputs] + [f"--output=@{p}" for p in outputs]
     flags += ["--parameters=weights=model.irpa"] * executable.signature.external_weights
-    subprocess.run([*tool, *flags], cwd=folder, check=True, timeout=120)
+    done = subprocess.run([*tool, *flags], cwd=folder, capture_output=True, text=True, timeout=120)
+    assert not done.returncode, done.stderr
     return [np.load(path) for path in outputs]

@@ -11,6 +11,7 @@ import pytest
 
 import dotfuse as df
 from dotfuse import DeviceError, DType, InputError, Shape
+from dotfuse.dialects.dims import Sizes
 from dotfuse.dialects.program import parse_text
 from dotfuse.dialects.seeded import generate_argument
 from dotfuse.runtime import devices, timing
@@ -207,7 +208,7 @@ def test_iree_replays_a_plan_on_a_gpu():
         call = Loaded(executable._archive, queue, Context(executable._archive, queue)).call_of(
             specialization
         )
-        regions = call(upload(queue, list(inputs.values())))
+        regions = call(upload(queue, list(inputs.values())), Sizes())
         download(queue, regions, outputs)
     del call, regions
     queue.close()

@@ -69,7 +69,7 @@ def test_unknown_fields_are_ignored():
     ("reflection", "message"),
     [
         ({}, "not compiled by dotfuse"),
-        ({"dotfuse": '{"version": 2}'}, "format version 2"),
+        ({"dotfuse": '{"version": 3}'}, "format version 3"),
         ({"dotfuse": '{"version": 1}'}, "damaged"),
         ({"dotfuse": "[" * 100_000}, "damaged"),
     ],

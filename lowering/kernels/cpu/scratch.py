@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import memref, vector
 
+from dotfuse.dialects.dims import is_open, minimum
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.buffers import Buffer
@@ -71,7 +72,7 @@ def each_in_block(
         with kernel.when(guards(position, length)):
             body(local, assume_within(kernel, position, length))
 
-    repeat(kernel, min(span, length), step)
+    repeat(kernel, minimum(span, length), step)
 
 
 def sweep(
@@ -82,13 +83,24 @@ def sweep(
     lanes: int,
     body: Callable[[Index, Index], object],
 ) -> None:
-    """The same by vectors, whose `lanes` divide `span`. The last of all may be shorter."""
+    """The same by vectors, whose `lanes` divide `span`. The last of all may be shorter.
+
+    Where the length leaves it open how much shorter, those elements go one by one.
+    """
     whole, rest = divmod(length, lanes)
     lane = lane_index(lanes)
     each_in_block(
         kernel, block, span // lanes, whole, lambda i, j: body(i * lanes + lane, j * lanes + lane)
     )
-    if rest:
+    if is_open(rest):
+        last, local = divmod(whole * lanes, span)
+        with kernel.when(guards(block - last, 1)):
+            repeat(
+                kernel,
+                rest,
+                lambda i: body(i + local, assume_within(kernel, i + whole * lanes, length)),
+            )
+    elif rest:
         last, local = divmod(whole * lanes, span)
         with kernel.when(guards(block - last, 1)):
             body(lane_index(rest) + local, lane_index(rest) + whole * lanes)

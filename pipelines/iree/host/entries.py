@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from dotfuse.dialects.dims import ceil_div, maximum
+from dotfuse.dialects.dims.requirements import Requirement
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering.types import storage_type, tensor_type
 from dotfuse.pipelines.iree.host.slots import Slots
@@ -12,6 +14,7 @@ from dotfuse.runtime.plan import (
     RECORD_SUFFIX,
     REPLAY_SUFFIX,
     Branch,
+    Check,
     Invoke,
     Loop,
     Operand,
@@ -34,8 +37,9 @@ def declaration(entry: Specialization) -> str:
 
 def entry_function(slots: Slots) -> str:
     """It takes a view for each input, allocates the blocks, and returns when the work is done."""
-    function, entry, plan = Function(), slots.entry, slots.plan
+    function, entry, plan = Function(slots.entry.dims), slots.entry, slots.plan
     function.add(_ALLOCATOR)
+    _bind_dims(function, entry)
     buffers = [_checked(function, position, x.shape) for position, x in enumerate(entry.inputs)]
     buffers += _allocated(function, plan.blocks)
     steps = _Steps(slots, function, buffers)
@@ -51,6 +55,28 @@ def entry_function(slots: Slots) -> str:
     function.add(_returning(views))
     header = _header(entry.function, len(entry.inputs), len(views))
     return "\n".join([*steps.written, function.text(header)])
+
+
+def _bind_dims(function: Function, entry: Specialization) -> None:
+    """Defines the sizes, and checks them. A message numbers a dimension as the signature does."""
+    names = list(entry.input_shapes)
+    for dim, name, axis, factor, rest in entry.binder().sources:
+        view = f"<%view{names.index(name)} : {_VIEW}>"
+        length = function.start(f"hal.buffer_view.dim{view}[{axis}] : index")
+        multiple = function.start(f"arith.subi {length}, {function.index(rest)} : index")
+        size, which = function.index(dim), f"dimension {entry.dims.index(dim)}"
+        function.start(f"arith.floordivsi {multiple}, {function.index(factor)} : index", size)
+        complaint = (
+            f"input{names.index(name)} takes {which} out of its range, {dim.min} to {dim.max}"
+        )
+        function.check("sge", size, function.index(dim.min), complaint)
+        function.check("sle", size, function.index(dim.max), complaint)
+    _check(function, entry.requirements)
+
+
+def _check(function: Function, requirements: Sequence[Requirement]) -> None:
+    for needed in requirements:
+        function.require(needed.condition, "the inputs' lengths break a requirement of the model")
 
 
 def _checked(function: Function, position: int, shape: Shape) -> str:
@@ -98,6 +124,9 @@ class _Steps:
             match step:
                 case Run():
                     caller.add(self._call(self._run(len(step.commands))))
+                case Check(requirements):
+                    _check(checking := self._step(), requirements)
+                    caller.add(self._call(checking))
                 case Invoke():
                     caller.add(self._call(self._invoke(step)))
                 case Branch(flag, if_true, if_false):
@@ -112,29 +141,41 @@ class _Steps:
                     self.add(body)
                     caller.add("scf.yield", "}")
 
+    def _step(self) -> Function:
+        return Function(self._slots.entry.dims)
+
     def _call(self, step: Function, flag: str = "") -> str:
         """Ends a step's function, which may return a flag, and gives the op that calls it."""
         name, kinds = f"@{self._name}.step{len(self.written)}", ["!hal.buffer"] * len(self._buffers)
-        arguments = ", ".join(f"%slot{slot}: {kind}" for slot, kind in enumerate(kinds))
+        arguments = [
+            f"%slot{slot}: {kind}" for slot, kind in enumerate(kinds)
+        ] + step.size_arguments
+        kinds += ["index"] * len(step.sizes)
         result = "i1" if flag else "()"
         step.add(f"util.return {flag} : i1" if flag else "util.return")
-        header = f"util.func private {name}({arguments}) -> {result} {NEVER_INLINED}"
+        header = f"util.func private {name}({', '.join(arguments)}) -> {result} {NEVER_INLINED}"
         self.written.append(step.text(header))
-        return f"util.call {name}({', '.join(self._buffers)}) : ({', '.join(kinds)}) -> {result}"
+        passed = ", ".join([*self._buffers, *step.sizes])
+        return f"util.call {name}({passed}) : ({', '.join(kinds)}) -> {result}"
 
     def _run(self, count: int) -> Function:
-        """Its commands are recorded once, as the file is loaded."""
-        first, step, loading = self._commands_seen, Function(), Function()
+        """Its commands are recorded as the file is loaded, unless they depend on a call's sizes."""
+        first, step = self._commands_seen, self._step()
         self._commands_seen += count
         kind, name = "!hal.command_buffer", f"@{self._name}.recorded{first}"
-        numbers = ", ".join(loading.constant(n, "i32") for n in (first, first + count, 1))
-        loading.add(
-            f"%new = util.call @{self._name}{RECORD_SUFFIX}({numbers}) : (i32, i32, i32) -> {kind}",
-            f"util.global.store %new, {name} : {kind}",
-            "util.return",
+        recorder = step if step.sizes else Function()
+        numbers = [recorder.constant(n, "i32") for n in (first, first + count, 1)] + step.sizes
+        commands = recorder.value(
+            f"util.call @{self._name}{RECORD_SUFFIX}({', '.join(numbers)}) : "
+            f"(i32, i32, i32{', index' * len(step.sizes)}) -> {kind}"
         )
-        self.written += [f"util.global private {name} : {kind}", loading.text("util.initializer")]
-        commands = step.value(f"util.global.load immutable {name} : {kind}")
+        if recorder is not step:
+            recorder.add(f"util.global.store {commands}, {name} : {kind}", "util.return")
+            self.written += [
+                f"util.global private {name} : {kind}",
+                recorder.text("util.initializer"),
+            ]
+            commands = step.value(f"util.global.load immutable {name} : {kind}")
         done, start, slots = step.fence(), step.constant(0, "i64"), len(self._buffers)
         bound = "".join(f", %slot{slot}, {start}" for slot in range(slots))
         step.add(
@@ -145,7 +186,7 @@ class _Steps:
         return step
 
     def _holds(self, flag: Place) -> str:
-        step = Function()
+        step = self._step()
         step.add(_ALLOCATOR)
         memory = step.value('hal.memory_type<"HostLocal|DeviceVisible"> : i32')
         usage = step.value('hal.buffer_usage<"Transfer|Mapping"> : i32')
@@ -161,7 +202,7 @@ class _Steps:
         return self._caller.value(self._call(step, holds))
 
     def _invoke(self, call: Invoke) -> Function:
-        step = Function()
+        step = self._step()
         self.written.append(_with_constants(call, self._slots))
         variable = (x for x in call.inputs if not self._slots.is_constant(x.place.slot))
         views = [_view(step, f"%slot{x.place.slot}", x) for x in variable]
@@ -237,4 +278,4 @@ def _views(count: int) -> str:
 
 def _whole_words(size: int) -> int:
     """A device may refuse an empty buffer, and may touch all of a word."""
-    return -(-max(size, 1) // 4) * 4
+    return ceil_div(maximum(size, 1), 4) * 4

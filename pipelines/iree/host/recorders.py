@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from dotfuse.dialects.dims import is_open
 from dotfuse.pipelines.iree.edits import Export
 from dotfuse.pipelines.iree.host.slots import Slots
 from dotfuse.pipelines.iree.host.text import NEVER_INLINED, QUEUE, Function
@@ -37,10 +38,11 @@ def recorders(slots: Slots, plans: Sequence[Plan], exports: Sequence[Mapping[str
             x for run in each_step(plan.steps) if isinstance(run, Run) for x in run.stages
         ):
             for position, command in enumerate(stage.commands, 1):
-                function = Function()
+                function = Function(slots.entry.dims)
                 _add_command(function, slots, command, kernels)
                 function.add(*[_BARRIER] * (position == len(stage.commands)), "util.return")
-                header = f"util.func private {name}{len(written)}(%commands: !hal.command_buffer)"
+                arguments = ", ".join(["%commands: !hal.command_buffer", *function.size_arguments])
+                header = f"util.func private {name}{len(written)}({arguments})"
                 written.append(function.text(f"{header} {NEVER_INLINED}"))
     callees = [f"{name}{number}" for number in range(len(written))]
     return "\n".join([*written, _record(slots, callees, len(plans)), _replay(slots)])
@@ -58,6 +60,11 @@ def _add_command(
     def extent(place: Place, *size: int) -> str:
         return f"{buffer(place)}[{function.indices([place.offset, *size])}]"
 
+    def word(number: int) -> str:
+        if not is_open(number):
+            return function.constant(number, "i32")
+        return function.value(f"arith.index_cast {function.index(number)} : index to i32")
+
     match command:
         case Launch(_, kernel, grid, buffers, sizes, constants):
             export = exports[kernel]
@@ -70,7 +77,7 @@ def _add_command(
                 f"hal.executable.lookup.function {target} "
                 f"function(@{export.executable}::@{export.variant}::@{kernel}) : i64"
             )
-            numbers = ", ".join(function.constant(number, "i32") for number in constants)
+            numbers = ", ".join(map(word, constants))
             bindings = ", ".join(map(extent, buffers, sizes))
             op = (
                 f"dispatch{_COMMANDS} {target}[{entry}] workgroups([{function.indices(grid)}]) "
@@ -91,7 +98,7 @@ def _add_command(
 
 
 def _record(slots: Slots, commands: Sequence[str], architectures: int) -> str:
-    function = Function()
+    function = Function(slots.entry.dims)
     zero, one = function.index(0), function.index(1)
     architecture = function.constant(0, "i32")
     if architectures > 1:
@@ -110,7 +117,8 @@ def _record(slots: Slots, commands: Sequence[str], architectures: int) -> str:
         "scf.index_switch %command",
     )
     for number, callee in enumerate(commands):
-        call = f"util.call {callee}(%commands) : (!hal.command_buffer) -> ()"
+        kinds = ", ".join(["!hal.command_buffer", *["index"] * len(function.sizes)])
+        call = f"util.call {callee}({', '.join(['%commands', *function.sizes])}) : ({kinds}) -> ()"
         function.add(f"case {number} {{", call, "scf.yield", "}")
     function.add(
         "default {}",
@@ -121,7 +129,9 @@ def _record(slots: Slots, commands: Sequence[str], architectures: int) -> str:
         f"hal.command_buffer.finalize{_COMMANDS}",
         "util.return %commands : !hal.command_buffer",
     )
-    arguments = "%first_command: i32, %stop_command: i32, %times_i32: i32"
+    arguments = ", ".join(
+        ["%first_command: i32, %stop_command: i32, %times_i32: i32", *function.size_arguments]
+    )
     name = slots.entry.function + RECORD_SUFFIX
     return function.text(
         f"util.func public @{name}({arguments}) -> !hal.command_buffer {NEVER_INLINED}"
@@ -134,7 +144,12 @@ def _replay(slots: Slots) -> str:
     for slot, size in enumerate(slots.sizes):
         arguments += [f"%buffer{slot}: !hal.buffer", f"%offset{slot}: i64"]
         offset = function.value(f"arith.index_cast %offset{slot} : i64 to index")
-        bindings.append(f"(%buffer{slot} : !hal.buffer)[{offset}, {function.index(size)}]")
+        if is_open(size):  # The commands were recorded with the true size.
+            whole = function.value(f"hal.buffer.length<%buffer{slot} : !hal.buffer> : index")
+            length = function.value(f"arith.subi {whole}, {offset} : index")
+        else:
+            length = function.index(size)
+        bindings.append(f"(%buffer{slot} : !hal.buffer)[{offset}, {length}]")
     submit = f"{QUEUE} wait(%wait) signal(%signal) commands(%commands)"
     if bindings:
         function.add(

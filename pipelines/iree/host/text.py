@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from dotfuse.dialects.dims import Condition, Dim, Open
+from dotfuse.dialects.dims.algebra import operation_of
 
 DEVICE = "@__device_0"
 """The global in which IREE keeps the module's device."""
@@ -15,16 +18,52 @@ USAGE = "Transfer|DispatchStorage"
 NEVER_INLINED = "attributes {inlining_policy = #util.inline.never}"
 
 
-class Function:
-    """Its lines may use `%device`, `%anywhere` (any queue of it) and `%now` (a null fence)."""
+_INSTRUCTIONS = {"+": "addi", "*": "muli", "//": "floordivsi", "min": "minsi", "max": "maxsi"}
+_INVALID_ARGUMENT = 3
 
-    def __init__(self) -> None:
+
+class Function:
+    """Its lines may use `%device`, `%anywhere` (any queue of it) and `%now` (a null fence).
+
+    Whoever makes it must define `sizes`, one index for each dimension, as arguments or by `start`.
+    """
+
+    def __init__(self, dims: Sequence[Dim] = ()) -> None:
+        self.sizes = [f"%size{number}" for number in range(len(dims))]
+        self._lengths: dict[int, str] = dict(zip(dims, self.sizes, strict=True))
         self._constants: dict[str, str] = {}
+        self._start: list[str] = []
         self._lines: list[str] = []
         self._values = 0
 
     def index(self, number: int) -> str:
-        return self.constant(number, "index")
+        """A number or an open length."""
+        if not isinstance(number, Open):
+            return self.constant(number, "index")
+        if number not in self._lengths:
+            operation, left, right = operation_of(number) or ("", 0, 0)
+            op = f"arith.{_INSTRUCTIONS[operation]} {self.index(left)}, {self.index(right)} : index"
+            self._lengths[number] = self.start(op)
+        return self._lengths[number]
+
+    def start(self, op: str, name: str = "") -> str:
+        """Adds an op ahead of all the lines, and names its result."""
+        name = name or f"%early{len(self._start)}"
+        self._start.append(f"{name} = {op}")
+        return name
+
+    def require(self, condition: Condition | bool, complaint: str) -> None:
+        """Fails the call unless it holds."""
+        if isinstance(condition, Condition):
+            test = "eq" if condition.is_equality else "sge"
+            self.check(test, self.index(condition.length), self.index(0), complaint)
+
+    def check(self, test: str, left: str, right: str, complaint: str) -> None:
+        """The same for a comparison of two indices."""
+        holds = self.value(f"arith.cmpi {test}, {left}, {right} : index")
+        codes = ", ".join(self.constant(code, "i32") for code in (0, _INVALID_ARGUMENT))
+        status = self.value(f"arith.select {holds}, {codes} : i32")
+        self.add(f'util.status.check_ok {status}, "{complaint}"')
 
     def indices(self, numbers: Iterable[int]) -> str:
         return ", ".join(map(self.index, numbers))
@@ -58,10 +97,16 @@ class Function:
         )
         self.add(f'util.status.check_ok {status}, "the device failed"')
 
+    @property
+    def size_arguments(self) -> list[str]:
+        return [f"{size}: index" for size in self.sizes]
+
     def text(self, header: str) -> str:
         common = [
             f"%device = util.global.load immutable {DEVICE} : !hal.device",
             "%anywhere = arith.constant -1 : i64",
             "%now = util.null : !hal.fence",
         ]
-        return "\n".join([f"{header} {{", *common, *self._constants.values(), *self._lines, "}"])
+        return "\n".join(
+            [f"{header} {{", *common, *self._constants.values(), *self._start, *self._lines, "}"]
+        )

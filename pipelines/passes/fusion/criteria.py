@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dotfuse.dialects.dims import typical
 from dotfuse.dialects.ir.builtins import Parameter, Return
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
@@ -43,7 +44,9 @@ def is_load(instruction: Instruction) -> bool:
     stored, *others = instruction.inputs
     if isinstance(steps[0].op, Convert) and isinstance(source_of(stored).op, Parameter):
         return True
-    return stored.shape.bytes < instruction.shape.bytes and all(map(is_constant, others))
+    return typical(stored.shape.bytes) < typical(instruction.shape.bytes) and all(
+        map(is_constant, others)
+    )
 
 
 def is_store(instruction: Instruction) -> bool:
@@ -52,7 +55,7 @@ def is_store(instruction: Instruction) -> bool:
     if len(steps) != 1 or not steps[0].op.has(Trait.ENCODES):
         return False
     wide = instruction.inputs[0]
-    narrows = instruction.shape.bytes < wide.shape.bytes
+    narrows = typical(instruction.shape.bytes) < typical(wide.shape.bytes)
     return narrows and wide.user_count > 1 and bool(source_of(wide).inputs)
 
 
@@ -76,5 +79,5 @@ def loads_directly(root: Instruction, chain: list[Instruction]) -> bool:
         return False
     # A matrix may lie either way round. Images and attention need their last axis packed.
     inner = (-1, -2) if isinstance(root.op, Dot) else (-1,)
-    long = [axis for axis in inner if lens[axis] > 1]
+    long = [axis for axis in inner if lens[axis] != 1]
     return not long or any(strides[axis] in (0, 1) for axis in long)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from dotfuse.dialects.dims import typical
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.nested import MlirOp
@@ -106,7 +107,7 @@ class Group:
             if value in self.members and not any(map(self._is_stored, view_chain(value)))
         ]
         extra = sum(value.shape.bytes for value in unstored)
-        return len(readers) == 1 and not used and extra < member.shape.bytes
+        return len(readers) == 1 and not used and typical(extra) < typical(member.shape.bytes)
 
     def _is_stored(self, value: Instruction) -> bool:
         return value in self.members and bool(self._outside_readers(value))
@@ -168,8 +169,10 @@ def _is_cheap(value: Instruction, paths: set[Path]) -> bool:
     steps = steps_of(value)
     if len(steps) <= _FEW_STEPS and not any(x.op.has(Trait.TRANSCENDENTAL) for x in steps):
         return True
-    reads = sum(max((x.shape.elements for x in path if _spreads(x)), default=0) for path in paths)
-    return reads <= max(_FEW_ELEMENTS, 4 * value.shape.elements)
+    reads = sum(
+        max((typical(x.shape.elements) for x in path if _spreads(x)), default=0) for path in paths
+    )
+    return reads <= max(_FEW_ELEMENTS, 4 * typical(value.shape.elements))
 
 
 def _spreads(step: Instruction) -> bool:

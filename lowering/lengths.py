@@ -1,0 +1,39 @@
+"""Open lengths as integer arithmetic in MLIR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from dotfuse.dialects.dims import Dim, surely
+from dotfuse.dialects.dims.algebra import operation_of
+
+_INSTRUCTIONS = {"+": arith.addi, "*": arith.muli, "min": arith.minsi, "max": arith.maxsi}
+
+
+class Lengths:
+    """Emits each length once, so use one only where its earlier values can be seen."""
+
+    def __init__(self, kind: ir.Type, size_of: Callable[[Dim], ir.Value]) -> None:
+        """`kind` is an integer or the index type, which `size_of` gives too."""
+        self._kind, self._size_of = kind, size_of
+        self._known: dict[int, ir.Value] = {}
+
+    def __getitem__(self, length: int) -> ir.Value:
+        if length not in self._known:
+            self._known[length] = self._emit(length)
+        return self._known[length]
+
+    def _emit(self, length: int) -> ir.Value:
+        match operation_of(length):
+            case None if isinstance(length, Dim):
+                return self._size_of(length)
+            case None:
+                return arith.constant(self._kind, length)
+            case "//", left, right:
+                divide = arith.divui if surely(left >= 0) else arith.floordivsi
+                return divide(self[left], self[right])
+            case operation, left, right:
+                return _INSTRUCTIONS[operation](self[left], self[right])
