@@ -9,6 +9,7 @@ from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
 from dotfuse.pipelines.quantization.epilogues import shorten_epilogues
 from tests.passes.networks import Network
 from tests.passes.support import GPU, operators, optimized
+from tests.support import Cases
 
 NAN, INF = np.nan, np.inf
 
@@ -51,6 +52,15 @@ def test_only_one_zero_is_neutral(name, zero, want):
     program = net.finish(net("recip", net.elementwise(name, net.input(1), zero)))
     assert (name in operators(optimized(program))) == (want > 0)
     assert_gives(result(program, -0.0), [want])
+
+
+def test_a_quotient_with_a_constant_zero(target):
+    cases = Cases()
+    for length in (5, 8):  # Scalars and vectors.
+        x = cases.given(np.resize(f32(NAN, INF, 0, 1, -2), length))
+        cases.add("x / 0", cases.build.elementwise("div", x, 0))
+        cases.add("0 / x", cases.build.elementwise("div", 0, x))
+    cases.check(target)
 
 
 def test_a_dot_still_loses_a_bias_of_zeros():

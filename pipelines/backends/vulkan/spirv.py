@@ -33,7 +33,9 @@ def correct(module: ir.Module, device: Device) -> None:
     for shader in (op for op in nested_ops(module) if op.name == "spirv.module"):
         needs = Requirements.of(shader)
         needs.version = "v1.6"  # IREE declares the oldest that will do, yet follows newer rules.
-        if not device.can(Ability.EMULATED):  # A CPU divides exactly, and may not fuse an fma.
+        if device.can(Ability.EMULATED):  # A CPU divides exactly, and may not fuse an fma.
+            _divide_negative_zeros(nested_ops(shader))
+        else:
             _round_quotients(nested_ops(shader))
         ops = nested_ops(shader)
         _check_branches(ops)
@@ -99,6 +101,24 @@ def _variable_of(pointer: ir.Value) -> str | None:
         pointer = pointer.owner.operands[0]
     is_global = isinstance(pointer, ir.OpResult) and pointer.owner.name == "spirv.mlir.addressof"
     return pointer.owner.attributes["variable"].value if is_global else None
+
+
+def _divide_negative_zeros(ops: list[ir.Operation]) -> None:
+    """With a constant 0, lavapipe takes 0 / x for 0 and x / 0 for anything. It leaves -0 alone."""
+    for op in ops:
+        if op.name == "spirv.FDiv" and any(map(_is_zero, op.operands)):
+            with ir.InsertionPoint(op):
+                for number, operand in enumerate(list(op.operands)):
+                    op.operands[number] = emit("FNegate", operand.type, operand)
+
+
+def _is_zero(value: ir.Value) -> bool:
+    if not isinstance(value, ir.OpResult) or value.owner.name != "spirv.Constant":
+        return False
+    number = value.owner.attributes["value"]
+    if isinstance(number, ir.DenseElementsAttr) and number.is_splat:
+        number = number.get_splat_value()
+    return number == ir.FloatAttr.get(Number(value).element, 0.0)
 
 
 def _round_quotients(ops: list[ir.Operation]) -> None:
