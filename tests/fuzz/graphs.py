@@ -31,7 +31,7 @@ class Case:
     inputs: dict
     expected: list
     tolerances: list
-    """For each output, the largest error allowed in an element."""
+    """For each output, the error that either side may have: one for all elements, or one each."""
     graph: "Graph"
 
     def __repr__(self):
@@ -45,13 +45,13 @@ class Case:
                 return f"output {position} is {df.Shape.of(got)}, not {df.Shape.of(want)}"
             a, b = for_arithmetic(got), for_arithmetic(want)
             wrong = (a != b) & ((a == a) | (b == b))
-            if tolerance:
+            if np.any(tolerance):
                 wrong &= ~(np.abs(a.astype(np.float64) - b) <= 2 * tolerance)
             if wrong.any():
                 at = int(wrong.argmax())
                 return (
                     f"output {position} has {wrong.sum()} wrong of {a.size}: {a.flat[at]} for "
-                    f"{b.flat[at]} at {at}, with {2 * tolerance:.2g} allowed"
+                    f"{b.flat[at]} at {at}, with {2 * np.max(tolerance):.2g} allowed"
                 )
         return None
 

@@ -6,17 +6,20 @@ import dotfuse as df
 from dotfuse.dialects.ops.numerics import for_arithmetic
 
 T = df.DType
-# The relative error of one inexact operator: an ulp of a narrow float, some dozens of an f32.
-_ROUNDING = {
+# The relative error of one inexact operator: half an ulp of a narrow float, dozens of an f32.
+ROUNDING = {
     T.F64: 4e-6,
     T.F32: 4e-6,
-    T.F16: 2.0**-10,
-    T.BF16: 2.0**-7,
-    T.F8E4M3FN: 2.0**-3,
-    T.F8E4M3FNUZ: 2.0**-3,
-    T.F8E5M2: 2.0**-2,
-    T.F8E5M2FNUZ: 2.0**-2,
+    T.F16: 2.0**-11,
+    T.BF16: 2.0**-8,
+    T.F8E4M3FN: 2.0**-4,
+    T.F8E4M3FNUZ: 2.0**-4,
+    T.F8E5M2: 2.0**-3,
+    T.F8E5M2FNUZ: 2.0**-3,
 }
+_LOOSEST = 0.2
+"""Of the largest value. Both sides may err, so a result that is 40% off never passes."""
+_ROUND_ON_THE_WAY = ("attention", "scatter")
 
 
 class Rejected(Exception):
@@ -32,7 +35,7 @@ def bound_error(instruction, values, input_errors, rounds):
     signs = np.random.default_rng(0)
     centre, error = _unrounded(instruction, operands), 0.0
     for position, (source, x) in enumerate(zip(instruction.inputs, operands, strict=True)):
-        own = _ROUNDING.get(source.shape.dtype, 0) * np.abs(x) if rounds else 0
+        own = _inner_rounding(instruction, source.shape.dtype) * np.abs(x) if rounds else 0
         nudge = own + input_errors[position]
         if np.any(nudge):
             mixed = signs.choice((-1, 1), x.shape)
@@ -47,10 +50,16 @@ def bound_error(instruction, values, input_errors, rounds):
         return 0.0
     size = _size(centre)
     if rounds or instruction.name == "convert":
-        error += _ROUNDING[dtype] * max(size, 0.1)
-    if not (size < min(1e4, dtype.limits[1] / 2) and error <= 0.5 * size):
+        error += ROUNDING[dtype] * max(size, 0.1)
+    if not (size < min(1e4, dtype.limits[1] / 2) and error <= _LOOSEST * size):
         raise Rejected
     return float(error)
+
+
+def _inner_rounding(instruction, dtype):
+    """The error within an operator, as a share of its input. fp8 is computed in f32."""
+    widened = dtype.is_float and dtype.size == 1 and instruction.name not in _ROUND_ON_THE_WAY
+    return ROUNDING.get(T.F32 if widened else dtype, 0)
 
 
 def _wide(x):

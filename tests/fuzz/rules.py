@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import dotfuse as df
 from dotfuse.dialects.ops.elementwise import TABLE, Kind
 from tests.fuzz.graphs import ALL_TYPES, Graph
-from tests.fuzz.rounding import Rejected
+from tests.fuzz.rounding import ROUNDING, Rejected
 
 T = df.DType
 RULES = []
@@ -101,10 +101,12 @@ def with_a_special_constant(g):
 
 @rule(1)
 def transcendental_on_integers(g):
-    """Truncation may go either way, so nothing may use the result."""
+    """Truncation may go either way just beside an integer, so nothing may use the result."""
     name = g.pick(("sqrt", "tanh", "sigmoid", "erf", "atan", "asinh", "leaky_relu"))
-    result = g.add(name, g.fresh(g.pick((T.I8, T.U8)), g.lens()))
-    g.errors[result] = 1.0
+    result = g.add(name, x := g.fresh(g.pick((T.I8, T.U8)), g.lens()))
+    real = result.op.compute(g.values[x].astype(np.float64))
+    distance = np.abs(real - np.rint(real))
+    g.errors[result] = 0.5 * ((distance > 0) & (distance < ROUNDING[T.F32] * np.abs(real)))
     g.finals.append(result)
     return []
 
@@ -229,6 +231,12 @@ def gather(g):
     return g.add(
         "gather", x, indices(g, x.shape.lens[axis], g.lens(g.pick((0, 1, 2)), 20)), axis=axis
     )
+
+
+@rule(1)
+def position(g):
+    length = g.pick((1, 7, 300))
+    return g.add("position", indices(g, length, g.lens()), length=length)
 
 
 @rule(1)

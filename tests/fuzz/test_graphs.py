@@ -1,7 +1,9 @@
 """Random graphs on the reference: each pass keeps the result, and the stored forms round-trip."""
 
 import tempfile
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given
 
@@ -44,6 +46,14 @@ def test_each_pass_alone_keeps_the_result(case):
             program = case.program.copy()
             program.apply([make_pass()])
             assert not case.complaint(program.eval(case.inputs)), f"after {name}"
+
+
+def test_zeros_do_not_pass_for_a_result():
+    for seed in range(200):
+        case = case_of(seed)
+        for want, tolerance in zip(case.expected, case.tolerances, strict=True):
+            alone = replace(case, expected=[want], tolerances=[tolerance])
+            assert alone.complaint([np.zeros_like(want)]) or not want.astype(float).any(), seed
 
 
 @pytest.mark.slow
