@@ -118,7 +118,7 @@ def _is_zero(value: ir.Value) -> bool:
     number = value.owner.attributes["value"]
     if isinstance(number, ir.DenseElementsAttr) and number.is_splat:
         number = number.get_splat_value()
-    return number == ir.FloatAttr.get(Number(value).element, 0.0)
+    return bool(number == ir.FloatAttr.get(Number(value).element, 0.0))
 
 
 def _round_quotients(ops: list[ir.Operation]) -> None:
