@@ -19,7 +19,7 @@ from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
-from dotfuse.dialects.ops.movement import Concat, Gather, Pad
+from dotfuse.dialects.ops.movement import Concat, Gather, Iota, Pad
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 from dotfuse.lowering import scalar
 from dotfuse.lowering.conversions import from_storage
@@ -137,6 +137,8 @@ class Group:
         match value.op:
             case Literal() as literal:
                 return Number(scalar.constant(literal.value.item(), dtype))
+            case Iota(_, start):
+                return loops.number_of(index[0], 8 * dtype.size) + start
             case Elementwise():
                 operands = []
                 for x in value.inputs:

@@ -101,9 +101,9 @@ class Loops:
             total = value if total is None else arith.addi(total, value)
         return total
 
-    def number_of(self, position: Position) -> Number:
-        """The position as an i32."""
-        return Number(arith.index_cast(ir.IntegerType.get_signless(32), self.value_of(position)))
+    def number_of(self, position: Position, width: int = 32) -> Number:
+        """The position as an integer."""
+        return Number(arith.index_cast(ir.IntegerType.get_signless(width), self.value_of(position)))
 
     def clamp(self, position: Position, length: int) -> tuple[Position, Number | None]:
         """The nearest position below `length`, and whether that is this one, unless it must be."""

@@ -36,6 +36,8 @@ def movement(cases):
         cases.add(f"gather {dtype}", build("gather", x, indices, axis=int(dtype == "i8")))
     x = cases.random("f32", 300, 16)
     cases.add("u8 indices", build("gather", x, cases.given(np.array([255, 128, 0], np.uint8))))
+    cases.add("iota", build("iota", length=5, start=-(2**40)))
+    cases.add("counted rows", build("gather", x, build("iota", length=7, target_type="i32")))
     cases.add("scalar index", build("gather", x, cases.given(np.int32(-2)), axis=1))
     cases.add(
         "many parts", build("concat", *(cases.random("f32", 2, n) for n in range(40)), axis=1)
