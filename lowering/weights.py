@@ -16,7 +16,7 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering.types import storage_dtype, tensor_type
 
-_KEPT_IN_MEMORY = _CHUNK = 1 << 25
+_KEPT_IN_MEMORY = _CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)

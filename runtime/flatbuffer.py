@@ -29,6 +29,10 @@ class Table:
     def word(self, field: int) -> int:
         return self.words(field, 1)[0]
 
+    def position_of(self, field: int) -> int:
+        """In the data, of a field that is present."""
+        return self._start + self._offsets[field]
+
     def bytes_of(self, field: int, item_size: int = 1) -> bytes:
         """A string, or a vector of numbers."""
         first, length = self._vector(field)
@@ -39,7 +43,7 @@ class Table:
         return [Table(self._data, _follow(self._data, first + 4 * i)) for i in range(length)]
 
     def _vector(self, field: int) -> tuple[int, int]:
-        start = _follow(self._data, self._start + self._offsets[field])
+        start = _follow(self._data, self.position_of(field))
         return start + 4, struct.unpack_from("<I", self._data, start)[0]
 
 

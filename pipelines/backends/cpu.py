@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
 from dotfuse.dialects.device import ALL_TYPES, Ability, Device
-from dotfuse.pipelines.backends.base import Backend
+from dotfuse.pipelines.backends.base import Backend, Edit, Phase
 from dotfuse.runtime.cpu.probe import X86_LEVELS
 
 _DATA_LAYOUT = "e-m:e-p270:32:32-p271:32:32-p272:64:64-"
@@ -13,6 +14,9 @@ _FAMILIES = {
     "x86_64": ("x86_64", "i64:64-i128:128-f80:128-n8:16:32:64-S128"),
     "aarch64": ("arm_64", "i8:8:32-i16:16:32-i64:64-i128:128-n32:64-S128-Fn32"),
 }
+_KERNELS_PER_EXECUTABLE = 8
+"""IREE compiles its C library into each executable, which takes longer than a typical kernel.
+One executable for all would keep the work on one core."""
 
 
 def _processor(name: str, arch: str, features: Iterable[str]) -> Device:
@@ -45,6 +49,11 @@ class Cpu(Backend):
             f"native_vector_size = {vector_bytes} : i64, "
             f'target_triple = "{family}-unknown-unknown-eabi-elf"}}>'
         )
+
+    def edits(self, device: Device) -> dict[Phase, Edit]:
+        from dotfuse.pipelines.iree.bundles import bundle_kernels
+
+        return {"flow": partial(bundle_kernels, most=_KERNELS_PER_EXECUTABLE)}
 
 
 BACKEND = Cpu()

@@ -1,15 +1,13 @@
 """From lowered programs to a `.vmfb`, in a few runs of IREE with our own steps between them.
 
 IREE forms the dispatches of each portable function alone, and translates every kernel. The plans
-and the functions that follow them are ours. Weights are only names until the last run.
+and the functions that follow them are ours. IREE never sees the weights.
 """
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from iree.compiler import ir
@@ -18,11 +16,17 @@ from dotfuse.lowering.weights import Weight
 from dotfuse.pipelines.backends.base import Edit
 from dotfuse.pipelines.iree import variants
 from dotfuse.pipelines.iree.edits import exports_of, top_level
+from dotfuse.pipelines.iree.embedding import embed, member_pieces, member_size
 from dotfuse.pipelines.iree.faults import avoid_faults
 from dotfuse.pipelines.iree.host import add_host_functions
-from dotfuse.pipelines.iree.host.constants import embed
 from dotfuse.pipelines.iree.parameters import write_archive
-from dotfuse.pipelines.iree.process import IreeError, command_line, iree_compile, write_module
+from dotfuse.pipelines.iree.process import (
+    IreeError,
+    command_line,
+    iree_compile,
+    read_module,
+    write_module,
+)
 from dotfuse.pipelines.iree.routines import pass_tables, take_routines
 from dotfuse.pipelines.lowered import Lowered
 from dotfuse.pipelines.planning.file import FilePlan, plan_file
@@ -40,6 +44,11 @@ _FLAGS = (
 )
 _SIMPLE_REDUCTIONS = "--iree-codegen-llvmgpu-use-reduction-vector-distribution=false"
 """For when IREE cannot spread a reduction of gathers over a subgroup."""
+_UNVERIFIED = "--verify=false"
+"""Verifying after each pass takes a quarter of the time. A module is still verified when read."""
+
+WEIGHTLESS = "weightless.vmfb"
+"""What the last run of IREE writes."""
 
 
 def flags_for(settings: Settings) -> list[str]:
@@ -67,22 +76,18 @@ class Build:
         self.planned: FilePlan | None = None
         self.code: Snapshot | None = None
         """These three are what the steps have made so far."""
+        self._verifies = True
         self._tables: dict[str, list[Weight]] = {}
         self._architectures = len(lowered.settings.devices)
 
-    def write_file(self, path: Path, *code_flags: str) -> None:
-        """All of the steps. Large weights go beside the file."""
-        code = self.generate_code(*code_flags)
-        self._progress("writing the file")
-        assert self.planned is not None
-        weights = self.lowered.assembly.weights
-        answer = variants.answer_conditions if self._architectures > 1 else None
-        whole = self._edited(
-            code, [partial(embed, weights=weights, layout=self.planned.weights), answer]
-        )
-        shutil.move(self.run(whole, "model.vmfb"), path)
-        if self.planned.signature.external_weights:
-            write_archive(path.with_suffix(WEIGHTS_SUFFIX), weights)
+    def write_file(self, path: Path) -> None:
+        """All of the steps, by the quickest way. Large weights go beside the file."""
+        self._verifies = False
+        self._finish(self.generate_code() if self._architectures > 1 else self.plan(), path)
+
+    def write_inspected_file(self, path: Path, *code_flags: str) -> None:
+        """The same file, with every step's result kept, and verified after each of its passes."""
+        self._finish(self.generate_code(*code_flags), path)
 
     def generate_code(self, *flags: str) -> Snapshot:
         """All but the last step: to the end of the phase `hal`, where each kernel is a binary."""
@@ -106,8 +111,8 @@ class Build:
         module = self.lowered.assembly.module
         source = write_module(module, self.folder / "module.mlirbc")
         if not top_level(module, "func.func"):
-            self.flow = Snapshot(source, "flow")
-            return Snapshot(source, "stream")
+            self.flow = self._edited(Snapshot(source, "flow"), [self.edits.get("flow")])
+            return Snapshot(self.flow.path, "stream")
         self._progress("forming dispatches")
 
         def take_tables(module: ir.Module) -> None:
@@ -119,8 +124,20 @@ class Build:
 
     def run(self, source: Snapshot, output: str, *flags: str) -> Path:
         flags = (*self.flags, f"--compile-from={source.phase}", *flags)
+        if not self._verifies and source.phase != "start":  # Fusion has known faults, and is quick.
+            flags += (_UNVERIFIED,)
         self.commands[source.path.name] = command_line(source.path.name, flags, output)
         return iree_compile(source.path, output, flags, self.lowered.settings.time_limit)
+
+    def _finish(self, source: Snapshot, path: Path) -> None:
+        assert self.planned is not None
+        answer = variants.answer_conditions if self._architectures > 1 else None
+        code = self.run(self._edited(source, [answer]), WEIGHTLESS)
+        self._progress("writing the file")
+        weights, layout = self.lowered.assembly.weights, self.planned.weights
+        embed(code, member_size(layout), member_pieces(weights, layout), path)
+        if self.planned.signature.external_weights:
+            write_archive(path.with_suffix(WEIGHTS_SUFFIX), weights)
 
     def _translate(self, source: Snapshot) -> Snapshot:
         conditions = variants.add_conditions if self._architectures > 1 else None
@@ -143,8 +160,10 @@ class Build:
         return Snapshot(self.run(source, f"{phase}-raw.mlirbc", *flags), phase)
 
     def _edited(self, raw: Snapshot, edits: Sequence[Edit | None]) -> Snapshot:
+        if not any(edits):
+            return raw
         with ir.Context(), ir.Location.unknown():
-            module = ir.Module.parse(raw.path.read_bytes())
+            module = read_module(raw.path)
             for edit in filter(None, edits):
                 edit(module)
             return Snapshot(write_module(module, self.folder / f"{raw.phase}.mlirbc"), raw.phase)

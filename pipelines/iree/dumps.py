@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+import shlex
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +17,8 @@ from dotfuse.dialects.ir.module import Remark
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.dialects.program import Program, format_program
 from dotfuse.lowering.assembly import symbol_for
-from dotfuse.pipelines.iree.build import Build, Snapshot
+from dotfuse.pipelines.iree import embedding
+from dotfuse.pipelines.iree.build import WEIGHTLESS, Build, Snapshot
 from dotfuse.pipelines.iree.process import IreeError
 from dotfuse.pipelines.lowered import Lowered, as_text
 from dotfuse.pipelines.planning.file import FilePlan
@@ -114,6 +117,12 @@ class Dump:
         for source in commands:
             shutil.move(build.folder / source, self._path(f"{folder}/{source}"))
         lines = ["set -e", 'cd "$(dirname "$0")"', *commands.values()]
+        if build.planned and (build.folder / WEIGHTLESS).exists():
+            pieces = embedding.member_pieces(build.lowered.assembly.weights, build.planned.weights)
+            with self._path(f"{folder}/{embedding.MEMBER}").open("wb") as file:
+                file.writelines(pieces)
+            script = [sys.executable, "-m", embedding.__name__]
+            lines.append(shlex.join([*script, WEIGHTLESS, embedding.MEMBER, "model.vmfb"]))
         self._write(f"{folder}/reproduce.sh", "\n".join(lines) + "\n")
 
     def _next(self, name: str) -> str:

@@ -21,7 +21,10 @@ def build_file(
     with scratch_folder() as folder:
         build = Build(lowered, folder, progress)
         try:
-            build.write_file(path, *(ASSEMBLY_FLAGS if dump else ()))
+            if dump:
+                build.write_inspected_file(path, *ASSEMBLY_FLAGS)
+            else:
+                build.write_file(path)
         except IreeError as error:
             progress("looking for the cause of a failure")
             raise explain(lowered, error) from error

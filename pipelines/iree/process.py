@@ -49,6 +49,14 @@ def iree_compile(source: Path, output: str, flags: Sequence[str], time_limit: fl
     return source.with_name(output)
 
 
+def read_module(path: Path) -> ir.Module:
+    """Into the current context. Reading verifies it."""
+    try:
+        return ir.Module.parse(path.read_bytes())
+    except ir.MLIRError as error:
+        raise IreeError(_cause(1, str(error)), str(error)) from None
+
+
 def write_module(module: ir.Module, path: Path) -> Path:
     with path.open("wb") as file:
         module.operation.write_bytecode(file)

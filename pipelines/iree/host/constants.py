@@ -4,14 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from iree.compiler import ir
-
-from dotfuse.lowering.tensors import nested_ops
-from dotfuse.lowering.types import tensor_of
-from dotfuse.lowering.weights import Weights
-from dotfuse.pipelines.iree.edits import top_level
 from dotfuse.pipelines.iree.host.text import ON_DEVICE, QUEUE, USAGE, Function
-from dotfuse.pipelines.planning.placing import EMBEDDED_NAME, WeightLayout
+from dotfuse.pipelines.planning.placing import EMBEDDED_NAME
 from dotfuse.runtime.plan import Constant
 from dotfuse.runtime.weights import SCOPE
 
@@ -34,21 +28,6 @@ def loading(names: Mapping[Constant, str]) -> str:
     function.add("util.return")
     declared = (f"util.global private {name} : !hal.buffer" for name in names.values())
     return "\n".join([*declared, function.text("util.initializer")])
-
-
-def embed(module: ir.Module, weights: Weights, layout: WeightLayout) -> None:
-    """Gives the member its bytes. That comes last, so that no other run of IREE handles them."""
-    for op in (op for found in top_level(module, "util.initializer") for op in nested_ops(found)):
-        if op.name == "util.buffer.constant" and "mime_type" in op.attributes:
-            data = bytearray(max(constant.size for constant, _ in layout.places.values()))
-            for key, (_, offset) in layout.places.items():
-                for chunk in weights.chunks(key):
-                    data[offset : offset + len(chunk)] = chunk
-                    offset += len(chunk)
-            kind = tensor_of([len(data)], ir.IntegerType.get_signless(8))
-            op.attributes["value"] = ir.DenseResourceElementsAttr.get_from_buffer(
-                data, EMBEDDED_NAME, kind, alignment=8
-            )
 
 
 def _load_parameters(function: Function, constants: list[Constant]) -> list[str]:
@@ -78,7 +57,7 @@ def _load_member(function: Function, size: int) -> str:
     function.add(
         f'%data = util.buffer.constant "{EMBEDDED_NAME}" '
         '<alignment = 64, mime_type = "application/octet-stream"> : !util.buffer = '
-        f"dense_resource<{EMBEDDED_NAME}_to_come> : tensor<{size}xi8>",
+        "dense<0> : tensor<1xi8>",  # `embedding.py` puts the weights in its place.
         "%allocator = hal.device.allocator<%device : !hal.device> : !hal.allocator",
         f"%is_mapped, %mapped = hal.allocator.import{allocator} source(%data : !util.buffer)"
         f"[{zero}, {length}] affinity(%anywhere) {_KIND} : i1, !hal.buffer",
