@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from dotfuse.dialects.dims import minimum
 from dotfuse.lowering.number import Number
 
 
@@ -38,5 +39,5 @@ class Runs:
 
     def keeping(self, most: int) -> Runs:
         """What is left when each run keeps only its first elements."""
-        (whole, rest), width = divmod(self.length, self.width), min(self.width, most)
-        return Runs(whole * width + min(rest, most), width)
+        (whole, rest), width = divmod(self.length, self.width), minimum(self.width, most)
+        return Runs(whole * width + minimum(rest, most), width)

@@ -32,7 +32,7 @@ _MAX_TERMS = 256
 _T = TypeVar("_T")
 
 
-def _on_lengths(method: Callable[[Any, int], _T]) -> Callable[[Any, int], _T]:
+def _on_lengths(method: Callable[[int, int], _T]) -> Callable[[Any, int], _T]:
     """An operator that takes integers of any class. With a float or an array, it pins."""
 
     @wraps(method)

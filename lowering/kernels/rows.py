@@ -14,6 +14,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, gpu, memref
 
 from dotfuse.dialects.device import Device
+from dotfuse.dialects.dims import common_factor, is_open, possibly, typical
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.numerics import identity_of
@@ -21,6 +22,7 @@ from dotfuse.dialects.ops.reductions import ArgExtreme, Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import serial, vectors
+from dotfuse.lowering.kernels.cpu.scratch import assume_within
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements, Store
 from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable, Values
@@ -67,11 +69,11 @@ class _Domain:
 
     @property
     def rows(self) -> int:
-        return math.prod(self.lens) // self.length
+        return math.prod(n for axis, n in enumerate(self.lens) if axis not in self.axes)
 
     @property
     def rows_are_contiguous(self) -> bool:
-        innermost = max((axis for axis, n in enumerate(self.lens) if n > 1), default=None)
+        innermost = max((axis for axis, n in enumerate(self.lens) if n != 1), default=None)
         return innermost in self.axes
 
     def at(self, row: Index, column: Index) -> Coordinates:
@@ -111,9 +113,9 @@ def _threads_per_row(device: Device, rows: int, columns: int, most: int) -> int:
 
 def _cpu_lanes(device: Device, domain: _Domain, dividing: int) -> int:
     """Several vectors where they fit the innermost axis, so that their sums do not wait in turn."""
-    native, innermost = native_lanes(device), next((n for n in domain.lens[::-1] if n > 1), 1)
-    ragged = domain.rows_are_contiguous and domain.length > native
-    return max(native if ragged else dividing, math.gcd(innermost, 4 * native))
+    native, innermost = native_lanes(device), next((n for n in domain.lens[::-1] if n != 1), 1)
+    ragged = domain.rows_are_contiguous and possibly(domain.length > native)
+    return max(native if ragged else dividing, common_factor(innermost, 4 * native))
 
 
 class _Rows:
@@ -121,18 +123,15 @@ class _Rows:
         self.elements, self.kernel = elements, elements.kernel
         self.domain, self.reductions = domain, reductions
         device, along = self.kernel.device, domain.rows_are_contiguous
-        lanes = math.gcd(domain.length if along else domain.rows, native_lanes(device))
+        lanes = common_factor(domain.length if along else domain.rows, native_lanes(device))
         if self.kernel.on_cpu:
             lanes = _cpu_lanes(device, domain, lanes)
         self.row_lanes, self.column_lanes = (1, lanes) if along else (lanes, 1)
         self.rows, self.columns = domain.rows // self.row_lanes, domain.length // self.column_lanes
-        rest = domain.length % self.column_lanes
-        self.tail = [lane_index(rest) + (domain.length - rest)] if rest else []
-        """On a CPU, a row may end in a shorter vector."""
         self.threads = 1 if self.kernel.on_cpu else workgroup_threads(device)
-        most = self.threads if along else max(1, self.threads // min(8, self.rows))
+        most = self.threads if along else max(1, self.threads // min(8, max(typical(self.rows), 1)))
         most = 1 << most.bit_length() - 1
-        self.sharing = _threads_per_row(device, self.rows, self.columns, most)
+        self.sharing = _threads_per_row(device, typical(self.rows), typical(self.columns), most)
         self.steps = -(-self.columns // self.sharing)
         self.unroll = 1 if self.kernel.on_cpu else self.kernel.unroll(_STEPS_IN_REGISTERS)
         self.slot = self.member = Index()
@@ -140,7 +139,8 @@ class _Rows:
     def emit(self) -> None:
         kernel, sharing = self.kernel, self.sharing
         if kernel.on_cpu:
-            share = max(1, _CPU_ELEMENTS_PER_TASK // (self.domain.length * self.row_lanes))
+            length = max(typical(self.domain.length), 1)
+            share = max(1, _CPU_ELEMENTS_PER_TASK // (length * self.row_lanes))
             tasks = -(-self.rows // share)
             share = -(-self.rows // tasks)
             with each_task(kernel, tasks) as task:
@@ -161,7 +161,7 @@ class _Rows:
         for reduction in self.reductions:
             elements.supply(reduction, head, self._reduce(reduction, row))
         seeds = dict.fromkeys(self.reductions, head)
-        if domain.length > 1:
+        if domain.length != 1:
             self._write_full(row, seeds)
         stores = elements.stores(row, domain.rows, elements.follow(seeds))
         if stores:
@@ -195,12 +195,31 @@ class _Rows:
             elements.write(stores(self._column(step)))
             return []
 
-        if self.steps <= self.unroll:
+        if not is_open(self.steps) and self.steps <= self.unroll:
             columns = [self._column(Index(step)) for step in range(self.steps)]
             elements.write([store for column in columns for store in stores(column)])
         else:
             self.kernel.loop(self.steps, body)
-        elements.write([store for column in self.tail for store in stores(column)])
+
+        def last(column: Index, _: Values) -> Values:
+            elements.write(stores(column))
+            return []
+
+        self._tail(last)
+
+    def _tail(
+        self, body: Callable[[Index, Values], Values], carried: Sequence[ir.Value] = ()
+    ) -> Values:
+        """On a CPU, a row may end in a shorter vector or, at an open length, in single elements."""
+        length, kernel = self.domain.length, self.kernel
+        first = self.columns * self.column_lanes
+        if not is_open(rest := length - first):
+            return body(lane_index(rest) + first, list(carried)) if rest else list(carried)
+        return kernel.loop(
+            rest,
+            lambda step, values: body(assume_within(kernel, step + first, length), values),
+            carried,
+        )
 
     def _reduce(self, reduction: Instruction, row: Index) -> ir.Value:
         op, (x,), elements = reduction.op, reduction.inputs, self.elements
@@ -214,7 +233,7 @@ class _Rows:
         assert isinstance(op, ArgExtreme)
         extreme = self._fold(Reduce(f"reduce_{op.name.removeprefix('arg')}"), dtype, element)
         pick, missing = ("max", -1) if op.select_last_index else ("min", self.domain.length)
-        places = DType.I32 if self.domain.length <= DType.I32.limits[1] else DType.I64
+        places = DType.I32 if self.kernel.is_short(self.domain.length) else DType.I64
 
         def place_if_extreme(column: Index) -> ir.Value:
             place = vectors.by_lane(column.lanes, lambda i: self.kernel.number(column.at_lane(i)))
@@ -222,7 +241,8 @@ class _Rows:
                 Number, vectors.spread_together([element(column), extreme, place])
             )
             found = value.equals(best) | value.is_nan() if dtype.is_float else value.equals(best)
-            return place.to_integer(8 * places.size).where(~found, missing).value
+            absent = Number(vectors.spread(elements.constant(missing, places), place.lanes or 1))
+            return place.to_integer(8 * places.size).where(~found, absent).value
 
         first = self._fold(Reduce(f"reduce_{pick}"), places, place_if_extreme)
         return elements.convert(first, places, DType.I64)
@@ -245,10 +265,12 @@ class _Rows:
         (total,) = self.kernel.nest([self.steps], body, [start], self.unroll)
         if self.column_lanes > 1:
             total = vectors.fold(total, combine)
-        for column in self.tail:
-            total = combine(
-                total, vectors.fold(vectors.spread(term(column), column.lanes), combine)
-            )
+
+        def last(column: Index, totals: Values) -> Values:
+            terms = vectors.spread(term(column), column.lanes)
+            return [combine(totals[0], vectors.fold(terms, combine))]
+
+        (total,) = self._tail(last, [total])
         return self._across_threads(total, dtype, combine)
 
     def _across_threads(

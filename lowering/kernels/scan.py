@@ -14,6 +14,7 @@ from itertools import accumulate
 from typing import TypeAlias
 
 from dotfuse.dialects.device import Device
+from dotfuse.dialects.dims import common_factor, highest, is_open, possibly, surely, typical
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import Shape
@@ -73,7 +74,7 @@ def emit_scan(job: Job, root: Instruction) -> None:
         value = total.value if dtype.is_narrow_float else elements.convert(total.value, wide, dtype)
         elements.write([(0, flatten(place(row, column), lens), scalar.narrow(value, dtype))])
 
-    rows, stride = x.shape.elements // lens[axis], math.prod(lens[axis + 1 :])
+    rows, stride = math.prod((*lens[:axis], *lens[axis + 1 :])), math.prod(lens[axis + 1 :])
     _scan(job, _Scan(rows, lens[axis], stride, wide, op.exclusive, read, write))
 
 
@@ -86,23 +87,34 @@ def _sum_type(dtype: DType, device: Device) -> DType:
 
 def _scan(job: Job, scan: _Scan) -> None:
     threads = workgroup_threads(job.device)
-    plenty = scan.stride > 1 and scan.rows >= threads * job.device.compute_units
-    if job.on_cpu or plenty or scan.length <= _SHORT_ROW:
+    plenty = scan.stride != 1 and typical(scan.rows) >= threads * job.device.compute_units
+    if job.on_cpu or plenty or surely(scan.length <= _SHORT_ROW):
         with job.kernel("sums") as elements:
             _in_order(elements, scan)
         return
-    neighbours = min(8, 1 << scan.stride.bit_length() - 1)
-    needed = 1 << ((scan.length - 1) // _TERMS_PER_THREAD).bit_length()
+    neighbours = min(8, 1 << max(typical(scan.stride), 1).bit_length() - 1)
+    needed = 1 << ((highest(scan.length) - 1) // _TERMS_PER_THREAD).bit_length()
     sharing = min(needed, threads // neighbours)
     tiles = -(-scan.length // (sharing * _TERMS_PER_THREAD))
-    earlier = None
-    if tiles > 1:
-        totals, earlier = (Tensor(Shape(scan.dtype, [scan.rows, tiles])) for _ in range(2))
-        with job.kernel("totals") as elements:
-            _Tile(elements, scan, sharing, tiles).write_total(totals)
-        read, write = _reader(totals), _writer(earlier)
-        _scan(job, replace(scan, length=tiles, stride=1, exclusive=True, read=read, write=write))
-    with job.kernel("sums") as elements:
+    if possibly(tiles <= 1):
+        with job.kernel("sums", [tiles <= 1, scan.length > 0]) as elements:
+            _Tile(elements, scan, sharing, 1).write_sums(None)
+    if possibly(tiles > 1):
+        _in_tiles(job, scan, sharing, tiles)
+
+
+def _in_tiles(job: Job, scan: _Scan, sharing: int, tiles: int) -> None:
+    totals, earlier = (Tensor(Shape(scan.dtype, [scan.rows, tiles])) for _ in range(2))
+    with job.kernel("totals", [tiles > 1]) as elements:
+        _Tile(elements, scan, sharing, tiles).write_total(totals)
+    read, write = _reader(totals), _writer(earlier)
+    of_totals = replace(scan, length=tiles, stride=1, exclusive=True, read=read, write=write)
+    if is_open(tiles):  # A row has few tiles, and each further level would be three more kernels.
+        with job.kernel("sums", [tiles > 1]) as elements:
+            _in_order(elements, of_totals)
+    else:
+        _scan(job, of_totals)
+    with job.kernel("sums", [tiles > 1]) as elements:
         _Tile(elements, scan, sharing, tiles).write_sums(earlier)
 
 
@@ -120,7 +132,7 @@ def _writer(tensor: Tensor) -> _Writer:
 
 def _in_order(elements: Elements, scan: _Scan) -> None:
     kernel = elements.kernel
-    lanes = math.gcd(scan.stride, 2 * native_lanes(kernel.device)) if kernel.on_cpu else 1
+    lanes = common_factor(scan.stride, 2 * native_lanes(kernel.device)) if kernel.on_cpu else 1
     with each_item(kernel, scan.rows // lanes, scan.length) as item:
         row = item * lanes + lane_index(lanes)
 

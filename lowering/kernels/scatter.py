@@ -13,6 +13,14 @@ from contextlib import contextmanager
 
 from iree.compiler import ir
 
+from dotfuse.dialects.dims import (
+    ceil_div,
+    common_factor,
+    highest,
+    maximum,
+    minimum,
+    surely,
+)
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import Shape
@@ -25,7 +33,7 @@ from dotfuse.lowering.kernels.cpu.scratch import each_vector, repeat, sweep
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.index import Index, lane_index, unflatten
-from dotfuse.lowering.kernels.job import Job
+from dotfuse.lowering.kernels.job import MAX_SHORT_ELEMENTS, Job
 from dotfuse.lowering.kernels.maps import each_item, native_lanes
 from dotfuse.lowering.kernels.shared import LocalBuffer
 from dotfuse.lowering.kernels.sorting import sort
@@ -45,7 +53,7 @@ def emit_scatter(job: Job, root: Instruction) -> None:
     scatter = _Scatter(job, root)
     if job.on_cpu:
         scatter.by_blocks()
-    elif scatter.count <= _FEW_UPDATES:
+    elif surely(scatter.count <= _FEW_UPDATES):
         scatter.by_searching()
     elif scatter.combiner is None:
         scatter.by_last_update()
@@ -60,18 +68,21 @@ class _Scatter:
         self.combiner = root.op.combiner(self.dtype)
         self.data, self.indices, self.updates = root.inputs
         self.rows, self.count = root.shape.lens[0], self.indices.shape.elements
-        self.width = root.shape.elements // self.rows
+        self.width = math.prod(root.shape.lens[1:])
 
     def by_blocks(self) -> None:
         """Narrow floats are combined in f32, in scratch, and rounded once."""
         work = (self.rows + self.count) * self.width
-        worthwhile = work // max(_CPU_ELEMENTS_PER_TASK, _ELEMENTS_PER_INDEX * self.count)
-        lanes, tasks = native_lanes(self.job.device), min(self.job.device.compute_units, worthwhile)
-        unit = lanes // math.gcd(lanes, self.width)  # A block is whole vectors.
-        block = -(-self.rows // (max(1, tasks) * unit)) * unit
+        worthwhile = work // maximum(_CPU_ELEMENTS_PER_TASK, _ELEMENTS_PER_INDEX * self.count)
+        lanes, tasks = (
+            native_lanes(self.job.device),
+            minimum(self.job.device.compute_units, worthwhile),
+        )
+        unit = lanes // common_factor(lanes, self.width)  # A block is whole vectors.
+        block = ceil_div(self.rows, maximum(1, tasks) * unit) * unit
         with (
             self.job.kernel() as elements,
-            each_task(elements.kernel, -(-self.rows // block)) as task,
+            each_task(elements.kernel, ceil_div(self.rows, block)) as task,
         ):
             kernel, (result,) = elements.kernel, elements.bindings.results
             held = result
@@ -96,7 +107,7 @@ class _Scatter:
                 each_vector(kernel, self.width, lanes, combine)
 
             each_in_own(lambda at: hold(at, self._read(elements, self.data, at).value))
-            if block >= self.rows:
+            if surely(block >= self.rows):
                 repeat(kernel, self.count, apply)
             else:
                 self._each_update_of(elements, task * block, block, apply)
@@ -113,12 +124,12 @@ class _Scatter:
         def collect(update: Number, counts: list[Number]) -> list[Number]:
             row = self._row(elements, kernel.index_of(update, self.count))
             listed.store(kernel.index_of(counts[0], _CPU_BATCH), update.value)
-            is_own = kernel.numeric(row - first).unsigned < rows
+            is_own = kernel.numeric(row - first).unsigned < kernel.numeric(rows)
             return [counts[0] + is_own.to_integer(update.width)]
 
         def batch(number: Index) -> None:
             start = kernel.numeric(number * _CPU_BATCH)
-            stop = (start + _CPU_BATCH).minimum(self.count)
+            stop = (start + _CPU_BATCH).minimum(kernel.numeric(self.count))
             (count,) = kernel.between(start, stop, collect, [start.like(0)])
             with kernel.counting(kernel.constant(0), count.value, _CPU_BATCH) as entry:
                 apply(kernel.index_of(Number(listed.load(entry)), self.count))
@@ -153,7 +164,9 @@ class _Scatter:
             following = self._row(elements, (update + 1).confined(self.count))
             # Atomics on one address wait in turn, so of a run for one row only the last tries.
             ends_run = kernel.numeric(row).differs(kernel.numeric(following))
-            with kernel.when(ends_run | kernel.numeric(update).equals(self.count - 1)):
+            with kernel.when(
+                ends_run | kernel.numeric(update).equals(kernel.numeric(self.count - 1))
+            ):
                 elements.bindings.writing(last).raise_to(row, kernel.number(update))
 
         def element(elements: Elements, row: Index, column: Index) -> Number:
@@ -174,7 +187,7 @@ class _Scatter:
 
     def by_sorting(self) -> None:
         """Sorts the updates by row, and finds where those of each row start."""
-        targets, order = (Tensor(Shape(DType.I32, [self.count])) for _ in range(2))
+        targets, order = (Tensor(Shape(DType.I32, [maximum(self.count, 1)])) for _ in range(2))
         starts = Tensor(Shape(DType.I32, [self.rows + 1]))
 
         def keys(elements: Elements, _: Index, update: Index) -> Number:
@@ -188,11 +201,10 @@ class _Scatter:
         with self._each("starts", self.rows + 1) as (elements, row):
             kernel = elements.kernel
             found = kernel.numeric(0)
-            for bit in reversed(range(self.count.bit_length())):
-                tried = (found + (1 << bit)).minimum(self.count)
-                target = elements.bindings.reading(targets).load(
-                    kernel.index_of(tried - 1, self.count)
-                )
+            for bit in reversed(range(min(highest(self.count), MAX_SHORT_ELEMENTS).bit_length())):
+                tried = (found + (1 << bit)).minimum(kernel.numeric(self.count))
+                last = tried - 1 if surely(self.count > 0) else (tried - 1).maximum(0)
+                target = elements.bindings.reading(targets).load(kernel.index_of(last, self.count))
                 found = found.where(Number(target) < kernel.numeric(row), tried)
             elements.bindings.writing(starts).store(row, found.value)
 
@@ -224,7 +236,7 @@ class _Scatter:
             yield elements, item
 
     def _write_rows(self, element: Callable[[Elements, Index, Index], Number]) -> None:
-        lanes = math.gcd(self.width, native_lanes(self.job.device))
+        lanes = common_factor(self.width, native_lanes(self.job.device))
         with self._each("rows", self.rows * self.width // lanes) as (elements, item):
             row, vector = divmod(item, self.width // lanes)
             value = element(elements, row, vector * lanes + lane_index(lanes)).value

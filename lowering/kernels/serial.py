@@ -6,15 +6,19 @@ fallback for contractions in types that have no tiled kernel.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from typing import TYPE_CHECKING
 
 import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import math as math_dialect
 
+from dotfuse.dialects.dims import count_of, is_open, surely
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.linear import Convolution, Dot
 from dotfuse.dialects.ops.numerics import identity_of
 from dotfuse.dialects.ops.reductions import Reduce
@@ -61,13 +65,14 @@ def conclude(elements: Elements, reduction: Instruction, total: ir.Value) -> ir.
     dtype = reduction.shape.dtype
     if reduction.name != "reduce_mean":
         return total
-    count = reduction.inputs[0].shape.elements // reduction.shape.elements
-    if dtype.is_float or count <= dtype.limits[1]:
-        return elements.apply("div", dtype, total, scalar.constant(count, _arithmetic(dtype)))
-    wide = DType.I32 if count <= DType.I32.limits[1] else DType.I64
-    mean = elements.apply(
-        "div", wide, elements.convert(total, dtype, wide), scalar.constant(count, wide)
-    )
+    assert isinstance(reduction.op, Reduce)
+    count = math.prod(reduction.inputs[0].shape.lens[axis] for axis in reduction.op.axes)
+    if dtype.is_float or surely(count <= dtype.limits[1]):
+        return elements.apply("div", dtype, total, elements.constant(count, _arithmetic(dtype)))
+    counter = DType.I32 if elements.kernel.is_short(count) else DType.I64
+    wide = dtype if dtype.size >= counter.size else counter
+    widened = elements.convert(total, dtype, wide)
+    mean = elements.apply("div", wide, widened, elements.constant(count, wide))
     return elements.convert(mean, wide, dtype)
 
 
@@ -117,14 +122,26 @@ def _pooled(elements: Elements, root: Instruction, op: Pooling, at: Coordinates)
     total = _fold(elements, op.lengths, scalar.constant(neutral, dtype), lanes, step)
     if op.mode == "max":
         return total
-    divisors = op.divisors(x.shape)
-    if np.all(divisors == divisors.flat[0]):
-        return elements.apply("div", dtype, total, scalar.constant(int(divisors.flat[0]), dtype))
+    if (divisor := _only_divisor(op, x.shape)) is not None:
+        return elements.apply("div", dtype, total, elements.constant(divisor, dtype))
     for axis, output in zip(axes, at[1:-1], strict=True):
         total = elements.apply(
             "div", dtype, total, _counted_taps(elements, op, axis, output, dtype)
         )
     return total
+
+
+def _only_divisor(op: Pooling, x: Shape) -> int | None:
+    """How many elements each window averages, if that is known to be the same for all."""
+    axes = op.window(x)
+    if not any(is_open(*astuple(axis)) for axis in axes):
+        divisors = op.divisors(x)
+        return int(divisors.flat[0]) if np.all(divisors == divisors.flat[0]) else None
+    if op.count_include_pad:
+        are_whole = all(surely(axis.reach <= axis.after) for axis in axes)
+    else:
+        are_whole = all(axis.before == axis.reach == 0 for axis in axes)
+    return math.prod(op.lengths) if are_whole else None
 
 
 def _counted_taps(
@@ -135,7 +152,7 @@ def _counted_taps(
     def step(taps: Coordinates, count: ir.Value) -> ir.Value:
         (position,) = window_position([axis], [output], taps)
         return elements.kernel.choose(
-            guards(position - counted.start, len(counted)),
+            guards(position - counted.start, count_of(counted)),
             [count.type],
             lambda: [elements.apply("add", dtype, count, one)],
             lambda: [count],

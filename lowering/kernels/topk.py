@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.reductions import TopK
@@ -31,4 +33,4 @@ def emit_topk(job: Job, root: Instruction) -> None:
         elements.write([(0, offset, value), (1, offset, place_of(record).to_integer(64).value)])
 
     key = DType.I64 if dtype.size == 8 else DType.I32
-    sort(job, x.shape.elements // lens[axis], lens[axis], op.k, key, keys, write)
+    sort(job, math.prod((*lens[:axis], *lens[axis + 1 :])), lens[axis], op.k, key, keys, write)

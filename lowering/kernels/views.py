@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.operator import dims_of
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.movement import Pad
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
@@ -69,7 +70,7 @@ class Chain:
     def broadcasts(self) -> bool:
         return any(
             isinstance(step.op, MultiBroadcast)
-            and step.shape.elements > step.inputs[0].shape.elements
+            and step.shape.elements != step.inputs[0].shape.elements
             for step in self.steps
         )
 
@@ -91,7 +92,9 @@ class Chain:
 def constant_chain(value: Instruction, constants: Collection[Instruction]) -> Chain | None:
     """The chain to a value, if it starts at a constant and is worth applying at compile time."""
     chain = Chain.ending_at(value)
-    return chain if chain and chain.parameter in constants and not chain.broadcasts else None
+    if chain is None or chain.parameter not in constants or chain.broadcasts:
+        return None
+    return None if any(dims_of(step.op) for step in chain.steps) else chain
 
 
 def _pads_with_zero(value: Instruction) -> bool:

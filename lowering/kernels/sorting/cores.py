@@ -5,6 +5,7 @@ from __future__ import annotations
 from iree.compiler import ir
 from iree.compiler.dialects import math, vector
 
+from dotfuse.dialects.dims import is_open, surely
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.scratch import STACK_BYTES, repeat
 from dotfuse.lowering.kernels.elements import Elements
@@ -30,8 +31,12 @@ _FILTERED_TILE = 1 << 18
 """Takes about as long as waking more cores and merging what they found. It is whole blocks."""
 
 
-def longest_tile(form: Format, kept: int) -> int:
-    return _FILTERED_TILE if _candidates(kept) <= _room(form) else _room(form)
+def longest_tile(form: Format, length: int, kept: int) -> int:
+    return _FILTERED_TILE if _can_filter(form, length, kept) else _room(form)
+
+
+def _can_filter(form: Format, length: int, kept: int) -> bool:
+    return not is_open(kept) and surely(length >= _BLOCK) and _candidates(kept) <= _room(form)
 
 
 def _room(form: Format) -> int:
@@ -49,13 +54,14 @@ def sort_tiles(
 ) -> None:
     """Writes the first `kept` of each tile, in order."""
     kernel, output = elements.kernel, tiles.keeping(kept)
-    filters = tiles.width > min(2 * _candidates(kept), _room(form))
+    can_filter = _can_filter(form, tiles.length, kept)
+    filters = can_filter and tiles.width > min(2 * _candidates(kept), _room(form))
     stack = _Stack(elements, form, _candidates(kept) if filters else tiles.width)
     steps = stack.capacity * (stack.rounds + 1) + tiles.width // 8
     with each_item(kernel, rows * tiles.count, steps) as item:
         row, tile = divmod(item, tiles.count)
         first = kernel.numeric(tile * tiles.width)
-        stop = (first + tiles.width).minimum(tiles.length)
+        stop = (first + tiles.width).minimum(kernel.numeric(tiles.length))
         columns = _Columns(elements, form, keys, row, tiles.length)
         if filters:
             stack.filter(columns, first, stop, kept)
@@ -67,7 +73,7 @@ def sort_tiles(
             write(elements, row, column, stack.records[rank])
             return []
 
-        kernel.between(first.like(0), (stop - first).minimum(kept), emit)
+        kernel.between(first.like(0), (stop - first).minimum(kernel.numeric(kept)), emit)
 
 
 class _Columns:
@@ -85,7 +91,7 @@ class _Columns:
 
     def candidates(self, first: Number, bound: Record) -> Number:
         """A bit for each column of a block, which is set if its record may precede the bound."""
-        start = first.minimum(self._length - _BLOCK)
+        start = first.minimum(self._elements.kernel.numeric(self._length - _BLOCK))
         at = self._elements.kernel.index_of(start, self._length - _BLOCK + 1) + lane_index(_BLOCK)
         keys, limit = vectors.spread_together(
             [self._keys(self._elements, self._row, at).value, key_of(bound).value]

@@ -77,7 +77,7 @@ class Records:
 
     def nearest(self, at: Number) -> Record:
         """For a position that may be out of range, and then gives any record."""
-        return self[at.unsigned.minimum(self._count - 1)]
+        return self[at.unsigned.minimum(self.kernel.numeric(self._count - 1))]
 
     def __setitem__(self, at: Index | Number, record: Record) -> None:
         if isinstance(at, Number):

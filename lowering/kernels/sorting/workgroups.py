@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dotfuse.dialects.device import Device
+from dotfuse.dialects.dims import highest
 from dotfuse.lowering.kernels.cpu.scratch import assume_within
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.index import Index, guards
@@ -73,7 +74,7 @@ def sort_tiles(
 
     publish(sorted_in_registers([load(member + step * sharing) for step in range(share)]))
     kernel.between(kernel.numeric(0), kernel.numeric(rounds), merge_pairs)
-    for step in range(-(-output.width // sharing)):
+    for step in range(-(-min(highest(output.width), tiles.width) // sharing)):
         rank = member + step * sharing
         column = tile * output.width + rank
         wanted = guards(number, total) + guards(rank, output.width) + guards(column, output.length)
