@@ -7,6 +7,7 @@ from benchmarks.cpu import cpu
 from benchmarks.dots import dots
 from benchmarks.models import models
 from benchmarks.scale import scale
+from benchmarks.shapes import shapes
 from benchmarks.sorts import sorts
 
 app = typer.Typer(
@@ -15,7 +16,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (models, dots, sorts, calls, cpu, scale):
+for command in (models, dots, sorts, calls, cpu, shapes, scale):
     app.command()(command)
 
 if __name__ == "__main__":

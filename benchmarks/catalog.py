@@ -10,6 +10,8 @@ from benchmarks.contest import Artifact
 from benchmarks.workers import Call
 from dotfuse.dialects.ir.dtypes import Array
 
+MOST_TOKENS = 512
+
 
 @dataclass(frozen=True)
 class Bert:
@@ -64,7 +66,7 @@ def make_inputs(architecture: Architecture, batch: int, seed: int = 0) -> dict[s
     random = np.random.default_rng(seed)
     if isinstance(architecture, Bert):
         tokens = architecture.tokens
-        lengths = random.integers(tokens // 2, tokens, (batch, 1))
+        lengths = random.integers(tokens // 2, tokens, (batch, 1)).clip(1)
         return {
             "input_ids": random.integers(0, architecture.vocabulary, (batch, tokens)),
             "attention_mask": (np.arange(tokens) < lengths).astype(np.int64),
@@ -117,5 +119,11 @@ class ModelCase:
     def inputs(self, seed: int = 0) -> dict[str, Array]:
         return make_inputs(self.architecture, self.batch, seed)
 
+    @property
+    def dims(self) -> dict[str, int]:
+        if isinstance(self.architecture, Bert):
+            return {"batch": self.batch, "tokens": self.architecture.tokens}
+        return {"batch": self.batch}
+
     def program(self) -> df.Program:
-        return df.parse_onnx(self.onnx.path, dims={"batch": self.batch})
+        return df.parse_onnx(self.onnx.path, dims=self.dims)

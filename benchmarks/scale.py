@@ -75,16 +75,17 @@ def scale(
         if "passes" in chosen:
             yield from map(_time_passes, sizes)
         for name in model_names:
-            onnx = ModelCase(name, 1, folder).onnx
+            onnx, dims = (case := ModelCase(name, 1, folder)).onnx, case.dims.items()
+            pins = [f"--dim={dim}={size}" for dim, size in dims]
             if "compile" in chosen:
                 for target in targets.split(","):
-                    yield next(compiles(onnx, target, "--dim", "batch=1"))
+                    yield next(compiles(onnx, target, *pins))
             if "cache" in chosen:
-                yield from compiles(onnx, "cpu", "--dim", "batch=1")
+                yield from compiles(onnx, "cpu", *pins)
             if "temporaries" in chosen:
                 contest.make(onnx)
                 for target, batch in product(targets.split(","), (1, 32)):
-                    yield _temporaries(onnx.path, batch, target)
+                    yield _temporaries(ModelCase(name, batch, folder), target)
         if "weights" in chosen:
             path = folder / f"weights-{megabytes}MiB.onnx"
             writing = Call("benchmarks.big_programs:write_heavy_model", (megabytes, path))
@@ -125,14 +126,14 @@ def _time_passes(nodes: int) -> Cost:
     return Cost(f"passes, {nodes:,} nodes", total, note=note)
 
 
-def _temporaries(model: Path, batch: int, target: str) -> Cost:
+def _temporaries(case: ModelCase, target: str) -> Cost:
     """The plan's temporaries, over the most bytes that are live while one launch runs."""
     from dotfuse.dialects.files import scratch_folder
     from dotfuse.pipelines.iree.build import Build
 
     api, _, arch = target.partition(":")
     started = time.perf_counter()
-    lowered = df.lower(df.parse_onnx(model, dims={"batch": batch}), api, arch=arch or None)
+    lowered = df.lower(case.program(), api, arch=arch or None)
     with scratch_folder() as folder:
         (build := Build(lowered, folder)).plan()
     assert build.planned is not None
@@ -141,7 +142,7 @@ def _temporaries(model: Path, batch: int, target: str) -> Cost:
     blocks = enumerate(plan.blocks, len(lowered.entries[0].inputs))
     taken = sum(size for slot, size in blocks if slot not in returned)
     note = f"{taken / 1e6:.1f} MB, {taken / live:.2f} of the most that is live"
-    name = f"temporaries, {model.stem} b{batch}, {target}"
+    name = f"temporaries, {case.name}, {target}"
     return Cost(name, time.perf_counter() - started, note=note)
 
 

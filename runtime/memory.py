@@ -74,12 +74,14 @@ Launcher: TypeAlias = Callable[[Sequence[Region]], None]
 class Pool:
     """Blocks by size. A device runs its work in order, so a block is free to take at once.
 
-    A block also serves sizes down to half of its own, and replaces idle ones of those sizes, so
-    that calls of ever new sizes leave few behind. A lease may end on any thread.
+    A block also serves sizes that are smaller by a factor of up to `reach`, and replaces idle ones
+    of those sizes, so that calls of ever new sizes leave few behind. A lease may end on any thread.
     """
 
-    def __init__(self, allocate: Callable[[int], Block], clean_up: Callable[[], None]) -> None:
-        self._allocate, self._clean_up = allocate, clean_up
+    def __init__(
+        self, allocate: Callable[[int], Block], clean_up: Callable[[], None], reach: float = 2
+    ) -> None:
+        self._allocate, self._clean_up, self._reach = allocate, clean_up, reach
         self._idle: defaultdict[int, list[Block]] = defaultdict(list)
         self.blocks: dict[Block, list[Block]] = {}
         """Each block, and the list that it returns to. Holding them all keeps the collector from
@@ -90,14 +92,14 @@ class Pool:
         idle = self._idle[padded] or self._nearest(padded)
         if idle:
             return Region(Lease(idle.pop(), self), 0, size)
-        self._free(length for length in list(self._idle) if padded < 2 * length < 2 * padded)
+        self._free(length for length in list(self._idle) if padded / self._reach < length < padded)
         block = self._new(padded)
         self.blocks[block] = self._idle[padded]
         return Region(Lease(block, self), 0, size)
 
     def _nearest(self, size: int) -> list[Block]:
-        """The idle blocks of the next larger size, up to double."""
-        fitting = (n for n, idle in self._idle.items() if idle and size < n <= 2 * size)
+        """The idle blocks of the next larger size within reach."""
+        fitting = (n for n, idle in self._idle.items() if idle and size < n <= self._reach * size)
         return self._idle[min(fitting, default=size)]
 
     def take_for_good(self, size: int) -> Region:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -156,7 +157,8 @@ class StagedQueue(Queue):
 
     def __init__(self, found: Found) -> None:
         super().__init__(found)
-        self._staging = Pool(self._allocate_staging, self._clean_up)
+        self._staging = Pool(self._allocate_staging, self._clean_up, reach=math.inf)
+        """Pinning memory is slow, and no lease on this outlasts a copy."""
         self._last = 0
         self._poll_seconds = _POLL_SECONDS if found.kind < Kind.CPU else 0
 

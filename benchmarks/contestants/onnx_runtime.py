@@ -20,7 +20,8 @@ class _Session(Contestant):
     ) -> None:
         super().__init__()
         options.log_severity_level = _ERRORS_ONLY
-        options.add_free_dimension_override_by_name("batch", case.batch)
+        for name, size in case.dims.items() if isinstance(case, ModelCase) else ():
+            options.add_free_dimension_override_by_name(name, size)
         self._inputs = case.inputs()
         self._session = ort.InferenceSession(model, options, enable_fallback=False)
 

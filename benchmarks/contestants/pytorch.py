@@ -1,13 +1,14 @@
 """torch.compile and cuBLASLt in f16, and torch's sorts, each replayed from a CUDA graph."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from benchmarks.catalog import ModelCase
+from benchmarks.catalog import Architecture, ModelCase
 from benchmarks.contestants.base import Contestant, Timer, joined
 from benchmarks.contestants.cupti import profile_kernels
 from benchmarks.dot_cases import DotCase
@@ -71,15 +72,7 @@ class Compiled(_Graph):
 
     def __init__(self, case: ModelCase) -> None:
         super().__init__()
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(case.work.resolve() / "inductor"))
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
-        torch.backends.cudnn.benchmark = True
-        network = seeded.build(case.architecture)
-        network.to("cuda", torch.float16, memory_format=torch.channels_last)
-
-        def forward(*inputs: Tensor) -> Tensor:
-            return network(*map(_prepare_input, inputs)).float()
-
+        forward = _in_f16(case.architecture, case.work)
         self._capture(torch.compile(forward, dynamic=False), list(case.inputs().values()))
 
 
@@ -140,6 +133,34 @@ class Sorting(_Graph):
                 scatter = torch.index_add if kind == "scatter-add" else torch.index_copy
                 self._results = [scatter(x, 0, scattered[0][:, 0], scattered[1])]
         return self._results[0]
+
+
+def compile_for_any_shape(
+    architecture: Architecture, work: Path
+) -> Callable[[Mapping[str, Array]], Array]:
+    """From numpy to numpy, in f16 inside. No CUDA graph serves shapes that keep changing."""
+    compiled = torch.compile(_in_f16(architecture, work), dynamic=True)
+
+    def run(inputs: Mapping[str, Array]) -> Array:
+        with torch.no_grad():
+            result = compiled(*(torch.from_numpy(x).cuda() for x in inputs.values()))
+        output: Array = result.cpu().numpy()
+        return output
+
+    return run
+
+
+def _in_f16(architecture: Architecture, work: Path) -> Callable[..., Tensor]:
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(work.resolve() / "inductor"))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    torch.backends.cudnn.benchmark = True
+    network = seeded.build(architecture)
+    network.to("cuda", torch.float16, memory_format=torch.channels_last)
+
+    def forward(*inputs: Tensor) -> Tensor:
+        return network(*map(_prepare_input, inputs)).float()
+
+    return forward
 
 
 def _prepare_input(x: Tensor) -> Tensor:

@@ -29,9 +29,10 @@ def build(architecture: catalog.Architecture) -> nn.Module:
 
 
 def export(architecture: catalog.Architecture, path: Path) -> None:
-    """Writes ONNX whose first dimension is the symbol `batch`."""
+    """Writes ONNX with the dimension `batch` and, for text, `tokens`."""
     inputs = catalog.make_inputs(architecture, batch=1)
     network = build(architecture)
+    dims = {0: "batch", 1: "tokens"} if isinstance(architecture, catalog.Bert) else {0: "batch"}
     with warnings.catch_warnings(action="ignore"), open_atomically(path) as file:
         torch.onnx.export(
             network,
@@ -39,7 +40,7 @@ def export(architecture: catalog.Architecture, path: Path) -> None:
             file,
             input_names=list(inputs),
             output_names=["output"],
-            dynamic_axes={name: {0: "batch"} for name in (*inputs, "output")},
+            dynamic_axes=dict.fromkeys((*inputs, "output"), dims),
             opset_version=17,
             dynamo=False,  # Tracing takes a fraction of the time.
         )
@@ -59,8 +60,8 @@ def write_reference(architecture: catalog.Architecture, batch: int, path: Path) 
 
 def _construct(architecture: catalog.Architecture) -> nn.Module:
     match architecture:
-        case catalog.Bert(tokens, width, heads, depth, vocabulary):
-            return transformers.Bert(vocabulary, tokens, width, heads, depth)
+        case catalog.Bert(_, width, heads, depth, vocabulary):
+            return transformers.Bert(vocabulary, catalog.MOST_TOKENS, width, heads, depth)
         case catalog.VisionTransformer(side, patch, width, heads, depth):
             return transformers.VisionTransformer(side, patch, width, heads, depth)
         case catalog.ResNet(_, width, depths):

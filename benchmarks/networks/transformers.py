@@ -55,7 +55,7 @@ class Bert(nn.Module):
         )
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        x = self.norm(self.words(input_ids) + self.positions)
+        x = self.norm(self.words(input_ids) + self.positions[:, : input_ids.shape[1]])
         mask = (1 - attention_mask[:, None, None, :].to(x.dtype)) * torch.finfo(x.dtype).min
         for layer in self.layers:
             x = layer(x, mask)

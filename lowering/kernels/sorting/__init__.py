@@ -18,7 +18,6 @@ from dotfuse.dialects.dims import (
     indicator,
     is_open,
     lowest,
-    minimum,
     possibly,
     substitute,
     surely,
