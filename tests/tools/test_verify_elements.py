@@ -106,7 +106,23 @@ def test_an_error_that_quantization_itself_makes_is_no_fault():
     inputs["x"][7] *= 3  # Beyond the calibrated range.
     result = df.verify(program, "ref", inputs, precision=int8)
     assert result.passed and result.outputs[0].largest_difference > 3
+    assert "no further than this precision moves the reference" in str(result)
     assert not df.verify(program, "ref", inputs, precision=int8, atol=1).passed
+
+
+def test_the_precisions_error_in_a_large_value_hides_nothing():
+    program = df.parse_text("x = @param:x -> f32[1000]\ny = mul(x, x)")
+    x, bf16 = np.append(normal(999) / 2, np.float32(60.3)), df.Precision(bf16=True)
+    got = np.append(-(x[:-1] ** 2), x[-1] ** 2)
+    assert df.verify(program, "ref", {"x": x}, precision=bf16).passed
+    assert not verify_outputs(program, {"x": x}, got, precision=bf16).passed
+
+
+def test_the_precision_does_not_excuse_a_difference_from_saved_outputs():
+    program = df.parse_text("x = @param:x -> f32[32768]\ny = exp(x)")
+    [saved] = program.eval(df.generate_inputs(program))
+    saved[:4] += 1
+    assert not df.verify(program, "ref", precision=df.Precision(fp16=True), against={"y": saved})
 
 
 @pytest.mark.parametrize("mode", ["whole", "per_instruction", "reduce", "bisect"])

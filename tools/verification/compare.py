@@ -13,13 +13,13 @@ from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
 from dotfuse.pipelines.quantization import Precision
-from dotfuse.tools.verification.ties import Doubt, find_doubts
+from dotfuse.tools.verification.excuses import Excuse, find_excuses
 from dotfuse.tools.verification.tolerances import (
     FEW,
     Tolerances,
     bands,
-    below_16_bits,
     element_bounds,
+    rounding_bounds,
 )
 
 _NO_FINITE_VALUE = (
@@ -75,11 +75,10 @@ def compare_results(
     strict = [compare(*side, tolerances, intermediate=intermediate) for side in sides]
     if not any(found.differs and not math.isnan(found.rms) for found in strict):
         return strict
-    doubts = find_doubts(program, inputs, precision, tolerances)
-    coarse = quantized().eval(inputs) if below_16_bits(precision) else want
+    excuses = find_excuses(program, inputs, tolerances, precision, quantized)
     return [
-        compare(*side, tolerances, doubt, result, intermediate=intermediate)
-        for side, doubt, result in zip(sides, doubts, coarse, strict=True)
+        compare(*side, tolerances, excuse, intermediate=intermediate)
+        for side, excuse in zip(sides, excuses, strict=True)
     ]
 
 
@@ -88,21 +87,19 @@ def compare(
     got: Array,
     want: Array,
     tolerances: Tolerances,
-    doubt: Doubt | None = None,
-    quantized: Array | None = None,
+    excuse: Excuse | None = None,
     *,
     intermediate: bool = False,
 ) -> Comparison:
-    """`quantized` is the reference's result with the target's quantization.
-
-    An `intermediate` value may have no finite element, as a mask may.
-    """
-    shape = Shape.of(want)
+    """An `intermediate` value may have no finite element, as a mask may."""
+    shape, excuse = Shape.of(want), excuse or Excuse()
     if Shape.of(got) != shape:
         return Comparison(name, shape, (f"it is {Shape.of(got)}, and should be {shape}",))
     with np.errstate(all="ignore"):
         pair = _Pair(got, want, tolerances)
-        outside = pair.outside_bounds(quantized)
+        outside, doubt = pair.outside_bounds(), excuse.doubt
+        coarse = outside & pair.within_rounding(excuse.rounding)
+        outside = outside & ~coarse
         tied = doubt is not None and doubt.explains(got, want).ravel()
         excused = tied & (outside | pair.beyond_relative_limit())
         # Where most elements are near ties, rounding is an error like any other.
@@ -121,6 +118,11 @@ def compare(
     warnings = list(pair.warnings())
     if want.size and not (problems or pair.finite.any() or intermediate):
         problems, warnings = [_NO_FINITE_VALUE], []
+    if coarse.any():
+        warnings.append(
+            f"{coarse.sum()} of {want.size} values are outside their bound, "
+            "but no further than this precision moves the reference"
+        )
     if count := int(excused.sum()):
         warnings.append(f"{count} of {want.size} values differ by a near tie in the reference")
     return Comparison(name, shape, tuple(problems), tuple(warnings), rms, relative, largest, count)
@@ -139,22 +141,28 @@ class _Pair:
         self._errors = np.abs(self.got - self.want)
         self._bands = bands(self.want) if self._dtype.is_float else [self.finite]
 
-    def outside_bounds(self, quantized: Array | None) -> Array:
+    def outside_bounds(self) -> Array:
         got, want = self._given
         if not self._dtype.is_float:  # Not by `_errors` alone, since f64 cannot hold every i64.
             given = self._tolerances.elementwise and self._dtype.is_integer
             allowed = self._tolerances.atol if given else 0
             return np.asarray(np.ravel(got != want) & (np.maximum(self._errors, 1) > allowed))
-        coarse = self.want
-        if quantized is not None and quantized.shape == want.shape:
-            coarse = quantized.astype(np.float64).ravel()
-            coarse = np.where(self.finite & np.isfinite(coarse), coarse, self.want)
         outside = np.zeros(want.size, bool)
         for band in self._bands:
-            sides = self.got[band], self.want[band], coarse[band]
-            bounds = element_bounds(*sides, self._dtype, self._tolerances)
-            outside[band] = self._errors[band] > bounds
+            errors = self._errors[band]
+            bounds = element_bounds(self.want[band], errors, self._dtype, self._tolerances)
+            outside[band] = errors > bounds
         return outside
+
+    def within_rounding(self, rounding: Array | None) -> Array:
+        """Rounding excuses only floats, and not where the user gave their bound."""
+        within = np.zeros(self.want.size, bool)
+        applies = self._dtype.is_float and not self._tolerances.elementwise
+        if applies and rounding is not None and rounding.shape == self._given[1].shape:
+            for band in self._bands:
+                known = (rounding.ravel() * self.finite)[band]
+                within[band] = self._errors[band] <= rounding_bounds(self.want[band], known)
+        return within
 
     def beyond_relative_limit(self) -> Array:
         return np.asarray(self._errors > self._tolerances.relative * np.abs(self.want))

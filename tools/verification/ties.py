@@ -97,7 +97,9 @@ class Doubt:
 
 
 @dataclass(frozen=True)
-class _Value:
+class Traced:
+    """One value in the reference and in its twin."""
+
     exact: Array
     twin: Array
     doubt: Doubt | None = None
@@ -109,18 +111,20 @@ class _Value:
         return (self.doubt.low, self.doubt.high) if self.doubt else (self.exact, self.exact)
 
 
-def find_doubts(
-    program: Program, inputs: Mapping[str, Any], precision: Precision, tolerances: Tolerances
-) -> list[Doubt | None]:
-    """For each of the program's results."""
+def has_jumps(program: Program) -> bool:
     instructions = (found for module in program.modules for found in body(module))
-    if not any(_jumps(found) or isinstance(found.op, ArgExtreme | TopK) for found in instructions):
-        return [None] * len(program.get_output_shapes())
+    return any(_jumps(found) or isinstance(found.op, ArgExtreme | TopK) for found in instructions)
+
+
+def run_twin(
+    program: Program, inputs: Mapping[str, Any], precision: Precision, tolerances: Tolerances
+) -> list[Traced]:
+    """The program's results, not trimmed to their lengths."""
     arguments = bind_arguments(program.get_parameter_shapes(), inputs)
     with np.errstate(all="ignore"):
         tracer = _Tracer(precision, tolerances, program.context)
         given = [tracer.given(arguments[name]) for name in sorted(arguments)]
-        return [result.doubt for result in tracer.call(program.get_main_module(), given)]
+        return tracer.call(program.get_main_module(), given)
 
 
 def _jumps(instruction: Instruction) -> bool:
@@ -141,12 +145,12 @@ class _Tracer:
         self._precision, self._tolerances, self._context = precision, tolerances, context
         self._random = np.random.default_rng(0)
 
-    def given(self, array: Array) -> _Value:
+    def given(self, array: Array) -> Traced:
         """An input, which no precision changes where it is a round number."""
         is_round = array == array.astype(ml_dtypes.bfloat16).astype(array.dtype)
-        return _Value(array, np.where(is_round, array, self._rounded(array)))
+        return Traced(array, np.where(is_round, array, self._rounded(array)))
 
-    def call(self, module: Module, arguments: Sequence[_Value]) -> list[_Value]:
+    def call(self, module: Module, arguments: Sequence[Traced]) -> list[Traced]:
         values = {p: [x] for p, x in zip(module.bound_parameters, arguments, strict=True)}
         last_user = {used: user for user in module for used in user.inputs}
         for found in body(module):
@@ -156,11 +160,11 @@ class _Tracer:
                 del values[used]
         return [part for result in module.results for part in values[result]]
 
-    def _step(self, found: Instruction, inputs: list[_Value]) -> list[_Value]:
+    def _step(self, found: Instruction, inputs: list[Traced]) -> list[Traced]:
         """The instruction's value, or the parts of its tuple."""
         match found.op:
             case Literal():
-                return [_Value(found.op.value, found.op.value)]
+                return [Traced(found.op.value, found.op.value)]
             case GetTupleElem(index):
                 return [inputs[index]]
             case MlirOp():
@@ -179,21 +183,21 @@ class _Tracer:
                 return self._choose(found, inputs[0])
         exact = self._compute(found, [x.exact for x in inputs])
         if found.shape.is_tuple:
-            return [_Value(part, self._rounded(part), is_computed=True) for part in exact]
+            return [Traced(part, self._rounded(part), is_computed=True) for part in exact]
         if _jumps(found):
             return [self._jump(found, inputs, exact)]
         twin = self._twin(found, inputs, exact)
         if _only_copies(found):
-            value = _Value(exact, twin, is_computed=any(x.is_computed for x in inputs))
+            value = Traced(exact, twin, is_computed=any(x.is_computed for x in inputs))
         else:
-            value = _Value(exact, self._rounded(twin, found), is_computed=True)
+            value = Traced(exact, self._rounded(twin, found), is_computed=True)
         in_doubt = any(x.doubt for x in inputs) and exact.size
         return [replace(value, doubt=self._carry(found, inputs, value)) if in_doubt else value]
 
     def _compute(self, found: Instruction, arrays: Sequence[Array]) -> Any:
         return compute(found, arrays, self._context)
 
-    def _twin(self, found: Instruction, inputs: Sequence[_Value], exact: Array) -> Array:
+    def _twin(self, found: Instruction, inputs: Sequence[Traced], exact: Array) -> Array:
         # The twin keeps to the reference's indices, since its own may be out of range.
         indices = 1 if found.name in ("gather", "scatter") else None
         arrays = [x.exact if i == indices else x.twin for i, x in enumerate(inputs)]
@@ -214,7 +218,7 @@ class _Tracer:
         rounded = np.asarray(wide + moved).astype(array.dtype)
         return np.where(np.isfinite(rounded), rounded, array)
 
-    def _slack(self, x: _Value) -> Array:
+    def _slack(self, x: Traced) -> Array:
         """How far from the reference a target may have each element, in f64."""
         exact = x.exact.astype(np.float64)
         finite = np.isfinite(exact)
@@ -229,13 +233,13 @@ class _Tracer:
             slack = _MARGIN * moved
         return np.where(finite, slack, 0)
 
-    def _loose_ends(self, x: _Value) -> tuple[Array, Array]:
+    def _loose_ends(self, x: Traced) -> tuple[Array, Array]:
         """The range of a value with its slack."""
         dtype, slack = DType.of(x.exact.dtype), self._slack(x)
         shifted = (x.exact.astype(np.float64) + step for step in (-slack, slack))
         return _hull(*x.ends, *(numerics.convert(end, dtype) for end in shifted))
 
-    def _jump(self, found: Instruction, inputs: Sequence[_Value], exact: Array) -> _Value:
+    def _jump(self, found: Instruction, inputs: Sequence[Traced], exact: Array) -> Traced:
         ends = [
             self._loose_ends(x) if x.twin is not x.exact and _is_float(x) else x.ends
             for x in inputs
@@ -244,7 +248,7 @@ class _Tracer:
         if doubt:  # The twin takes the other side of each tie, to show what may come of it.
             twin = np.where(doubt.low == exact, doubt.high, twin)
             twin = np.where(doubt.high == exact, doubt.low, twin)
-        return _Value(exact, twin, doubt, is_computed=found.name in ("mod", "fmod"))
+        return Traced(exact, twin, doubt, is_computed=found.name in ("mod", "fmod"))
 
     def _elementwise(
         self, found: Instruction, ends: Sequence[tuple[Array, Array]], exact: Array
@@ -261,7 +265,7 @@ class _Tracer:
             corners += [np.where(wraps, end, exact) for end in (0 * divisor, divisor - 1)]
         return _doubt(exact, *corners)
 
-    def _carry(self, found: Instruction, inputs: Sequence[_Value], value: _Value) -> Doubt | None:
+    def _carry(self, found: Instruction, inputs: Sequence[Traced], value: Traced) -> Doubt | None:
         """The range of an operator that does not jump itself, from those of its inputs."""
         op, exact, first = found.op, value.exact, inputs[0]
         if isinstance(op, Contraction):
@@ -284,7 +288,7 @@ class _Tracer:
             return replace(doubt, choice=replace(choice, places=op.compute(choice.places)))
         return doubt
 
-    def _gather(self, found: Instruction, *inputs: _Value, exact: Array) -> Doubt | None:
+    def _gather(self, found: Instruction, *inputs: Traced, exact: Array) -> Doubt | None:
         """An index in doubt may fetch anything along its axis."""
         data, indices = inputs
         axis = found.inputs[0].shape.axis(found.op.attributes()["axis"])
@@ -297,7 +301,7 @@ class _Tracer:
         )
         return _doubt(exact, *ends)
 
-    def _choose(self, found: Instruction, x: _Value) -> list[_Value]:
+    def _choose(self, found: Instruction, x: Traced) -> list[Traced]:
         """An argmax, an argmin or a top-k. An index is in doubt if the next score ties with it."""
         exact, axis = self._compute(found, [x.exact]), found.op.attributes()["axis"]
         *kept, indices = exact if found.shape.is_tuple else (exact,)
@@ -306,7 +310,7 @@ class _Tracer:
             for part in kept
         ]
         if not indices.size or not (x.doubt or _is_float(x)):
-            return [*values, _Value(indices, indices)]
+            return [*values, Traced(indices, indices)]
 
         def rows(array: Array) -> Array:
             return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
@@ -326,7 +330,7 @@ class _Tracer:
         choice = _Choice(scores, slack, indices.shape[axis], places)
         is_open = tied[places // choice.count, indices]
         doubt = _doubt(indices, *(np.where(is_open, end, indices) for end in (0, len(tied.T) - 1)))
-        return [*values, _Value(indices, indices, doubt and replace(doubt, choice=choice))]
+        return [*values, Traced(indices, indices, doubt and replace(doubt, choice=choice))]
 
 
 def _only_copies(found: Instruction) -> bool:
@@ -336,19 +340,19 @@ def _only_copies(found: Instruction) -> bool:
     return is_view(found) or found.op.has(Trait.MOVES) or found.name == "where"
 
 
-def _is_float(x: _Value) -> bool:
+def _is_float(x: Traced) -> bool:
     return DType.of(x.exact.dtype).is_float
 
 
-def _is_mostly_in_doubt(x: _Value) -> bool:
+def _is_mostly_in_doubt(x: Traced) -> bool:
     return int(np.count_nonzero(np.not_equal(*x.ends))) > max(FEW, x.exact.size / 2)
 
 
-def _broadcast(x: _Value, lens: tuple[int, ...]) -> _Value:
+def _broadcast(x: Traced, lens: tuple[int, ...]) -> Traced:
     """A result of a `pointwise` that no input reaches is a scalar."""
     if x.exact.shape == lens:
         return x
-    return _Value(np.broadcast_to(x.exact, lens), np.broadcast_to(x.twin, lens))
+    return Traced(np.broadcast_to(x.exact, lens), np.broadcast_to(x.twin, lens))
 
 
 def _hull(*arrays: Array) -> tuple[Array, Array]:

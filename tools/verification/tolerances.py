@@ -16,8 +16,8 @@ FEW = 16
 """So few elements say nothing of a trend."""
 # Values are in separate bands if the larger are at least this large, and this many times the rest.
 _HUGE, _GAP = 4096, 256
-# An element may be off by these multiples of the median error, and of quantization's largest.
-_TIMES_MEDIAN, _TIMES_QUANTIZED = 16, 3
+# The largest error of a right build is rarely this many times its median error.
+_TIMES_MEDIAN = 16
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,22 @@ def below_16_bits(precision: Precision) -> bool:
     return precision.int8 or precision.fp8 or precision.int4_weights
 
 
+def _types(program: Program) -> set[DType]:
+    """The types that the program rounds to: its floats, and i8 for any quantization."""
+    instructions = [found for module in program.modules for found in module]
+    types = {found.shape.dtype for found in instructions if found.shape.dtype.is_float}
+    return types | {DType.I8 for found in instructions if found.name == "quantizelinear"}
+
+
+def rounds_coarsely(program: Program) -> bool:
+    """Whether the program itself holds a float below 32 bits, or a quantization."""
+    return any(dtype.size < 4 for dtype in _types(program))
+
+
 def default_tolerances(program: Program, precision: Precision) -> Tolerances:
     """By the coarsest rounding in the program, or in the quantization that is to be applied."""
-    instructions = [instruction for module in program.modules for instruction in module]
-    types = {instruction.shape.dtype for instruction in instructions}
-    rounds_to_8_bits = any(dtype.is_float and dtype.size == 1 for dtype in types) or any(
-        instruction.name == "quantizelinear" for instruction in instructions
-    )
+    types = _types(program)
+    rounds_to_8_bits = any(dtype.size == 1 for dtype in types)
     if below_16_bits(precision):
         chosen = _QUANTIZED
     elif precision.bf16 or DType.BF16 in types or rounds_to_8_bits:
@@ -76,13 +85,8 @@ def typical_size(want: Array) -> float:
     return float(np.median(sizes[bands(sizes)[0]])) if sizes.size else 0.0
 
 
-def element_bounds(
-    got: Array, want: Array, quantized: Array, dtype: DType, tolerances: Tolerances
-) -> Array:
-    """How far each float of one band may be off. The arrays are finite f64 vectors.
-
-    `quantized` is the reference's result with the target's quantization, or else `want` again.
-    """
+def element_bounds(want: Array, errors: Array, dtype: DType, tolerances: Tolerances) -> Array:
+    """How far each float of one band may be off. The arrays are finite f64 vectors."""
     sizes = np.abs(want)
     if tolerances.elementwise:
         return np.asarray(tolerances.atol + tolerances.rtol * sizes)
@@ -93,9 +97,17 @@ def element_bounds(
     bounds = max(atol, float(steps.smallest_subnormal)) + rtol * sizes
     # Rounding moves every element and a wrong tile moves few, so the median error is rounding's,
     # unless it is too large for that.
-    median = np.median(np.abs(got - want)[want != 0]) if typical else 0.0
-    if 0 < median <= 2 * tolerances.relative * typical:
-        bounds = np.maximum(bounds, _TIMES_MEDIAN * median * np.maximum(1, sizes / typical))
+    median = np.median(errors[want != 0]) if typical else 0.0
+    is_rounding = median <= 2 * tolerances.relative * typical
+    return np.asarray(np.maximum(bounds, _TIMES_MEDIAN * median if is_rounding else 0))
+
+
+def rounding_bounds(want: Array, rounding: Array) -> Array:
+    """The largest of the errors that rounding is known to cause, for each float of one band.
+
+    The error of a large value counts for a smaller one only in proportion.
+    """
+    sizes = np.maximum(np.abs(want), typical_size(want) or 1)
     return np.asarray(
-        np.maximum(bounds, _TIMES_QUANTIZED * np.abs(quantized - want).max(initial=0))
+        np.minimum(rounding.max(initial=0), (rounding / sizes).max(initial=0) * sizes)
     )
