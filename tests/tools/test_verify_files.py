@@ -94,6 +94,15 @@ def test_outputs_are_matched_by_name(compiled):
         df.verify(pair(), "ref", against={"sum": total})
 
 
+def test_calibration_samples_are_read_once(compiled):
+    model = df.parse_text(PAIR.replace("mul", "sub").format("a", "f32", "b", "f32", "sum,product"))
+    inputs = df.generate_inputs(model)
+    saved = dict(zip(model.get_output_names(), model.eval(inputs), strict=True))
+    int8 = df.Precision(int8=True, calibration=iter([inputs]))
+    result = df.verify(model, compiled=compiled, precision=int8, against=saved)
+    assert "It differs from the reference too" in str(result)
+
+
 @pytest.mark.parametrize("mode", ["", "--bisect", "--reduce"])
 @pytest.mark.parametrize("against", ["onnxruntime", "y.npy"])
 def test_an_outside_judge_sees_the_importers_fault(dotfuse, saved, wrong_importer, against, mode):

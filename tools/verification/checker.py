@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -78,6 +79,7 @@ class Checker:
             if found != right:
                 return [Check(WHOLE, error=_mismatch(kind, found, right))]
 
+        @functools.cache  # The calibration samples may be an iterator.
         def quantized() -> Program:
             samples = self.precision.calibration
             return self._quantize(program, [inputs] if samples is None else samples)

@@ -186,9 +186,8 @@ class _Pair:
         if worst == len(errors) - 1:
             return errors[worst], "relative error"
         sizes = np.abs(self.want[self._bands[worst] & self.finite])
-        return errors[
-            worst
-        ], f"among the {sizes.size} values up to {sizes.max():.3g}, relative error"
+        among = f"among the {sizes.size} values up to {sizes.max():.3g}"
+        return errors[worst], f"{among}, relative error"
 
     def worst(self, wrong: Array, counted: Array) -> str:
         if not self.got.any():

@@ -11,8 +11,9 @@ import numpy as np
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.program import Program
 from dotfuse.pipelines.quantization import Precision
-from dotfuse.tools.verification.ties import Doubt, has_jumps, run_twin
+from dotfuse.tools.verification.doubts import Doubt
 from dotfuse.tools.verification.tolerances import Tolerances, rounds_coarsely
+from dotfuse.tools.verification.twin import has_jumps, run_twin
 
 # A target's errors may be this many times those of the reference at the same precision.
 _MARGIN = 3

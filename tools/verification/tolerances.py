@@ -14,6 +14,8 @@ from dotfuse.pipelines.quantization import Precision
 
 FEW = 16
 """So few elements say nothing of a trend."""
+ROUNDING = {DType.F64: 1e-14, DType.F32: 4e-6, DType.F16: 2**-10, DType.BF16: 2**-7}
+"""One rounding, relative to a value. That of f32 allows for long sums and approximate functions."""
 # Values are in separate bands if the larger are at least this large, and this many times the rest.
 _HUGE, _GAP = 4096, 256
 # The largest error of a right build is rarely this many times its median error.
@@ -79,6 +81,12 @@ def bands(want: Array) -> list[Array]:
     return [band == number for number in range(len(starts) + 1)]
 
 
+def rms(array: Array) -> float:
+    """Of the finite values."""
+    finite = array[np.isfinite(array)].astype(np.float64)
+    return math.sqrt(np.mean(finite**2)) if finite.size else 0.0
+
+
 def typical_size(want: Array) -> float:
     """The median magnitude of the finite values, leaving out zeros and huge ones."""
     sizes = np.abs(want[np.isfinite(want) & (want != 0)])
@@ -91,8 +99,7 @@ def element_bounds(want: Array, errors: Array, dtype: DType, tolerances: Toleran
     if tolerances.elementwise:
         return np.asarray(tolerances.atol + tolerances.rtol * sizes)
     steps, typical = ml_dtypes.finfo(dtype.numpy), typical_size(want)
-    scale = math.sqrt(np.mean(sizes**2)) if typical else 0.0
-    atol = max(tolerances.atol, tolerances.relative) * min(1.0, scale)
+    atol = max(tolerances.atol, tolerances.relative) * min(1.0, rms(want))
     rtol = max(tolerances.rtol, tolerances.relative, float(steps.eps))
     bounds = max(atol, float(steps.smallest_subnormal)) + rtol * sizes
     # Rounding moves every element and a wrong tile moves few, so the median error is rounding's,
