@@ -51,6 +51,21 @@ def test_what_is_near_follows_the_precision_and_the_users_tolerances():
     assert excused(text, SCORES, [1, 0], atol=0, rtol=0) is None
 
 
+@pytest.mark.parametrize(("flag", "gap"), [("fp16", 0.02), ("bf16", 0.15), ("int8", 0.3)])
+def test_a_tie_is_no_wider_than_the_precision_really_makes_it(flag, gap):
+    """The products are nearly exact at any precision, though a guess at their rounding grows."""
+    identity = ",".join(map(str, np.eye(32).flat))
+    lines = ["v0 = @param:x -> f32[2,32]", f"w = @literal{{{identity}}} -> f32[32,32]"]
+    lines += [f"v{n + 1} = dot(v{n}, w)" for n in range(16)]
+    masked = [f"m = @literal{{{'0,' * 63}-1e9}} -> f32[2,32]", "s = add(v16, m)"]
+    program = df.parse_text("\n".join([*lines, *masked, "y = argmax[axis=1](s)"]))
+    x = np.random.default_rng(0).uniform(1, 1.5, (2, 32)).astype(np.float32)
+    x[:, :3] = 2.1, 2.1 - gap / 50, 2.1 - gap
+    precision = df.Precision(**{flag: True}, calibration={"x": x})
+    assert verify_outputs(program, {"x": x}, [[0], [1]], precision=precision).passed
+    assert not verify_outputs(program, {"x": x}, [[0], [2]], precision=precision).passed
+
+
 def test_a_mask_makes_no_ties():
     assert excused("y = argmax[axis=0](s)", [-1e9, -1e9, -1e9, 1, 2], [3]) is None
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.program import Program
 from dotfuse.pipelines.quantization import Precision
 from dotfuse.tools.verification.doubts import Doubt
-from dotfuse.tools.verification.tolerances import Tolerances, rounds_coarsely
-from dotfuse.tools.verification.twin import has_jumps, run_twin
+from dotfuse.tools.verification.reference import visit_values
+from dotfuse.tools.verification.ties import decides
+from dotfuse.tools.verification.tolerances import Tolerances, errors_between, rounds_coarsely
+from dotfuse.tools.verification.twin import run_twin
 
 # A target's errors may be this many times those of the reference at the same precision.
 _MARGIN = 3
@@ -38,23 +41,43 @@ def find_excuses(
     count, is_coarse = len(program.get_output_shapes()), rounds_coarsely(program)
     doubts: list[Doubt | None] = [None] * count
     errors: list[list[Array]] = [[] for _ in range(count)]
-    if is_coarse or has_jumps(program):
-        for i, traced in enumerate(run_twin(program, inputs, precision, tolerances)):
+    if is_coarse or any(decides(found) for module in program.modules for found in module):
+        # A program's own coarse roundings are in both references, so their distance omits them.
+        is_measurable = precision and not is_coarse
+        operands = _operands_of_decisions(program, quantized(), inputs) if is_measurable else {}
+        for i, traced in enumerate(run_twin(program, inputs, precision, tolerances, operands)):
             doubts[i] = traced.doubt
             if is_coarse:  # The twin overstates rounding, so it needs no margin.
-                errors[i].append(_errors(traced.twin, traced.exact))
+                errors[i].append(errors_between(traced.twin, traced.exact))
     if precision:
         results = zip(quantized().eval(inputs), program.eval(inputs), strict=True)
         for i, (coarse, exact) in enumerate(results):
             if coarse.shape == exact.shape == program.get_output_shapes()[i].lens:
-                errors[i].append(_MARGIN * _errors(coarse, exact))
+                errors[i].append(_MARGIN * errors_between(coarse, exact))
     return list(map(_excuse, doubts, errors))
 
 
-def _errors(coarse: Array, exact: Array) -> Array:
-    with np.errstate(all="ignore"):
-        errors = np.abs(coarse.astype(np.float64) - exact.astype(np.float64))
-    return np.where(np.isfinite(errors), errors, 0)
+def _operands_of_decisions(
+    program: Program, lowered: Program, inputs: Mapping[str, Any]
+) -> dict[Instruction, list[Array]]:
+    """For each instruction of `main` that decides, the operands that it has in `lowered`.
+
+    One that quantization has rewritten is left out.
+    """
+
+    def identity(found: Instruction) -> Hashable:
+        return found.name, found.origin, *(x.shape.lens for x in found.inputs)
+
+    decisions = {identity(found): found for found in program.get_main_module() if decides(found)}
+    operands: dict[Instruction, list[Array]] = {}
+
+    def keep(found: Instruction, values: Mapping[Instruction, Any]) -> None:
+        if original := decisions.get(identity(found)):
+            operands[original] = [values[x] for x in found.inputs]
+
+    if decisions:
+        visit_values(lowered, inputs, keep)
+    return operands
 
 
 def _excuse(doubt: Doubt | None, errors: list[Array]) -> Excuse:

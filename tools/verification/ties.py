@@ -22,7 +22,7 @@ from dotfuse.dialects.ops import numerics
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Contraction
 from dotfuse.dialects.ops.movement import Gather
-from dotfuse.dialects.ops.reductions import PrefixScanSum, Reduce
+from dotfuse.dialects.ops.reductions import ArgExtreme, PrefixScanSum, Reduce, TopK
 from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.tools.cuts import is_view
 from dotfuse.tools.verification.doubts import Choice, Doubt, doubt_between, hull
@@ -30,12 +30,16 @@ from dotfuse.tools.verification.tolerances import (
     FEW,
     ROUNDING,
     Tolerances,
+    bands,
+    errors_between,
     rms,
     typical_size,
 )
 
 # A target's floats may be this many times as far from the reference as the twin's are.
 _MARGIN = 4
+# A relative error above this is that of a lower precision, and dwarfs the rounding of f32.
+_ABOVE_F32 = 1e-4
 _JUMPS_BETWEEN_FLOATS = ("floor", "ceil", "nearbyint", "sign", "mod", "fmod")
 
 
@@ -48,6 +52,8 @@ class Traced:
     doubt: Doubt | None = None
     is_computed: bool = False
     """Whether arithmetic rounded it. If not, equal elements stay equal on any target."""
+    coarse: Array | None = None
+    """The value in the reference at the lower precision, where that is known."""
 
     @property
     def ends(self) -> tuple[Array, Array]:
@@ -62,6 +68,11 @@ def jumps(instruction: Instruction) -> bool:
     return any(x.shape.dtype.is_float for x in instruction.inputs) and (
         is_coarse or instruction.name in _JUMPS_BETWEEN_FLOATS
     )
+
+
+def decides(instruction: Instruction) -> bool:
+    """Whether a near tie can arise in it."""
+    return jumps(instruction) or isinstance(instruction.op, ArgExtreme | TopK)
 
 
 def only_copies(found: Instruction) -> bool:
@@ -90,7 +101,13 @@ class Ties:
         exact, axis = self._compute(found, [x.exact]), found.op.attributes()["axis"]
         *kept, indices = exact if found.shape.is_tuple else (exact,)
         values = [
-            replace(x, exact=part, twin=np.take_along_axis(x.twin, indices, axis), doubt=None)
+            replace(
+                x,
+                exact=part,
+                twin=np.take_along_axis(x.twin, indices, axis),
+                doubt=None,
+                coarse=None,
+            )
             for part in kept
         ]
         if not indices.size or not (x.doubt or _is_float(x)):
@@ -172,17 +189,21 @@ class Ties:
     def _slack(self, x: Traced) -> Array:
         """How far from the reference a target may have each element, in f64."""
         exact = x.exact.astype(np.float64)
-        finite = np.isfinite(exact)
-        moved = np.nan_to_num(np.abs(x.twin.astype(np.float64) - exact), posinf=0)
+        moved = errors_between(x.twin, exact)
         if self._tolerances.elementwise:
             slack = self._tolerances.atol + self._tolerances.rtol * np.abs(exact)
             slack = slack * (x.is_computed | (moved > 0))
         elif x.is_computed and (typical := typical_size(exact)):
             sizes = np.maximum(np.abs(exact), typical)
-            slack = _MARGIN * np.maximum(moved, rms(moved / sizes) * sizes)
+            slack = _with_margin(moved, sizes)
+            # The twin overstates a lower precision, whose real errors are a closer guide.
+            if x.coarse is not None and exact.size > FEW:
+                real = errors_between(x.coarse, exact) * bands(exact)[0]  # Masks are clamped.
+                if rms(real / sizes) > _ABOVE_F32:
+                    slack = np.minimum(slack, _with_margin(real, sizes))
         else:
             slack = _MARGIN * moved
-        return np.where(finite, slack, 0)
+        return np.where(np.isfinite(exact), slack, 0)
 
     def _loose_ends(self, x: Traced) -> tuple[Array, Array]:
         """The range of a value with its slack."""
@@ -192,6 +213,11 @@ class Ties:
 
     def _compute(self, found: Instruction, arrays: Sequence[Array]) -> Any:
         return compute(found, arrays, self._context)
+
+
+def _with_margin(errors: Array, sizes: Array) -> Array:
+    """An error may be small by chance, so each is taken to be at least the usual one."""
+    return np.asarray(_MARGIN * np.maximum(errors, rms(errors / sizes) * sizes))
 
 
 def _is_float(x: Traced) -> bool:

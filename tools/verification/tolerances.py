@@ -81,6 +81,13 @@ def bands(want: Array) -> list[Array]:
     return [band == number for number in range(len(starts) + 1)]
 
 
+def errors_between(coarse: Array, exact: Array) -> Array:
+    """In f64, with zeros wherever either side is NaN or infinite."""
+    with np.errstate(all="ignore"):
+        errors = np.abs(coarse.astype(np.float64) - exact.astype(np.float64))
+    return np.where(np.isfinite(errors), errors, 0)
+
+
 def rms(array: Array) -> float:
     """Of the finite values."""
     finite = array[np.isfinite(array)].astype(np.float64)

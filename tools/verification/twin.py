@@ -40,18 +40,20 @@ from dotfuse.tools.verification.tolerances import (
 _QUANTIZED_PRODUCT = 0.04
 
 
-def has_jumps(program: Program) -> bool:
-    instructions = (found for module in program.modules for found in body(module))
-    return any(jumps(found) or isinstance(found.op, ArgExtreme | TopK) for found in instructions)
-
-
 def run_twin(
-    program: Program, inputs: Mapping[str, Any], precision: Precision, tolerances: Tolerances
+    program: Program,
+    inputs: Mapping[str, Any],
+    precision: Precision,
+    tolerances: Tolerances,
+    coarse_operands: Mapping[Instruction, Sequence[Array]],
 ) -> list[Traced]:
-    """The program's results, not trimmed to their lengths."""
+    """The program's results, not trimmed to their lengths.
+
+    `coarse_operands` holds what some instructions take in the reference at the precision.
+    """
     arguments = bind_arguments(program.get_parameter_shapes(), inputs)
     with np.errstate(all="ignore"):
-        tracer = _Tracer(precision, tolerances, program.context)
+        tracer = _Tracer(precision, tolerances, program.context, coarse_operands)
         given = [tracer.given(arguments[name]) for name in sorted(arguments)]
         return tracer.call(program.get_main_module(), given)
 
@@ -59,9 +61,15 @@ def run_twin(
 class _Tracer:
     """Evaluates the reference and its twin, and follows the doubt of each near tie."""
 
-    def __init__(self, precision: Precision, tolerances: Tolerances, context: object) -> None:
+    def __init__(
+        self,
+        precision: Precision,
+        tolerances: Tolerances,
+        context: object,
+        coarse_operands: Mapping[Instruction, Sequence[Array]],
+    ) -> None:
         self._precision, self._context = precision, context
-        self._ties = Ties(tolerances, context)
+        self._ties, self._coarse_operands = Ties(tolerances, context), coarse_operands
         self._random = np.random.default_rng(0)
 
     def given(self, array: Array) -> Traced:
@@ -81,6 +89,8 @@ class _Tracer:
 
     def _step(self, found: Instruction, inputs: list[Traced]) -> list[Traced]:
         """The instruction's value, or the parts of its tuple."""
+        if operands := self._coarse_operands.get(found):
+            inputs = [replace(x, coarse=array) for x, array in zip(inputs, operands, strict=True)]
         match found.op:
             case Literal():
                 return [Traced(found.op.value, found.op.value)]
