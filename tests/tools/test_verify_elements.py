@@ -118,6 +118,17 @@ def test_the_precisions_error_in_a_large_value_hides_nothing():
     assert not verify_outputs(program, {"x": x}, got, precision=bf16).passed
 
 
+def test_an_unstable_row_excuses_no_other():
+    program = df.parse_text("x = @param:x -> f16[64,64]\ns = mul(x, x)\ny = sin(s)")
+    x = 2 + normal(64 * 64).reshape(64, 64) / 4
+    x[5] *= 8  # Here one rounding of the square moves the sine by tenths.
+    inputs = {"x": x.astype(np.float16)}
+    for row, passes in ((5, True), (6, False)):
+        [got] = program.eval(inputs)
+        got[row, -4:] += 0.2
+        assert verify_outputs(program, inputs, got).passed == passes
+
+
 def test_the_precision_does_not_excuse_a_difference_from_saved_outputs():
     program = df.parse_text("x = @param:x -> f32[32768]\ny = exp(x)")
     [saved] = program.eval(df.generate_inputs(program))

@@ -98,7 +98,7 @@ def compare(
     with np.errstate(all="ignore"):
         pair = _Pair(got, want, tolerances)
         outside, doubt = pair.outside_bounds(), excuse.doubt
-        coarse = outside & pair.within_rounding(excuse.rounding)
+        coarse = outside & pair.within_rounding(excuse)
         outside = outside & ~coarse
         tied = doubt is not None and doubt.explains(got, want).ravel()
         excused = tied & (outside | pair.beyond_relative_limit())
@@ -154,14 +154,15 @@ class _Pair:
             outside[band] = errors > bounds
         return outside
 
-    def within_rounding(self, rounding: Array | None) -> Array:
+    def within_rounding(self, excuse: Excuse) -> Array:
         """Rounding excuses only floats, and not where the user gave their bound."""
-        within = np.zeros(self.want.size, bool)
+        within, rounding = np.zeros(self.want.size, bool), excuse.rounding
         applies = self._dtype.is_float and not self._tolerances.elementwise
         if applies and rounding is not None and rounding.shape == self._given[1].shape:
             for band in self._bands:
                 known = (rounding.ravel() * self.finite)[band]
                 within[band] = self._errors[band] <= rounding_bounds(self.want[band], known)
+            within &= self._errors <= np.broadcast_to(excuse.ceiling, rounding.shape).ravel()
         return within
 
     def beyond_relative_limit(self) -> Array:

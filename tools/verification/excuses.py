@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from dotfuse.tools.verification.twin import run_twin
 
 # A target's errors may be this many times those of the reference at the same precision.
 _MARGIN = 3
+# A row with less than this share of the largest error has met no tie, and sets no standard.
+_UNMOVED = 0.01
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Excuse:
     """What near ties leave open."""
     rounding: Array | None = None
     """Errors as large as a right build may make, in f64. They need not be at the same elements."""
+    ceiling: Array | float = np.inf
+    """The most that `rounding` may excuse in each element."""
 
 
 def find_excuses(
@@ -54,7 +58,9 @@ def find_excuses(
         for i, (coarse, exact) in enumerate(results):
             if coarse.shape == exact.shape == program.get_output_shapes()[i].lens:
                 errors[i].append(_MARGIN * errors_between(coarse, exact))
-    return list(map(_excuse, doubts, errors))
+    excuses = list(map(_excuse, doubts, errors))
+    # An unstable row may be calm in the reference at a lower precision, and wild on the target.
+    return excuses if precision else list(map(_confined_to_rows, excuses))
 
 
 def _operands_of_decisions(
@@ -86,3 +92,12 @@ def _excuse(doubt: Doubt | None, errors: list[Array]) -> Excuse:
         return Excuse(doubt)
     is_certain = doubt is None or doubt.low == doubt.high
     return Excuse(doubt, np.where(is_certain, np.max(errors, axis=0), 0))
+
+
+def _confined_to_rows(excuse: Excuse) -> Excuse:
+    """A row that rounding moves far more than others, as it may padding, excuses only itself."""
+    if excuse.rounding is None or excuse.rounding.ndim < 2 or not excuse.rounding.any():
+        return excuse
+    rows = excuse.rounding.max(axis=-1, keepdims=True)
+    usual = np.median(rows[rows >= _UNMOVED * rows.max()])
+    return replace(excuse, ceiling=np.maximum(rows, _MARGIN * usual))
