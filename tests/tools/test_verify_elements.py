@@ -85,6 +85,21 @@ def test_the_rounding_of_large_sums_passes_where_they_cancel():
     assert not check(got, want, "fp16", atol=0.04).passed
 
 
+@pytest.mark.parametrize(("precision", "spread"), [("f32", 6e-3), ("fp16", 0.17)])
+def test_a_fault_that_spreads_over_every_element_is_not_taken_for_rounding(precision, spread):
+    want = normal(4096) - 10
+    [output] = check(want + spread * normal(4096, 1), want, precision).outputs
+    assert "outside their bound" in output.problems[0]
+    assert not any("relative error" in problem for problem in output.problems)
+
+
+def test_the_rounding_of_an_ill_conditioned_program_passes():
+    text = "x = @param:x -> f32[4096]\nc = @literal{1e5} -> f32[4096]\ns = add(x, c)\ny = sub(s, c)"
+    x = 10 * normal(4096)
+    result = verify_outputs(df.parse_text(text), {"x": x}, x)
+    assert result.passed and "no further than this precision moves the reference" in str(result)
+
+
 def test_the_users_tolerances_govern_each_element():
     want = np.ones(1 << 16, np.float32)
     got = want + 0.1 * (np.arange(want.size) == 5)
@@ -126,6 +141,15 @@ def test_an_unstable_row_excuses_no_other():
     for row, passes in ((5, True), (6, False)):
         [got] = program.eval(inputs)
         got[row, -4:] += 0.2
+        assert verify_outputs(program, inputs, got).passed == passes
+
+
+def test_an_unstable_element_excuses_no_other():
+    program = df.parse_text("x = @param:x -> f32[4096]\ns = mul(x, x)\ny = sin(s)")
+    inputs = {"x": np.append(normal(4095), np.float32(300))}
+    for place, passes in ((-1, True), (0, False)):
+        [got] = program.eval(inputs)
+        got[place] += 0.01
         assert verify_outputs(program, inputs, got).passed == passes
 
 

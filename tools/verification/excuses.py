@@ -43,15 +43,15 @@ def find_excuses(
 ) -> list[Excuse]:
     """For each of the program's results. `quantized` gives the program at the precision."""
     count, is_coarse = len(program.get_output_shapes()), rounds_coarsely(program)
+    # The reference at the precision shows only the roundings that the precision adds.
+    is_measurable = bool(precision) and not is_coarse
     doubts: list[Doubt | None] = [None] * count
     errors: list[list[Array]] = [[] for _ in range(count)]
-    if is_coarse or any(decides(found) for module in program.modules for found in module):
-        # A program's own coarse roundings are in both references, so their distance omits them.
-        is_measurable = precision and not is_coarse
+    if not is_measurable or any(decides(x) for module in program.modules for x in module):
         operands = _operands_of_decisions(program, quantized(), inputs) if is_measurable else {}
         for i, traced in enumerate(run_twin(program, inputs, precision, tolerances, operands)):
             doubts[i] = traced.doubt
-            if is_coarse:  # The twin overstates rounding, so it needs no margin.
+            if not is_measurable:  # The twin overstates rounding, so it needs no margin.
                 errors[i].append(errors_between(traced.twin, traced.exact))
     if precision:
         results = zip(quantized().eval(inputs), program.eval(inputs), strict=True)
@@ -59,8 +59,9 @@ def find_excuses(
             if coarse.shape == exact.shape == program.get_output_shapes()[i].lens:
                 errors[i].append(_MARGIN * errors_between(coarse, exact))
     excuses = list(map(_excuse, doubts, errors))
-    # An unstable row may be calm in the reference at a lower precision, and wild on the target.
-    return excuses if precision else list(map(_confined_to_rows, excuses))
+    if precision:  # An unstable row may be calm in that reference, and wild on the target.
+        return excuses
+    return list(map(_confined_to_rows if is_coarse else _confined_to_elements, excuses))
 
 
 def _operands_of_decisions(
@@ -101,3 +102,11 @@ def _confined_to_rows(excuse: Excuse) -> Excuse:
     rows = excuse.rounding.max(axis=-1, keepdims=True)
     usual = np.median(rows[rows >= _UNMOVED * rows.max()])
     return replace(excuse, ceiling=np.maximum(rows, _MARGIN * usual))
+
+
+def _confined_to_elements(excuse: Excuse) -> Excuse:
+    """In f32, an element that rounding moves far more than others excuses only itself."""
+    if excuse.rounding is None or not excuse.rounding.any():
+        return excuse
+    usual = np.median(excuse.rounding)
+    return replace(excuse, ceiling=np.maximum(excuse.rounding, _MARGIN * usual))

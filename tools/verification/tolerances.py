@@ -109,11 +109,10 @@ def element_bounds(want: Array, errors: Array, dtype: DType, tolerances: Toleran
     atol = max(tolerances.atol, tolerances.relative) * min(1.0, rms(want))
     rtol = max(tolerances.rtol, tolerances.relative, float(steps.eps))
     bounds = max(atol, float(steps.smallest_subnormal)) + rtol * sizes
-    # Rounding moves every element and a wrong tile moves few, so the median error is rounding's,
-    # unless it is too large for that.
-    median = np.median(errors[want != 0]) if typical else 0.0
-    is_rounding = median <= 2 * tolerances.relative * typical
-    return np.asarray(np.maximum(bounds, _TIMES_MEDIAN * median if is_rounding else 0))
+    # A sum that cancels is small, but has the rounding error of the others, which the median
+    # shows. A fault early in a model raises the median too, so it counts only while it is small.
+    noise = _TIMES_MEDIAN * np.median(errors[want != 0]) if typical else 0.0
+    return np.asarray(np.maximum(bounds, noise if noise <= tolerances.relative * typical else 0))
 
 
 def rounding_bounds(want: Array, rounding: Array) -> Array:
