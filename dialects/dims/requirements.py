@@ -77,7 +77,7 @@ def solution(requirements: Requirements, dims: Sequence[Dim]) -> dict[str, int]:
     values: dict[str, int] = {}
     while step := next(_steps(requirements, dims), None):
         values = step | {name: substitute(value, step) for name, value in values.items()}
-        requirements = substituted(requirements, step) | _range_of_replaced(dims, step)
+        requirements = substituted(requirements, step) | limits_of_replaced(dims, step)
         kept = (substitute(dim, step) for dim in dims if dim.name not in step or _stays(dim, step))
         dims = dims_in(kept)
     return values
@@ -95,7 +95,7 @@ def _stays(dim: Dim, step: Mapping[str, int]) -> bool:
     return getattr(step[dim.name], "name", None) == dim.name
 
 
-def _range_of_replaced(dims: Sequence[Dim], step: Mapping[str, int]) -> Requirements:
+def limits_of_replaced(dims: Sequence[Dim], step: Mapping[str, int]) -> Requirements:
     """A length that takes a dimension's place must keep to its range, unless that has no end."""
     limits: list[object] = []
     for dim in (dim for dim in dims if dim.name in step):

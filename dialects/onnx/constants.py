@@ -7,14 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from dotfuse.dialects.dims import Dim, NeedsNumberError, dims_in, possibly
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.evaluate import compute
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.operator import dims_of
 from dotfuse.dialects.ir.structure import dependency_order
+from dotfuse.dialects.onnx.entries import Unknown, as_entries, dims_behind, entries_of, is_number
 
 MAX_FOLDED_BYTES = 1 << 28
+MAX_ENTRIES = 256
+"""A tensor with more elements is no part of shape arithmetic."""
 MAX_SHAPE_INPUT_ELEMENTS = 64
 """An input with more elements is data, and is never specialized on."""
 
@@ -35,17 +40,48 @@ def check_folded_size(size: int) -> None:
 
 
 class Constants:
-    """Tracks the instructions that depend on no parameter, and computes them when asked."""
+    """Tracks the instructions that depend on no parameter, and computes them when asked.
+
+    It contains those that are numbers. Of those that depend on open dimensions, it follows the
+    entries of the small ones.
+    """
 
     def __init__(self) -> None:
         self.graph_inputs: dict[Instruction, str] = {}
         self._static: set[Instruction] = set()
         self._values: dict[Instruction, Any] = {}
+        self._sized: dict[Instruction, Array | Unknown] = {}
 
     def note(self, added: Instruction) -> None:
         opaque = isinstance(added.op, Parameter) or added.modules  # A loop may never end.
-        if not opaque and self._static.issuperset(added.inputs):
+        if opaque or not all(map(self.is_free_of_data, added.inputs)):
+            return
+        if self._static.issuperset(added.inputs) and not dims_of(added.op):
             self._static.add(added)
+            return
+        found = None
+        if all(map(is_small, (added, *added.inputs))):
+            found = entries_of(added, [self.entries(x, "value") for x in added.inputs])
+        if found is None:
+            behind = (dim for x in added.inputs for dim in self._dims_behind(x))
+            self._sized[added] = Unknown(dims_in([*dims_of(added.op), *behind]))
+        elif all(map(is_number, found.flat)):
+            self._static.add(added)
+            self._values[added] = found.astype(added.shape.dtype.numpy)
+        else:
+            self._sized[added] = found
+
+    def is_free_of_data(self, value: Instruction) -> bool:
+        return value in self._static or value in self._sized
+
+    def entries(self, value: Instruction, role: str) -> Array:
+        """As `value_of`, but an array of objects, which may depend on open dimensions."""
+        found = self._sized.get(value)
+        if found is None or not is_small(value):
+            return self.value_of(value, role).astype(object)
+        if isinstance(found, Unknown):
+            return as_entries([found] * value.shape.elements, value.shape.lens)
+        return found
 
     def __contains__(self, value: Instruction) -> bool:
         return value in self._static
@@ -68,23 +104,35 @@ class Constants:
         return np.asarray(self._values[value])
 
     def could_know(self, value: Instruction) -> bool:
-        """Whether the value is static, or would be if some small inputs of the model were fixed."""
-        return value in self._static or all(
-            x in self.graph_inputs and x.shape.elements <= MAX_SHAPE_INPUT_ELEMENTS
+        """Whether the value is static, or would be with some sizes and small inputs fixed."""
+        return self.is_free_of_data(value) or all(
+            x in self.graph_inputs and possibly(x.shape.elements <= MAX_SHAPE_INPUT_ELEMENTS)
             for x in _sources(value)
         )
+
+    def _dims_behind(self, value: Instruction) -> tuple[Dim, ...]:
+        found = self._sized.get(value, Unknown(()))
+        return found.dims if isinstance(found, Unknown) else dims_behind(found.flat)
 
     def _not_static(self, value: Instruction, role: str) -> UnsupportedError:
         if not self.could_know(value):
             return UnsupportedError(
                 f"its {role} is computed from data, but must be known beforehand"
             )
+        sources = (dim for x in _sources(value) for dim in x.shape.dims)
+        if dims := self._dims_behind(value) or dims_in(sources):
+            return NeedsNumberError(dim.name for dim in dims)
         names = [self.graph_inputs[x] for x in _sources(value)]
         return NeedsValuesError(
             f"its {role} depends on the value of input {', '.join(map(repr, names))}; "
             "fix that with --input (in Python, input_values or InferenceSession)",
             names,
         )
+
+
+def is_small(value: Instruction) -> bool:
+    shape = value.shape
+    return not (shape.is_open or shape.is_tuple) and shape.elements <= MAX_ENTRIES
 
 
 def _sources(value: Instruction) -> list[Instruction]:

@@ -8,12 +8,15 @@ from typing import Any
 
 import onnx
 
+from dotfuse.dialects.dims.requirements import Recording
 from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.shape import MAX_RANK
 from dotfuse.dialects.onnx import registry
 from dotfuse.dialects.onnx.bounded import apply_to_bounded, involves_bounded
-from dotfuse.dialects.onnx.constants import Constants
+from dotfuse.dialects.onnx.constants import Constants, is_small
+from dotfuse.dialects.onnx.entries import Unknown
 from dotfuse.dialects.onnx.functions import (
     FunctionKey,
     call_attributes,
@@ -32,8 +35,6 @@ from dotfuse.dialects.onnx.model import Model
 from dotfuse.dialects.onnx.node import Node, Value, supported
 from dotfuse.dialects.onnx.order import label_of, running_order, subgraphs
 from dotfuse.dialects.onnx.tensors import StorageError
-
-_FOLDED_ELEMENTS = 256
 
 # What converting a malformed node raises, such as one whose attribute has the wrong type or length.
 _MALFORMED = (
@@ -135,7 +136,8 @@ class Scope:
             if convert:
                 wanted = [bool(name) for name in proto.output]
                 node = Node(self.module, self.shared.constants, [label], opset, wanted)
-                self._bind(proto.output, self._convert(proto, method, node))
+                with Recording(self.module.requirements, node.origin):
+                    self._bind(proto.output, self._convert(proto, method, node))
                 return
         except (LimitError, StorageError):
             raise
@@ -205,7 +207,7 @@ class Scope:
         results = method.apply(node, inputs, attributes)
         if proto.op_type == "DequantizeLinear":  # Quantized weights stay as they are stored.
             return results
-        foldable = all(isinstance(x, Instruction) and x.literal is not None for x in inputs if x)
+        foldable = all(_is_folded(node, x) for x in inputs if x)
         return [_folded(node, x) for x in results] if foldable else results
 
     def _call(
@@ -280,18 +282,33 @@ class Subgraph:
     def attempt(self, convert: Callable[[], list[Value]]) -> list[Value] | None:
         """The results of a conversion that uses this graph or, forgetting its refusals, None."""
         shared = self.scope.shared
-        earlier = dict(shared.refusals)
+        earlier, required = dict(shared.refusals), self.scope.module.requirements
+        count = len(required)
         try:
             return convert()
         except (UnsupportedError, AlreadyRefusedError):
             shared.refusals = earlier
+            while len(required) > count:
+                required.popitem()
             return None
 
 
+def _is_folded(node: Node, x: Value) -> bool:
+    """Whether it is a literal, or depends on nothing but open dimensions."""
+    if not isinstance(x, Instruction):
+        return False
+    return x.literal is not None or (x not in node.constants and node.constants.is_free_of_data(x))
+
+
 def _folded(node: Node, x: Value) -> Value:
-    """Shape arithmetic becomes a literal at once. Larger constants are left to the passes."""
-    if not isinstance(x, Instruction) or x.literal is not None or x not in node.constants:
+    """Shape arithmetic becomes its result at once. Larger constants are left to the passes."""
+    if not isinstance(x, Instruction) or x.literal is not None or not is_small(x):
         return x
-    if x.shape.elements > _FOLDED_ELEMENTS:
+    if x in node.constants:
+        return node.literal(node.known(x, "value").copy())
+    if not (node.constants.is_free_of_data(x) and x.shape.dtype.is_integer):
         return x
-    return node.literal(node.known(x, "value").copy())
+    entries = list(node.constants.entries(x, "value").flat)
+    if len(entries) > MAX_RANK or any(isinstance(entry, Unknown) for entry in entries):
+        return x
+    return node.reshape(node.constant(entries, x.shape.dtype), x.shape.lens)

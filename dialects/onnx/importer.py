@@ -8,34 +8,41 @@ from typing import Any
 
 import numpy as np
 
+from dotfuse.dialects.dims import Dim, NeedsNumberError
+from dotfuse.dialects.dims.requirements import Requirements, limits_of_replaced, substituted
 from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.ir.arguments import as_argument
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.interface import narrowing
 from dotfuse.dialects.ir.lengths import length_name
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.onnx.constants import NeedsValuesError
 from dotfuse.dialects.onnx.functions import opsets_of
 from dotfuse.dialects.onnx.graph import AlreadyRefusedError, Import, Refusal, Scope
-from dotfuse.dialects.onnx.interface import pin_inputs
+from dotfuse.dialects.onnx.interface import shapes_of_inputs
 from dotfuse.dialects.onnx.model import Model, ModelSource
 from dotfuse.dialects.onnx.node import Bounded, Node, Value
 from dotfuse.dialects.onnx.submodules import remove_unused
 from dotfuse.dialects.program import Program, Source
 
+_MAX_ROUNDS = 8
+
 
 def parse_onnx(
     model: ModelSource,
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[str, int | Dim] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     *,
     input_values: Mapping[str, Any] | None = None,
     data_folder: str | os.PathLike[str] | None = None,
 ) -> Program:
-    """Imports a model from a path, its bytes or a ModelProto, for one size of each input.
+    """Imports a model from a path, its bytes or a ModelProto.
 
-    `dims` pins symbolic dimensions by name, and `input_shapes` gives whole shapes by input.
+    A symbolic dimension stays open, unless `dims` pins it to a number or `input_shapes` gives the
+    whole shape of an input that has it. A `Dim` in `dims` gives its range and its typical size.
     `input_values` turns inputs into constants, as those that decide a shape or an axis must be.
     `data_folder` holds the external data, if that is not beside the model's file.
     """
@@ -68,14 +75,39 @@ def _translate(
     input_shapes: Mapping[str, Sequence[int]],
     input_values: Mapping[str, Any],
 ) -> Program:
-    graph, main, shared = model.proto.graph, Module("main"), Import(model)
-    scope = Scope(shared, main, opsets_of(model.proto.opset_import))
-    constants = {}
+    """Each round imports with the ranges and the ties that the last one showed to be required."""
     fixed = {name: np.shape(value) for name, value in input_values.items()}
-    for name, shape in pin_inputs(graph, dims, {**input_shapes, **fixed}).items():
+    shapes = shapes_of_inputs(model.proto.graph, dims, {**input_shapes, **fixed})
+    constants = {
+        name: as_argument(name, shapes[name], value).copy() for name, value in input_values.items()
+    }
+    required: Requirements = {}
+    for rounds_left in reversed(range(_MAX_ROUNDS)):
+        main = Module("main")
+        main.requirements = required
+        refusals = _convert_graph(model, main, shapes, constants)
+        if not (rounds_left and (narrower := narrowing(main))):
+            break
+        shapes = {name: shape.with_dims(narrower) for name, shape in shapes.items()}
+        required = substituted(main.requirements, narrower) | limits_of_replaced(
+            main.dims, narrower
+        )
+    if refusals:
+        raise _summary(refusals) from refusals[0].error
+    program, folder = Program(main), model.tensors.folder
+    is_beside = model.file is not None and folder == model.file.parent
+    program.source = Source(model.file or model.proto, None if is_beside else folder, constants)
+    return program
+
+
+def _convert_graph(
+    model: Model, main: Module, shapes: Mapping[str, Shape], constants: Mapping[str, Array]
+) -> list[Refusal]:
+    graph, shared = model.proto.graph, Import(model)
+    scope = Scope(shared, main, opsets_of(model.proto.opset_import))
+    for name, shape in shapes.items():
         build = Node(main, shared.constants, [name])
-        if name in input_values:
-            constants[name] = as_argument(name, shape, input_values[name]).copy()
+        if name in constants:
             scope.values[name] = build.literal(constants[name])
         else:
             scope.values[name] = parameter = build(Parameter(name, shape))
@@ -83,14 +115,10 @@ def _translate(
     try:
         results = scope.run_graph(graph)
     except AlreadyRefusedError:
-        refusals = list(shared.refusals.values())
-        raise _summary(refusals) from refusals[0].error
+        return list(shared.refusals.values())
     _add_return(main, [info.name for info in graph.output], results)
     remove_unused(main)
-    program, folder = Program(main), model.tensors.folder
-    is_beside = model.file is not None and folder == model.file.parent
-    program.source = Source(model.file or model.proto, None if is_beside else folder, constants)
-    return program
+    return []
 
 
 def _add_return(main: Module, names: Sequence[str], results: Sequence[Value]) -> None:
@@ -108,7 +136,15 @@ def _add_return(main: Module, names: Sequence[str], results: Sequence[Value]) ->
 
 
 def _summary(refusals: Sequence[Refusal]) -> InputError:
-    """One error for all the refused nodes, with a line for each operator and reason."""
+    """One error for all the refused nodes, with a line for each operator and reason.
+
+    Where pinning dimensions or fixing inputs is all that they ask, its class says so.
+    """
+    pins = [x.error for x in refusals if isinstance(x.error, NeedsNumberError)]
+    if len(pins) == len(refusals):
+        culprit = f"node '{refusals[0].node}' ({refusals[0].operator})"
+        culprit += f", with {len(pins) - 1} more," if pins[1:] else ""
+        return NeedsNumberError({dim: None for error in pins for dim in error.dims}, culprit)
     groups: dict[tuple[str, int, str], list[str]] = {}
     for refusal in refusals:
         reason = str(refusal.error)
@@ -121,7 +157,7 @@ def _summary(refusals: Sequence[Refusal]) -> InputError:
         lines.append(f"  {operator} (opset {opset}): {reason}. At {named}")
     message, errors = "\n".join(lines), [refusal.error for refusal in refusals]
     needed = [error.inputs for error in errors if isinstance(error, NeedsValuesError)]
-    if len(needed) == len(errors):
+    if len(needed) + len(pins) == len(errors):
         return NeedsValuesError(message, {name: None for names in needed for name in names})
     valid = any(isinstance(error, UnsupportedError) for error in errors)
     return UnsupportedError(message) if valid else InputError(message)

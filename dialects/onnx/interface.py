@@ -1,14 +1,16 @@
-"""A graph's declared inputs and outputs, and pinning their symbolic dimensions."""
+"""A graph's declared inputs and outputs, and the lengths that their dimensions get."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
-from numbers import Integral
 
 import onnx
 
+from dotfuse.dialects.dims import MAX_LENGTH, Dim, highest, is_open, lowest, typical
+from dotfuse.dialects.dims.binding import range_text
+from dotfuse.dialects.dims.choices import chosen_dims
 from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
@@ -67,7 +69,7 @@ def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [info for info in graph.input if info.name not in defaults]
 
 
-def pin_inputs(
+def shapes_of_inputs(
     graph: onnx.GraphProto, dims: Mapping[str, int], input_shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, Shape]:
     """The shape of each required input, and of each other one that `input_shapes` names."""
@@ -79,7 +81,6 @@ def pin_inputs(
             raise InputError(f"there is no input '{name}'; the inputs are {', '.join(required)}")
     sizes = _sizes(list(inputs.values()), dims, input_shapes)
     shapes: dict[str, Shape] = {}
-    unpinned: dict[str, None] = {}
     for name, declared in inputs.items():
         if name in input_shapes:
             shapes[name] = Shape(declared.dtype, input_shapes[name])
@@ -89,60 +90,61 @@ def pin_inputs(
                 "(in Python, input_shapes)"
             )
         else:
-            lens = [_size_of(dim, sizes) for dim in declared.dims]
-            unpinned |= {
-                str(d): None for d, n in zip(declared.dims, lens, strict=True) if n is None
-            }
-            shapes[name] = Shape(declared.dtype, [n or 0 for n in lens])
-    if unpinned:
-        flags = " ".join(f"--dim '{n}=N'" if " " in n else f"--dim {n}=N" for n in unpinned)
-        raise InputError(
-            f"these dimensions have no size: {', '.join(unpinned)}. "
-            f"Pin them with {flags} (in Python, dims={{...}})"
-        )
+            lens = (sizes[dim] if isinstance(dim, str) else dim for dim in declared.dims)
+            shapes[name] = Shape(declared.dtype, lens)
     return shapes
 
 
 def _sizes(
     inputs: Sequence[Declared], dims: Mapping[str, int], input_shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, int]:
-    """The size of each named dimension: as given, or as one of `input_shapes` implies."""
+    """The length of each named dimension: as given, as one of `input_shapes` implies, or open."""
     symbols = {dim: None for x in inputs for dim in x.dims or () if isinstance(dim, str)}
-    known = {*symbols, *(factor for dim in symbols for term in _terms(dim) for factor in term)}
-    for name, size in dims.items():
-        if name not in known:
-            listed = f"its dimensions are {', '.join(symbols)}" if symbols else "all are fixed"
-            raise InputError(f"no input has a dimension named '{name}'; {listed}")
-        if not isinstance(size, Integral) or size < 0:
-            raise InputError(f"dimension '{name}' needs a whole number, not {size!r}")
-    sizes = dict(dims)
-    for declared in inputs:
-        if declared.name in input_shapes:
-            lens = input_shapes[declared.name]
-            declared.check(lens)
-            for dim, length in zip(declared.dims or (), lens, strict=False):
-                if isinstance(dim, str) and sizes.setdefault(dim, length) != length and dim in dims:
-                    raise InputError(
-                        f"input '{declared.name}' has {length} for '{dim}', "
-                        f"which is pinned to {dims[dim]}"
-                    )
+    factors = {factor for dim in symbols for term in _terms(dim) for factor in term}
+    chosen = chosen_dims(dims, [*symbols, *(factors - symbols.keys()) & dims.keys()])
+    sizes = {name: size for name, size in chosen.items() if not is_open(size)}
+    for declared in (x for x in inputs if x.name in input_shapes):
+        declared.check(lens := input_shapes[declared.name])
+        for dim, length in zip(declared.dims or (), lens, strict=False):
+            if isinstance(dim, str):
+                _check_choice(declared.name, dim, length, chosen.get(dim, length))
+                sizes.setdefault(dim, length)
+    sizes = chosen | sizes
+    batches = {x.dims[0] for x in inputs if x.dims and len(x.dims) > 1}
+    for name in sorted(symbols.keys() - sizes.keys(), key=len):
+        default = Dim(typical=1 if name in batches else None, name=name)
+        sizes[name] = _length_of(default, sizes, chosen.keys() - symbols.keys())
     return sizes
+
+
+def _check_choice(input_name: str, dim: str, length: int, chosen: int) -> None:
+    if not lowest(chosen) <= length <= highest(chosen):
+        rule = (
+            f"must be {range_text(chosen)}" if isinstance(chosen, Dim) else f"is pinned to {chosen}"
+        )
+        raise InputError(f"input '{input_name}' has {length} for '{dim}', which {rule}")
 
 
 def _terms(dim: str) -> list[list[str]]:
     return [[factor.strip() for factor in term.split("*")] for term in dim.split("+")]
 
 
-def _size_of(dim: int | str, sizes: Mapping[str, int]) -> int | None:
-    """Exporters name some dimensions by sums and products, such as `past + 1`."""
-    if isinstance(dim, int):
+def _length_of(dim: Dim, sizes: Mapping[str, int], only_factors: Set[str]) -> int:
+    """Exporters name some dimensions by sums and products, such as `past + 1`.
+
+    Such a name is often untrue of other sizes than those traced, so it stays a dimension of its
+    own unless all its factors are pinned. A factor that is no input's length gives it its range.
+    """
+    terms = _terms(dim.name)
+    if terms == [[dim.name]] and not dim.name.isdecimal():
         return dim
-    if dim in sizes:
-        return sizes[dim]
-    try:
-        return sum(
-            math.prod(int(factor) if factor.isdecimal() else sizes[factor] for factor in term)
-            for term in _terms(dim)
-        )
-    except KeyError:
-        return None
+    length = sum(
+        math.prod(int(x) if x.isdecimal() else sizes.get(x, Dim(name=x)) for x in term)
+        for term in terms
+    )
+    if not is_open(length):
+        return length
+    if only_factors.isdisjoint(factor for term in terms for factor in term):
+        return dim
+    limits = (min(measure(length), MAX_LENGTH) for measure in (lowest, highest, typical))
+    return Dim(*limits).named(dim.name)

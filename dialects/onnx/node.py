@@ -6,18 +6,33 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.builder import Builder, broadcast_lens
+from dotfuse.dialects.dims import (
+    NeedsNumberError,
+    Open,
+    equal,
+    indicator,
+    is_open,
+    maximum,
+    minimum,
+    possibly,
+    stepping,
+    surely,
+)
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
-from dotfuse.dialects.ir.operator import Operator
+from dotfuse.dialects.ir.operator import Operator, require
 from dotfuse.dialects.onnx.constants import Constants, check_folded_size
+from dotfuse.dialects.onnx.entries import Ratio, Unknown
 from dotfuse.dialects.ops.movement import Concat
+from dotfuse.dialects.ops.views import kept_by
 
 Tensor: TypeAlias = Instruction
 Ints: TypeAlias = Sequence[int]
@@ -47,6 +62,20 @@ def supported(condition: object, complaint: str) -> None:
 
 def one_of(name: str, value: object, *known: object) -> None:
     supported(value in known, f"{name}={value!r} is not one of {', '.join(map(repr, known))}")
+
+
+def require_equal(have: Ints, want: Ints, complaint: str) -> None:
+    require(len(have) == len(want), complaint)
+    for a, b in zip(have, want, strict=True):
+        require(equal(a, b), complaint)
+
+
+def common_lens(first: Ints, *rest: Ints) -> list[int]:
+    """For lengths that must be equal, the simplest of each."""
+    for other in rest:
+        require_equal(other, first, f"the lengths {list(first)} and {list(other)} differ")
+    columns = zip(first, *rest, strict=True)
+    return [1 if 1 in column else broadcast_lens(*zip(column))[0] for column in columns]
 
 
 class Node(Builder):
@@ -87,29 +116,69 @@ class Node(Builder):
         return self.constants.value_of(x, role)
 
     def ints(self, x: Tensor | Ints | None, role: str) -> list[int]:
-        """Integers that older opsets give as an attribute and newer ones as an input."""
-        if isinstance(x, Instruction):
-            return [int(n) for n in self.known(x, role).flat] if x.shape.elements else []
-        return list(x or ())
+        """Integers that older opsets give as an attribute and newer ones as an input.
+
+        Those that the model computes from shapes may be open.
+        """
+        if not isinstance(x, Instruction):
+            return list(x or ())
+        if x.shape.elements == 0:
+            return []
+        return [_whole(entry) for entry in self.constants.entries(x, role).flat]
 
     def integer(self, x: Tensor | int, role: str) -> int:
-        return int(self.known(x, role).item()) if isinstance(x, Instruction) else x
+        if not isinstance(x, Instruction):
+            return x
+        return _whole(self.constants.entries(x, role).item())
 
     def is_always(self, x: Tensor, number: float) -> bool:
         """Whether every element is known now to be this number."""
         return x in self.constants and bool((self.known(x, "value") == number).all())
 
     def constant(self, value: Any, dtype: DType = DType.I64) -> Tensor:
+        """A number or an array. A length, or a list of them, may be open."""
+        if isinstance(value, Open):
+            return self.reshape(self.constant([value], dtype), ())
+        if isinstance(value, list | tuple) and is_open(*value):
+            parts = [self.count(n, 1, dtype) for n in value]
+            return self.concat(parts, 0)
         with np.errstate(all="ignore"):
             return self.literal(np.asarray(value).astype(dtype.numpy))
+
+    def count(self, start: int, length: int, dtype: DType = DType.I64) -> Tensor:
+        """The `length` integers from `start`."""
+        if not is_open(start, length):
+            check_folded_size(length * 8)
+            return self.constant(start + np.arange(length), dtype)
+        narrow = dtype is not DType.I64 and surely(abs(start) + length <= 2**31)
+        counted = DType.I32 if narrow else DType.I64
+        return self.convert(self("iota", length=length, start=start, target_type=counted), dtype)
 
     def full(self, lens: Ints, value: float, dtype: DType) -> Tensor:
         return self.broadcast(self.constant(value, dtype), lens)
 
     def iota(self, length: int, trailing: int = 0, dtype: DType = DType.I64) -> Tensor:
         """0, 1, 2 and so on, followed by `trailing` axes of length 1."""
+        if is_open(length):
+            return self.reshape(self.count(0, length, dtype), [length, *[1] * trailing])
         check_folded_size(length * 8)
         return self.constant(np.arange(length).reshape(length, *[1] * trailing), dtype)
+
+    def conform(self, x: Tensor, lens: Ints) -> Tensor:
+        """Requires that it has these lengths, and gives it them in place of others as long."""
+        require_equal(x.shape.lens, lens, f"{x.shape} must have the lengths {list(lens)}")
+        return self.broadcast(x, lens)
+
+    def conform_axis(self, x: Tensor, axis: int, length: int) -> Tensor:
+        lens = list(x.shape.lens)
+        lens[axis] = length
+        return self.conform(x, lens)
+
+    def elementwise(self, op: Operator | str, *inputs: Tensor | float) -> Tensor:
+        """An open length may stand for a number."""
+        dtype = [x for x in inputs if isinstance(x, Instruction)][-1].shape.dtype
+        operands = (self.constant(x, dtype) if is_open(x) else x for x in inputs)
+        return super().elementwise(op, *operands)
 
     def add(self, *terms: Tensor | float) -> Tensor:
         return self.fold("add", terms)
@@ -178,10 +247,14 @@ class Node(Builder):
         return self.transpose(x, order)
 
     def slice(self, x: Tensor, axis: int, start: int, end: int, step: int = 1) -> Tensor:
+        """`x[start:end:step]` along an axis, by Python's rules."""
         axis = x.shape.axis(axis)
-        if range(x.shape.lens[axis])[start:end:step] == range(x.shape.lens[axis]):
+        length = x.shape.lens[axis]
+        start, end = (_signed(bound, length, step) for bound in (start, end))
+        if kept_by(slice(start, end, step), length) == stepping(0, length):
             return x
-        if step == 1 and isinstance(x.op, Concat) and x.op.axis == axis:
+        is_joined = isinstance(x.op, Concat) and x.op.axis == axis
+        if step == 1 and is_joined and not is_open(start, end, length):
             # A known entry of a partly known shape stays known.
             start, end, _ = slice(start, end).indices(x.shape.lens[axis])
             offset = 0
@@ -194,8 +267,16 @@ class Node(Builder):
 
     def at(self, x: Tensor, axis: int, index: int) -> Tensor:
         """One position along an axis, without that axis."""
-        index = range(x.shape.lens[axis])[index]
-        return self.squeeze(self.slice(x, axis, index, index + 1), axis)
+        length = x.shape.lens[axis]
+        require_inside(index, -length, length)
+        return self.squeeze(self.part(x, axis, index + length * (index < 0), 1), axis)
+
+    def part(self, x: Tensor, axis: int, start: int, count: int, step: int = 1) -> Tensor:
+        """`count` positions from `start`, which must all exist."""
+        end = start + (count - 1) * step + 1
+        return self.conform_axis(
+            self.slice(x, axis, maximum(start, 0), maximum(end, 0), step), axis, count
+        )
 
     def flip(self, x: Tensor, axis: int) -> Tensor:
         return self.slice(x, axis, -1, -x.shape.lens[axis] - 1, -1)
@@ -203,12 +284,18 @@ class Node(Builder):
     def split(self, x: Tensor, axis: int, sizes: Ints | int) -> list[Tensor]:
         """Pieces of these sizes, or this many equal pieces."""
         sizes = [x.shape.lens[axis] // sizes] * sizes if isinstance(sizes, int) else sizes
-        ends = np.cumsum(sizes).tolist()
-        return [self.slice(x, axis, end - n, end) for n, end in zip(sizes, ends, strict=True)]
+        ends = accumulate(sizes)
+        return [self.part(x, axis, end - n, n) for n, end in zip(sizes, ends, strict=True)]
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        kept = [x for x in parts if x.shape.lens[axis]] or parts[:1]
-        return kept[0] if len(kept) == 1 else self("concat", *kept, axis=kept[0].shape.axis(axis))
+        kept = [x for x in parts if x.shape.lens[axis] != 0] or parts[:1]
+        if len(kept) == 1:
+            return kept[0]
+        axis = kept[0].shape.axis(axis)
+        if any(x.shape.is_open for x in kept):
+            lens = common_lens(*(x.shape.lens[:axis] + x.shape.lens[axis + 1 :] for x in kept))
+            kept = [self.conform(x, [*lens[:axis], x.shape.lens[axis], *lens[axis:]]) for x in kept]
+        return self("concat", *kept, axis=axis)
 
     def stack(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return self.concat([self.unsqueeze(x, axis) for x in parts], axis)
@@ -216,8 +303,11 @@ class Node(Builder):
     def pad(self, x: Tensor, axis: int, before: int, after: int, value: float = 0) -> Tensor:
         """Pads one axis. A negative width crops."""
         axis, pads = x.shape.axis(axis), [0] * (2 * x.shape.rank)
-        pads[axis], pads[x.shape.rank + axis] = max(before, 0), max(after, 0)
-        x = self("pad", x, pads=pads, value=value) if any(pads) else x
+        length = x.shape.lens[axis] + before + after
+        pads[axis], pads[x.shape.rank + axis] = maximum(before, 0), maximum(after, 0)
+        x = self("pad", x, pads=pads, value=value) if any(n != 0 for n in pads) else x
+        if is_open(length, before):
+            return self.part(x, axis, maximum(-before, 0), length)
         return self.slice(x, axis, max(-before, 0), x.shape.lens[axis] + min(after, 0))
 
     def take(self, x: Tensor, axis: int, indices: Tensor | Array) -> Tensor:
@@ -227,11 +317,18 @@ class Node(Builder):
             return self("gather", x, indices, axis=axis)
         flat = indices.reshape(-1)
         step = int(flat[1] - flat[0]) if flat.size > 1 else 1
-        inside = flat.size and flat.min() >= 0 and flat.max() < x.shape.lens[axis]
+        inside = flat.size and flat.min() >= 0 and possibly(int(flat.max()) < x.shape.lens[axis])
         if inside and step > 0 and (np.diff(flat) == step).all():
-            taken = self.slice(x, axis, int(flat[0]), int(flat[-1]) + 1, step)
+            taken = self.part(x, axis, int(flat[0]), flat.size, step)
             return self.regroup(taken, axis, 1, indices.shape)
         return self("gather", x, self.constant(indices, index_type(x.shape.lens[axis])), axis=axis)
+
+    def factors(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """Two matrices, with one inner length."""
+        if not is_open(a.shape.lens[-1], b.shape.lens[-2]):
+            return a, b
+        (inner,) = common_lens(a.shape.lens[-1:], b.shape.lens[-2:-1])
+        return self.conform_axis(a, -1, inner), self.conform_axis(b, -2, inner)
 
     def matmul(self, a: Tensor, b: Tensor, op: str = "dot") -> Tensor:
         """`numpy.matmul`. A batch of rows by one matrix is a single product."""
@@ -239,13 +336,35 @@ class Node(Builder):
             return self.squeeze(self.matmul(a, self.unsqueeze(b, 1), op), -1)
         if a.shape.rank == 1:
             return self.squeeze(self.matmul(self.unsqueeze(a, 0), b, op), -2)
+        a, b = self.factors(a, b)
         if b.shape.rank == 2:
             product = self(op, self.regroup(a, 0, a.shape.rank - 1), b)
             return self.regroup(product, 0, 1, a.shape.lens[:-1])
-        batch = np.broadcast_shapes(a.shape.lens[:-2], b.shape.lens[:-2])
+        batch = broadcast_lens(a.shape.lens[:-2], b.shape.lens[:-2])
         return self(op, *(self.broadcast(x, batch + x.shape.lens[-2:]) for x in (a, b)))
 
 
 def index_type(count: int) -> DType:
     """The cheapest type that indexes this many elements."""
-    return DType.I32 if count < 2**31 else DType.I64
+    return DType.I32 if surely(count < 2**31) else DType.I64
+
+
+def require_inside(index: int, start: int, stop: int) -> None:
+    for condition in (index >= start, index < stop):
+        require(condition, f"index {index} is outside {start} to {stop - 1}")
+
+
+def _whole(entry: Any) -> int:
+    if isinstance(entry, Unknown):
+        raise NeedsNumberError(dim.name for dim in entry.dims)
+    if isinstance(entry, Ratio):
+        return entry.whole()
+    return entry if isinstance(entry, Open) else int(entry)
+
+
+def _signed(bound: int, length: int, step: int) -> int:
+    """The same bound of a slice, with a sign that does not depend on the sizes."""
+    if surely(bound >= 0) or surely(bound < 0):
+        return bound
+    from_front = bound + length * indicator(bound < 0)
+    return maximum(from_front, 0) if step > 0 else minimum(from_front - length, -1)

@@ -43,7 +43,6 @@ def test_a_dimension_that_is_a_formula_is_computed():
 @pytest.mark.parametrize(
     ("dims", "shapes", "message"),
     [
-        ({}, {}, "--dim batch=N --dim length=N --dim other.1=N"),
         (
             {"bach": 1},
             {},
@@ -114,7 +113,7 @@ def test_every_unsupported_node_is_reported_at_once():
         ),
         (
             f"s = Constant <value_ints = {[1] * 33}> ()  y = Expand (x, s)",
-            "up to 32 dimensions",
+            "above the limit of 32",
         ),
     ],
 )

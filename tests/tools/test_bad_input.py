@@ -73,7 +73,6 @@ def refuses(dotfuse, vmfb):
         ("compile typo.dfir", "typo.dfir, line 2, column 5: unknown operator 'rleu'"),
         ("compile half.dfp", "half.dfp is truncated or damaged"),
         ("compile model.vmfb", "model.vmfb is compiled already"),
-        ("compile model.onnx", "Pin them with --dim batch=N --dim length=N"),
         ("compile model.onnx --dim batch", "'batch' is not NAME=N"),
         ("compile model.onnx --dim batch=-1", "'-1' is not a whole number"),
         ("compile model.onnx --dim size=1", "its dimensions are batch, length"),

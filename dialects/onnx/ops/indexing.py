@@ -5,11 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.ir.shape import standard_strides
 from dotfuse.dialects.onnx.constants import MAX_FOLDED_BYTES
-from dotfuse.dialects.onnx.node import Ints, Node, Tensor, index_type, one_of
+from dotfuse.dialects.onnx.node import (
+    Ints,
+    Node,
+    Tensor,
+    index_type,
+    one_of,
+    require_inside,
+)
 from dotfuse.dialects.onnx.registry import converter
 
 
@@ -26,7 +34,7 @@ def _check_known(node: Node, indices: Tensor, start: int, stop: int) -> None:
     if indices in node.constants and 0 < indices.shape.bytes <= MAX_FOLDED_BYTES:
         known = node.known(indices, "indices")
         for extreme in (int(known.min()), int(known.max())):
-            require(start <= extreme < stop, f"index {extreme} is outside {start} to {stop - 1}")
+            require_inside(extreme, start, stop)
 
 
 def flat_index(node: Node, coordinates: Sequence[Tensor], lens: Ints) -> Tensor:
@@ -74,7 +82,14 @@ def gather(node: Node, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tenso
     _check_known(node, indices, -length, length)
     if indices.literal is None:
         return node.take(data, axis, indices)
-    return node.take(data, axis, indices.literal.astype("int64") % max(length, 1))
+    known = indices.literal.astype("int64")
+    if not is_open(length):
+        return node.take(data, axis, known % max(length, 1))
+    if known.size == 1:
+        return node.regroup(
+            node.at(data, axis, known.item()), data.shape.axis(axis), 0, known.shape
+        )
+    return node.take(data, axis, known)
 
 
 @converter("GatherElements")

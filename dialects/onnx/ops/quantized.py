@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
+from dotfuse.dialects.builder import broadcast_lens
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor
@@ -100,7 +99,7 @@ def _as_matrices(node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, list
     """Vectors as a row and a column, and the axes that this adds to their product."""
     added = [axis for axis, x in ((-2, a), (-1, b)) if x.shape.rank == 1]
     a = node.unsqueeze(a, 0) if -2 in added else a
-    return a, node.unsqueeze(b, 1) if -1 in added else b, added
+    return *node.factors(a, node.unsqueeze(b, 1) if -1 in added else b), added
 
 
 @converter("MatMulInteger")
@@ -108,7 +107,7 @@ def integer_matmul(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
     a, b, added = _as_matrices(node, a, b)
-    batch = np.broadcast_shapes(a.shape.lens[:-2], b.shape.lens[:-2])
+    batch = broadcast_lens(a.shape.lens[:-2], b.shape.lens[:-2])
     lens, a_zero = (*batch, a.shape.lens[-2], b.shape.lens[-1]), a_zero and _per_row(node, a_zero)
     if b.shape.rank == 2 and not (a_zero and a_zero.shape.rank):
         a = node.regroup(a, 0, a.shape.rank - 1)

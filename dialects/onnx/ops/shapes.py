@@ -4,13 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import index
 from typing import Any
 
 import numpy as np
 
+from dotfuse.dialects.builder import broadcast_lens
+from dotfuse.dialects.dims import (
+    ceil_div,
+    equal,
+    indicator,
+    is_open,
+    maximum,
+    minimum,
+    possibly,
+    surely,
+)
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.operator import make_op, require
 from dotfuse.dialects.onnx.constants import check_folded_size
+from dotfuse.dialects.onnx.entries import ratio_of
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, Value, index_type, one_of
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.tensors import element_type
@@ -36,12 +49,31 @@ def constant_of_shape(node: Node, shape: Tensor, *, value: Array | None = None) 
 def arange(
     node: Node, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
 ) -> Tensor:
+    if not all(x in node.constants for x in (start, limit, delta)):
+        return _open_range(node, start, limit, delta)
     first, last, step = (node.known(x, "length").item() for x in (start, limit, delta))
     require(step, "delta cannot be 0")
     dtype = start.shape.dtype
     count = math.ceil((last - first) / step) if dtype.is_float else -((first - last) // step)
     check_folded_size(count * 8)
     return node.constant(first + np.arange(max(count, 0)) * step, dtype)
+
+
+def _open_range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    """Floats are followed only while they are whole numbers."""
+    for x in (start, limit, delta):
+        ratio = ratio_of(node.constants.entries(x, "length").item())
+        if ratio is None or ratio.denominator != 1:
+            for operand in (start, limit, delta):
+                node.known(operand, "length")
+    first, last, step = (node.integer(x, "length") for x in (start, limit, delta))
+    require(abs(step) > 0, "delta cannot be 0")
+    count = maximum(
+        ceil_div(last - first if surely(step >= 0) or step > 0 else first - last, abs(step)), 0
+    )
+    if step == 1:
+        return node.count(first, count, start.shape.dtype)
+    return node.convert(node.add(node.mul(node.iota(count), step), first), start.shape.dtype)
 
 
 @converter("EyeLike")
@@ -73,7 +105,11 @@ def _viewed(node: Node, x: Tensor, op: str, **attributes: Any) -> Tensor:
 
 @converter("Reshape", since=5)
 def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    return _viewed(node, x, "reshape", dims=node.ints(shape, "shape"), allow_zero=bool(allowzero))
+    lens = node.ints(shape, "shape")
+    if -1 in lens:
+        for length in filter(is_open, lens):  # One at a time, these narrow the ranges.
+            require(length > 0, "-1 cannot be inferred beside a length of 0")
+    return _viewed(node, x, "reshape", dims=lens, allow_zero=bool(allowzero))
 
 
 @converter("Flatten")
@@ -83,9 +119,12 @@ def flatten(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
 
 @converter("Squeeze")
 def squeeze(node: Node, x: Tensor, given: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
-    ones = [axis for axis, length in enumerate(x.shape.lens) if length == 1]
-    chosen = x.shape.axes(node.ints(given or axes or ones, "axes"))
-    require(set(chosen) <= set(ones), f"only axes of length 1 can be dropped from {x.shape}")
+    lens = x.shape.lens
+    chosen = x.shape.axes(node.ints(given or axes, "axes"))
+    if not (given or axes):  # The rank depends on the sizes, unless the ranges say which are 1.
+        chosen = tuple(axis for axis, length in enumerate(lens) if equal(length, 1))
+    for axis in chosen:
+        require(equal(lens[axis], 1), f"only axes of length 1 can be dropped from {x.shape}")
     return node.squeeze(x, *chosen)
 
 
@@ -101,7 +140,7 @@ def transpose(node: Node, x: Tensor, *, perm: Ints = ()) -> Tensor:
 
 @converter("Expand")
 def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
-    return node.broadcast(x, np.broadcast_shapes(x.shape.lens, node.ints(shape, "shape")))
+    return node.broadcast(x, broadcast_lens(x.shape.lens, node.ints(shape, "shape")))
 
 
 @converter("Tile", since=6)
@@ -119,7 +158,12 @@ def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
 @converter("Concat", since=4)
 def concat(node: Node, first: Tensor, *rest: Tensor, axis: int) -> Tensor:
     # Exporters write an absent cache as an empty tensor of any shape.
-    return node.concat([x for x in (first, *rest) if x.shape.elements] or [first, *rest], axis)
+    parts = [first, *rest]
+    joined = node.concat([x for x in parts if x.shape.elements != 0] or parts, axis)
+    for x in (x for x in parts if x.shape.elements == 0 and x.shape.rank == joined.shape.rank):
+        if x.shape.lens[axis] != 0 and joined.shape.elements != 0:  # Among empty ones, it counts.
+            require(joined.shape.elements > 0, "its inputs differ in shape")
+    return joined
 
 
 @converter("Split", since=2)
@@ -133,10 +177,13 @@ def split(
     num_outputs: int = 0,
 ) -> tuple[Tensor, ...]:
     length, count = x.shape.lens[x.shape.axis(axis)], num_outputs or len(node.wanted)
-    most = -(-length // count)
-    even = [max(0, min(most, length - piece * most)) for piece in range(len(node.wanted))]
+    most = ceil_div(length, count)
+    even = [maximum(0, minimum(most, length - piece * most)) for piece in range(len(node.wanted))]
+    if is_open(length) and not (num_outputs or given or split):
+        even = [length // count] * count  # Before opset 18, the pieces are equal.
     sizes = node.ints(given or split, "sizes") or even
-    require(sum(sizes) == length and min(sizes) >= 0, f"{sizes} do not add up to {length}")
+    for condition in (equal(sum(sizes), length), *(size >= 0 for size in sizes)):
+        require(condition, f"{sizes} do not add up to {length}")
     return tuple(node.split(x, axis, sizes))
 
 
@@ -160,9 +207,14 @@ def strided_slice(
     chosen = x.shape.axes(node.ints(axes, "axes") or range(len(firsts)))
     strides = node.ints(steps, "steps") or [1] * len(firsts)
     for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
-        require(step, "a step cannot be 0")
+        require(step := index(step), "a step cannot be 0")
         length = x.shape.lens[axis]
         # Unlike Python, a backward slice that starts before the front still takes element 0.
+        if is_open(length, start, end):
+            if step < 0 and possibly(start < -length):
+                start = maximum(start + length * indicator(start < 0), 0)
+            x = node.slice(x, axis, start, end, step)
+            continue
         kept = range(length)[max(start, -length) : end : step]
         if len(kept) <= 1:
             first = kept[0] if kept else 0
