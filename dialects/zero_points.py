@@ -77,7 +77,7 @@ def _product_with_ones_for_a(
     rank = b.shape.rank
     if isinstance(op, QuantDot):
         return _sum(build, b, range(rank - 2, rank - 1))
-    if any(op.padding):  # Windows at the border see fewer ones.
+    if any(width != 0 for width in op.padding):  # Windows at the border see fewer ones.
         return build(op, _ones(build, (1, *a.shape.lens[1:])), b)
     trailing = () if op.channels_last else (1,) * (rank - 2)
     return build.reshape(_sum(build, b, range(1, rank)), (b.shape.lens[0], *trailing))

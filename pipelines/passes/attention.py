@@ -50,9 +50,10 @@ def _keeps_matrices(value: Instruction) -> bool:
     """Whether this only changes the float type, or regroups the batch axes."""
     if isinstance(value.op, Convert):
         return value.inputs[0].shape.dtype in ATTENTION_TYPES
-    return (
-        isinstance(value.op, Reshape) and value.inputs[0].shape.lens[-2:] == value.shape.lens[-2:]
-    )
+    if not isinstance(value.op, Reshape):
+        return False
+    before, after = value.inputs[0].shape, value.shape
+    return before.lens[-2:] == after.lens[-2:] and before.elements == after.elements
 
 
 def _is_moderate(scale: float) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.dims import count_of, is_open, stepping
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.structure import operator_key
 from dotfuse.dialects.ops.elementwise import Elementwise
@@ -47,7 +48,7 @@ def _arithmetic(part: Instruction, axis: int) -> Hashable | None:
     if not isinstance(part.op, Elementwise) or part.user_count > 1:
         return None
     varying = [x for x in part.inputs if not is_constant(x)]
-    if len(varying) != 1 or varying[0].shape.bytes > 2 * part.shape.bytes:
+    if len(varying) != 1 or varying[0].shape.dtype.size > 2 * part.shape.dtype.size:
         return None
     return operator_key(part.op), tuple((x.shape.dtype, x in varying) for x in part.inputs)
 
@@ -61,8 +62,10 @@ def _computed_once(build: Builder, parts: Sequence[Instruction], axis: int) -> I
 
 def _joined(build: Builder, values: Sequence[Instruction], axis: int) -> Instruction:
     """Their concat, with length 1 along any other axis where all of them are broadcasts."""
-    lens = list(map(max, zip(*map(varying_lens, values), strict=True)))
-    lens = lens if is_constant(values[0]) else list(values[0].shape.lens)
+    lens = list(values[0].shape.lens)
+    if is_constant(values[0]):
+        by_axis = zip(lens, *map(varying_lens, values), strict=True)
+        lens = [1 if set(varying) == {1} else n for n, *varying in by_axis]
     spread = (
         build.broadcast(compact(build, x), (*lens[:axis], x.shape.lens[axis], *lens[axis + 1 :]))
         for x in values
@@ -79,15 +82,16 @@ def compute_after_concat(root: Instruction, build: Builder) -> Replacement:
 def _as_slice(part: Instruction) -> tuple[Instruction, list[range]]:
     if isinstance(part.op, Slice):
         return part.inputs[0], part.op.ranges(part.inputs[0].shape)
-    return part, list(map(range, part.shape.lens))
+    return part, [stepping(0, n) for n in part.shape.lens]
 
 
 def _table(part: Instruction, axis: int) -> Hashable | None:
     """The tensor that a thin part is cut from, and what it keeps of the other axes."""
-    if any(x.shape.is_open for x in (part, *part.inputs)):
-        return None
     source, ranges = _as_slice(part)
-    return (source, *ranges) if len(ranges.pop(axis)) <= _WIDEST_GATHERED else None
+    for other, (kept, n) in enumerate(zip(ranges, source.shape.lens, strict=True)):
+        if is_open(n, kept.start, kept.stop) and (other == axis or kept != stepping(0, n)):
+            return None
+    return (source, *ranges) if count_of(ranges.pop(axis)) <= _WIDEST_GATHERED else None
 
 
 def _gathered(build: Builder, parts: Sequence[Instruction], axis: int) -> Instruction:
@@ -95,7 +99,9 @@ def _gathered(build: Builder, parts: Sequence[Instruction], axis: int) -> Instru
     ranges[axis] = range(source.shape.lens[axis])
     dtype = np.int32 if len(ranges[axis]) <= np.iinfo(np.int32).max else np.int64
     indices = np.array([i for part in parts for i in _as_slice(part)[1][axis]], dtype)
-    return build("gather", take_ranges(build, source, ranges), build.literal(indices), axis=axis)
+    table = take_ranges(build, source, ranges)
+    assert table is not None
+    return build("gather", table, build.literal(indices), axis=axis)
 
 
 @rule(Concat)

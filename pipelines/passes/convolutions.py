@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.dims import is_open, maximum, surely
+from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
-from dotfuse.dialects.ops.movement import Pad
+from dotfuse.dialects.ops.movement import Iota, Pad
 from dotfuse.dialects.ops.windows import Pooling, WindowAxis, spatial_lens
 from dotfuse.pipelines.passes.matching import constant_along, either_order
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rebuild, rule
@@ -88,7 +89,7 @@ def fold_pad(root: Instruction, build: Builder) -> Replacement:
     match root:
         case Instruction(Convolution() as op, [Instruction(Pad(value=0) as pad, [x]) as padded, w]):
             widths = pad.widths()
-            if any(widths.pop(channel_axis(root))) or any(widths.pop(0)):
+            if widths.pop(channel_axis(root)) != (0, 0) or widths.pop(0) != (0, 0):
                 return None
             pairs = list(zip(op.window(padded.shape, w.shape), widths, strict=True))
             before = [axis.before + width[0] for axis, width in pairs]
@@ -102,9 +103,11 @@ def global_pooling_as_reduction(root: Instruction, build: Builder) -> Replacemen
     """A pooling whose one window is the whole image -> reduce_mean or reduce_max"""
     assert isinstance(root.op, Pooling)
     (x,) = root.inputs
-    if any(root.op.padding) or root.op.lengths != spatial_lens(x.shape, root.op.channels_last):
+    if root.op.lengths != spatial_lens(x.shape, root.op.channels_last):
         return None
-    if any(axis.outputs > 1 or axis.dilation > 1 for axis in root.op.window(x.shape)):
+    if any(
+        (a.before, a.after, a.outputs, a.dilation) != (0, 0, 1, 1) for a in root.op.window(x.shape)
+    ):
         return None
     axes = [axis for axis in range(1, x.shape.rank) if axis != channel_axis(root)]
     return build("reduce_max" if root.op.mode == "max" else "reduce_mean", x, axes=axes)
@@ -115,10 +118,10 @@ def _pad_axis(build: Builder, x: Instruction, axis: int, before: int, length: in
     pads, rank = [0] * (2 * x.shape.rank), x.shape.rank
     pads[axis % rank], pads[rank + axis % rank] = (
         before,
-        max(0, length - before - x.shape.lens[axis]),
+        maximum(0, length - before - x.shape.lens[axis]),
     )
-    x = build("pad", x, pads=pads) if any(pads) else x
-    if x.shape.lens[axis] > length:
+    x = build("pad", x, pads=pads) if set(pads) != {0} else x
+    if x.shape.lens[axis] != length:
         return build("slice", x, axes=[axis], starts=[0], ends=[length])
     return x
 
@@ -129,12 +132,13 @@ def _joined_pixels(build: Builder, x: Instruction, axis: WindowAxis) -> Instruct
     No window may take in a pixel more, even with a weight of 0, since that pixel could be NaN.
     """
     x = _pad_axis(build, x, -2, axis.before, (axis.outputs - 1) * axis.stride + axis.taps)
-    *outer, _, channels = x.shape.lens
+    *outer, length, channels = x.shape.lens
     if axis.taps % axis.stride == 0:
-        return build.reshape(x, (*outer, -1, axis.stride * channels))
-    read = np.arange(axis.outputs)[:, None] * axis.stride + np.arange(axis.taps)
-    windows = build("gather", x, build.literal(read.astype(np.int32)), axis=-2)
-    return build.reshape(windows, (*outer, axis.outputs, -1))
+        return build.reshape(x, (*outer, length // axis.stride, axis.stride * channels))
+    outputs, taps = (build(Iota(n, 0, DType.I32)) for n in (axis.outputs, axis.taps))
+    firsts = build.reshape(build.elementwise("mul", outputs, axis.stride), (axis.outputs, 1))
+    windows = build("gather", x, build.elementwise("add", firsts, taps), axis=-2)
+    return build.reshape(windows, (*outer, axis.outputs, axis.taps * channels))
 
 
 @rule(Convolution)
@@ -146,11 +150,13 @@ def widen_thin_convolution(root: Instruction, build: Builder) -> Replacement:
     """
     op, (x, weights) = root.op, root.inputs
     assert isinstance(op, Convolution)
+    if weights.shape.is_open or is_open(x.shape.lens[-1], *op.stride):
+        return None
     multiple, channels = 16 if x.shape.dtype.size == 1 else 8, x.shape.lens[-1]
     if not op.channels_last or op.group > 1 or channels % multiple == 0 or channels > 2 * multiple:
         return None
     *outer, last = op.window(x.shape, weights.shape)
-    if last.dilation == 1 and 1 < last.stride <= last.taps:
+    if last.dilation == 1 and 1 < last.stride <= last.taps and surely(last.outputs > 0):
         x = _joined_pixels(build, x, last)
         channels = x.shape.lens[-1]
         weights = build.reshape(weights, (*weights.shape.lens[:-2], -1, channels))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -42,7 +43,7 @@ def collapse_batch(root: Instruction, build: Builder) -> Replacement:
     a, b = root.inputs
     if a.shape.rank == 2 or set(varying_lens(b)[:-2]) != {1}:
         return None
-    rows = (a.shape.elements // a.shape.lens[-1], a.shape.lens[-1])
+    rows = (math.prod(a.shape.lens[:-1]), a.shape.lens[-1])
     strides = strides_through(view_chain(a))
     if strides is not None and reshaped_strides(a.shape.lens, strides, rows) is None:
         return None  # The batched dot reads a view that the flat one would have to copy.
@@ -177,7 +178,11 @@ def _stored_weights(weights: Instruction) -> list[Array]:
         return [weights.literal]
     decoded = weights.inputs[0] if isinstance(weights.op, Reshape) else weights
     columns = weights.shape.lens[-1:]
-    if decoded.name != "dequantizelinear" or decoded.shape.lens[-1:] != columns:
+    if (
+        weights.shape.is_open
+        or decoded.name != "dequantizelinear"
+        or decoded.shape.lens[-1:] != columns
+    ):
         return []
     arrays = [array for array in map(constant_of, decoded.inputs) if array is not None]
     if len(arrays) < len(decoded.inputs) or arrays[0].shape != decoded.shape.lens:

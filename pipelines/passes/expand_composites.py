@@ -39,7 +39,7 @@ def expand_composite(root: Instruction, build: Builder) -> Replacement:
     if isinstance(root.op, Attention):
         numbers = root.inputs if root.op.fill is None else root.inputs[:-1]
         shapes = [value.shape for value in numbers]
-        if all(shape.dtype in ATTENTION_TYPES and shape.elements for shape in shapes):
+        if all(shape.dtype in ATTENTION_TYPES and shape.elements != 0 for shape in shapes):
             return None
     return root.op.expand(build, *root.inputs)
 

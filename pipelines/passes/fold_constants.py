@@ -18,7 +18,7 @@ from dotfuse.dialects.ops.linear import Contraction, Convolution
 from dotfuse.dialects.ops.movement import Concat, Pad, Scatter
 from dotfuse.dialects.ops.nested import If
 from dotfuse.dialects.ops.reductions import Reduce
-from dotfuse.dialects.ops.views import Reshape, Slice, Transpose
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.pipelines.passes.cleanup import ensure_return
 from dotfuse.pipelines.passes.matching import is_constant, scalar_of, source_of, view_chain
@@ -31,15 +31,13 @@ MAX_FOLDED_PRODUCTS = 1 << 30
 
 @rule(Operator)
 def empty_as_literal(root: Instruction, build: Builder) -> Replacement:
-    """Any value with no elements -> a literal, so that no kernel sees one"""
-    if (
-        root.shape.elements != 0
-        or root.shape.is_open
-        or root.literal is not None
-        or not root.user_count
-    ):
+    """Any value with no elements -> a constant, so that no kernel sees one"""
+    if root.shape.elements != 0 or root.literal is not None or not root.user_count:
         return None
-    return build.literal(np.empty(root.shape.lens, root.shape.dtype.numpy))
+    if not root.shape.is_open:
+        return build.literal(np.empty(root.shape.lens, root.shape.dtype.numpy))
+    is_splat = isinstance(root.op, MultiBroadcast) and root.inputs[0].literal is not None
+    return None if is_splat and not root.inputs[0].shape.rank else build.splat(0, root)
 
 
 @rule(Concat, Scatter, Pad, Contraction, Reduce, Pooling)
@@ -89,9 +87,7 @@ def fold_view(root: Instruction, build: Builder) -> Replacement:
 @rule(Trait.COMPUTES)
 def fold_computation(root: Instruction, build: Builder) -> Replacement:
     """f(constants) -> a literal. Quantized weights stay quantized."""
-    if dims_of(root.op) or any(x.shape.is_open for x in root.inputs):
-        return None
-    if not all(map(is_constant, root.inputs)) or _is_too_large(root):
+    if not all(map(is_constant, root.inputs)) or _depends_on_sizes(root) or _is_too_large(root):
         return None
     if signature_of(type(root.op).compute)[2]:
         return None  # A user's operator that needs the program's context.
@@ -104,6 +100,11 @@ def fold_computation(root: Instruction, build: Builder) -> Replacement:
     except InputError:
         return None  # An index is out of range, perhaps in a branch that never runs.
     return [build.literal(part) for part in (value if root.shape.is_tuple else [value])]
+
+
+def _depends_on_sizes(root: Instruction) -> bool:
+    """For an instruction whose inputs are views of literals."""
+    return any(dims_of(x.op) for x in (root, *(v for x in root.inputs for v in view_chain(x))))
 
 
 def _value_of(constant: Instruction) -> Array:

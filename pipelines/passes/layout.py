@@ -14,7 +14,7 @@ from dotfuse.dialects.ops.movement import Concat, Gather, Pad
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 from dotfuse.dialects.ops.windows import Pooling
-from dotfuse.pipelines.passes.matching import inverse, reshape_groups
+from dotfuse.pipelines.passes.matching import inverse, is_cast, reshape_groups
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 from dotfuse.pipelines.passes.simplify_views import merge_transposes
 
@@ -40,7 +40,7 @@ def put_channels_last(root: Instruction, build: Builder) -> Replacement:
     return build.transpose(build(replace(root.op, channels_last=True), *inputs), inverse(order))
 
 
-@rule(Elementwise, Concat, Pad, Reduce, Slice, Gather)
+@rule(Elementwise, Concat, Pad, Reduce, Slice, Gather, MultiBroadcast)
 def sink_transpose(root: Instruction, build: Builder) -> Replacement:
     """f(transpose(x), y) -> transpose(f(x, inverse transpose(y)))"""
     op, shape = root.op, root.inputs[0].shape
@@ -51,7 +51,9 @@ def sink_transpose(root: Instruction, build: Builder) -> Replacement:
     match op:
         case Gather(axis) if root.inputs[1].shape.rank == 1:
             op = Gather(order[axis])
-        case Gather():
+        case MultiBroadcast(lens) if is_cast(root) and len(lens) == shape.rank:
+            op = MultiBroadcast(tuple(lens[axis] for axis in undo))
+        case Gather() | MultiBroadcast():
             return None
         case Concat(axis):
             op = Concat(order[axis])
@@ -85,11 +87,13 @@ def sink_transpose_past_reshape(root: Instruction, build: Builder) -> Replacemen
     The inner transpose is left only where merged axes were not neighbours, as in a channel shuffle.
     """
     match root:
-        case Instruction(_, [Instruction(Transpose(order), [x]) as moved]) if root.shape.elements:
+        case Instruction(_, [Instruction(Transpose(order), [x]) as moved]) if (
+            root.shape.elements != 0
+        ):
             groups = reshape_groups(moved.shape.lens, root.shape.lens)
             groups.sort(key=lambda group: max((order[axis] for axis in group[0]), default=-1))
             given = [axis for _, axes in groups for axis in axes]
-            long = [axis for axis in given if root.shape.lens[axis] > 1]
+            long = [axis for axis in given if root.shape.lens[axis] != 1]
             if long != sorted(long):
                 inner = build.transpose(x, [order[axis] for axes, _ in groups for axis in axes])
                 reshaped = build.reshape(inner, [root.shape.lens[axis] for axis in given])

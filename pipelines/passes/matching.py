@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import standard_strides
@@ -37,8 +40,21 @@ def replay(build: Builder, views: Sequence[Instruction], source: Instruction) ->
     return source
 
 
+def is_cast(value: Instruction) -> bool:
+    """Whether this is a `multibroadcast` that respells a length as one required to equal it."""
+    if not isinstance(value.op, MultiBroadcast):
+        return False
+    pairs = zip(reversed(value.inputs[0].shape.lens), reversed(value.shape.lens), strict=False)
+    return any(have not in (1, want) for have, want in pairs)
+
+
+def is_broadcast(value: Instruction) -> bool:
+    """Whether this is a `multibroadcast` that only adds axes and stretches those of length 1."""
+    return isinstance(value.op, MultiBroadcast) and not is_cast(value)
+
+
 def unbroadcast(value: Instruction) -> Instruction:
-    return value.inputs[0] if isinstance(value.op, MultiBroadcast) else value
+    return value.inputs[0] if is_broadcast(value) else value
 
 
 def varying_lens(value: Instruction) -> tuple[int, ...]:
@@ -80,7 +96,7 @@ def number_of(value: Instruction) -> float | None:
 def constant_along(value: Instruction, axis: int) -> Array | None:
     """A constant that varies along one axis at most, as a vector of that axis's length."""
     array, length = constant_of(value), value.shape.lens[axis]
-    if array is None or array.size != array.shape[axis]:
+    if array is None or array.size != array.shape[axis] or is_open(length):
         return None
     return np.broadcast_to(array.reshape(-1), (length,))
 
@@ -102,10 +118,13 @@ def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
 
 
 def reshape_groups(before: Sequence[int], after: Sequence[int]) -> list[tuple[range, range]]:
-    """Splits a reshape of a tensor that is not empty into the smallest independent ones.
+    """Splits a reshape into the smallest ones that are independent at every size.
 
     Each is a run of input axes and a run of output axes. An axis of length 1 may stand alone.
     """
+    elements = math.prod(before)
+    if elements == 0 or elements != math.prod(after):  # Only a requirement makes the two equal.
+        return [(range(len(before)), range(len(after)))]
     groups = []
     i = j = 0
     while i < len(before) or j < len(after):
@@ -114,14 +133,18 @@ def reshape_groups(before: Sequence[int], after: Sequence[int]) -> list[tuple[ra
         if unit_in or unit_out:
             i, j = i + unit_in, j + unit_out
         else:
-            taken, given, i, j = before[i], after[j], i + 1, j + 1
-            while taken != given:
-                if taken < given:
-                    taken, i = taken * before[i], i + 1
-                else:
-                    given, j = given * after[j], j + 1
+            taken, given = _first_ends(before, i), _first_ends(after, j)
+            i, j = next((end, given[size]) for size, end in taken.items() if size in given)
         groups.append((range(first_i, i), range(first_j, j)))
     return groups
+
+
+def _first_ends(lens: Sequence[int], start: int) -> dict[int, int]:
+    """For each product of a run of lengths from `start`, the end of the shortest such run."""
+    ends: dict[int, int] = {}
+    for end, size in enumerate(itertools.accumulate(lens[start:], operator.mul), start + 1):
+        ends.setdefault(size, end)
+    return ends
 
 
 def varying_axes(chain: Sequence[Instruction]) -> set[int]:

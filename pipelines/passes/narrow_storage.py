@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.dims import maximum, surely
 from dotfuse.dialects.ir.builtins import Parameter, Return
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
@@ -51,7 +52,10 @@ def _picks_elements(value: Instruction) -> bool:
     if not isinstance(value.op, Pooling) or value.op.mode != "max":
         return False
     axes = value.op.window(value.inputs[0].shape)
-    return all(a.dilation == 1 and max(a.before, a.after) < a.taps for a in axes)
+    return all(
+        a.dilation == 1 and surely(a.length > 0) and surely(maximum(a.before, a.after) < a.taps)
+        for a in axes
+    )
 
 
 @rule(Trait.ENCODES)

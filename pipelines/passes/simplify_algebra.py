@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.builder import Builder, broadcast_lens
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Convert, Elementwise, Where
@@ -50,7 +50,7 @@ def merge_integer_offsets(root: Instruction, build: Builder) -> Replacement:
     x, a = inner.inputs
     if is_constant(x) or not (is_constant(a) and is_constant(b)):
         return None
-    lens = np.broadcast_shapes(varying_lens(a), varying_lens(b))
+    lens = broadcast_lens(varying_lens(a), varying_lens(b))
     if lens not in (varying_lens(a), varying_lens(b)):
         return None  # A row and a column would make a whole matrix.
     return build(inner.op, x, build("add" if root.name == inner.name else "sub", a, b))
@@ -105,10 +105,10 @@ def merge_converts(root: Instruction, build: Builder) -> Replacement:
 
 @rule(Reduce)
 def normalize_reduction(root: Instruction, build: Builder) -> Replacement:
-    """reduce(x) -> the same over its sorted axes longer than 1, or x if there are none"""
+    """reduce(x) -> the same over its sorted axes, less those of length 1; x if none is left"""
     assert isinstance(root.op, Reduce)
     (x,) = root.inputs
-    axes = tuple(np.flatnonzero(np.not_equal(x.shape.lens, root.shape.lens)).tolist())
+    axes = tuple(axis for axis, n in enumerate(x.shape.lens) if n != root.shape.lens[axis])
     if not axes:
         return x
     return None if axes == root.op.axes else build(replace(root.op, axes=axes), x)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.dims import surely
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.traits import Trait
@@ -43,6 +44,11 @@ def summed_axes(product: Instruction, position: int) -> range:
 def depth_of(product: Instruction) -> int:
     """How many products each element of the result sums."""
     return math.prod(product.inputs[1].shape.lens[axis] for axis in summed_axes(product, 1))
+
+
+def sums_exactly(product: Instruction) -> bool:
+    """Whether i32 holds its sums of 8-bit products at every size."""
+    return surely(depth_of(product) <= MAX_EXACT_DEPTH)
 
 
 @dataclass(frozen=True)
@@ -112,7 +118,9 @@ def quantize_product(root: Instruction, build: Builder) -> Replacement:
     a, b = _Operand.of(root, 0), _Operand.of(root, 1)
     if a is None or b is None or not root.shape.dtype.is_float:
         return None
-    integers = {a.dtype, b.dtype} <= {DType.I8, DType.U8} and depth_of(root) <= MAX_EXACT_DEPTH
+    if not surely(depth_of(root) > 0):
+        return None  # A scale is read at the first place along the summed axes.
+    integers = {a.dtype, b.dtype} <= {DType.I8, DType.U8} and sums_exactly(root)
     fp8 = a.dtype is b.dtype and a.dtype.is_float and a.dtype.size == 1
     if not integers and not (fp8 and not a.has_zero_point and not b.has_zero_point):
         return None

@@ -1,22 +1,24 @@
 """Shortening chains of views, and moving broadcasts as late as they can go.
 
-These rules rely on `EMPTY_RULES` going first: no result that they see is empty.
+These rules rely on `EMPTY_RULES` going first: no result that they see is empty at every size.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dims import count_of, is_open, maximum, stepping
+from dotfuse.dialects.builder import Builder, broadcast_lens
+from dotfuse.dialects.dims import count_of, is_open, maximum, minimum, stepping, surely
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Elementwise
-from dotfuse.dialects.ops.movement import Concat, Gather, Pad
+from dotfuse.dialects.ops.movement import Concat, Gather, Iota, Pad
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 from dotfuse.pipelines.passes.matching import (
     compact,
+    is_broadcast,
     reshape_groups,
     unbroadcast,
     varying_lens,
@@ -24,32 +26,34 @@ from dotfuse.pipelines.passes.matching import (
 from dotfuse.pipelines.passes.rewrite import Replacement, rule
 
 
-def _end_of(kept: range, step: int, length: int) -> int:
-    """What a slice calls the place just past the last index."""
-    last = kept.start + (count_of(kept) - 1) * step
-    return (
-        maximum(last + 1, 0)
-        if step > 0
-        else last - 1 - length
-        if is_open(last) or not last
-        else last - 1
-    )
+def _last_of(kept: range) -> int:
+    return kept.start + (count_of(kept) - 1) * kept.step
 
 
-def take_ranges(build: Builder, x: Instruction, ranges: Sequence[range]) -> Instruction:
-    """The slice that keeps these indices of each axis."""
+def _bounds(kept: range, length: int) -> tuple[int, int, int]:
+    """A slice's start, end and step. Each has one sign at every size, even if nothing is kept."""
+    start, last = maximum(kept.start, 0), _last_of(kept)
+    if count_of(kept) == 1:
+        return start, start + 1, 1
+    if kept.step > 0:
+        return start, maximum(last + 1, 0), kept.step
+    return start, last - 1 if surely(last > 0) else minimum(last - 1 - length, -1), kept.step
+
+
+def take_ranges(build: Builder, x: Instruction, ranges: Sequence[range]) -> Instruction | None:
+    """The slice that keeps these indices of each axis, unless it would respell an open length."""
     lens = x.shape.lens
-    cut = {axis: kept for axis, kept in enumerate(ranges) if kept != stepping(0, lens[axis])}
+    cut = [axis for axis, kept in enumerate(ranges) if kept != stepping(0, lens[axis])]
     if not cut:
         return x
-    steps = [1 if count_of(kept) == 1 else kept.step for kept in cut.values()]
-    starts = [kept.start for kept in cut.values()]
-    ends = [
-        _end_of(kept, step, lens[axis])
-        for (axis, kept), step in zip(cut.items(), steps, strict=True)
-    ]
-    steps = [] if set(steps) == {1} else steps
-    return build("slice", x, axes=list(cut), starts=starts, ends=ends, steps=steps)
+    starts, ends, steps = zip(*(_bounds(ranges[axis], lens[axis]) for axis in cut), strict=True)
+    op = Slice(tuple(cut), starts, ends, () if set(steps) == {1} else steps)
+    return build(op, x) if op.infer(x.shape).lens == tuple(map(count_of, ranges)) else None
+
+
+def _lies_within(kept: range, start: int, stop: int) -> bool:
+    low, high = (kept.start, _last_of(kept))[:: 1 if kept.step > 0 else -1]
+    return surely(start <= low) and surely(high < stop)
 
 
 @rule(Reshape, MultiBroadcast, Pad, Concat)
@@ -129,11 +133,11 @@ def slice_of_concat(root: Instruction, build: Builder) -> Replacement:
             ranges, start = op.ranges(whole.shape), 0
             kept = ranges[axis]
             for part in parts:
-                span = range(start, start + part.shape.lens[axis])
-                if kept[0] in span and kept[-1] in span:
-                    ranges[axis] = range(kept.start - start, kept.stop - start, kept.step)
+                stop = start + part.shape.lens[axis]
+                if _lies_within(kept, start, stop):
+                    ranges[axis] = stepping(kept.start - start, count_of(kept), kept.step)
                     return take_ranges(build, part, ranges)
-                start = span.stop
+                start = stop
     return None
 
 
@@ -141,8 +145,10 @@ def slice_of_concat(root: Instruction, build: Builder) -> Replacement:
 def merge_broadcasts(root: Instruction, build: Builder) -> Replacement:
     """broadcast(broadcast(x)) -> broadcast(x), also across a reshape that adds leading 1s"""
     (x,) = root.inputs
-    if isinstance(x.op, MultiBroadcast):
+    if is_broadcast(x):
         return build.broadcast(x.inputs[0], root.shape.lens)
+    if not is_broadcast(root):
+        return None
     if isinstance(x.op, Reshape):
         lens, rank = x.inputs[0].shape.lens, root.shape.rank
         if len(lens) <= rank and (1,) * (rank - len(lens)) + lens == varying_lens(root):
@@ -156,7 +162,7 @@ def merge_broadcasts(root: Instruction, build: Builder) -> Replacement:
 def view_before_broadcast(root: Instruction, build: Builder) -> Replacement:
     """view(broadcast(x)) -> broadcast(view(x))"""
     (wide,) = root.inputs
-    if not isinstance(wide.op, MultiBroadcast):
+    if not is_broadcast(wide):
         return None
     small = unbroadcast(wide)
     if small.shape.elements == 1:
@@ -166,9 +172,10 @@ def view_before_broadcast(root: Instruction, build: Builder) -> Replacement:
         small = build(root.op, compact(build, wide))
     elif isinstance(root.op, Slice):
         ranges = zip(root.op.ranges(wide.shape), lens, strict=True)
-        small = take_ranges(
-            build, compact(build, wide), [r if n > 1 else range(1) for r, n in ranges]
-        )
+        kept = [range(1) if n == 1 else indices for indices, n in ranges]
+        if (taken := take_ranges(build, compact(build, wide), kept)) is None:
+            return None
+        small = taken
     elif (reshaped := reshaped_varying_lens(wide, root.shape.lens)) is not None:
         small = build.reshape(small, reshaped)
     else:
@@ -181,7 +188,7 @@ def reshaped_varying_lens(value: Instruction, lens: Sequence[int]) -> list[int] 
     before, varying = value.shape.lens, varying_lens(value)
     result: list[int] = []
     for taken, given in reshape_groups(before, lens):
-        varies = {varying[axis] > 1 for axis in taken if before[axis] > 1}
+        varies = {varying[axis] != 1 for axis in taken if before[axis] != 1}
         if len(varies) > 1:
             return None
         result += [lens[axis] if True in varies else 1 for axis in given]
@@ -191,11 +198,11 @@ def reshaped_varying_lens(value: Instruction, lens: Sequence[int]) -> list[int] 
 @rule(Elementwise)
 def compute_before_broadcast(root: Instruction, build: Builder) -> Replacement:
     """f(broadcast(x), broadcast(y)) -> broadcast(f(x, y))"""
-    if not all(isinstance(x.op, MultiBroadcast) for x in root.inputs):
+    if not all(map(is_broadcast, root.inputs)):
         return None
     small = [unbroadcast(x) for x in root.inputs]
-    lens = np.broadcast_shapes(*(x.shape.lens for x in small))
-    if lens == root.shape.lens or (lens and np.prod(lens) == root.shape.elements):
+    lens = broadcast_lens(*(x.shape.lens for x in small))
+    if lens == root.shape.lens or (lens and math.prod(lens) == root.shape.elements):
         return None
     computed = build(root.op, *(build.broadcast(x, lens) for x in small))
     return build.broadcast(computed, root.shape.lens)
@@ -204,28 +211,49 @@ def compute_before_broadcast(root: Instruction, build: Builder) -> Replacement:
 @rule(Gather)
 def gather_before_broadcast(root: Instruction, build: Builder) -> Replacement:
     """gather(x, broadcast(i)) -> broadcast(gather(x, i))"""
+    assert isinstance(root.op, Gather)
     data, indices = root.inputs
     if unbroadcast(indices).shape.elements == indices.shape.elements:
         return None
+    if not surely(data.shape.lens[root.op.axis] > 0):
+        return None  # It may be empty where the broadcast is too.
     return build.broadcast(build(root.op, data, compact(build, indices)), root.shape.lens)
+
+
+def _evenly_spaced(indices: Instruction, length: int) -> range | None:
+    """The places along an axis that these indices name, if they are known to make a range."""
+    if isinstance((source := _unreshaped(indices)).op, Iota):
+        return stepping(source.op.start, source.op.length)
+    if indices.literal is None or not surely(indices.shape.elements <= length):
+        return None
+    flat, base = indices.literal.reshape(-1).astype(np.int64), 0
+    if not is_open(length):
+        flat = np.where(flat < 0, flat + length, flat)
+    elif flat.max() < 0:
+        base = length
+    step = int(flat[1] - flat[0]) if flat.size > 1 else 1
+    if not step or (np.diff(flat) != step).any():
+        return None
+    return stepping(base + int(flat[0]), flat.size, step)
+
+
+def _unreshaped(value: Instruction) -> Instruction:
+    return value.inputs[0] if isinstance(value.op, Reshape) else value
 
 
 @rule(Gather)
 def gather_as_slice(root: Instruction, build: Builder) -> Replacement:
-    """gather(x, evenly spaced constants) -> reshape(slice(x))"""
+    """gather(x, evenly spaced indices) -> reshape(slice(x))"""
     assert isinstance(root.op, Gather)
     data, indices = root.inputs
     length = data.shape.lens[root.op.axis]
-    if indices.literal is None or indices.shape.elements > length:
+    kept = _evenly_spaced(indices, length)
+    if kept is None or not _lies_within(kept, 0, length):
         return None
-    flat = indices.literal.reshape(-1).astype(np.int64)
-    flat = np.where(flat < 0, flat + length, flat)
-    step = int(flat[1] - flat[0]) if flat.size > 1 else 1
-    if not step or flat.min() < 0 or flat.max() >= length or (np.diff(flat) != step).any():
-        return None
-    ranges = [range(n) for n in data.shape.lens]
-    ranges[root.op.axis] = range(int(flat[0]), int(flat[-1]) + step, step)
-    return build.reshape(take_ranges(build, data, ranges), root.shape.lens)
+    ranges = [stepping(0, n) for n in data.shape.lens]
+    ranges[root.op.axis] = kept
+    taken = take_ranges(build, data, ranges)
+    return None if taken is None else build.reshape(taken, root.shape.lens)
 
 
 VIEW_RULES = (

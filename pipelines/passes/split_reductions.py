@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.dims import ceil_div, divides, is_open, typical
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import MAX_RANK
+from dotfuse.dialects.ops import numerics
+from dotfuse.dialects.ops.movement import Iota, Pad
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 
@@ -17,12 +21,21 @@ _MOST_PARTS = 512
 
 
 def has_enough_rows(reduction: Instruction) -> bool:
-    rows = reduction.shape.elements
-    return rows >= _FEW_ROWS or reduction.inputs[0].shape.elements <= rows * _LONG_ROW
+    rows = typical(reduction.shape.elements)
+    return rows >= _FEW_ROWS or typical(reduction.inputs[0].shape.elements) <= rows * _LONG_ROW
 
 
 def _parts(length: int) -> int:
-    return next(parts for parts in range(_MOST_PARTS, 0, -1) if length % parts == 0)
+    """How many to cut an axis into. An open one that nothing large divides is padded to fit."""
+    exact = next(parts for parts in range(_MOST_PARTS, 0, -1) if divides(parts, length))
+    return min(typical(length), _MOST_PARTS) if is_open(length) and exact < _FEW_ROWS else exact
+
+
+def _padded(build: Builder, x: Instruction, axis: int, length: int, kind: str) -> Instruction:
+    """With the reduction's identity after the end of an axis, up to the length."""
+    pads = [0] * (2 * x.shape.rank)
+    pads[x.shape.rank + axis] = length - x.shape.lens[axis]
+    return build(Pad(tuple(pads), numerics.identity_of(kind, x.shape.dtype)), x)
 
 
 @rule(Reduce)
@@ -38,11 +51,19 @@ def reduce_in_two_stages(root: Instruction, build: Builder) -> Replacement:
     axis = next((axis for axis in axes if _parts(lens[axis]) >= _FEW_ROWS), None)
     if axis is None:
         return None
-    cut = build.reshape(build.widen(x), (*lens[:axis], _parts(lens[axis]), -1, *lens[axis + 1 :]))
+    wide, parts = build.widen(x), _parts(lens[axis])
+    each = ceil_div(lens[axis], parts)
+    if parts * each != lens[axis]:
+        op = Reduce("reduce_sum") if op.kind == "mean" else op
+        wide = _padded(build, wide, axis, parts * each, op.kind)
+    cut = build.reshape(wide, (*lens[:axis], parts, each, *lens[axis + 1 :]))
     partial = build(replace(op, axes=tuple(a + (a >= axis) for a in axes)), cut)
     rows = list(root.shape.lens)
-    rows[axis] = _parts(lens[axis])
+    rows[axis] = parts
     total = build(replace(op, axes=(axis,)), build.reshape(partial, rows))
+    if op.name != root.name:
+        count = build(Iota(1, math.prod(lens[axis] for axis in axes)))
+        total = build.elementwise("div", total, build.convert(count, total.shape.dtype))
     return build.convert(total, x.shape.dtype)
 
 

@@ -32,7 +32,7 @@ def _assert_mlir_op(instruction):
         assert step.user_count and not step.modules
         assert not isinstance(step.op, Composite) or step.op == root
         assert step.literal is None or not step.shape.rank
-        assert all(x.shape.elements for x in (step, *step.inputs))
+        assert all(x.shape.elements != 0 for x in (step, *step.inputs))
     computing = [x for x in steps if x.inputs and not x.op.has(Trait.VIEW | Trait.MOVES)]
     anchors = [x for x in computing if not isinstance(x.op, Elementwise)]
     if root.has(Trait.ROOT):
@@ -56,7 +56,8 @@ def _after(steps, anchors):
 
 def _assert_root(body, steps, root):
     assert getattr(root.op, "channels_last", True)
-    for loader in dependency_order(root.inputs):
+    generated = [x for x in root.inputs[3:] if any(y.name == "iota" for y in dependency_order([x]))]
+    for loader in dependency_order([x for x in root.inputs if x not in generated]):
         decodes = loader.name == "dequantizelinear"
         assert not loader.inputs or loader.op.has(Trait.VIEW) or loader.name == "pad" or decodes
         assert not decodes or loader.inputs[0].shape.dtype in (DType.I4, DType.U4)
@@ -68,7 +69,7 @@ def _assert_root(body, steps, root):
 def _assert_reduction(body, steps, reductions):
     assert all(isinstance(x.op, Reduce) for x in reductions)
     ((full, reduced),) = {(x.inputs[0].shape.lens, x.shape.lens) for x in reductions}
-    assert not any(isinstance(x.op, Pad | Concat) for x in steps)
+    assert not any(isinstance(x.op, Concat | Pad) and not x.shape.is_open for x in steps)
     for step in _after(steps, reductions):
         if isinstance(step.op, Reshape | Transpose):
             assert all(x.name in ("reshape", "transpose", "@return") for x in step.users)

@@ -46,19 +46,21 @@ class Network(Builder):
         return self.elementwise("add", scaled, self.weights(width, scale=0.1))
 
     def heads(self, x, count):
-        return self.transpose(self.reshape(x, (*x.shape.lens[:2], count, -1)), [0, 2, 1, 3])
+        return self.transpose(
+            self.reshape(x, (*x.shape.lens[:2], count, x.shape.lens[2] // count)), [0, 2, 1, 3]
+        )
 
 
-def transformer(layers=1, dtype="f32", width=32):
+def transformer(layers=1, dtype="f32", width=32, batch=2, length=6):
     """An encoder spelled as exporters spell it. Its inputs are x0 (tokens) and x1 (a mask)."""
     net = Network(dtype)
-    tokens, mask = net.input(2, 6, dtype="i64"), net.input(2, 6, dtype="bool")
+    tokens, mask = net.input(batch, length, dtype="i64"), net.input(batch, length, dtype="bool")
     x = net.norm(net("gather", net.weights(20, width), tokens))
     for _ in range(layers):
         q, k, v = (net.heads(net.linear(x, width, bias), 2) for bias in (True, False, True))
         scores = net.elementwise("div", net("dot", q, net.transpose(k, [0, 1, 3, 2])), 4)
         hidden = net.elementwise(
-            "sub", 1, net.convert(net.reshape(mask, (2, 1, 1, 6)), x.shape.dtype)
+            "sub", 1, net.convert(net.reshape(mask, (batch, 1, 1, length)), x.shape.dtype)
         )
         bias = net.elementwise("mul", hidden, x.shape.dtype.limits[0])
         attended = net("dot", net("softmax", net.elementwise("add", scores, bias), axis=-1), v)
@@ -71,9 +73,11 @@ def transformer(layers=1, dtype="f32", width=32):
 MASK = {"x1": np.arange(6) < np.array([[4], [6]])}
 
 
-def residual_network():
+def residual_network(batch=2, height=20, width=20):
     net = Network()
-    x = net("relu", net.batch_norm(net.convolve(net.input(2, 3, 20, 20), 16, 7, stride=2)))
+    x = net(
+        "relu", net.batch_norm(net.convolve(net.input(batch, 3, height, width), 16, 7, stride=2))
+    )
     x = net("pooling", x, mode="max", lengths=[3, 3], stride=[2, 2], padding=[1, 1])
     for first in (True, False):
         y = net("relu", net.batch_norm(net.convolve(x, 16, 3)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dotfuse.dialects.dims import typical
 from dotfuse.dialects.ir.builtins import Parameter, Return
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
@@ -12,8 +11,11 @@ from dotfuse.dialects.ops.elementwise import (
     Elementwise,
 )
 from dotfuse.dialects.ops.linear import Dot
+from dotfuse.dialects.ops.movement import Iota
 from dotfuse.dialects.ops.nested import Pointwise
 from dotfuse.pipelines.passes.matching import is_constant, source_of, strides_through
+
+_MOST_GENERATING = 32
 
 
 def is_pointwise(instruction: Instruction) -> bool:
@@ -22,6 +24,12 @@ def is_pointwise(instruction: Instruction) -> bool:
 
 def is_scalar_literal(instruction: Instruction) -> bool:
     return instruction.literal is not None and not instruction.shape.rank
+
+
+def is_free(instruction: Instruction) -> bool:
+    """Whether each group that reads this takes a copy of it, at no cost."""
+    op = instruction.op
+    return op.has(Trait.VIEW) or isinstance(op, Iota) or is_scalar_literal(instruction)
 
 
 def steps_of(instruction: Instruction) -> list[Instruction]:
@@ -44,9 +52,27 @@ def is_load(instruction: Instruction) -> bool:
     stored, *others = instruction.inputs
     if isinstance(steps[0].op, Convert) and isinstance(source_of(stored).op, Parameter):
         return True
-    return typical(stored.shape.bytes) < typical(instruction.shape.bytes) and all(
-        map(is_constant, others)
-    )
+    widens = stored.shape.dtype.size < instruction.shape.dtype.size
+    return widens and all(map(is_constant, others))
+
+
+def generator_of(value: Instruction) -> set[Instruction]:
+    """All that computes a value, if that is an `iota` or cheap arithmetic on some; else nothing.
+
+    Such a value, like a causal mask, costs less to compute in each reader than to store.
+    """
+    found, pending, steps = set(), [value], 0
+    while pending:
+        x = pending.pop()
+        if x.literal is not None and x.shape.rank:
+            continue
+        steps += len(steps_of(x))
+        cheap = is_pointwise(x) and not any(y.op.has(Trait.TRANSCENDENTAL) for y in steps_of(x))
+        if steps > _MOST_GENERATING or not (cheap or is_free(x)):
+            return set()
+        found.add(x)
+        pending += x.inputs
+    return found if any(isinstance(x.op, Iota) for x in found) else set()
 
 
 def is_store(instruction: Instruction) -> bool:
@@ -55,7 +81,7 @@ def is_store(instruction: Instruction) -> bool:
     if len(steps) != 1 or not steps[0].op.has(Trait.ENCODES):
         return False
     wide = instruction.inputs[0]
-    narrows = typical(instruction.shape.bytes) < typical(wide.shape.bytes)
+    narrows = instruction.shape.dtype.size < wide.shape.dtype.size
     return narrows and wide.user_count > 1 and bool(source_of(wide).inputs)
 
 

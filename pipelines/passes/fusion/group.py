@@ -14,9 +14,10 @@ from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 from dotfuse.pipelines.passes.fusion.criteria import (
+    generator_of,
+    is_free,
     is_load,
     is_pointwise,
-    is_scalar_literal,
     loads_directly,
     steps_of,
 )
@@ -119,8 +120,8 @@ class Group:
     ) -> None:
         """Draws in what computes the inputs, latest first.
 
-        Views and scalars are copied in. Anything else needs `allows`, and must be a load, or have
-        no user left outside, or be one that `may_store` lets become another result.
+        Views, scalars and iotas are copied in. Anything else needs `allows`, and must be a load or
+        generated, or have no user left outside, or be one that `may_store` lets become a result.
         """
         readers: dict[Instruction, list[Instruction]] = {}
         paths: dict[Instruction, set[Path]] = {}
@@ -142,10 +143,10 @@ class Group:
             shared = value.user_count > sum(r not in self.copies for r in readers[value])
             if shared and _is_copied_anyway(value):
                 continue
-            free = value.op.has(Trait.VIEW) or is_scalar_literal(value)
+            free = is_free(value)
             if not free and not (allows(value, paths[value]) and _is_cheap(value, paths[value])):
                 continue
-            stored = shared and not free and not is_load(value)
+            stored = shared and not (free or is_load(value) or generator_of(value))
             if stored and not (paths[value] == {()} and may_store(value)):
                 continue
             inputs = self.inputs.union(value.inputs).difference(self.members, [value])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module, Remark
 from dotfuse.dialects.ir.traits import Trait
-from dotfuse.dialects.ops.movement import Gather
+from dotfuse.dialects.ops.movement import Gather, Pad
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast
 from dotfuse.pipelines.passes.cleanup import ensure_return, remove_dead_code
@@ -46,7 +46,8 @@ class FuseReduce:
 
 
 def _allows(value: Instruction, paths: set[Path]) -> bool:
-    return is_pointwise(value) or isinstance(value.op, Gather)
+    fills_parts = isinstance(value.op, Pad) and value.shape.is_open  # See `split_reductions`.
+    return is_pointwise(value) or isinstance(value.op, Gather) or fills_parts
 
 
 def _rows(reduction: Instruction) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -18,6 +18,7 @@ from dotfuse.dialects.ops.views import MultiBroadcast, Reshape
 from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.pipelines.passes.cleanup import ensure_return, explicit_return, remove_dead_code
 from dotfuse.pipelines.passes.fusion.criteria import (
+    generator_of,
     is_pointwise,
     is_scalar_literal,
     is_store,
@@ -143,6 +144,10 @@ def _operand_loader(root: Instruction, position: int) -> set[Instruction]:
     if isinstance(root.op, Pooling) and isinstance(chain[0].op, Pad):
         return {chain[0]}
     any_strides = isinstance(root.op, Attention) and position >= _ATTENTION_MATRICES
+    if any_strides and (generator := generator_of(chain[0])):
+        tensors = [x for step in generator for x in step.inputs if x not in generator]
+        if len(tensors) <= 1:  # One binding is reserved for the operand.
+            return generator
     for length in range(len(chain), 1, -1):
         if strides_through(chain[:length]) is not None and (
             any_strides or loads_directly(root, chain[:length])
