@@ -67,8 +67,10 @@ class Bindings:
         sources: Mapping[Instruction, Source],
         results: Sequence[Tensor],
         constants: Collection[Instruction],
+        packings: dict[Hashable, Argument],
     ) -> None:
         self.kernel = kernel
+        self._packings = packings
         self._sources = dict(sources)
         self._constants = constants
         self._inputs: dict[Instruction, Buffer] = {}
@@ -92,7 +94,7 @@ class Bindings:
         buffer = Buffer(self.kernel, parameter.shape, writable=False)
         if parameter in self._constants and parameter.shape.dtype in (DType.I4, DType.U4):
             buffer = NibbleBuffer(self.kernel, parameter.shape)
-            source = replace(source, repack=buffer.pack)
+            source = self._packings.setdefault(parameter, replace(source, repack=buffer.pack))
         elif self.kernel.starts_early and not self.is_constant(parameter):
             buffer.keep_coherent()
         self._reads[parameter] = source, buffer
@@ -119,20 +121,22 @@ class Bindings:
         return constant_chain(value, self._constants) is not None
 
     def repack(
-        self, value: Instruction, lens: Sequence[int], arrange: Repack
+        self, value: Instruction, lens: Sequence[int], arrange: Repack, order: Hashable = None
     ) -> Instruction | None:
-        """For a constant seen through views, a new parameter that holds `arrange` of it."""
+        """For a constant seen through views, a new parameter that holds `arrange` of it.
+
+        Kernels of one job that ask for the same lengths and `order` share one packing.
+        """
         chain = constant_chain(value, self._constants)
         if chain is None:
             return None
-        key = (value, tuple(lens))
+        key = (value, tuple(lens), order)
         if key not in self._repacked:
             parameter = Instruction(Parameter("repacked", value.shape.with_lens(lens)))
             source = self._sources[chain.parameter]
             assert isinstance(source, Argument)
-            self._sources[parameter] = Argument(
-                source.position, lambda array: arrange(chain.apply(array))
-            )
+            packing = Argument(source.position, lambda array: arrange(chain.apply(array)))
+            self._sources[parameter] = self._packings.setdefault(key, packing)
             self._repacked[key] = parameter
         return self._repacked[key]
 

@@ -6,13 +6,15 @@ only index arithmetic, and coordinates with lanes give vector code wherever memo
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, vector
 
 from dotfuse.dialects.dims import divides, is_open, possibly, surely
+from dotfuse.dialects.dims.lengths import terms_of
 from dotfuse.dialects.ir.builtins import Literal, Parameter
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
@@ -52,6 +54,7 @@ class Elements:
         self.kernel = bindings.kernel
         self.supplied: set[Instruction] = set()
         """Values that the kernel computes cooperatively, and hands over through `supply`."""
+        self._positive: list[int] = []
         self._tolerant = set() if self.kernel.on_cpu else quick.tolerant_values(module)
         self._sources: dict[tuple[Instruction, Coordinates], Coordinates] = {}
 
@@ -175,9 +178,20 @@ class Elements:
             0
         ]
 
+    def unless_zero(self, length: int, emit: Callable[[], Values], otherwise: Values) -> Values:
+        """What `emit` gives if a length is positive. Its reads need not test that again."""
+        if surely(length > 0):
+            return emit()
+        self._positive.append(length)
+        types = [value.type for value in otherwise]
+        values = self.kernel.choose([Guard(Index(), length)], types, emit, otherwise.copy)
+        self._positive.pop()
+        return values
+
     def _is_filled(self, count: int) -> bool:
         """Whether it is positive whenever the kernel runs, which is only if it has a result."""
-        results = [result.shape.elements for result in self.module.results]
+        known = math.prod(self._positive, start=math.gcd(*terms_of(count).values()))
+        results = [result.shape.elements * known for result in self.module.results]
         return surely(count > 0) or all(divides(count, result) for result in results)
 
     def _emit(self, instruction: Instruction, at: Coordinates) -> ir.Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -42,6 +42,8 @@ class Job:
     destination: ir.Module
     launches: list[Launch] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
+    packings: dict[Hashable, Argument] = field(default_factory=dict)
+    """The repacked constants, which all its kernels share."""
 
     @staticmethod
     def of(
@@ -69,7 +71,7 @@ class Job:
         long = any(map(needs_long_indices, self.module))
         with ir.InsertionPoint.at_block_begin(self.destination.body):
             self.kernels.append(kernel := Kernel(symbol, self.device, long_indices=long))
-        bindings = Bindings(kernel, self.sources, self.results, self.constants)
+        bindings = Bindings(kernel, self.sources, self.results, self.constants, self.packings)
         with ir.InsertionPoint(kernel.entry):
             yield Elements(self.module, bindings)
         self.launches.append(replace(bindings.finish(), is_on=math.prod(map(indicator, only_if))))

@@ -8,6 +8,7 @@ from operator import itemgetter
 import numpy as np
 from iree.compiler import ir
 
+from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering.kernels import vectors
@@ -58,8 +59,8 @@ class NibbleBuffer(Buffer):
 
         def one(lane: int) -> ir.Value:
             number, place = divmod(offset.at_lane(lane), 8)
-            shift = 0 if place.terms else place.offset * 4
-            if place.terms:
+            shift = place.offset * 4 if _is_number(place) else 0
+            if not _is_number(place):
                 word = Number(self._nibble(offset.at_lane(lane)))
             elif shift + 4 > _MANTISSA_BITS:
                 word, shift = self._word(number).unsigned >> 12, shift - 12
@@ -90,13 +91,17 @@ class NibbleBuffer(Buffer):
             stored = itemgetter(*_STORED_ORDER)
             at, lens = stored(unflatten(number, self._tiles)), stored(self._tiles)
             number, row = flatten(at, lens), at[-1]
-            if not row.terms:
+            if _is_number(row):
                 together = number - row + lane_index(lens[-1])
                 return Number(vectors.lane_of(self._load_once(together), row.offset))
         return Number(self._load_once(number))
 
     def _load_once(self, number: Index) -> ir.Value:
         return self.kernel.once((self, number), partial(self.load, number))
+
+
+def _is_number(index: Index) -> bool:
+    return not (index.terms or is_open(index.offset))
 
 
 def _tiles_of(shape: Shape) -> tuple[int, int, int, int] | None:

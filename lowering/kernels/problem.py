@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from dotfuse.dialects.dims import divides
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
@@ -72,7 +73,7 @@ class Operand:
         lanes = WORD // self.dtype.size
         batch, row, k = (Index.of(Variable(n)) for n in (self.batch, self.rows, self.depth))
         length = self.depth if along_depth else self.rows
-        if length % lanes:
+        if not divides(lanes, length):
             return False
         run = Index.of(Variable(length // lanes)) * lanes + lane_index(lanes)
         return self.word_at(batch, *((row, run) if along_depth else (run, k))) is not None
@@ -82,7 +83,7 @@ class Operand:
 
     def repacked(self, bindings: Bindings, along_depth: bool) -> Operand:
         """A constant as whole words along one axis; any other operand as it is."""
-        if (as_matrices := self.as_matrices) is None:
+        if (as_matrices := self.as_matrices) is None or not bindings.can_repack(self.value):
             return self
         lanes = WORD // self.dtype.size
         rows = self.rows if along_depth else -(-self.rows // lanes) * lanes
@@ -96,8 +97,9 @@ class Operand:
             return matrices if along_depth else matrices.swapaxes(1, 2)
 
         lens = (self.batch, rows, depth) if along_depth else (self.batch, depth, rows)
-        packed = bindings.repack(self.value, lens, arrange)
-        return self if packed is None else matrix_operand(packed, depth_is_last=along_depth)
+        packed = bindings.repack(self.value, lens, arrange, order=along_depth)
+        assert packed is not None
+        return matrix_operand(packed, depth_is_last=along_depth)
 
 
 def matrix_operand(value: Instruction, *, depth_is_last: bool) -> Operand:
@@ -123,6 +125,11 @@ class Product:
     b: Operand
     place: Place
     """The root's coordinates for (batch, m, n)."""
+
+    @property
+    def lengths(self) -> tuple[int, int, int, int]:
+        """Its batch, m, n and k."""
+        return self.a.batch, self.a.rows, self.b.rows, self.a.depth
 
     @staticmethod
     def of(root: Instruction) -> Product:
@@ -159,7 +166,7 @@ def _implicit_product(root: Instruction, op: Convolution) -> Product:
     def as_matrices(array: Array) -> Array:
         return array.reshape(op.group, filters, depth)
 
-    padded = tuple(i + 1 for i, axis in enumerate(axes) if axis.before or axis.reach)
+    padded = tuple(i + 1 for i, axis in enumerate(axes) if (axis.before, axis.reach) != (0, 0))
     return Product(
         root,
         Operand(x, op.group, math.prod(pixels), depth, image_place, padded),

@@ -8,6 +8,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, memref
 
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels.buffers import WORD, Buffer
 from dotfuse.lowering.kernels.emitter import Values, assembly
@@ -52,9 +53,10 @@ def copy_async(
     kernel, i64 = shared.kernel, ir.IntegerType.get_signless(64)
     base = kernel.once(buffer, lambda: memref.extract_aligned_pointer_as_index(buffer.scalars()))
     scale = kernel.subscript(Index(WORD))
-    address = arith.addi(base, arith.muli(kernel.subscript(source - source.offset), scale))
+    skip = 0 if is_open(source.offset) else source.offset
+    address = arith.addi(base, arith.muli(kernel.subscript(source - skip), scale))
     operands = [shared_address(shared, (word - word.offset) * WORD), arith.index_cast(i64, address)]
-    text = f"cp.async.cg.shared.global [$0+{word.offset * WORD}], [$1+{source.offset * WORD}], 16"
+    text = f"cp.async.cg.shared.global [$0+{word.offset * WORD}], [$1+{skip * WORD}], 16"
     if not conditions:
         assembly(f"{text};", ["r", "l"], operands)
         return

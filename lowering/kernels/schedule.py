@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
-from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.dims import typical
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
@@ -15,14 +13,10 @@ from dotfuse.dialects.ops.nested import GetTupleElem
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import PrefixScanSum, TopK
 from dotfuse.lowering.kernels.cpu.schedule import emit_on_cpu
-from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Unschedulable
-from dotfuse.lowering.kernels.gpu.attention import emit_attention
-from dotfuse.lowering.kernels.gpu.costs import ranked_plans
-from dotfuse.lowering.kernels.gpu.plans import Plan, Problem, plan_with
-from dotfuse.lowering.kernels.gpu.products import emit_product
-from dotfuse.lowering.kernels.gpu.thin import emit_thin, is_thin
-from dotfuse.lowering.kernels.gpu.tiling import Tiling, Tuning
+from dotfuse.lowering.kernels.gpu.attention import schedule_attention
+from dotfuse.lowering.kernels.gpu.schedule import schedule_product
+from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.lowering.kernels.job import Job, needs_long_indices
 from dotfuse.lowering.kernels.maps import emit_map
 from dotfuse.lowering.kernels.problem import Product
@@ -50,13 +44,7 @@ def tiled_product(module: Module) -> Product | None:
         return None
     product = Product.of(root)
     depthwise = isinstance(root.op, Convolution) and root.op.group > 1
-    return None if depthwise and product.b.rows < _FEWEST_TILED_FILTERS else product
-
-
-def choose_plan(problem: Problem, device: Device, tuning: Tuning, name: str) -> Plan | None:
-    tuned = tuning.get(name) or tuning.get(problem.key)
-    plan = plan_with(problem, device, Tiling(**tuned)) if tuned else None
-    return plan or next(iter(ranked_plans(problem, device)), None)
+    return None if depthwise and typical(product.b.rows) < _FEWEST_TILED_FILTERS else product
 
 
 def schedule(job: Job, tuning: Tuning) -> None:
@@ -73,8 +61,7 @@ def _schedule_whole(job: Job, tuning: Tuning) -> None:
     _check_sizes(job)
     root = next((found for found in job.module if type(found.op) in _STANDING_ALONE), None)
     if root is None:
-        with job.kernel() as elements:
-            _emit_kernel(elements, job.constants, tuning)
+        _schedule_fused(job, tuning)
     elif _is_all_that_is_returned(root, job.module):
         _STANDING_ALONE[type(root.op)](job, root)
     else:
@@ -102,22 +89,17 @@ def _is_all_that_is_returned(root: Instruction, module: Module) -> bool:
     return module.results == (root,) or [(x.op, x.inputs) for x in module.results] == parts
 
 
-def _emit_kernel(elements: Elements, constants: Collection[Instruction], tuning: Tuning) -> None:
-    module, device = elements.module, elements.kernel.device
+def _schedule_fused(job: Job, tuning: Tuning) -> None:
+    module = job.module
     attention = next((found for found in module if isinstance(found.op, Attention)), None)
     root = attention or next((x for x in module if isinstance(x.op, Contraction)), None)
     product = tiled_product(module)
-    if device.can(Ability.HOST_CODE) and root is not None:
-        emit_on_cpu(elements, root)
+    if job.on_cpu and root is not None:
+        with job.kernel() as elements:
+            emit_on_cpu(elements, root)
     elif attention is not None:
-        emit_attention(elements, attention)
-    elif product and is_thin(product):
-        emit_thin(elements, product)
-    elif product and (
-        plan := choose_plan(Problem.of(product, constants), device, tuning, module.name)
-    ):
-        emit_product(elements, product, plan)
-    elif any(isinstance(found.op, ROW_ROOTS) for found in module):
-        emit_rows(elements)
-    else:
-        emit_map(elements)
+        schedule_attention(job, attention)
+    elif not (product and schedule_product(job, product, tuning)):
+        has_rows = any(isinstance(found.op, ROW_ROOTS) for found in module)
+        with job.kernel() as elements:
+            (emit_rows if has_rows else emit_map)(elements)

@@ -14,7 +14,7 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.index import Index
+from dotfuse.lowering.kernels.index import Index, guards
 from dotfuse.lowering.kernels.problem import matrix_operand
 from dotfuse.lowering.number import Number
 
@@ -65,9 +65,11 @@ class Scoring:
         return arith.maxnumf(weight, Number(weight).like(0).value)
 
     def normalizer(self, total: ir.Value) -> ir.Value:
-        """The factor for a row's sums, from the total of its weights."""
+        """The factor for a row's sums, from the total of its weights. With no keys, it is 0."""
         number = Number(total)
         inverse = 1 / number
+        if has_keys := guards(Index(), self.root.inputs[1].shape.lens[-2]):
+            inverse = number.like(0).where(Number(self.elements.kernel.holds(has_keys)), inverse)
         if self.op.zero_nan_rows:
             return number.like(0).where(number > 0, inverse).value
         return (inverse.where(number.equals(0), 0) if self.op.zero_masked_rows else inverse).value

@@ -40,8 +40,11 @@ class Subject:
 
     @staticmethod
     def of(mlir_op: Instruction) -> Subject:
+        """Open dimensions get their typical sizes."""
+        (module,) = mlir_op.modules
         constant = tuple(value.literal is not None for value in mlir_op.inputs)
-        return Subject(mlir_op.op, mlir_op.modules[0].copy(), constant)
+        sizes = {dim.name: max(dim.typical, 1) for dim in module.dims}
+        return Subject(mlir_op.op, module.copy(dims=sizes), constant)
 
 
 def run_trial(

@@ -10,6 +10,7 @@ from dotfuse.dialects.device import Device
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.gpu.plans import Plan, Problem, candidate_plans
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
+from dotfuse.lowering.kernels.gpu.tiling import Tiling
 
 
 @dataclass(frozen=True)
@@ -55,15 +56,36 @@ _REGISTERS_BESIDE_SUMS = 36
 @lru_cache(maxsize=1024)
 def ranked_plans(problem: Problem, device: Device) -> tuple[Plan, ...]:
     plans = candidate_plans(problem, device)
-    return tuple(sorted(plans, key=lambda plan: cycles(plan, _RATES[plan.tiling.unit])))
+    return tuple(sorted(plans, key=lambda plan: timing_of(plan).cycles(problem)))
 
 
-def cycles(plan: Plan, rates: Rates) -> float:
-    """The busiest multiprocessor runs its workgroups in waves of as many as fit."""
-    queued = math.ceil(plan.workgroups / plan.device.compute_units)
-    together = min(queued, _resident_workgroups(plan))
-    waves, rest = divmod(queued, together)
-    return waves * _wave(plan, rates, together) + (_wave(plan, rates, rest) if rest else 0)
+@dataclass(frozen=True)
+class Timing:
+    """Cycles that one workgroup takes, whatever the problem's lengths are."""
+
+    tiling: Tiling
+    compute_units: int
+    resident: int
+    """How many workgroups fit on a multiprocessor."""
+    step: float
+    ends: float
+    """Its start and its epilogue."""
+    busy_step: float
+    """The part of a step that keeps a unit from other workgroups."""
+    busy_end: float
+
+    def cycles(self, problem: Problem) -> float:
+        """The busiest multiprocessor runs its workgroups in waves of as many as fit.
+
+        Those of a wave share each unit's throughput, and hide each other's waits.
+        """
+        tiling = self.tiling
+        tiles = problem.batch * -(-problem.m // tiling.m) * -(-problem.n // tiling.n)
+        queued, steps = -(-tiles // self.compute_units), -(-problem.k // tiling.k)
+        path, busy = steps * self.step + self.ends, steps * self.busy_step + self.busy_end
+        waves, rest = divmod(queued, self.resident)
+        full = waves and waves * _slowest(path, self.resident * busy)
+        return full + (rest and _slowest(path, rest * busy))
 
 
 def _resident_workgroups(plan: Plan) -> int:
@@ -78,9 +100,9 @@ def _resident_workgroups(plan: Plan) -> int:
     return max(1, min(by_memory, _REGISTERS // (min(registers, 255) * plan.threads)))
 
 
-def _wave(plan: Plan, rates: Rates, together: int) -> float:
-    """Workgroups share each unit's throughput, and hide each other's waits."""
+def timing_of(plan: Plan) -> Timing:
     problem, tiling, size = plan.problem, plan.tiling, plan.fragment.a.size
+    rates = _RATES[tiling.unit]
     product = tiling.m * tiling.n * tiling.k / 1024 * min(size, 2) / 2 * rates.product
     kibibytes = tiling.k * size / 1024
     load = (tiling.m + tiling.n) * kibibytes * rates.load
@@ -99,9 +121,15 @@ def _wave(plan: Plan, rates: Rates, together: int) -> float:
         + rates.operation * problem.epilogue_ops
         + rates.byte * problem.epilogue_bytes
     )
-    ends = rates.start + results * 256 / plan.threads * rates.vector + epilogue
-    path = plan.steps * _slowest(alone, waiting) + ends
-    return _slowest(path, together * (plan.steps * _slowest(working, load) + epilogue))
+    return Timing(
+        tiling,
+        plan.device.compute_units,
+        _resident_workgroups(plan),
+        step=_slowest(alone, waiting),
+        ends=rates.start + results * 256 / plan.threads * rates.vector + epilogue,
+        busy_step=_slowest(working, load),
+        busy_end=epilogue,
+    )
 
 
 def _slowest(a: float, b: float) -> float:

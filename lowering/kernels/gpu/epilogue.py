@@ -14,6 +14,7 @@ from functools import partial, reduce
 from iree.compiler import ir
 from iree.compiler.dialects import vector
 
+from dotfuse.dialects.dims import divides, highest
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.elements import Elements, Store
@@ -72,7 +73,7 @@ def drain(unit: Unit, sums: Values, scratch: Layout, thread: Index, to: Destinat
     tile = Tile(scratch, Index())
     count = scratch.rows // (tiling.groups_m * tiling.groups_k * fragment.m)
     for first in range(0, unit.down, count):
-        if first * fragment.m < to.rows:
+        if first * fragment.m < highest(to.rows):
             unit.kernel.barrier()
             unit.spill(sums, tile, range(first, first + count))
             unit.kernel.barrier()
@@ -83,9 +84,9 @@ def _write_scratch(unit: Unit, tile: Tile, thread: Index, skipped: int, to: Dest
     kernel, tiling, dtype = unit.kernel, unit.tiling, tile.layout.dtype
     lines = tile.layout.rows // tiling.groups_k
     band_lines = lines // tiling.groups_m
-    needed = min(lines, to.rows) if band_lines == tiling.group_m else lines
-    lanes = 4 if to.columns % 4 == 0 else 1
-    per_line = min(tiling.n, to.columns) // lanes
+    needed = min(lines, highest(to.rows)) if band_lines == tiling.group_m else lines
+    lanes = 4 if divides(4, to.columns) else 1
+    per_line = min(tiling.n, highest(to.columns)) // lanes
     total = needed * per_line
     rounds = -(-total // kernel.threads)
     together = math.gcd(rounds, kernel.unroll(_IN_FLIGHT))

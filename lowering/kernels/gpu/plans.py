@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.dims import ceil_div, is_open, typical
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.traits import Trait
@@ -30,7 +31,7 @@ _MAX_PREFETCH = 16
 
 @dataclass(frozen=True)
 class Problem:
-    """All that the choice of a tiling depends on, besides the device."""
+    """All that the choice of a tiling depends on, besides the device. Lengths are numbers."""
 
     batch: int
     m: int
@@ -46,6 +47,8 @@ class Problem:
     epilogue_bytes: int
     """What the epilogue reads and writes for each element."""
     epilogue_ops: int
+    has_open_depth: bool = False
+    """Whether a call may take any number of steps."""
 
     @staticmethod
     def of(product: Product, constants: Collection[Instruction]) -> Problem:
@@ -58,11 +61,12 @@ class Problem:
                 after.add(found)
         sides = {x for found in after - {root} for x in found.inputs if not x.inputs}
         moved = [x for x in [*sides, *module.results] if x.shape.elements == root.shape.elements]
+        batch, m, n, k = (max(typical(length), 1) for length in product.lengths)
         return Problem(
-            a.batch,
-            a.rows,
-            b.rows,
-            a.depth,
+            batch,
+            m,
+            n,
+            k,
             a.dtype,
             b.dtype,
             _runs(a, constants),
@@ -70,7 +74,17 @@ class Problem:
             windowed=bool(a.padded_axes),
             epilogue_bytes=sum(x.shape.dtype.size for x in moved),
             epilogue_ops=sum(_cost_of(found) for found in after - {root}),
+            has_open_depth=is_open(a.depth),
         )
+
+    def sized(self, product: Product, size_of: Callable[[int], int]) -> Problem:
+        """The same with other numbers for its product's open lengths."""
+        batch, m, n, k = (max(size_of(length), 1) for length in product.lengths)
+        return replace(self, batch=batch, m=m, n=n, k=k)
+
+    def useful_stages(self, wanted: int, depth: int) -> int:
+        """No more stages than there can be steps of this depth."""
+        return wanted if self.has_open_depth else min(wanted, ceil_div(self.k, depth))
 
     @property
     def key(self) -> str:
@@ -122,18 +136,6 @@ class Plan:
         return self.tiling.groups * self.fragment.threads
 
     @property
-    def grid(self) -> tuple[int, int]:
-        return -(-self.problem.m // self.tiling.m), -(-self.problem.n // self.tiling.n)
-
-    @property
-    def workgroups(self) -> int:
-        return self.problem.batch * self.grid[0] * self.grid[1]
-
-    @property
-    def steps(self) -> int:
-        return -(-self.problem.k // self.tiling.k)
-
-    @property
     def sums_per_thread(self) -> int:
         return self.tiling.group_m * self.tiling.group_n // self.fragment.threads
 
@@ -160,12 +162,12 @@ class Plan:
             and tiling.n % (tiling.groups_n * fragment.n) == 0
             and tiling.k % (tiling.groups_k * fragment.k) == 0
         )
-        ring = copies_asynchronously(self.device)
+        ring, fewest = copies_asynchronously(self.device), self.problem.useful_stages(2, tiling.k)
         return (
             whole
             and self.threads <= self.device.max_workgroup_threads
             and self.threads % self.device.subgroup_size == 0
-            and (tiling.stages >= min(2, self.steps) if ring else tiling.stages <= 2)
+            and (tiling.stages >= fewest if ring else tiling.stages <= 2)
             and self.unit.accepts(tiling, self.a, self.b)
             and self.words * WORD <= self.device.workgroup_memory
         )
@@ -226,10 +228,9 @@ def _tilings(name: str, problem: Problem, device: Device, fragment: Fragment) ->
         _sizes((16, 32, 64, 96, 128, 192, 256), fragment.n, problem.n),
         _sizes(depths, fragment.k, problem.k),
     ):
-        steps = -(-problem.k // k)
         rings = (2, 3, 4, 6, 8) if copies_asynchronously(device) else (1, 2)
         for grid in _grids(m, n, k, fragment, device):
-            for stages in sorted({min(stages, steps) for stages in rings}):
+            for stages in sorted({problem.useful_stages(stages, k) for stages in rings}):
                 yield Tiling(name, m, n, k, *grid, stages)
 
 

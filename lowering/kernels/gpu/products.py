@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
+from dotfuse.dialects.dims import ceil_div, is_open
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.emitter import Kernel, Values
 from dotfuse.lowering.kernels.gpu.epilogue import Destination, drain
-from dotfuse.lowering.kernels.gpu.plans import Plan
+from dotfuse.lowering.kernels.gpu.plans import Plan, Problem
 from dotfuse.lowering.kernels.gpu.staging import Loader, stream_tiles
-from dotfuse.lowering.kernels.index import Index, unflatten
+from dotfuse.lowering.kernels.index import Coordinates, Index, unflatten
 from dotfuse.lowering.kernels.problem import Operand, Product
 from dotfuse.lowering.kernels.shared import Layout, Shared, Tile
 
 _CACHED_BYTES = 8 << 20
+_BAND = 16
 
 
 def emit_product(elements: Elements, product: Product, plan: Plan) -> None:
-    kernel, tiling, problem = elements.kernel, plan.tiling, plan.problem
-    workgroup, thread = kernel.launch(plan.workgroups, plan.threads, wait=False)
-    batch, first_row, first_column = _corner(workgroup, plan)
+    kernel, tiling = elements.kernel, plan.tiling
+    batches, rows, columns, depth = product.lengths
+    grid = batches, ceil_div(rows, tiling.m), ceil_div(columns, tiling.n)
+    workgroup, thread = kernel.launch(math.prod(grid), plan.threads, wait=False)
+    batch, down, across = _tile_of(kernel, workgroup, grid, plan.problem)
+    first_row, first_column = down * tiling.m, across * tiling.n
     shared = Shared(kernel, plan.words)
     unit = plan.unit(shared, thread, tiling, plan.fragment)
 
@@ -33,36 +39,45 @@ def emit_product(elements: Elements, product: Product, plan: Plan) -> None:
         return unit.multiply(tiles[0], tiles[1], sums)
 
     loaders = [loader(product.a, plan.a, first_row), loader(product.b, plan.b, first_column)]
-    sums = stream_tiles(
-        loaders,
-        plan.steps,
-        tiling.stages,
-        multiply,
-        unit.zeros(),
-        background=unit.background(tiling),
-    )
+    zeros = unit.zeros()
+
+    def walk_depth() -> Values:
+        steps, background = ceil_div(depth, tiling.k), unit.background(tiling)
+        sums = stream_tiles(loaders, steps, tiling.stages, multiply, zeros, background=background)
+        return unit.settle(sums)
+
+    sums = elements.unless_zero(depth, walk_depth, zeros)
+    kernel.await_inputs()
     destination = Destination(
         elements,
         product.root,
-        problem.m,
-        problem.n,
+        rows,
+        columns,
         first_row,
         first_column,
         lambda row, column: product.place(batch, row, column),
     )
-    drain(unit, unit.settle(sums), plan.scratch, thread, destination)
+    drain(unit, sums, plan.scratch, thread, destination)
 
 
-def _corner(workgroup: Index, plan: Plan) -> tuple[Index, Index, Index]:
-    """A workgroup's batch, first row and first column.
+def _tile_of(
+    kernel: Kernel, workgroup: Index, grid: tuple[int, int, int], problem: Problem
+) -> Coordinates:
+    """A workgroup's place in the grid of batches, rows and columns.
 
-    Neighbours share rows of A. Where B is too large to stay in the cache meanwhile, several rows of
-    tiles advance across it together.
+    Neighbours share rows of A. Where B is too large to stay in the cache meanwhile, a band of
+    several rows advances across it together.
     """
-    problem, (down, across) = plan.problem, plan.grid
-    large = problem.n * problem.k * problem.b.size > _CACHED_BYTES
-    together = max(n for n in range(1, 17) if down % n == 0) if large else 1
-    batch, band, column, row = unflatten(
-        workgroup, (problem.batch, down // together, across, together)
-    )
-    return batch, (band * together + row) * plan.tiling.m, column * plan.tiling.n
+    batches, down, across = grid
+    if problem.n * problem.k * problem.b.size <= _CACHED_BYTES:
+        return unflatten(workgroup, grid)
+    if not is_open(down):
+        height = max(n for n in range(1, _BAND + 1) if down % n == 0)
+        batch, band, column, row = unflatten(workgroup, (batches, down // height, across, height))
+        return batch, band * height + row, column
+    batch, tile = unflatten(workgroup, (batches, down * across))
+    band, within = divmod(tile, _BAND * across)
+    top, place = kernel.numeric(band * _BAND), kernel.numeric(within)
+    rows = (kernel.numeric(down) - top).minimum(_BAND)  # The last band may be lower.
+    left = place / rows
+    return batch, kernel.index_of(top + place - left * rows, down), kernel.index_of(left, across)

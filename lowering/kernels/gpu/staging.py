@@ -9,6 +9,7 @@ from typing import TypeAlias
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.dims import highest
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import ptx, vectors
@@ -145,7 +146,7 @@ def stream_tiles(
 ) -> Values:
     """`carried = consume(step, tiles, carried)` for each step, while later tiles are loading.
 
-    The tiles take `stages` turns in memory from `first_word`.
+    The tiles take `stages` turns in memory from `first_word`. There is at least one step.
     """
     kernel = loaders[0].shared.kernel
     stage_words = sum(loader.layout.words for loader in loaders)
@@ -180,7 +181,8 @@ def stream_tiles(
         last = Index(steps - 1)
         return consume(last, tiles(last), kernel.loop(steps - 1, prefetching, carried))
 
-    ahead = steps if steps <= stages else stages - 1 - (background.lag if background else 0)
+    most = highest(steps)
+    ahead = most if most <= stages else stages - 1 - (background.lag if background else 0)
 
     def copying(step: Index, values: Values) -> Values:
         ptx.await_copies(ahead - 1)
@@ -188,7 +190,7 @@ def stream_tiles(
         kernel.barrier()
         if background:
             values = consume(step, tiles(step), values)
-        if ahead < steps:
+        if ahead < most:
             with kernel.when(guards(step + ahead, steps)):
                 begin((step + ahead).confined(steps), loaders)
         ptx.commit_copies()

@@ -6,21 +6,44 @@ the maximum rises, so the scores never reach device memory.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+
+from dotfuse.dialects.dims import dims_in, highest, typical
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.lowering.kernels.classes import emit_classes
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.attention.in_registers import InRegisters
-from dotfuse.lowering.kernels.gpu.attention.plans import plans
+from dotfuse.lowering.kernels.gpu.attention.plans import Plan, plans
 from dotfuse.lowering.kernels.gpu.attention.through_memory import ThroughMemory
 from dotfuse.lowering.kernels.gpu.units.nvidia import MmaSync
+from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.problem import matrix_operand
 
 
-def emit_attention(elements: Elements, root: Instruction) -> None:
-    device = elements.kernel.device
+def schedule_attention(job: Job, root: Instruction) -> None:
+    """Its size classes go by the queries. Keys that vary apart from them are taken to be many."""
+    device = job.device
     q, k = (matrix_operand(value, depth_is_last=True) for value in root.inputs[:2])
     v = matrix_operand(root.inputs[2], depth_is_last=False)
-    plan = next((found for found in plans(device, q, k, v) if found.fits(device)), None)
-    if plan is None or "subgroup_shuffle" not in device.features:
+    keys_follow = set(dims_in([k.rows])) <= set(dims_in([q.rows]))
+    keys = k.rows if keys_follow else highest(k.rows)
+
+    def fitting(size_of: Callable[[int], int]) -> Iterator[Plan]:
+        found = plans(device, q, v, size_of(q.rows), size_of(keys))
+        return (plan for plan in found if plan.fits(device))
+
+    favourite = next(fitting(typical), None)
+    if favourite is None or "subgroup_shuffle" not in device.features:
         raise Unschedulable("the heads are too wide, or the device has no shuffles")
-    (InRegisters if plan.unit is MmaSync else ThroughMemory)(elements, root, plan, q, k, v).emit()
+    variants = [plan for plan in fitting(highest) if plan.unit is favourite.unit]
+
+    def costs() -> dict[Plan, float]:
+        sizes = typical(q.rows), typical(keys)
+        return {plan: plan.cost(*sizes) for plan in variants}
+
+    def emit(elements: Elements, plan: Plan) -> None:
+        kind = InRegisters if plan.unit is MmaSync else ThroughMemory
+        kind(elements, root, plan, q, k, v).emit()
+
+    emit_classes(job, q.rows, favourite, costs, emit)

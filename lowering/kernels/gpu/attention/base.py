@@ -10,6 +10,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 from iree.compiler.dialects import math as math_ops
 
+from dotfuse.dialects.dims import ceil_div
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
@@ -43,7 +44,7 @@ class OnlineSoftmax:
         self.plan, self.scoring = plan, Scoring(elements, root, _fused_multiply_add)
         self.query_count, self.key_count = q.rows, k.rows
         rows, block = plan.scoring.m, plan.scoring.n
-        blocks = -(-q.rows // rows)
+        blocks = ceil_div(q.rows, rows)
         workgroup, self.thread = self.kernel.launch(q.batch * blocks, plan.threads)
         self.batch, number = unflatten(workgroup, (q.batch, blocks))
         self.first_row = number * rows
@@ -74,11 +75,14 @@ class OnlineSoftmax:
         )
 
     def walk_keys(self, consume: Step, state: Values) -> Values:
+        return self.elements.unless_zero(self.key_count, lambda: self._walk(consume, state), state)
+
+    def _walk(self, consume: Step, state: Values) -> Values:
         plan = self.plan
         self.query_loader.begin(Index(), self.queries.start)
-        steps = -(-self.key_count // plan.scoring.n)
+        steps, stages = ceil_div(self.key_count, plan.scoring.n), plan.scoring.stages
         return stream_tiles(
-            self.loaders, steps, plan.scoring.stages, consume, state, first_word=plan.queries.words
+            self.loaders, steps, stages, consume, state, first_word=plan.queries.words
         )
 
     def scores(self, products: ir.Value, row: Index, step: Index, column: Index) -> ir.Value:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.dims import ceil_div, highest
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.gpu.staging import (
@@ -22,6 +23,8 @@ from dotfuse.lowering.kernels.problem import Operand
 from dotfuse.lowering.kernels.shared import Layout, sums_layout
 
 _MAX_WIDTH = 256
+_START, _MARGIN = 128 * 128, 32
+"""In scores, the time to start; in rows and keys, what a block's loads and barriers add to it."""
 _UNITS: tuple[type[Unit], ...] = (MmaSync, Cooperative, Fma)
 
 
@@ -79,6 +82,12 @@ class Plan:
             + self.weights.words * (not self.weights_replace_keys)
         )
 
+    def cost(self, queries: int, keys: int) -> float:
+        """A rough time for one head, which counts the padding of its blocks."""
+        rows, block = self.scoring.m, self.scoring.n
+        steps = ceil_div(queries, rows) * ceil_div(keys, block)
+        return _START + steps * (rows + _MARGIN) * (block + _MARGIN)
+
     def fits(self, device: Device) -> bool:
         return (
             self.words * WORD <= device.workgroup_memory
@@ -93,19 +102,20 @@ class Plan:
         return not rest and all(share % sharing == 0 for share in shares)
 
 
-def plans(device: Device, q: Operand, k: Operand, v: Operand) -> Iterator[Plan]:
-    """From the most to the least preferred."""
-    if q.dtype is DType.F64 or max(q.depth, v.rows) > _MAX_WIDTH:
+def plans(device: Device, q: Operand, v: Operand, queries: int, keys: int) -> Iterator[Plan]:
+    """From the most to the least preferred for so many queries and keys. Each suits any number."""
+    widths = highest(q.depth), highest(v.rows)
+    if q.dtype is DType.F64 or max(widths) > _MAX_WIDTH:
         return
-    depth, width = (-(-length // 16) * 16 for length in (q.depth, v.rows))
+    depth, width = (ceil_div(length, 16) * 16 for length in widths)
     sizes = (16,) if device.can(Ability.EMULATED) else (64, 32, 16)
-    blocks = [size for size in sizes if size // 2 < max(k.rows, 16)]
+    blocks = [size for size in sizes if size // 2 < max(keys, 16)]
     for unit, block in itertools.product(_UNITS, blocks):
         fragment = unit.fragment_for(device, q.dtype, q.dtype)
         if fragment is None or 16 % fragment.k:
             continue
-        stages = min(2, -(-k.rows // block)) if copies_asynchronously(device) else 1
-        for rows in (size for size in sizes if size // 2 < max(q.rows, 16)):
+        stages = min(2, ceil_div(highest(v.depth), block)) if copies_asynchronously(device) else 1
+        for rows in (size for size in sizes if size // 2 < max(queries, 16)):
             strips = 2 if device.can(Ability.EMULATED) else 1
             grid = (16, 4) if unit is Fma else (rows // fragment.m, strips)
             scoring = Tiling(unit.name, rows, block, depth, *grid, stages=stages)

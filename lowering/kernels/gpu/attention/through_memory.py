@@ -8,6 +8,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 from iree.compiler.dialects import math as math_ops
 
+from dotfuse.dialects.dims import divides
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
@@ -68,7 +69,7 @@ class ThroughMemory(OnlineSoftmax):
         pending = []
         for sums, column in zip(state[2:], columns, strict=True):
             result = arith.mulf(sums, inverse)
-            if self.destination.columns % 4 == 0:
+            if divides(4, self.destination.columns):
                 parts = [(column + lane_index(4), result)]
             else:
                 parts = [(column + lane, vectors.lane_of(result, lane)) for lane in range(4)]
