@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dotfuse.dialects.dims import maximum, minimum
 from dotfuse.dialects.indices import index_use
 from dotfuse.dialects.ir.builtins import Parameter
-from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.traits import Trait
+from dotfuse.dialects.ops.movement import Iota
 
 
 def safe_index_limits(module: Module) -> dict[str, int]:
@@ -60,16 +60,18 @@ def _safe_input_limit(user: Instruction, inputs: Sequence[Instruction], limit: i
     if user.op.has(Trait.KEEPS_VALUES | Trait.KEEPS_RANGE):
         return limit
     if user.name in ("add", "mul"):
-        constants = [value for value in map(_constant, inputs) if value is not None and value.size]
-        if constants:
-            largest = int(constants[0].max())
-            return limit - largest if user.name == "add" else (limit - 1) // max(1, largest) + 1
+        largest = next((n for n in map(_largest, inputs) if n is not None), None)
+        if largest is not None:
+            return limit - largest if user.name == "add" else (limit - 1) // maximum(1, largest) + 1
         if user.name == "add":
             return (limit + 1) // 2
     return 1
 
 
-def _constant(value: Instruction) -> Array | None:
+def _largest(value: Instruction) -> int | None:
+    """Of the elements of a literal or an iota, seen through views."""
     while value.op.output_alias() == 0:
         value = value.inputs[0]
-    return value.literal
+    if isinstance(value.op, Iota):
+        return value.op.start + value.op.length - 1
+    return int(value.literal.max()) if value.literal is not None and value.literal.size else None

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.dims import is_open, stepping
+from dotfuse.dialects.dims import is_open, minimum, stepping, surely
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array, DType
@@ -24,9 +24,9 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import dims_of
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Convert, Position
-from dotfuse.dialects.ops.movement import Gather, Pad, Scatter
+from dotfuse.dialects.ops.movement import Concat, Gather, Pad, Scatter
 from dotfuse.dialects.ops.nested import MlirOp, Pointwise
-from dotfuse.dialects.ops.views import View
+from dotfuse.dialects.ops.views import Reshape, Slice, View
 
 _MAX_TRACED_ELEMENTS = 1 << 24
 """Of a tensor whose elements are followed one by one."""
@@ -34,7 +34,7 @@ _MAX_TRACED_ELEMENTS = 1 << 24
 _Bounds: TypeAlias = Array
 """Rows of the lowest value negated, and the highest, so that a minimum intersects two of them.
 
-There is one row for each element, or one for them all. Infinity means no bound.
+There is one row for each element of a `_block`, or one for them all. Infinity means no bound.
 """
 
 
@@ -90,10 +90,30 @@ def index_use(instruction: Instruction) -> IndexUse | None:
 def index_ranges(module: Module) -> dict[str, IndexRanges]:
     """For each parameter that is an index whenever the module runs, the values that are valid."""
     return {
-        found.op.parameter: _as_runs(bounds, found.shape.lens)
+        found.op.parameter: _as_runs(bounds, _block(found))
         for found, bounds in _bounds(module, None).items()
         if isinstance(found.op, Parameter)
     }
+
+
+def open_index_limits(module: Module) -> dict[str, int]:
+    """For each parameter that indexes an open axis, a length n: it must lie in [-n, n)."""
+    limits: dict[Instruction, int] = {}
+
+    def bound(value: Instruction, limit: int) -> None:
+        limits[value] = minimum(limit, limits.get(value, limit))
+
+    for user in reversed(module):
+        if (use := index_use(user)) is not None and is_open(use.valid.stop):
+            bound(use.indices, use.valid.stop)
+        keeps_indices = user.op.has(Trait.KEEPS_VALUES) or (
+            isinstance(user.op, Convert) and user.shape.dtype in (DType.I32, DType.I64)
+        )
+        for value in user.inputs if user in limits and keeps_indices else ():
+            # A broadcast to an open length may show none of its input.
+            if value.shape.dtype.is_integer and surely(user.shape.elements >= value.shape.elements):
+                bound(value, limits[user])
+    return {x.op.parameter: limit for x, limit in limits.items() if isinstance(x.op, Parameter)}
 
 
 def _bounds(module: Module, of_result: _Bounds | None) -> dict[Instruction, _Bounds]:
@@ -110,8 +130,9 @@ def _demands(user: Instruction, bounds: _Bounds | None) -> Iterator[tuple[Instru
     """What an instruction asks of its inputs, for itself and so that its result is in bounds."""
     op, inputs = user.op, user.inputs
     use = index_use(user)
-    if use is not None and user.shape.elements != 0 and not is_open(use.valid.stop):
-        yield use.indices, np.array([[-use.valid.start, use.valid.stop - 1]], np.float64)
+    if use is not None and user.shape.elements != 0:
+        sides = (-use.valid.start, use.valid.stop - 1)
+        yield use.indices, np.array([[np.inf if is_open(n) else n for n in sides]], np.float64)
     if isinstance(op, MlirOp | Pointwise):
         (module,) = user.modules
         inner = _bounds(module, bounds if bounds is not None and len(bounds) == 1 else None)
@@ -124,19 +145,49 @@ def _demands(user: Instruction, bounds: _Bounds | None) -> Iterator[tuple[Instru
             yield inputs[0], _before_cast(bounds, inputs[0].shape.dtype, op.target_type)
     elif op.has(Trait.KEEPS_VALUES) and len(bounds) == 1:
         yield from ((value, bounds) for value in inputs)
-    elif dims_of(op) or not all(map(_is_traceable, (user, *inputs))):
-        return
-    elif isinstance(op, View) or op.has(Trait.MOVES):
-        yield from _before_copy(user, bounds)
     elif op.name in ("add", "sub") and user.shape.dtype in (DType.I32, DType.I64):
-        if (shift := _constant(inputs[1])) is not None:
+        if (shift := _shift(inputs[1])) is not None:
             yield inputs[0], bounds + np.outer(shift, [1, -1] if op.name == "add" else [-1, 1])
-        elif op.name == "add" and (shift := _constant(inputs[0])) is not None:
+        elif op.name == "add" and (shift := _shift(inputs[0])) is not None:
             yield inputs[1], bounds + np.outer(shift, [1, -1])
+    elif (isinstance(op, View) or op.has(Trait.MOVES)) and _is_traceable(user):
+        yield from _before_copy(user, bounds)
 
 
-def _is_traceable(value: Instruction) -> bool:
-    return not value.shape.is_open and value.shape.elements <= _MAX_TRACED_ELEMENTS
+def _outer(value: Instruction) -> tuple[int, ...]:
+    """Its lengths up to the last open one."""
+    lens = value.shape.lens
+    return lens[: max((axis + 1 for axis, n in enumerate(lens) if is_open(n)), default=0)]
+
+
+def _block(value: Instruction) -> tuple[int, ...]:
+    """Its lengths with 1 for each outer one. Bounds repeat from one such block to the next."""
+    outer = len(_outer(value))
+    return (1,) * outer + value.shape.lens[outer:]
+
+
+def _is_traceable(user: Instruction) -> bool:
+    """Whether a copy is small, and does the same within each block."""
+    op, outer = user.op, _outer(user)
+    values = (user, *(user.inputs[:1] if isinstance(op, Gather) else user.inputs))
+    if any(_outer(x) != outer or math.prod(_block(x)) > _MAX_TRACED_ELEMENTS for x in values):
+        return False
+    if isinstance(op, Gather):
+        return user.inputs[0].shape.axis(op.axis) >= len(outer)
+    if isinstance(op, Reshape):
+        return len({math.prod(_block(x)) for x in values}) == 1
+    return not dims_of(op) and (not outer or isinstance(op, Slice | Concat | Pad))
+
+
+def _shift(value: Instruction) -> Array | None:
+    """A constant term: one number, or else one for each element."""
+    source = value
+    while isinstance(source.op, View):
+        source = source.inputs[0]
+    if source.literal is not None and source.literal.size == 1:
+        return source.literal
+    is_small = surely(value.shape.elements <= _MAX_TRACED_ELEMENTS)
+    return _constant(value) if is_small else None
 
 
 def _before_cast(bounds: _Bounds, source: DType, target: DType) -> _Bounds:
@@ -151,14 +202,17 @@ def _before_cast(bounds: _Bounds, source: DType, target: DType) -> _Bounds:
 def _before_copy(user: Instruction, bounds: _Bounds) -> Iterator[tuple[Instruction, _Bounds]]:
     """Numbers the elements of the inputs from 1, and sees where the operator puts each number."""
     op, sources, others = user.op, user.inputs, []
+    if isinstance(op, Reshape):
+        yield sources[0], bounds
+        return
     if isinstance(op, Gather):
         sources, others = sources[:1], [_constant(sources[1])]
         length = sources[0].shape.lens[op.axis]
         if others[0] is None or not -length <= others[0].min() <= others[0].max() < length:
             return
-    ends = np.cumsum([1, *(x.shape.elements for x in sources)])
+    ends = np.cumsum([1, *(math.prod(_block(x)) for x in sources)])
     spans = list(zip(sources, ends, ends[1:], strict=False))
-    numbers = [np.arange(start, end).reshape(x.shape.lens) for x, start, end in spans]
+    numbers = [np.arange(start, end).reshape(_block(x)) for x, start, end in spans]
     copied = (replace(op, value=0) if isinstance(op, Pad) else op).compute(*numbers, *others)
     tightest = np.full((2, ends[-1]), np.inf)
     for side, limits in zip(tightest, bounds.T, strict=True):
@@ -170,7 +224,7 @@ def _constant(value: Instruction) -> Array | None:
     """The value of a literal or of a view of one."""
     if not isinstance(value.op, View):
         return value.literal
-    viewed = _constant(value.inputs[0])
+    viewed = None if dims_of(value.op) else _constant(value.inputs[0])
     return None if viewed is None else np.asarray(compute(value, [viewed]))
 
 

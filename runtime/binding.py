@@ -93,7 +93,7 @@ def bind_inputs(entry: Entry, given: Mapping[str, Any], queue: Queue) -> list[Re
         value, shape = given[tensor.name], entry.input_shapes[tensor.name]
         region = _on_device("parameter", tensor.name, shape, value, queue)
         if region is None:
-            on_host[position] = _host_input(tensor, shape, value)
+            on_host[position] = _host_input(tensor, shape, entry.sizes, value)
         elif type(value) is not DeviceArray:
             region = queue.aligned(region)
         regions.append(region)
@@ -156,8 +156,8 @@ def _is_cuda_tensor(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == dlpack.CUDA
 
 
-def _host_input(tensor: Input, shape: Shape, value: Any) -> Array:
-    limit = tensor.index_limit
+def _host_input(tensor: Input, shape: Shape, sizes: Sizes, value: Any) -> Array:
+    limit = None if tensor.index_limit is None else sizes[tensor.index_limit]
     is_ready = type(value) is np.ndarray and value.dtype == shape.dtype.numpy
     array = (
         value if is_ready and value.shape == shape.lens else as_argument(tensor.name, shape, value)

@@ -13,12 +13,12 @@ from typing import Any
 from iree.runtime.version import VERSION
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dims import Dim
+from dotfuse.dialects.dims import Dim, minimum
 from dotfuse.dialects.dims.binding import Binder
 from dotfuse.dialects.dims.requirements import Requirement
 from dotfuse.dialects.domains import positive_parameters, safe_index_limits
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.indices import IndexRanges, index_ranges
+from dotfuse.dialects.indices import IndexRanges, index_ranges, open_index_limits
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import Shape
@@ -35,7 +35,7 @@ class Input:
     name: str
     shape: Shape
     index_limit: int | None = None
-    """It feeds an index, and a value outside [-limit, limit) is an error."""
+    """It feeds an index, and a value outside [-limit, limit) is an error. It may be open."""
     safe_limit: int | None = None
     """Every value in [0, limit) is valid. Like `positive`, this is for generating inputs."""
     positive: bool = False
@@ -83,12 +83,14 @@ class Specialization:
     def of(main: Module, function: str = "main") -> Specialization:
         """Describes a module. Do so before fusion, which hides the inputs that feed an index."""
         ranges, safe = index_ranges(main), safe_index_limits(main)
-        positive = positive_parameters(main)
+        positive, lengths = positive_parameters(main), open_index_limits(main)
 
         def described(name: str, shape: Shape) -> Input:
             valid = ranges.get(name)
             limit = valid.limit if valid and shape.dtype.is_integer else None
             rest = None if limit else valid
+            if name in lengths:
+                limit = lengths[name] if limit is None else minimum(limit, lengths[name])
             return Input(name, shape.standard(), limit, safe.get(name), name in positive, rest)
 
         inputs = tuple(described(*item) for item in main.get_parameter_shapes().items())

@@ -74,8 +74,13 @@ class _Operand:
         return operand if all(map(operand._factors_out, source.inputs[1:])) else None
 
     def _factors_out(self, parameter: Instruction) -> bool:
+        """Whether it is one number, or can be read at the first place along the summed axes."""
+        if source_of(parameter).shape.elements == 1:
+            return True
+        axes = summed_axes(self.product, self.position)
+        lens = self.product.inputs[self.position].shape.lens
         varying = varying_axes([*self.views, *view_chain(parameter)])
-        return varying.isdisjoint(summed_axes(self.product, self.position))
+        return varying.isdisjoint(axes) and all(surely(lens[axis] > 0) for axis in axes)
 
     @property
     def dtype(self) -> DType:
@@ -104,6 +109,8 @@ class _Operand:
 
     def _spread(self, build: Builder, parameter: Instruction) -> Instruction:
         op, axes = self.product.op, summed_axes(self.product, self.position)
+        if (source := source_of(parameter)).shape.elements == 1:
+            return build.broadcast(build.reshape(source, ()), self.product.shape.lens)
         viewed = replay(build, self.views, parameter)
         first = build("slice", viewed, axes=axes, starts=[0] * len(axes), ends=[1] * len(axes))
         if isinstance(op, Convolution) and self.position:
@@ -119,7 +126,7 @@ def quantize_product(root: Instruction, build: Builder) -> Replacement:
     if a is None or b is None or not root.shape.dtype.is_float:
         return None
     if not surely(depth_of(root) > 0):
-        return None  # A scale is read at the first place along the summed axes.
+        return None  # The scale of an empty tensor may be NaN.
     integers = {a.dtype, b.dtype} <= {DType.I8, DType.U8} and sums_exactly(root)
     fp8 = a.dtype is b.dtype and a.dtype.is_float and a.dtype.size == 1
     if not integers and not (fp8 and not a.has_zero_point and not b.has_zero_point):

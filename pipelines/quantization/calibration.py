@@ -12,6 +12,7 @@ from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.evaluate import evaluate
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.interface import binder_of
 from dotfuse.dialects.ir.module import Module
 
 Sample: TypeAlias = Mapping[str, Any]
@@ -22,28 +23,35 @@ _BINS = 1 << (31 - _DROPPED_BITS)
 
 
 class Statistics:
-    """The finite values that one tensor has taken, for each place along its channel axis."""
+    """The finite values that one tensor has taken, for each place along a channel axis.
 
-    def __init__(self, value: Instruction, axis: int, percentile: float | None) -> None:
+    Samples may differ in shape, but not along that axis. With no axis, there is one channel.
+    """
+
+    def __init__(self, value: Instruction, axis: int | None, percentile: float | None) -> None:
         self.value, self.percentile = value, percentile
-        self._others = tuple(set(range(value.shape.rank)) - {value.shape.axis(axis)})
-        self.lowest, self.highest, self._total = np.zeros((3, value.shape.lens[axis]))
-        self._count = 0
+        channels = set() if axis is None else {value.shape.axis(axis)}
+        self._others = tuple(set(range(value.shape.rank)) - channels)
+        self.lowest, self.highest, self._total = np.zeros((3, 1))
+        self.count = 0
+        """How many values each channel has had."""
         self._magnitudes = np.zeros(0 if percentile is None else _BINS, np.int64)
 
     def observe(self, array: Array) -> None:
+        if not array.size:
+            return
         array = np.nan_to_num(array.astype(np.float32), copy=False, posinf=0, neginf=0)
         self.lowest = np.minimum(self.lowest, array.min(self._others))
         self.highest = np.maximum(self.highest, array.max(self._others))
-        self._total += array.mean(self._others, np.float64)
-        self._count += 1
+        self._total = self._total + array.sum(self._others, np.float64)
+        self.count += array.size // self._total.size
         if self.percentile is not None:
             bins = np.abs(array).view(np.uint32) >> _DROPPED_BITS
             self._magnitudes += np.bincount(bins.reshape(-1), minlength=_BINS)
 
     @property
     def mean(self) -> Array:
-        return np.asarray(self._total / self._count)
+        return np.asarray(self._total / self.count)
 
     def range(self, divisors: Array | float = 1.0) -> tuple[float, float]:
         """The lowest and highest values to represent, 0 included, once each channel is divided."""
@@ -59,7 +67,7 @@ class Statistics:
 
 
 def checked_samples(main: Module, samples: Iterable[Sample]) -> Iterator[dict[str, Array]]:
-    shapes, number = main.get_parameter_shapes(), 0
+    shapes, binder, number = main.get_parameter_shapes(), binder_of(main), 0
     for number, sample in enumerate(samples, 1):
         if not isinstance(sample, Mapping):
             raise InputError(
@@ -67,7 +75,9 @@ def checked_samples(main: Module, samples: Iterable[Sample]) -> Iterator[dict[st
                 "give an iterable of dicts, each with an array for every input"
             )
         try:
-            yield bind_arguments(shapes, sample)
+            arguments = bind_arguments(shapes, sample)
+            binder.bind({name: array.shape for name, array in arguments.items()})
+            yield arguments
         except InputError as error:
             raise InputError(f"calibration sample {number}: {error}") from error
     if not number:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -9,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.dims import surely
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
@@ -26,9 +28,9 @@ from dotfuse.pipelines.passes.matching import (
     source_of,
     view_chain,
 )
-from dotfuse.pipelines.passes.simplify_qdq import MAX_EXACT_DEPTH, depth_of, summed_axes
+from dotfuse.pipelines.passes.simplify_qdq import depth_of, summed_axes, sums_exactly
 from dotfuse.pipelines.quantization.calibration import Statistics, calibrate
-from dotfuse.pipelines.quantization.layers import layer_roots
+from dotfuse.pipelines.quantization.layers import layer_name, layer_roots, made_from_sizes
 
 _SMALLEST_SCALE = 1e-18
 """The product of two scales, and the reciprocal of one, stay normal f32 numbers."""
@@ -56,10 +58,11 @@ class _Read:
         return chain[: next(sliced, len(chain))]
 
     @property
-    def channel_axis(self) -> int:
-        if isinstance(self.user.op, Convolution):
-            return channel_axis(self.user)
-        return -1 - self.position if self.user.name == "dot" else 0
+    def channel_axis(self) -> int | None:
+        """The axis that meets the weights, if there are any."""
+        if self.weights is None:
+            return None
+        return channel_axis(self.user) if isinstance(self.user.op, Convolution) else -1
 
     @property
     def weights(self) -> Array | None:
@@ -73,19 +76,22 @@ class _Read:
         op = self.user.op
         if self.user.name == "add":
             return False
-        padded = isinstance(op, Convolution) and any(op.padding)
+        padded = isinstance(op, Convolution) and any(width != 0 for width in op.padding)
         return padded or constant_of(self.user.inputs[1 - self.position]) is None
 
 
 def products(module: Module) -> list[Instruction]:
     """The dots and convolutions that 8 bits could serve. No scale suits an infinite weight."""
+    exact = made_from_sizes(module)
     return [
         found
         for found in module
         if found.name in ("dot", "convolution")
         and found.shape.dtype.is_float
         and found.shape.dtype.size > 1
-        and depth_of(found) <= MAX_EXACT_DEPTH
+        and found not in exact
+        and surely(depth_of(found) > 0)
+        and sums_exactly(found)
         and not any(isinstance(source_of(x).op, DequantizeLinear) for x in found.inputs)
         and all(largest(x) < np.inf for x in found.inputs if is_constant(x))
     ]
@@ -116,7 +122,19 @@ def measure(
         if constant_of(read.value) is None
     }
     calibrate(module, calibration.values(), samples)
+    for found in _never_filled(module, calibration):
+        warnings.warn(
+            f"{layer_name(found)} stays in floats, since its input is empty in every calibration "
+            "sample; add a larger one",
+            stacklevel=3,
+        )
     return calibration
+
+
+def _never_filled(module: Module, calibration: Calibration) -> list[Instruction]:
+    """The products of which calibration saw nothing."""
+    places = {place for (place, _), seen in calibration.items() if not seen.count}
+    return [found for place, found in enumerate(module) if place in places and found.name != "add"]
 
 
 def insert_pairs(
@@ -127,6 +145,7 @@ def insert_pairs(
     Weights get a scale for each output channel, and activations one for the tensor.
     """
     places = {found: place for place, found in enumerate(module)}
+    exempt = {*exempt, *_never_filled(module, calibration)}
     reads = _reads(module, [found for found in products(module) if found not in exempt])
     statistics = {read: calibration.get((places[read.user], read.position)) for read in reads}
     by_tensor: dict[Instruction, list[_Read]] = {}

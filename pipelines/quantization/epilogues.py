@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.builder import Builder, broadcast_lens
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import DequantizeLinear, QuantizeLinear
@@ -84,7 +84,7 @@ def move_offset_into_bias(root: Instruction, build: Builder) -> Replacement:
                 # Another difference could wrap.
                 if not isinstance(sums.op, QuantizedContraction) or largest(root) == np.inf:
                     return None
-                if np.broadcast_shapes(*map(varying_lens, constants)) == varying_lens(bias):
+                if broadcast_lens(*map(varying_lens, constants)) == varying_lens(bias):
                     moved = build("sub", bias, build(value.op, offset, scale))
                     return build("add", rebuild(build, value, sums, scale), moved)
     return None

@@ -25,7 +25,7 @@ from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape
 from dotfuse.pipelines.passes.matching import is_constant, replay, source_of, view_chain
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
-from dotfuse.pipelines.quantization.layers import Exemptions, layer_roots
+from dotfuse.pipelines.quantization.layers import Exemptions, layer_roots, made_from_sizes
 
 _WIDE = (DType.F32, DType.F64)
 _STANDS_FOR_INFINITY = 1e9
@@ -114,7 +114,7 @@ def _decoded(module: Module) -> set[Instruction]:
 
     It costs nothing to do in f32, since only its end is stored: before a reduction at the latest.
     """
-    found: set[Instruction] = set()
+    found = made_from_sizes(module)
     for instruction in module:
         ends = any(isinstance(user.op, Reduce) for user in instruction.users)
         if isinstance(instruction.op, Elementwise | MultiBroadcast | Reshape) and not ends:

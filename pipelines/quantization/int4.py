@@ -13,7 +13,7 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.pipelines.passes.magnitudes import largest
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
-from dotfuse.pipelines.quantization.layers import Exemptions
+from dotfuse.pipelines.quantization.layers import Exemptions, made_from_sizes
 
 DEFAULT_BLOCK_SIZE = 32
 _SMALLEST_BLOCK = 8
@@ -39,7 +39,7 @@ class Int4Weights:
     exemptions: Exemptions = field(default_factory=Exemptions)
 
     def apply(self, module: Module) -> None:
-        exempt = self.exemptions.within(module)
+        exempt = self.exemptions.within(module) | made_from_sizes(module)
 
         @rule("dot")
         def shrink_weights(root: Instruction, build: Builder) -> Replacement:

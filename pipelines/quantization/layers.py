@@ -9,9 +9,11 @@ from fnmatch import fnmatchcase
 
 from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.linear import Contraction
+from dotfuse.dialects.ops.movement import Iota
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.program import Program
 
@@ -30,6 +32,21 @@ def layer_roots(module: Module) -> dict[Instruction, Instruction | None]:
         latest = max(earlier, key=lambda root: root.position, default=None)
         roots[instruction] = instruction if starts_layer(instruction) else latest
     return roots
+
+
+def made_from_sizes(module: Module) -> set[Instruction]:
+    """What depends on an `iota` and on no parameter, such as the angles of positions.
+
+    At a fixed shape it would be folded at full precision, so no precision applies to it.
+    """
+    found: set[Instruction] = set()
+    given: set[Instruction] = set()
+    for instruction in module:
+        if isinstance(instruction.op, Parameter) or not given.isdisjoint(instruction.inputs):
+            given.add(instruction)
+        elif isinstance(instruction.op, Iota) or not found.isdisjoint(instruction.inputs):
+            found.add(instruction)
+    return found
 
 
 def layer_name(root: Instruction | None) -> str:
