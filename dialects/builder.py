@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.dims import Open, is_open
+from dotfuse.dialects.dims import Dim, Open, is_open
 from dotfuse.dialects.errors import ShapeError
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import Array, DType
@@ -118,6 +118,9 @@ def broadcast_lens(*operands: Sequence[int]) -> tuple[int, ...]:
         if len(numbers) > 1:
             listed = " and ".join(str(list(x)) for x in operands)
             raise ShapeError(f"the lengths {listed} cannot be broadcast together")
-        opened = sorted((n for n in meeting if isinstance(n, Open)), key=lambda n: len(str(n.key)))
+        opened = sorted(
+            (n for n in meeting if isinstance(n, Open)),
+            key=lambda n: 0 if isinstance(n, Dim) else len(str(n)),
+        )
         lens.append([*numbers, *opened, 1][0])
     return tuple(reversed(lens))

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from dotfuse.dialects.dims import Sizes
 from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.hal.bridge import Bridge
-from dotfuse.runtime.memory import Launcher, Region
-from dotfuse.runtime.plan import Constant, Invoke, Launch, Plan, Stage
+from dotfuse.runtime.memory import Region
+from dotfuse.runtime.plan import Constant, Invoke, Launch, Plan
 from dotfuse.runtime.queues import Queue
-from dotfuse.runtime.runner import Excerpt, Runner
+from dotfuse.runtime.runner import Runner
 
 _UPLOAD_BYTES = 8 << 20
 
@@ -32,10 +31,6 @@ class DirectRunner(Runner):
                 self._constants[constant] = self._upload(constant)
         return True
 
-    def record(self, excerpt: Excerpt, slots: Sequence[Region], sizes: Sizes) -> Launcher:
-        stages = [stage for each in excerpt.stages if (stage := each.at(sizes)).commands]
-        return self._record(stages * excerpt.times, slots, self._constants_of(excerpt.plan))
-
     def _constants_of(self, plan: Plan) -> list[Region]:
         return [self._constants[constant] for constant in plan.constants or ()]
 
@@ -45,11 +40,6 @@ class DirectRunner(Runner):
     @abstractmethod
     def _load(self, launches: Iterable[Launch]) -> None:
         """Has the driver compile their kernels."""
-
-    @abstractmethod
-    def _record(
-        self, stages: Sequence[Stage], slots: Sequence[Region], constants: Sequence[Region]
-    ) -> Launcher: ...
 
     @abstractmethod
     def open_in_iree(self) -> Any:

@@ -51,10 +51,6 @@ class Launch:
     def places(self) -> tuple[Place, ...]:
         return self.buffers
 
-    def at(self, sizes: Sizes) -> Launch:
-        numbers = map(sizes.of, (self.sizes, self.constants))
-        return Launch(self.file, self.kernel, sizes.of(self.grid), self.buffers, *numbers)
-
 
 @dataclass(frozen=True)
 class Fill:
@@ -102,10 +98,10 @@ class Stage:
     def commands(self) -> tuple[Command, ...]:
         return (*self.launches, *self.fills, *self.copies)
 
-    def at(self, sizes: Sizes) -> Stage:
-        """The commands that have work at these sizes, with no length left open."""
+    def working(self, sizes: Sizes) -> Stage:
+        """The commands that have work at these sizes. Only a launch's lengths are left open."""
         return Stage(
-            tuple(launch.at(sizes) for launch in self.launches if all(sizes.of(launch.grid))),
+            tuple(launch for launch in self.launches if all(sizes.of(launch.grid))),
             tuple(replace(fill, size=sizes[fill.size]) for fill in self.fills if sizes[fill.size]),
             tuple(replace(copy, size=sizes[copy.size]) for copy in self.copies if sizes[copy.size]),
         )

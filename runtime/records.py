@@ -13,7 +13,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from dotfuse.dialects.dims import Dim, Open
-from dotfuse.dialects.dims.algebra import operation_of
+from dotfuse.dialects.dims.algebra import operation_of, rebuilt
 from dotfuse.dialects.dims.lengths import OPERATIONS
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
@@ -108,7 +108,7 @@ class _Reader:
             if type(value) is str or str(value[0]) not in OPERATIONS:
                 raise ValueError(f"{value} is no length")
             operation, left, right = value
-            self._lengths[key] = OPERATIONS[operation](self.read(int, left), self.read(int, right))
+            self._lengths[key] = rebuilt(operation, self.read(int, left), self.read(int, right))
         return self._lengths[key]
 
     def _one_of(self, kinds: tuple[Any, ...], value: Any) -> Any:

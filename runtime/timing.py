@@ -95,7 +95,7 @@ def kernel_times(
         call = loaded.call_of(entry.specialization)
     if not call.plan.is_straight:
         raise UnsupportedError("a program with control flow can only be timed as a whole")
-    numbered = (Stage.of([command]).at(entry.sizes).commands for command in call.plan.commands)
+    numbered = (Stage.of([command]).working(entry.sizes).commands for command in call.plan.commands)
     working = {position: found[0] for position, found in enumerate(numbered) if found}
     commands = list(working.values())
     names = [c.kernel if isinstance(c, Launch) else type(c).__name__.lower() for c in commands]

@@ -9,10 +9,13 @@ from functools import reduce
 from operator import and_
 
 from dotfuse.dialects.dims.lengths import (
+    OPERATIONS,
     Compound,
     Condition,
     Dim,
+    Extreme,
     Open,
+    Quotient,
     length_of,
     long_division,
     maximum,
@@ -82,6 +85,13 @@ def operation_of(length: int) -> tuple[str, int, int] | None:
     if n != 1:
         return "*", length_of({monomial: 1}), n
     return "*", length_of({monomial[:-1]: 1}), monomial[-1]
+
+
+def rebuilt(operation: str, left: int, right: int) -> int:
+    """The length that `operation_of` took apart. It is not simplified a second time."""
+    if operation in ("+", "*") or not is_open(left, right):
+        return OPERATIONS[operation](left, right)
+    return (Quotient if operation == "//" else Extreme)(operation, left, right)
 
 
 def _shared_by(a: int, b: int) -> int:

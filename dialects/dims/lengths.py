@@ -30,6 +30,7 @@ DEFAULT_TYPICAL = 128
 _PROOF_STEPS = 12
 _MAX_TERMS = 256
 _T = TypeVar("_T")
+_cached = lru_cache(1 << 14)
 
 
 def _on_lengths(method: Callable[[int, int], _T]) -> Callable[[Any, int], _T]:
@@ -51,10 +52,9 @@ class Open(_Integer):
 
     def __init__(self, terms: Polynomial) -> None:
         self.terms = {monomial: terms[monomial] for monomial in polynomials.in_order(terms)}
-        self._identify("sum", *((tuple(x.key for x in m), n) for m, n in self.terms.items()))
-
-    def _identify(self, *key: object) -> None:
-        self.key, self._hash = key, hash(key)
+        spelled = ("*".join([*(x.key for x in m), str(n)]) for m, n in self.terms.items())
+        self.key = f"({'+'.join(spelled)})"
+        """Equal for equal lengths, ranges included."""
 
     @cached_property
     def atoms(self) -> tuple[Atom, ...]:
@@ -71,10 +71,18 @@ class Open(_Integer):
         terms = [reduce(_bounds_of_product, m, (n, n)) for m, n in self.terms.items()]
         return sum(low for low, _ in terms), sum(high for _, high in terms)
 
+    @cached_property
+    def samples(self) -> tuple[int, ...]:
+        """Its values where the dimensions are typical, small and large."""
+        terms = [(n, [atom.samples for atom in monomial]) for monomial, n in self.terms.items()]
+        return tuple(
+            sum(math.prod((x[i] for x in atoms), start=n) for n, atoms in terms) for i in range(3)
+        )
+
     def at(self, value_of: Callable[[Dim], int]) -> int:
         """The same, with a number or another length in place of each dimension."""
-        values = {atom: atom.at(value_of) for atom in self.atoms}
-        return sum(math.prod(map(values.__getitem__, m), start=n) for m, n in self.terms.items())
+        changes = tuple((dim, value_of(dim)) for dim in self.dims)
+        return _substituted(self, tuple(x for x in changes if _key_of(x[1]) != x[0].key))
 
     def pin(self, *_: object, **__: object) -> NoReturn:
         raise NeedsNumberError(dim.name for dim in self.dims)
@@ -84,10 +92,10 @@ class Open(_Integer):
         __lshift__ = __rlshift__ = __rshift__ = __and__ = __rand__ = __rpow__ = bit_length = pin
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self.key)
 
     def __eq__(self, other: Any) -> bool:
-        if isinstance(other, Open) and self._hash == other._hash and self.key == other.key:
+        if isinstance(other, Open) and self.key == other.key:
             return True
         return (
             IS_STRICT.get()
@@ -154,8 +162,8 @@ class Open(_Integer):
 class Atom(Open):
     """A variable of the polynomials."""
 
-    def _identify(self, *key: object) -> None:
-        super()._identify(*key)
+    def __init__(self, key: str) -> None:
+        self.key = key
         self.terms = {(self,): 1}
 
     def eliminated(self, factor: int, rest: int, grows: bool) -> Iterator[list[int]]:
@@ -184,7 +192,8 @@ class Dim(Atom):
         self.name, self.min, self.max = name, index(min), index(max)
         self.typical = self._clamped(DEFAULT_TYPICAL if typical is None else index(typical))
         self.dims, self.bounds = (self,), (self.min, self.max)
-        self._identify("dim", name, self.min, self.max, self.typical)
+        self.samples = self.typical, self._clamped(1), self.max
+        super().__init__(f"{name!r}[{self.min},{self.max},{self.typical}]")
 
     def named(self, name: str) -> int:
         """Like `within`, it gives a number if only one is in range."""
@@ -196,9 +205,6 @@ class Dim(Atom):
             return self
         typical = min(max(self.typical, low), high)
         return low if low == high else Dim(low, high, typical, name=self.name)
-
-    def at(self, value_of: Callable[[Dim], int]) -> int:
-        return value_of(self)
 
     def _clamped(self, size: int) -> int:
         return min(max(size, self.min), self.max)
@@ -221,13 +227,8 @@ class Compound(Atom):
         self.operation, self.left, self.right = operation, left, right
         sides = [side for side in (left, right) if isinstance(side, Open)]
         self.dims = tuple({dim: None for side in sides for dim in side.dims})
-        self._identify(operation, _key_of(left), _key_of(right))
-
-    def at(self, value_of: Callable[[Dim], int]) -> int:
-        left, right = (
-            x.at(value_of) if isinstance(x, Open) else x for x in (self.left, self.right)
-        )
-        return OPERATIONS[self.operation](left, right)
+        self.samples = tuple(map(OPERATIONS[operation], _samples(left), _samples(right)))
+        super().__init__(f"{operation}({_key_of(left)},{_key_of(right)})")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.operation, self.left, self.right)
@@ -357,6 +358,19 @@ def long_division(dividend: int, divisor: int) -> tuple[int, int]:
     return length_of(whole), length_of(rest)
 
 
+@_cached
+def _substituted(length: int, changes: tuple[tuple[Dim, int], ...]) -> int:
+    if not isinstance(length, Open) or not any(dim.key in length.key for dim, _ in changes):
+        return length
+    if isinstance(length, Dim):
+        return dict(changes).get(length, length)
+    if isinstance(length, Compound):
+        left, right = (_substituted(side, changes) for side in (length.left, length.right))
+        return OPERATIONS[length.operation](left, right)
+    values = {atom: _substituted(atom, changes) for atom in length.atoms}
+    return sum(math.prod(map(values.__getitem__, m), start=n) for m, n in length.terms.items())
+
+
 def _extreme(operation: str, a: int, b: int) -> int:
     if surely(a <= b):
         return a if operation == "min" else b
@@ -365,6 +379,7 @@ def _extreme(operation: str, a: int, b: int) -> int:
     return Extreme(operation, *sorted((a, b), key=_key_of))
 
 
+@_cached
 def _floor_divided(dividend: int, divisor: int) -> int:
     if not isinstance(divisor, Open):
         if divisor <= 0:
@@ -403,6 +418,7 @@ def _settled(quotient: Quotient) -> int:
     return low if low == high else quotient
 
 
+@_cached
 def _not_negative(length: int) -> bool:
     if _proves(length):
         return True
@@ -418,12 +434,12 @@ def _proves(length: int, steps: int = _PROOF_STEPS) -> bool:
     return low >= 0 or (high >= 0 and steps > 0 and _proves_by_elimination(length, steps))
 
 
-@lru_cache(1 << 16)
+@_cached
 def _proves_by_elimination(length: Open, steps: int) -> bool:
     """Replaces an atom by a bound on it, the compound ones first, until numbers are left."""
-    if any(length.at(value_of) < 0 for value_of in _SAMPLES):
+    if min(length.samples) < 0:
         return False
-    for atom in sorted(length.atoms, key=lambda atom: -len(repr(atom.key))):
+    for atom in sorted(length.atoms, key=lambda atom: (isinstance(atom, Dim), -len(atom.key))):
         factor, rest = long_division(length, atom)
         for grows in (True, False):
             if _proves(factor if grows else -factor, steps - 1):
@@ -446,15 +462,13 @@ def _bounds_of_product(bounds: Iterable[int], atom: Atom) -> tuple[int, int]:
     return min(corners), max(corners)
 
 
-def _key_of(length: int) -> tuple[object, ...]:
-    return length.key if isinstance(length, Open) else ("whole", length)
+def _samples(length: int) -> tuple[int, ...]:
+    return length.samples if isinstance(length, Open) else (length,) * 3
 
 
-_SAMPLES: tuple[Callable[[Dim], int], ...] = (
-    lambda dim: dim.typical,
-    lambda dim: max(dim.min, 1),
-    lambda dim: dim.max,
-)
+def _key_of(length: int) -> str:
+    return length.key if isinstance(length, Open) else f"~{length}"  # It sorts last.
+
 
 OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "+": lambda a, b: a + b,

@@ -46,6 +46,8 @@ def typical(length: int) -> int:
     if not isinstance(length, Open):
         return length
     preferred = _PREFERRED.get()
+    if not preferred:
+        return length.samples[0]
     return length.at(lambda dim: preferred.get(dim.name, dim.typical))
 
 

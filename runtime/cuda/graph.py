@@ -12,6 +12,7 @@ from ctypes import byref, c_size_t, c_uint, c_uint8, c_uint64, c_void_p
 from functools import partial
 from typing import Any
 
+from dotfuse.dialects.dims import Sizes
 from dotfuse.runtime.cuda.kernels import CudaKernels
 from dotfuse.runtime.cuda.queue import STREAM, address
 from dotfuse.runtime.memory import Region
@@ -62,7 +63,7 @@ class _CopyParameters(ctypes.Structure):
 class _Node:
     """One command, with the driver's parameters for it."""
 
-    def __init__(self, command: Command, kernels: CudaKernels) -> None:
+    def __init__(self, command: Command, kernels: CudaKernels, sizes: Sizes) -> None:
         self.handle = c_void_p()
         self.starts_early = False
         self.places = command.places
@@ -74,12 +75,14 @@ class _Node:
                 function, export = kernels.find(command)
                 self.starts_early = export.waits_for_itself
                 count = len(command.buffers) + len(command.constants)
-                values = (c_uint64 * count)(*[0] * len(command.buffers), *command.constants)
+                values = (c_uint64 * count)(
+                    *[0] * len(command.buffers), *sizes.of(command.constants)
+                )
                 self._cells = [c_uint64.from_buffer(values, 8 * i) for i in range(count)]
                 self._arguments = (c_void_p * count)(*map(ctypes.addressof, self._cells))
                 self._parameters = _KernelParameters(
                     function,
-                    command.grid,
+                    sizes.of(command.grid),
                     export.block,
                     export.shared_memory,
                     ctypes.addressof(self._arguments),
@@ -109,11 +112,12 @@ class Graph:
         stages: Sequence[Stage],
         slots: Sequence[Region],
         constants: Sequence[Region],
+        sizes: Sizes,
     ) -> None:
         self._kernels, self._constants, self._queue = kernels, constants, kernels.queue
         self._addresses = list(map(address, slots))
         self._constant_addresses = list(map(address, constants))
-        self._stages = [[_Node(command, kernels) for command in x.commands] for x in stages]
+        self._stages = [[_Node(command, kernels, sizes) for command in x.commands] for x in stages]
         self._users: defaultdict[int, set[_Node]] = defaultdict(set)
         for node in (node for stage in self._stages for node in stage):
             for place in node.places:

@@ -14,7 +14,7 @@ from dotfuse.runtime.cuda.stream import Stream
 from dotfuse.runtime.direct import DirectRunner
 from dotfuse.runtime.hal.queue import device_at
 from dotfuse.runtime.memory import Launcher, Region
-from dotfuse.runtime.plan import Launch, Stage
+from dotfuse.runtime.plan import Launch
 from dotfuse.runtime.runner import Excerpt
 
 
@@ -26,6 +26,11 @@ class CudaRunner(DirectRunner):
     def open_in_iree(self) -> Any:
         return device_at(f"cuda://{self._queue.found.ordinal}")
 
+    def record(self, excerpt: Excerpt, slots: Sequence[Region], sizes: Sizes) -> Launcher:
+        stages = [stage for each in excerpt.stages if (stage := each.working(sizes)).commands]
+        constants = self._constants_of(excerpt.plan)
+        return Graph(self._kernels, stages * excerpt.times, slots, constants, sizes).launch
+
     def issuer(self, excerpt: Excerpt) -> Callable[[Sequence[Region], Sizes], None]:
         entry = self._archive.signature.specialization(excerpt.function)
         commands = [command for stage in excerpt.stages for command in stage.commands]
@@ -34,8 +39,3 @@ class CudaRunner(DirectRunner):
 
     def _load(self, launches: Iterable[Launch]) -> None:
         self._kernels.load(launches)
-
-    def _record(
-        self, stages: Sequence[Stage], slots: Sequence[Region], constants: Sequence[Region]
-    ) -> Launcher:
-        return Graph(self._kernels, stages, slots, constants).launch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import byref, c_uint32, c_void_p
 from dataclasses import dataclass
 from functools import cache, partial
@@ -45,12 +45,12 @@ class VulkanKernels:
             if key not in self._pipelines
         )
 
-    def check_grid(self, launch: Launch) -> None:
+    def check_grid(self, launch: Launch, grid: Sequence[int]) -> None:
         """A driver does not refuse too many workgroups, and what it then does is undefined."""
         largest = self.queue.device.largest_grid
-        if any(count > most for count, most in zip(launch.grid, largest, strict=True)):
+        if any(count > most for count, most in zip(grid, largest, strict=True)):
             raise UnsupportedError(
-                f"{launch.kernel} needs {list(launch.grid)} workgroups, and the device allows "
+                f"{launch.kernel} needs {list(grid)} workgroups, and the device allows "
                 f"{largest}; compile without --portable, or for smaller inputs"
             )
 

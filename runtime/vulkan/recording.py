@@ -6,31 +6,38 @@ IREE records them again at each call, with barriers that cost several times as m
 from __future__ import annotations
 
 from collections.abc import Sequence
-from ctypes import byref, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_uint32, c_uint64
 from functools import partial
 
 import numpy as np
 
+from dotfuse.dialects.dims import Sizes
 from dotfuse.runtime.memory import Region
 from dotfuse.runtime.plan import Copy, Fill, Launch, Place, Stage
 from dotfuse.runtime.vulkan import api
 from dotfuse.runtime.vulkan.kernels import VulkanKernels
 from dotfuse.runtime.vulkan.queue import COMPUTE, TRANSFER, record_barrier, record_copy
+from dotfuse.runtime.vulkan.sets import WORD, Sets
 
 _SIMULTANEOUS_USE = api.BeginInfo(flags=0x4)
 _COMPUTE_PIPELINE = 1
-_WORD = 4
 
 
 class Recording:
     def __init__(
-        self, kernels: VulkanKernels, stages: Sequence[Stage], slots: Sequence[Region]
+        self,
+        kernels: VulkanKernels,
+        sets: Sets,
+        stages: Sequence[Stage],
+        slots: Sequence[Region],
+        sizes: Sizes,
     ) -> None:
         self._kernels, self._slots = kernels, slots
         self._queue = queue = kernels.queue
         self._vk = queue.device.vk
         self._patterns: dict[int, Region] = {}
-        self._sets = self._bind({launch for stage in stages for launch in stage.launches})
+        self._sets, self._sizes = sets, sizes
+        stages = [stage for each in stages if (stage := each.working(sizes)).commands]
         self._commands = queue.device.new_commands()
         queue.free_with(self, partial(queue.device.free_commands, self._commands))
         api.check("vkBeginCommandBuffer", self._commands, byref(_SIMULTANEOUS_USE))
@@ -49,44 +56,19 @@ class Recording:
         """The slots are those that it was recorded on."""
         self._queue.execute(self._commands)
 
-    def _bind(self, launches: set[Launch]) -> dict[Launch, c_void_p]:
-        device = self._queue.device
-        total = sum(len(launch.buffers) for launch in launches)
-        sizes = api.array(c_uint32, [api.STORAGE_BUFFER, total + 1])
-        pool_info = api.SetPoolInfo(sets=len(launches) + 1, sizes_count=1, sizes=sizes)
-        pool = device.create("DescriptorPool", pool_info)
-        self._queue.free_with(self, partial(device.destroy, "DescriptorPool", pool))
-        sets = {}
-        for launch in launches:
-            layouts = api.array(c_void_p, [self._kernels.find(launch).set_layout])
-            info = api.SetInfo(pool=pool, layouts_count=1, layouts=layouts)
-            sets[launch] = api.create("vkAllocateDescriptorSets", device.handle, byref(info))
-            ranges = [
-                number
-                for region in map(self._region, launch.buffers, launch.sizes)
-                for number in (region.buffer.value, region.offset, _whole_words(region.size or 1))
-            ]
-            write = api.SetWrite(
-                target=sets[launch],
-                count=len(launch.buffers),
-                kind=api.STORAGE_BUFFER,
-                buffers=api.array(c_uint64, ranges),
-            )
-            self._vk.vkUpdateDescriptorSets(device.handle, 1, byref(write), 0, None)
-        return sets
-
     def _launch(self, launch: Launch) -> None:
         vk, commands, pipeline = self._vk, self._commands, self._kernels.find(launch)
-        self._kernels.check_grid(launch)
+        self._kernels.check_grid(launch, grid := self._sizes.of(launch.grid))
         vk.vkCmdBindPipeline(commands, _COMPUTE_PIPELINE, pipeline.handle)
-        buffers = byref(self._sets[launch])
+        buffers = byref(self._sets.of(launch, self._slots))
         vk.vkCmdBindDescriptorSets(
             commands, _COMPUTE_PIPELINE, pipeline.layout, 0, 1, buffers, 0, None
         )
         if launch.constants:
-            values, size = api.array(c_uint32, launch.constants), _WORD * len(launch.constants)
+            values = api.array(c_uint32, self._sizes.of(launch.constants))
+            size = WORD * len(launch.constants)
             vk.vkCmdPushConstants(commands, pipeline.layout, api.COMPUTE_SHADER, 0, size, values)
-        vk.vkCmdDispatch(commands, *launch.grid)
+        vk.vkCmdDispatch(commands, *grid)
 
     def _copy(self, copy: Copy) -> None:
         source, target = (self._region(place, copy.size) for place in (copy.source, copy.target))
@@ -95,15 +77,15 @@ class Recording:
     def _fill(self, fill: Fill) -> None:
         """Vulkan fills whole words. The bytes on either side are copied from one such word."""
         target = self._region(fill.target, fill.size)
-        pattern = fill.pattern.to_bytes(fill.pattern_size, "little") * (_WORD // fill.pattern_size)
+        pattern = fill.pattern.to_bytes(fill.pattern_size, "little") * (WORD // fill.pattern_size)
         word = int.from_bytes(pattern, "little")
-        head = min(-target.offset % _WORD, fill.size)
-        tail = (fill.size - head) % _WORD
+        head = min(-target.offset % WORD, fill.size)
+        tail = (fill.size - head) % WORD
         if body := fill.size - head - tail:
             start, size = c_uint64(target.offset + head), c_uint64(body)
             self._vk.vkCmdFillBuffer(self._commands, target.buffer, start, size, c_uint32(word))
         if (head or tail) and word not in self._patterns:
-            self._patterns[word] = self._queue.pool.take(_WORD)
+            self._patterns[word] = self._queue.pool.take(WORD)
             self._queue.upload([np.frombuffer(pattern, np.uint8)], [self._patterns[word]])
         for offset, length in ((0, head), (fill.size - tail, tail)):
             if length:
@@ -116,7 +98,3 @@ class Recording:
 
 def _pipeline_stages(stage: Stage) -> int:
     return (COMPUTE if stage.launches else 0) | (TRANSFER if stage.fills or stage.copies else 0)
-
-
-def _whole_words(size: int) -> int:
-    return size + -size % _WORD

@@ -7,13 +7,16 @@ from typing import Any
 
 from iree.runtime._binding import create_hal_driver
 
+from dotfuse.dialects.dims import Sizes
 from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.direct import DirectRunner
 from dotfuse.runtime.memory import Launcher, Region
-from dotfuse.runtime.plan import Launch, Stage
+from dotfuse.runtime.plan import Launch
+from dotfuse.runtime.runner import Excerpt
 from dotfuse.runtime.vulkan.kernels import VulkanKernels
 from dotfuse.runtime.vulkan.queue import VulkanQueue
 from dotfuse.runtime.vulkan.recording import Recording
+from dotfuse.runtime.vulkan.sets import Sets
 
 
 class VulkanRunner(DirectRunner):
@@ -22,14 +25,19 @@ class VulkanRunner(DirectRunner):
     def __init__(self, archive: Archive, queue: VulkanQueue) -> None:
         super().__init__(archive, queue)
         self._kernels = VulkanKernels(queue, archive.read_member)
+        self._sets: dict[object, Sets] = {}
+
+    def record(self, excerpt: Excerpt, slots: Sequence[Region], sizes: Sizes) -> Launcher:
+        slots = [*slots, *self._constants_of(excerpt.plan)]
+        launches = [launch for stage in excerpt.stages for launch in stage.launches]
+        key = excerpt.function, excerpt.first, len(launches)
+        if key not in self._sets or not self._sets[key].are_for(slots):
+            self._sets[key] = Sets(self._kernels, launches, slots)
+        stages = [*excerpt.stages] * excerpt.times
+        return Recording(self._kernels, self._sets[key], stages, slots, sizes).launch
 
     def open_in_iree(self) -> Any:
         return create_hal_driver("vulkan").create_device(self._queue.found.ordinal + 1)
 
     def _load(self, launches: Iterable[Launch]) -> None:
         self._kernels.load(launches)
-
-    def _record(
-        self, stages: Sequence[Stage], slots: Sequence[Region], constants: Sequence[Region]
-    ) -> Launcher:
-        return Recording(self._kernels, stages, [*slots, *constants]).launch

@@ -128,7 +128,7 @@ def test_requirements_narrow_and_tie_dimensions():
         ((65, 4), (65, 7), r"input ids has shape \[65, 4\], which makes batch 65.*from 1 to 64"),
         ((2, 4), (3, 7), r"input mask .* must have \[2, 7\].*input ids makes batch 2"),
         ((2, 4), (2, 3), r"input mask .* makes side -1, but it must be 0 or more"),
-        ((2, 3), (2, 7), r"'split' needs 2\*\(length//2\) == length, but input ids makes length 3"),
+        ((2, 3), (2, 7), r"'split' needs length == 2\*\(length//2\), but input ids makes length 3"),
         ((2,), (2, 7), r"input ids has shape \[2\], not \[batch, length\]"),
     ],
 )

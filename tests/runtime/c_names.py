@@ -97,7 +97,7 @@ VULKAN = Api(
         "_SIMULTANEOUS_USE": {"flags": C("VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT")},
         "_COMPUTE_PIPELINE": C("VK_PIPELINE_BIND_POINT_COMPUTE"),
         "_USUAL_COMPUTE_UNITS": OURS,
-        "_WORD": OURS,
+        "WORD": OURS,
     },
     {
         "Application": "VkApplicationInfo name=pApplicationName api_version=apiVersion",
