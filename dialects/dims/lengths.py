@@ -335,6 +335,15 @@ def maximum(first: int, *rest: int) -> int:
     return reduce(lambda a, b: _extreme("max", a, b), rest, first)
 
 
+def clamped(length: int, low: int, high: int) -> int:
+    """The nearest value from `low` to `high`, in a form whose `lowest` and `highest` show that."""
+    for operation, limit in (("min", high), ("max", low)):
+        length = OPERATIONS[operation](length, limit)
+        if highest(length) > high if operation == "min" else lowest(length) < low:
+            length = Extreme(operation, *sorted((length, limit), key=_key_of))
+    return length
+
+
 def terms_of(length: int) -> Polynomial:
     return length.terms if isinstance(length, Open) else {(): length} if length else {}
 

@@ -13,6 +13,7 @@ from functools import partial
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
+from dotfuse.dialects.dims import ceil_div, clamped, highest, is_open, maximum
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
@@ -36,6 +37,8 @@ from dotfuse.lowering.number import Number
 F32 = DType.F32
 _MOST_KEYS = 72
 _MOST_QUERIES = 128
+_WIDEST_OPEN = 32
+"""Queries in a panel, if their number is open. A few queries leave the rest of it idle."""
 
 
 def emit_attention(elements: Elements, root: Instruction) -> None:
@@ -49,21 +52,24 @@ class _Attention:
         q, k, v, kernel = self.q, self.k, self.v, self.kernel
         self.scoring = Scoring(elements, root, multiply_add)
         self.multiplier = Multiplier.of(kernel.device, F32, F32)
-        line = (q.depth + v.depth) * F32.size
-        self.width = width = self.multiplier.width(q.depth, min(q.rows, STACK_BYTES // 3 // line))
-        self.blocks = -(-k.rows // max(1, min(_MOST_KEYS, STACK_BYTES // 3 // line)))
-        self.block = -(-k.rows // self.blocks)
-        room = STACK_BYTES - self.block * (line + width * F32.size)
+        line = max(highest(q.depth) + highest(v.depth), 1) * F32.size
+        queries = min(highest(q.rows), _WIDEST_OPEN) if is_open(q.rows) else q.rows
+        self.width = width = self.multiplier.width(q.depth, min(queries, STACK_BYTES // 3 // line))
+        longest = max(1, min(_MOST_KEYS, STACK_BYTES // 3 // line))
+        self.blocks = ceil_div(k.rows, longest)
+        self.block = clamped(ceil_div(k.rows, self.blocks), 1, longest)
+        room = STACK_BYTES - highest(self.block) * (line + width * F32.size)
         most = min(room // (width * (line + 2 * F32.size)), _MOST_QUERIES // width)
         if most < 1:
-            raise Unschedulable("the heads are too wide")
-        self.all_panels = -(-q.rows // width)
-        tasks = max(-(-self.all_panels // most), -(-4 * kernel.device.compute_units // q.batch))
-        self.panels = -(-self.all_panels // tasks)
+            raise Unschedulable("the heads are too wide, or may be")
+        self.all_panels = ceil_div(q.rows, width)
+        wanted = ceil_div(4 * kernel.device.compute_units, q.batch)
+        tasks = maximum(ceil_div(self.all_panels, most), wanted)
+        self.panels = clamped(ceil_div(self.all_panels, tasks), 1, most)
         self.batch = self.query_block = Index()
         self.queries = Scratch(kernel, F32, (self.panels, q.depth, width))
         self.sums = Scratch(kernel, F32, (self.panels, v.depth, width))
-        self.highest, self.total = (Scratch(kernel, F32, (self.panels, width)) for _ in range(2))
+        self.peak, self.total = (Scratch(kernel, F32, (self.panels, width)) for _ in range(2))
         self.keys, self.values = (Scratch(kernel, F32, (self.block, x.depth)) for x in (k, v))
         self.scores = Scratch(kernel, F32, (self.block, width))
         self.factors = Scratch(kernel, F32, (width,))
@@ -78,7 +84,7 @@ class _Attention:
             self._stage(self.v, self.values, block)
             each_panel(partial(self._attend, block))
 
-        query_blocks = -(-self.all_panels // self.panels)
+        query_blocks = ceil_div(self.all_panels, self.panels)
         with each_task(self.kernel, self.q.batch * query_blocks) as task:
             self.batch, self.query_block = divmod(task, query_blocks)
             each_panel(self._begin)
@@ -109,7 +115,7 @@ class _Attention:
             lambda part: self._along(self.q.depth, partial(transpose, part)),
         )
         repeat(self.kernel, self.v.depth, lambda i: self.sums.store(zero, panel, i, self.lane))
-        self.highest.store(scalar.constant(-math.inf, F32), panel, self.lane)
+        self.peak.store(scalar.constant(-math.inf, F32), panel, self.lane)
         self.total.store(zero, panel, self.lane)
 
     def _stage(self, operand: Operand, staged: Scratch, block: Index) -> None:
@@ -179,19 +185,19 @@ class _Attention:
 
     def _weigh(self, block: Index, panel: Index, number: Index) -> ir.Value:
         """Turns the block's products into weights. Gives the factor for what came before."""
-        lane, before = self.lane, Number(self.highest.load(panel, self.lane))
+        lane, before = self.lane, Number(self.peak.load(panel, self.lane))
         queries = (number * self.width + lane).confined(self.q.rows)
 
-        def score(key: Index, highest: Values) -> Values:
+        def score(key: Index, peak: Values) -> Values:
             position, count = block * self.block + key, self.k.rows
             at = (self.batch, queries, position.confined(count))
             value = self.scoring.scores(self.scores.load(key, lane), *at)
             value = self.elements.masked(value, guards(position, count), -math.inf, F32)
             self.scores.store(value, key, lane)
-            return [Number(highest[0]).at_least(Number(value)).value]
+            return [Number(peak[0]).at_least(Number(value)).value]
 
-        highest = Number(self.kernel.loop(self.block, score, [before.value])[0])
-        shift = softmax_shift(highest)
+        peak = Number(self.kernel.loop(self.block, score, [before.value])[0])
+        shift = softmax_shift(peak)
 
         def weigh(key: Index, total: Values) -> Values:
             weight = decay(Number(self.scores.load(key, lane)) - shift).value
@@ -201,7 +207,7 @@ class _Attention:
         factor = decay(before - shift).value
         carried = arith.mulf(self.total.load(panel, lane), factor)
         self.total.store(self.kernel.loop(self.block, weigh, [carried])[0], panel, lane)
-        self.highest.store(highest.value, panel, lane)
+        self.peak.store(peak.value, panel, lane)
         return self.scoring.for_mixing(factor)
 
     def _finish(self, panel: Index, number: Index) -> None:

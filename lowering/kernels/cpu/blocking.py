@@ -5,6 +5,16 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from dotfuse.dialects.dims import (
+    ceil_div,
+    clamped,
+    highest,
+    is_open,
+    lowest,
+    maximum,
+    minimum,
+    possibly,
+)
 from dotfuse.lowering.kernels.cpu.registers import Multiplier, Strips
 
 _CACHED_BYTES = 128 << 10
@@ -13,6 +23,8 @@ _STAGED_BYTES = 32 << 10
 _SUMS_BYTES = 48 << 10
 _STRIP_DEPTH_BYTES = 1536
 _MOST_STRIPS = 40
+_NARROWEST_SHARE = 64
+"""Columns of a task, if the rows are open. With fewer, many rows would be read too often."""
 _TASKS_PER_CORE = 8
 _LEAST_TASK = 1 << 19
 """Multiplications. Handing out a task costs about as much as a few thousand."""
@@ -20,7 +32,10 @@ _LEAST_TASK = 1 << 19
 
 @dataclass(frozen=True)
 class Blocking:
-    """A task computes `strips` by `panels` register tiles, `depth` products at a time."""
+    """A task computes `strips` by `panels` register tiles, `depth` products at a time.
+
+    `strips` and `depth` may be open. The columns never are, so one packing serves every size.
+    """
 
     width: int
     """The columns of a panel."""
@@ -46,16 +61,32 @@ def choose_blocking(
     """For a result of [batch, rows, columns], summed over the axes of a window."""
     (batch, rows, columns), size = lens, multiplier.factor.size
     strips, width, depth = Strips(rows), multiplier.width(rows, columns), math.prod(window)
-    block, panel_count = depth, -(-columns // width)
+    block, panel_count = depth, ceil_div(columns, width)
     if stages_a:
         most = _STAGED_BYTES // (max(width, 64) * size) if stages_b else _STRIP_DEPTH_BYTES // size
-        block = _depth_block(window, most, multiplier.group)
+        block = _depth_block(window, most, multiplier)
     room = _STAGED_BYTES // size if stages_b else _CACHED_BYTES // b_size
-    line = strips.height * width * multiplier.total.size
-    held = min(strips.count, 16) if block < depth else 2
-    panels = _share(panel_count, min(room // (block * width), _SUMS_BYTES // (line * held)))
-    tall = _SUMS_BYTES // (line * panels) if block < depth else _MOST_STRIPS
-    wanted = min(cores * _TASKS_PER_CORE, batch * rows * columns * depth // _LEAST_TASK)
+    line, holds_sums = (
+        highest(strips.height) * width * multiplier.total.size,
+        possibly(block < depth),
+    )
+    held = min(highest(strips.count), 16) if holds_sums else 2
+    widest = min(room // (highest(block) * width), _SUMS_BYTES // (line * held))
+    if open_sizes := is_open(*lens, depth):
+        # The fewest rows must still give each core a task.
+        shared = highest(panel_count) * max(lowest(batch * strips.count), 1) // cores
+        widest = min(widest, max(shared, _NARROWEST_SHARE // width))
+    panels = (
+        max(1, min(widest, highest(panel_count)))
+        if is_open(columns)
+        else _share(panel_count, widest)
+    )
+    tall = _SUMS_BYTES // (line * panels) if holds_sums else _MOST_STRIPS
+    wanted = minimum(cores * _TASKS_PER_CORE, batch * rows * columns * depth // _LEAST_TASK)
+    if open_sizes:
+        down = ceil_div(wanted, batch * ceil_div(panel_count, panels))
+        down = maximum(down, ceil_div(strips.count, tall))
+        return Blocking(width, panels, clamped(ceil_div(strips.count, down), 1, tall), block)
     while True:
         down, across = -(-strips.count // tall), -(-panel_count // panels)
         tall = -(-strips.count // down)
@@ -74,9 +105,14 @@ def _share(count: int, most: int) -> int:
     return divisor if 2 * divisor > most else -(-count // -(-count // most))
 
 
-def _depth_block(window: tuple[int, ...], most: int, group: int) -> int:
+def _depth_block(window: tuple[int, ...], most: int, multiplier: Multiplier) -> int:
     """Whole runs of the innermost axis, or a part of one, where that leaves no padding."""
-    depth, run = math.prod(window), window[-1]
+    depth, run, group = math.prod(window), window[-1], multiplier.group
+    if is_open(depth):  # Equal blocks of whole vectors.
+        unit = multiplier.lanes * group
+        units = ceil_div(depth, unit)
+        passes = ceil_div(units, most // unit)
+        return unit * clamped(ceil_div(units, passes), 1, most // unit)
     if depth <= most:
         return depth + -depth % group
     even = [n for n in range(most // 3, most + 1) if depth % n == 0 and n % group == 0]

@@ -12,6 +12,7 @@ from functools import partial
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
+from dotfuse.dialects.dims import ceil_div, maximum, surely
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
@@ -36,7 +37,7 @@ _VECTORS_OF_SUMS = 8
 def suits(root: Instruction) -> bool:
     """All of a query's scores must fit on the stack."""
     queries, keys = (x.shape.lens[-2] for x in root.inputs[:2])
-    return queries <= _MOST_QUERIES and keys * F32.size <= STACK_BYTES
+    return surely(queries <= _MOST_QUERIES) and surely(keys * F32.size <= STACK_BYTES)
 
 
 def emit_attention(elements: Elements, root: Instruction) -> None:
@@ -44,7 +45,7 @@ def emit_attention(elements: Elements, root: Instruction) -> None:
     q, k, v, result = (matrix_operand(x, depth_is_last=True) for x in (*root.inputs[:3], root))
     multiplier, lowest = Multiplier.of(kernel.device, F32, F32), scalar.constant(-math.inf, F32)
     lanes = multiplier.lanes
-    vector_count = -(-k.rows // lanes)
+    vector_count = maximum(ceil_div(k.rows, lanes), 1)
     scores = Scratch(kernel, F32, (vector_count * lanes,))
 
     with each_task(kernel, q.batch * q.rows) as task:

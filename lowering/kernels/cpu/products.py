@@ -15,6 +15,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import vector
 
+from dotfuse.dialects.dims import ceil_div, divides, is_open, maximum, minimum, possibly, surely
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
@@ -26,7 +27,6 @@ from dotfuse.lowering.kernels.cpu.scratch import (
     Scratch,
     assume_within,
     each_in_block,
-    each_vector,
     prefetch,
     repeat,
     sweep,
@@ -65,7 +65,7 @@ def read_factor(
 def runs_along_depth(operand: Operand, lanes: int) -> bool:
     """Whether it is a parameter in which that many neighbours along the depth are one load."""
     chain = Chain.ending_at(operand.value)
-    if chain is None or operand.depth < lanes:
+    if chain is None or surely(operand.depth < lanes):
         return False
     extents = (operand.batch, operand.rows, operand.depth // lanes)
     batch, row, part = (Index.of(Variable(extent)) for extent in extents)
@@ -92,12 +92,16 @@ class _Product:
             stages_b=stages_b,
             b_size=b.dtype.size,
         )
-        self.down = -(-self.strips.count // blocking.strips)
-        self.across = -(-b.rows // blocking.columns)
-        self.passes = -(-a.depth // blocking.depth)
+        self.down = ceil_div(self.strips.count, blocking.strips)
+        self.across = ceil_div(b.rows, blocking.columns)
+        self.passes = (
+            maximum(ceil_div(a.depth, blocking.depth), 1)
+            if possibly(a.depth > blocking.depth)
+            else 1
+        )
         self.steps = blocking.depth // multiplier.group
         self.block_lens = (blocking.panels, self.steps, blocking.width * multiplier.group)
-        height, held = self.strips.height, blocking.strips if self.passes > 1 else 1
+        height, held = self.strips.height, blocking.strips if self.passes != 1 else 1
         self.sums = Scratch(kernel, multiplier.total, (held, height, blocking.columns))
         factors = partial(Scratch, kernel, multiplier.factor)
         self.staged_a = factors((height, blocking.depth)) if stages_a else None
@@ -114,7 +118,7 @@ class _Product:
         chain = Chain.ending_at(a.value)
         if chain is None or any(isinstance(step.op, Pad) for step in chain.steps):
             return False
-        thin = self.window[-1] < _FEWEST_STAGED_CHANNELS
+        thin = surely(self.window[-1] < _FEWEST_STAGED_CHANNELS)
         return a.dtype is self.multiplier.factor and (thin or not a.padded_axes)
 
     def _packed(self) -> Instruction:
@@ -150,7 +154,7 @@ class _Product:
 
     def _strip(self, number: Index, local: Index, strip: Index) -> None:
         kernel, strips, blocking = self.kernel, self.strips, self.blocking
-        first, slot = strips.first_row(strip), local if self.passes > 1 else Index()
+        first, slot = strips.first_row(strip), local if self.passes != 1 else Index()
         panels = -(-self.product.b.rows // blocking.width)
 
         def row_at(offset: Index | int) -> Index:
@@ -259,26 +263,60 @@ class _Product:
         """Spreads the loading of the next block from main memory over the work on this one."""
         if isinstance(self.b, Scratch) or self.b.shape.lens[0] == 1:
             return
-        pace = -(-self.block_lens[-1] // max(self.blocking.strips, UNROLL))
+        pace = ceil_div(self.block_lens[-1], maximum(self.blocking.strips, UNROLL))
         done = flatten((strip, panel, step), (self.blocking.strips, *self.block_lens[:2]))
         weights = self.elements.bindings.input(self.b)
         prefetch(weights, block * math.prod(self.block_lens) + done * pace)
 
     def _stage_a(self, staged: Scratch, number: Index, offset: Index, row: Index) -> None:
         depth, dtype = self.blocking.depth, self.multiplier.factor
+
+        def copy(local: Index, k: Index) -> None:
+            value = read_factor(self.elements, self.product.a, dtype, self.batch, row, k)
+            staged.store(value, offset, local)
+
+        if is_open(self.product.a.depth):
+            self._along_depth(number, self.multiplier.lanes * self.multiplier.group, copy)
+            return
         run = math.gcd(depth, self.window[-1]) if len(self.window) > 1 else depth
         lanes = math.gcd(run, self.window[-1], 2 * self.multiplier.lanes)
 
-        def copy(segment: Index, part: Index) -> None:
-            k = segment * run + part * lanes + lane_index(lanes)
-            at = (self.batch, row, number * depth + k)
-            staged.store(read_factor(self.elements, self.product.a, dtype, *at), offset, k)
+        def one_vector(segment: Index, part: Index) -> None:
+            local = segment * run + part * lanes + lane_index(lanes)
+            copy(local, number * depth + local)
 
         repeat(
             self.kernel,
             depth // run,
-            lambda segment: repeat(self.kernel, run // lanes, partial(copy, segment)),
+            lambda segment: repeat(self.kernel, run // lanes, partial(one_vector, segment)),
         )
+
+    def _along_depth(self, number: Index, lanes: int, body: Callable[[Index, Index], None]) -> None:
+        """`body(position in the block, position in all)`, by vectors as far as they are whole."""
+        kernel, span, depth = self.kernel, self.blocking.depth, self.product.a.depth
+
+        def whole(part: Index, among_all: Index) -> Values:
+            lane = lane_index(lanes)
+            body(part * lanes + lane, among_all * lanes + lane)
+            return []
+
+        def singly(part: Index, among_all: Index) -> Values:
+            repeat(kernel, lanes, lambda i: body(part * lanes + i, among_all * lanes + i))
+            return []
+
+        def step(part: Index) -> None:
+            among_all, count = number * (span // lanes) + part, depth // lanes
+            if divides(lanes, depth):
+                whole(part, among_all)
+            else:
+                kernel.choose(
+                    guards(among_all, count),
+                    [],
+                    lambda: whole(part, assume_within(kernel, among_all, count)),
+                    lambda: singly(part, among_all),
+                )
+
+        repeat(kernel, span // lanes, step)
 
     def _stage_b(self, staged: Scratch, number: Index) -> None:
         kernel, b, blocking = self.kernel, self.product.b, self.blocking
@@ -298,7 +336,7 @@ class _Product:
             staged.store(_interleaved(parts), panel, step, at)
 
         def one_step(step: Index) -> None:
-            if b.rows % blocking.width:
+            if not divides(blocking.width, b.rows):
                 # What the stack held may be subnormal, which some processors multiply slowly.
                 last = Index(b.rows % blocking.columns // blocking.width)
                 zero = vectors.zeros(staged.element)
@@ -310,7 +348,7 @@ class _Product:
     def _b_has_squares(self) -> bool:
         """Whether whole vectors of it run along the depth, to be transposed in registers."""
         b, lanes = self.product.b, self.multiplier.lanes
-        whole = self.blocking.depth % lanes == b.depth % lanes == 0
+        whole = is_open(b.depth) or self.blocking.depth % lanes == b.depth % lanes == 0
         return whole and self.multiplier.group == 1 and runs_along_depth(b, lanes)
 
     def _stage_b_transposed(self, staged: Scratch, number: Index) -> None:
@@ -318,18 +356,18 @@ class _Product:
         lanes, dtype = self.multiplier.lanes, self.multiplier.factor
         read = partial(read_factor, self.elements, b, dtype, self.batch)
 
-        def copy(part: Index, k: Index) -> None:
+        def copy(part: Index, local: Index, k: Index) -> None:
             first = self.column_block * blocking.columns + part * lanes
             columns = [(first + i).confined(b.rows) for i in range(lanes)]
-            square = [read(column, number * blocking.depth + k) for column in columns]
+            square = [read(column, k) for column in columns]
             panel, start = divmod(part * lanes, blocking.width)
-            for i, row in enumerate(transposed(square, lanes)):
-                staged.store(row, panel, k.at_lane(i), start + lane_index(lanes))
+            for i, row in enumerate(transposed(square, k.lanes)):
+                staged.store(row, panel, local.at_lane(i), start + lane_index(lanes))
 
         repeat(
             kernel,
-            blocking.columns // lanes,
-            lambda part: each_vector(kernel, blocking.depth, lanes, partial(copy, part)),
+            minimum(blocking.panels, ceil_div(b.rows, blocking.width)) * blocking.width // lanes,
+            lambda part: self._along_depth(number, lanes, partial(copy, part)),
         )
 
     def _finish_row(self, slot: Index, offset: Index, row: Index) -> None:

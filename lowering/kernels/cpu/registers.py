@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, vector
 
 from dotfuse.dialects.device import Device
+from dotfuse.dialects.dims import ceil_div, clamped, highest, is_open, lowest, surely
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.functions import multiply_add
@@ -23,6 +25,7 @@ from dotfuse.lowering.types import storage_type
 
 UNROLL = 4
 _TALLEST = 6
+_MANY_COLUMNS = 256
 _PAIRED_PRODUCTS = {
     16: "llvm.x86.sse2.pmadd.wd",
     32: "llvm.x86.avx2.pmadd.wd",
@@ -64,7 +67,8 @@ class Multiplier:
 
     def width(self, rows: int, columns: int) -> int:
         """The columns of a tile: as many as the registers hold, unless most would be padding."""
-        most = 4 if self.registers == 32 or rows <= 2 else 2
+        columns = min(highest(columns), _MANY_COLUMNS) if is_open(columns) else columns
+        most = 4 if self.registers == 32 or surely(rows <= 2) else 2
         counts = [count for count in (4, 3, 2) if count <= most] if columns > self.lanes else [1]
         widths = [count * self.lanes for count in counts]
         return min(widths, key=lambda width: -(-columns // width) * (width + self.lanes / 4))
@@ -96,15 +100,16 @@ class Strips:
 
     rows: int
 
-    @property
+    @cached_property
     def count(self) -> int:
-        return -(-self.rows // _TALLEST)
+        return ceil_div(self.rows, _TALLEST)
 
-    @property
+    @cached_property
     def height(self) -> int:
-        return -(-self.rows // self.count)
+        """That of the first strips. The others have one row fewer."""
+        return clamped(ceil_div(self.rows, self.count), 1, _TALLEST)
 
-    @property
+    @cached_property
     def _tall(self) -> int:
         return self.rows - self.count * (self.height - 1)
 
@@ -114,12 +119,26 @@ class Strips:
     def by_height(self, kernel: Kernel, strip: Index, emit: Callable[[int], object]) -> None:
         """Runs `emit(height)`, with code for each height that the strip may have."""
 
-        def branch(height: int) -> Values:
-            emit(height)
-            return []
+        def branch(height: int, *lower: int) -> Values:
+            if not lower:
+                emit(height)
+                return []
+            if is_open(self.rows):
+                is_this = guards(self.first_row(strip + 1) - self.first_row(strip) - height, 1)
+            else:
+                is_this = guards(strip, self._tall)
+            return kernel.choose(is_this, [], lambda: branch(height), lambda: branch(*lower))
 
-        tall = guards(strip, self._tall)
-        kernel.choose(tall, [], lambda: branch(self.height), lambda: branch(self.height - 1))
+        branch(*self._heights())
+
+    def _heights(self) -> list[int]:
+        """All that occur, tallest first. Many rows have only the tallest two."""
+        fewest = max(lowest(self.rows), 1)
+        heights = set()
+        for rows in range(fewest, min(highest(self.rows), fewest + _TALLEST**2) + 1):
+            count = ceil_div(rows, _TALLEST)
+            heights |= {rows // count, ceil_div(rows, count)}
+        return sorted(heights or [1], reverse=True)
 
 
 def multiply(
@@ -136,7 +155,7 @@ def multiply(
     `each_round` is emitted once in the unrolled loop's body, and gets its first step.
     """
     across, (*outer, run) = len(sums[0]), steps
-    unroll = run if run < 2 * UNROLL else UNROLL
+    unroll = run if not is_open(run) and run < 2 * UNROLL else UNROLL
 
     def advance(first: Index, count: int, totals: Values) -> Values:
         for step in (first + offset for offset in range(count)):
@@ -155,7 +174,10 @@ def multiply(
             return advance(first + number * unroll, unroll, totals)
 
         totals = kernel.loop(run // unroll, one_round, totals)
-        return advance(first + (run - run % unroll), run % unroll, totals)
+        done, rest = first + run // unroll * unroll, run % unroll
+        if is_open(rest):
+            return kernel.loop(rest, lambda step, totals: advance(done + step, 1, totals), totals)
+        return advance(done, rest, totals)
 
     flat = kernel.nest(outer, one_run, [total for row in sums for total in row])
     return [flat[start : start + across] for start in range(0, len(flat), across)]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import memref, vector
 
-from dotfuse.dialects.dims import is_open, minimum
+from dotfuse.dialects.dims import highest, is_open, minimum
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.buffers import Buffer
@@ -18,15 +19,20 @@ from dotfuse.lowering.types import storage_type
 
 STACK_BYTES = 96 << 10
 """What one kernel may allocate. IREE's worker threads have 128 KiB."""
+_SHORT_VECTOR = 4
 
 
 class Scratch:
-    """An array on the stack. The lanes of a position must be consecutive elements."""
+    """An array on the stack. The lanes of a position must be consecutive elements.
+
+    An axis of open length has room for the highest.
+    """
 
     def __init__(self, kernel: Kernel, dtype: DType, lens: Sequence[int]) -> None:
-        self.kernel, self.lens, self.element = kernel, tuple(lens), storage_type(dtype)
+        self.kernel, self.element = kernel, storage_type(dtype)
+        self.lens = tuple(map(highest, lens))
         with ir.InsertionPoint.at_block_begin(kernel.entry):
-            kind = ir.MemRefType.get([math.prod(lens)], self.element)
+            kind = ir.MemRefType.get([math.prod(self.lens)], self.element)
             self._memory = memref.alloca(kind, [], [], alignment=64)
 
     def load(self, *at: Index) -> ir.Value:
@@ -85,7 +91,7 @@ def sweep(
 ) -> None:
     """The same by vectors, whose `lanes` divide `span`. The last of all may be shorter.
 
-    Where the length leaves it open how much shorter, those elements go one by one.
+    Where the length leaves it open how much shorter, those elements go by fours, then singly.
     """
     whole, rest = divmod(length, lanes)
     lane = lane_index(lanes)
@@ -93,17 +99,34 @@ def sweep(
         kernel, block, span // lanes, whole, lambda i, j: body(i * lanes + lane, j * lanes + lane)
     )
     if is_open(rest):
-        last, local = divmod(whole * lanes, span)
-        with kernel.when(guards(block - last, 1)):
-            repeat(
-                kernel,
-                rest,
-                lambda i: body(i + local, assume_within(kernel, i + whole * lanes, length)),
-            )
+        _sweep_rest(kernel, block * span, span, length, lanes, body)
     elif rest:
         last, local = divmod(whole * lanes, span)
         with kernel.when(guards(block - last, 1)):
             body(lane_index(rest) + local, lane_index(rest) + whole * lanes)
+
+
+def _sweep_rest(
+    kernel: Kernel,
+    first: Index,
+    span: int,
+    length: int,
+    lanes: int,
+    body: Callable[[Index, Index], object],
+) -> None:
+    """What follows the last whole vector, if that is in the block that starts at `first`."""
+
+    def step(before: int, size: int, number: Index) -> None:
+        position = assume_within(kernel, number + before // size, length // size) * size
+        local = assume_within(kernel, position - first, span - size + 1)
+        body(local + lane_index(size), position + lane_index(size))
+
+    done = length // lanes * lanes
+    with kernel.when(guards(Index(done) - first, span)):
+        for size in (_SHORT_VECTOR, 1):
+            if size < lanes and lanes % size == 0:
+                repeat(kernel, length // size - done // size, partial(step, done, size))
+                done = length // size * size
 
 
 def each_vector(kernel: Kernel, length: int, lanes: int, body: Callable[[Index], object]) -> None:

@@ -12,47 +12,38 @@ from iree.compiler.dialects import arith, vector
 from dotfuse.dialects.dims import is_open, maximum, minimum
 from dotfuse.lowering.kernels.emitter import Kernel
 from dotfuse.lowering.kernels.index import Index, guards
+from dotfuse.lowering.number import Number
 
 _RESERVED = 8
 """IREE's threads take this many workgroups at a time, so only the first of each eight has work."""
-_RUNS_PER_CORE = 8
+_SHARES_PER_CORE = 32
+"""The shortest run is one such share of the tasks."""
 
 
 @contextmanager
 def each_task(kernel: Kernel, count: int) -> Iterator[Index]:
     """Launches the kernel, and runs what is emitted inside once for each task."""
-    with (_runs_of_any if is_open(count) else _runs_of_fixed)(kernel, count) as task:
-        yield task
-
-
-@contextmanager
-def _runs_of_any(kernel: Kernel, count: int) -> Iterator[Index]:
-    """Runs of nearly equal length, a few for each core."""
-    runs = minimum(count, _RUNS_PER_CORE * kernel.device.compute_units)
-    workgroup, _ = kernel.launch(maximum(runs * _RESERVED - _RESERVED + 1, 0))
-    run, spare = divmod(workgroup, _RESERVED)
-    with kernel.when(guards(spare, 1)):
-        first, stop = (
-            kernel.numeric(i) * kernel.numeric(count) / kernel.numeric(runs) for i in (run, run + 1)
-        )
-        with kernel.counting(first.value, stop.value, count) as task:
-            yield task
-
-
-@contextmanager
-def _runs_of_fixed(kernel: Kernel, count: int) -> Iterator[Index]:
-    starts = run_starts(count, kernel.device.compute_units)
-    workgroup, _ = kernel.launch((len(starts) - 2) * _RESERVED + 1)
+    cores = kernel.device.compute_units
+    starts = run_starts(_SHARES_PER_CORE * cores if is_open(count) else count, cores)
+    runs = minimum(len(starts) - 1, count)
+    workgroup, _ = kernel.launch(maximum((runs - 1) * _RESERVED + 1, 0))
     run, spare = divmod(workgroup, _RESERVED)
     kind = ir.VectorType.get([len(starts)], kernel.integer)
     table = arith.constant(kind, ir.DenseElementsAttr.get(np.array(starts, np.int64), type=kind))
-    with kernel.when(guards(spare, 1)):
-        first, stop = (
-            vector.extract(table, [kernel.subscript(i)], [ir.ShapedType.get_dynamic_size()])
-            for i in (run, run + 1)
-        )
-        with kernel.counting(first, stop, count) as task:
-            yield task
+
+    def start_of(run: Index) -> ir.Value:
+        start = vector.extract(table, [kernel.subscript(run)], [ir.ShapedType.get_dynamic_size()])
+        if not is_open(count):
+            return start
+        # The table counts shares. With few tasks only `count` runs start, and must cover them.
+        scaled = Number(start) * kernel.numeric(count) / starts[-1]
+        return scaled.maximum(kernel.numeric(run)).value
+
+    with (
+        kernel.when(guards(spare, 1)),
+        kernel.counting(start_of(run), start_of(run + 1), count) as task,
+    ):
+        yield task
 
 
 def run_starts(count: int, cores: int) -> list[int]:
@@ -61,7 +52,7 @@ def run_starts(count: int, cores: int) -> list[int]:
     In a long run a task finds in the cache what the one before it prefetched, and the short runs
     at the end let the cores finish together.
     """
-    starts, shortest = [0], -(-count // (32 * cores))
+    starts, shortest = [0], -(-count // (_SHARES_PER_CORE * cores))
     while starts[-1] < count:
         length = max(shortest, (count - starts[-1]) // (2 * cores))
         starts += range(starts[-1] + length, count, length)[:cores] or [count]

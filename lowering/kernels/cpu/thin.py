@@ -10,11 +10,12 @@ from functools import partial
 
 from iree.compiler import ir
 
+from dotfuse.dialects.dims import ceil_div, is_open, maximum, possibly, surely
 from dotfuse.dialects.ops.linear import Dot
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.products import read_factor, runs_along_depth
 from dotfuse.lowering.kernels.cpu.registers import Multiplier
-from dotfuse.lowering.kernels.cpu.scratch import each_in_block
+from dotfuse.lowering.kernels.cpu.scratch import assume_within, each_in_block
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
@@ -29,10 +30,11 @@ _TASK = 1 << 15
 def is_thin(elements: Elements, product: Product) -> bool:
     """Constant weights are packed into panels instead, unless they are the thin side."""
     a, b = product.a, product.b
-    if not isinstance(product.root.op, Dot) or a.depth < _SHALLOWEST:
+    if not isinstance(product.root.op, Dot) or surely(a.depth < _SHALLOWEST):
         return False
-    few_rows = a.rows <= _THIN and not elements.bindings.can_repack(b.value)
-    return (b.rows <= _THIN and runs_along_depth(a, 8)) or (few_rows and runs_along_depth(b, 8))
+    few_rows = surely(a.rows <= _THIN) and not elements.bindings.can_repack(b.value)
+    few_columns = surely(b.rows <= _THIN)
+    return (few_columns and runs_along_depth(a, 8)) or (few_rows and runs_along_depth(b, 8))
 
 
 def inner_product(
@@ -43,17 +45,27 @@ def inner_product(
 ) -> ir.Value:
     """The sum over k of the product of the two `factors(k)`, by four vectors at a time."""
     add = partial(elements.apply, "add", multiplier.total)
-    lanes = min(4 * multiplier.lanes, depth)
+    lanes = 4 * multiplier.lanes if is_open(depth) else min(4 * multiplier.lanes, depth)
     steps, rest = divmod(depth, lanes)
 
     def added(k: Index, total: ir.Value) -> ir.Value:
         a, b = (vectors.spread(factor, k.lanes) for factor in factors(k))
         return multiplier.accumulate(a, b, total)
 
-    def step(number: Index, totals: Values) -> Values:
-        return [added(number * lanes + lane_index(lanes), totals[0])]
+    def summed(first: int, count: int, lanes: int) -> ir.Value:
+        """Of `count` vectors, from the one numbered `first`."""
 
-    total = vectors.fold(elements.kernel.loop(steps, step, [multiplier.zeros(lanes)])[0], add)
+        def step(number: Index, totals: Values) -> Values:
+            number = assume_within(elements.kernel, number + first, depth // lanes)
+            return [added(number * lanes + lane_index(lanes), totals[0])]
+
+        return vectors.fold(elements.kernel.loop(count, step, [multiplier.zeros(lanes)])[0], add)
+
+    total = summed(0, steps, lanes)
+    if is_open(rest):
+        short = multiplier.lanes
+        total = add(total, summed(4 * steps, depth // short - 4 * steps, short))
+        return add(total, summed(depth // short * short, depth % short, 1))
     if not rest:
         return total
     last = added(lane_index(rest) + steps * lanes, multiplier.zeros(rest))
@@ -63,12 +75,14 @@ def inner_product(
 def emit_thin(elements: Elements, product: Product) -> None:
     kernel, a, b = elements.kernel, product.a, product.b
     multiplier = Multiplier.of(kernel.device, a.dtype, product.root.shape.dtype).lanewise
-    count, share = a.batch * a.rows * b.rows, max(2, _TASK // a.depth)
+    count, share = a.batch * a.rows * b.rows, maximum(2, _TASK // maximum(a.depth, 1))
+    is_tall = surely(b.rows <= _THIN) and possibly(a.rows > b.rows)
+    sides = (a.rows, b.rows) if is_tall else (b.rows, a.rows)
 
     def one_result(_: Index, number: Index) -> None:
         # The thin side changes fastest, so that the long one is read once.
-        batch, long, thin = unflatten(number, (a.batch, max(a.rows, b.rows), min(a.rows, b.rows)))
-        row, column = (long, thin) if a.rows > b.rows else (thin, long)
+        batch, long, thin = unflatten(number, (a.batch, *sides))
+        row, column = (long, thin) if is_tall else (thin, long)
 
         def factors(k: Index) -> Values:
             sides = ((a, row), (b, column))
@@ -77,5 +91,5 @@ def emit_thin(elements: Elements, product: Product) -> None:
         total = inner_product(elements, multiplier, a.depth, factors)
         elements.write(elements.finish(product.root, product.place(batch, row, column), total))
 
-    with each_task(kernel, -(-count // share)) as task:
+    with each_task(kernel, ceil_div(count, share)) as task:
         each_in_block(kernel, task, share, count, one_result)

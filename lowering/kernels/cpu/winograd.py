@@ -17,6 +17,7 @@ import numpy as np
 from iree.compiler import ir
 from numpy.polynomial import polynomial
 
+from dotfuse.dialects.dims import ceil_div, clamped, highest, indicator, maximum, typical
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import Shape
@@ -46,6 +47,8 @@ F32 = DType.F32
 _CHOICES = ((0.625, 1.5), (1.0,))  # Those two pairs halve the error of the usual 1 and 2.
 _FEWEST_TILES = 40
 """The weights grow 4 or 16/9 times. With fewer tiles, that memory would buy little."""
+_LEAST_EXPECTED = (4, 28, 28)
+"""Images, height and width. One tile serves every open size, and large ones take the most time."""
 _FEWEST_CHANNELS = 16
 _CACHED_BYTES = 256 << 10
 _LINE = 16
@@ -60,12 +63,16 @@ def points_for(elements: Elements, product: Product) -> Points:
     axes = op.window(x.shape, weights.shape)
     if (
         [(axis.taps, axis.stride, axis.dilation) for axis in axes] != [(3, 1, 1)] * 2
-        or min(x.shape.lens[-1], root.shape.lens[-1]) < _FEWEST_CHANNELS
         or not elements.bindings.can_repack(weights)
+        or min(weights.shape.lens[0], weights.shape.lens[-1]) < _FEWEST_CHANNELS
     ):
         return ()
+    images, *outputs = (
+        min(max(typical(length), least), highest(length))
+        for length, least in zip(root.shape.lens, _LEAST_EXPECTED, strict=False)
+    )
     for points in _CHOICES:
-        side, (images, *outputs, _) = 2 * len(points), root.shape.lens
+        side = 2 * len(points)
         tiles = images * math.prod(-(-length // side) for length in outputs)
         if tiles >= _FEWEST_TILES and min(outputs) >= side:
             return points
@@ -131,14 +138,14 @@ class _Winograd:
         self.all_tiles, area = math.prod(self.grid), self.span**2
         # Each block reads all the weights, so a block is as large as they are, or fits the cache.
         most = max(_CACHED_BYTES // (area * self.channels * F32.size), self.filters // 4, 6)
-        self.blocks = -(-self.all_tiles // min(most, STACK_BYTES // (area * self.width * F32.size)))
-        if self.blocks > cores:
-            self.blocks += -self.blocks % cores
-        self.tiles = -(-self.all_tiles // self.blocks)
-        self.share = -(-self.blocks // (2 * cores))
-        down = -(-self.blocks // self.share)
-        self.panels = -(-self.all_panels // -(-cores // down))
-        self.across = -(-self.all_panels // self.panels)
+        most = min(most, STACK_BYTES // (area * self.width * F32.size))
+        blocks = ceil_div(self.all_tiles, most)
+        self.blocks = blocks + -blocks % cores * indicator(blocks > cores)
+        self.tiles = clamped(ceil_div(self.all_tiles, self.blocks), 1, most)
+        self.share = ceil_div(self.blocks, 2 * cores)
+        down = ceil_div(self.blocks, self.share)
+        self.panels = clamped(ceil_div(self.all_panels, ceil_div(cores, down)), 1, self.all_panels)
+        self.across = ceil_div(self.all_panels, self.panels)
         self.tasks, self.task = down * self.across, Index()
         # One more line keeps the rows of a register tile in different sets of the cache.
         self.stride = area * self.channels + _LINE
@@ -209,7 +216,7 @@ class _Winograd:
         kernel, strips, lanes = self.kernel, Strips(self.tiles), self.multiplier.lanes
         parts = [lane_index(lanes) + first for first in range(0, self.width, lanes)]
         ahead = flatten((panel, point + 2, Index(), Index()), self.weights.shape.lens)
-        pace = -(-self.width // max(strips.count, UNROLL))
+        pace = ceil_div(self.width, maximum(strips.count, UNROLL))
         weights = self.elements.bindings.input(self.weights)
 
         def tile(strip: Index, height: int) -> None:
