@@ -12,7 +12,7 @@ from dotfuse.dialects.ops.movement import Scatter
 from dotfuse.dialects.ops.nested import GetTupleElem
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import PrefixScanSum, TopK
-from dotfuse.lowering.kernels.cpu.schedule import emit_on_cpu
+from dotfuse.lowering.kernels.cpu.schedule import schedule_on_cpu
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.attention import schedule_attention
 from dotfuse.lowering.kernels.gpu.schedule import schedule_product
@@ -95,8 +95,7 @@ def _schedule_fused(job: Job, tuning: Tuning) -> None:
     root = attention or next((x for x in module if isinstance(x.op, Contraction)), None)
     product = tiled_product(module)
     if job.on_cpu and root is not None:
-        with job.kernel() as elements:
-            emit_on_cpu(elements, root)
+        schedule_on_cpu(job, root)
     elif attention is not None:
         schedule_attention(job, attention)
     elif not (product and schedule_product(job, product, tuning)):

@@ -12,7 +12,7 @@ from functools import partial
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from dotfuse.dialects.dims import ceil_div, maximum, surely
+from dotfuse.dialects.dims import ceil_div, clamped, indicator
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
@@ -31,13 +31,15 @@ from dotfuse.lowering.number import Number
 
 F32 = DType.F32
 _MOST_QUERIES = 2
+_MOST_KEYS = STACK_BYTES // F32.size
+"""All of a query's scores must fit on the stack."""
 _VECTORS_OF_SUMS = 8
 
 
-def suits(root: Instruction) -> bool:
-    """All of a query's scores must fit on the stack."""
+def suits(root: Instruction) -> int:
+    """1 at the sizes that it suits, and 0 at the others."""
     queries, keys = (x.shape.lens[-2] for x in root.inputs[:2])
-    return surely(queries <= _MOST_QUERIES) and surely(keys * F32.size <= STACK_BYTES)
+    return indicator(queries <= _MOST_QUERIES) * indicator(keys <= _MOST_KEYS)
 
 
 def emit_attention(elements: Elements, root: Instruction) -> None:
@@ -45,7 +47,7 @@ def emit_attention(elements: Elements, root: Instruction) -> None:
     q, k, v, result = (matrix_operand(x, depth_is_last=True) for x in (*root.inputs[:3], root))
     multiplier, lowest = Multiplier.of(kernel.device, F32, F32), scalar.constant(-math.inf, F32)
     lanes = multiplier.lanes
-    vector_count = maximum(ceil_div(k.rows, lanes), 1)
+    vector_count = clamped(ceil_div(k.rows, lanes), 1, _MOST_KEYS // lanes)
     scores = Scratch(kernel, F32, (vector_count * lanes,))
 
     with each_task(kernel, q.batch * q.rows) as task:

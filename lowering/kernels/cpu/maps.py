@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
-from dotfuse.dialects.dims import maximum, typical
+from dotfuse.dialects.dims import is_open, maximum, typical
+from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ops.elementwise import Elementwise
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape
 from dotfuse.lowering.kernels.cpu.scratch import each_in_block, sweep
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
@@ -14,10 +18,15 @@ _VECTORS_PER_TASK = 1024
 
 
 def emit_lines(elements: Elements, count: int, lanes: int) -> None:
-    """A short last axis is joined with those before it, so that vectors are full."""
+    """A short last axis is joined with those before it, so that vectors are full.
+
+    An open one may be short, and is joined too if that costs nothing.
+    """
     kernel, length = elements.kernel, 1
     for extent in reversed(elements.module.results[0].shape.lens):
         length *= extent if typical(length) < lanes else 1
+    if is_open(length) and all(map(_ignores_axes, elements.module)):
+        length = count
     span, lines = _VECTORS_PER_TASK * lanes, count // length
     share, across = maximum(1, span // length), -(-length // span)
 
@@ -29,3 +38,9 @@ def emit_lines(elements: Elements, count: int, lanes: int) -> None:
 
     with each_task(kernel, -(-lines // share) * across) as task:
         each_in_block(kernel, task // across, share, lines, partial(one_line, task % across))
+
+
+def _ignores_axes(value: Instruction) -> bool:
+    if isinstance(value.op, MultiBroadcast):
+        return value.inputs[0].shape.elements in (1, value.shape.elements)
+    return isinstance(value.op, Parameter | Literal | Return | Elementwise | Reshape)

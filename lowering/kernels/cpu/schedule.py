@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from dotfuse.dialects.dims import is_open, possibly
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.networks import Attention
@@ -10,23 +13,32 @@ from dotfuse.lowering.kernels.cpu.attention import emit_attention
 from dotfuse.lowering.kernels.cpu.products import emit_product
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Unschedulable
+from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.maps import emit_map
 from dotfuse.lowering.kernels.problem import Product
 
 
-def emit_on_cpu(elements: Elements, root: Instruction) -> None:
-    if isinstance(root.op, Attention):
-        if root.shape.dtype is DType.F64:
-            raise Unschedulable("the attention kernels compute in f32")
-        (decoding.emit_attention if decoding.suits(root) else emit_attention)(elements, root)
-        return
+def schedule_on_cpu(job: Job, root: Instruction) -> None:
+    """One kernel serves every size, unless some sizes are too thin for a tile of registers."""
+    emits: tuple[Callable[[Elements, Instruction], None], ...]
+    if not isinstance(root.op, Attention):
+        is_thin, emits = thin.suits(root, job.constants), (thin.emit_thin, _emit_contraction)
+    elif root.shape.dtype is not DType.F64:
+        is_thin, emits = decoding.suits(root), (decoding.emit_attention, emit_attention)
+    else:
+        raise Unschedulable("the attention kernels compute in f32")
+    for role, runs, emit in zip(("thin", "tiled"), (is_thin > 0, is_thin < 1), emits, strict=True):
+        if possibly(runs):
+            with job.kernel(role if is_open(is_thin) else "", [runs]) as elements:
+                emit(elements, root)
+
+
+def _emit_contraction(elements: Elements, root: Instruction) -> None:
     product = Product.of(root)
     if root.shape.dtype in (DType.I4, DType.U4):  # No tile of registers wraps its sums at 4 bits.
         emit_map(elements)
     elif points := winograd.points_for(elements, product):
         winograd.emit_convolution(elements, root, points)
-    elif thin.is_thin(elements, product):
-        thin.emit_thin(elements, product)
     elif not depthwise.is_depthwise(root):
         emit_product(elements, product)
     elif depthwise.fits_registers(root):

@@ -5,12 +5,14 @@ A register tile would be mostly padding, or wait for a transpose. Here the lanes
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from iree.compiler import ir
 
-from dotfuse.dialects.dims import ceil_div, is_open, maximum, possibly, surely
+from dotfuse.dialects.dims import ceil_div, indicator, is_open, maximum, possibly
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Dot
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.products import read_factor, runs_along_depth
@@ -27,14 +29,17 @@ _SHALLOWEST = 32
 _TASK = 1 << 15
 
 
-def is_thin(elements: Elements, product: Product) -> bool:
-    """Constant weights are packed into panels instead, unless they are the thin side."""
+def suits(root: Instruction, constants: Collection[Instruction]) -> int:
+    """1 at the sizes that it suits. Constants are packed instead, unless they are the thin side."""
+    if not isinstance(root.op, Dot) or root.shape.dtype in (DType.I4, DType.U4):
+        return 0
+    product = Product.of(root)
     a, b = product.a, product.b
-    if not isinstance(product.root.op, Dot) or surely(a.depth < _SHALLOWEST):
-        return False
-    few_rows = surely(a.rows <= _THIN) and not elements.bindings.can_repack(b.value)
-    few_columns = surely(b.rows <= _THIN)
-    return (few_columns and runs_along_depth(a, 8)) or (few_rows and runs_along_depth(b, 8))
+    few_columns = indicator(b.rows <= _THIN) * runs_along_depth(a, 8)
+    few_rows = indicator(a.rows <= _THIN) * (
+        not b.is_constant(constants) and runs_along_depth(b, 8)
+    )
+    return indicator(a.depth >= _SHALLOWEST) * maximum(few_columns, few_rows)
 
 
 def inner_product(
@@ -72,11 +77,12 @@ def inner_product(
     return add(total, vectors.fold(last, add))
 
 
-def emit_thin(elements: Elements, product: Product) -> None:
+def emit_thin(elements: Elements, root: Instruction) -> None:
+    product = Product.of(root)
     kernel, a, b = elements.kernel, product.a, product.b
-    multiplier = Multiplier.of(kernel.device, a.dtype, product.root.shape.dtype).lanewise
+    multiplier = Multiplier.of(kernel.device, a.dtype, root.shape.dtype).lanewise
     count, share = a.batch * a.rows * b.rows, maximum(2, _TASK // maximum(a.depth, 1))
-    is_tall = surely(b.rows <= _THIN) and possibly(a.rows > b.rows)
+    is_tall = possibly(b.rows <= _THIN) and possibly(a.rows > b.rows)
     sides = (a.rows, b.rows) if is_tall else (b.rows, a.rows)
 
     def one_result(_: Index, number: Index) -> None:
@@ -89,7 +95,7 @@ def emit_thin(elements: Elements, product: Product) -> None:
             return [read_factor(elements, x, multiplier.factor, batch, i, k) for x, i in sides]
 
         total = inner_product(elements, multiplier, a.depth, factors)
-        elements.write(elements.finish(product.root, product.place(batch, row, column), total))
+        elements.write(elements.finish(root, product.place(batch, row, column), total))
 
     with each_task(kernel, ceil_div(count, share)) as task:
         each_in_block(kernel, task, share, count, one_result)
