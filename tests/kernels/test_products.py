@@ -162,7 +162,7 @@ def check_tilings(target, dtype, count, seed):
         cases.add(f"problem {number}", with_epilogue(cases, result, axis=1))
     device, tuning = get_target(target).device, {}
     for problem in tunable_ops(cases.program, device):
-        plans = ranked_plans(problem, device)
+        plans = list(ranked_plans(problem, device))
         unit = rng.choice(sorted({plan.tiling.unit for plan in plans}))
         tuning[problem.key] = asdict(rng.choice([p for p in plans if p.tiling.unit == unit]).tiling)
     assert len(tuning) == count

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import heapq
 import math
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 from dotfuse.dialects.device import Device
 from dotfuse.lowering.kernels.buffers import WORD
-from dotfuse.lowering.kernels.gpu.plans import Plan, Problem, candidate_plans
+from dotfuse.lowering.kernels.gpu.plans import Plan, Problem, sensible_plans
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 
@@ -53,10 +56,27 @@ _REGISTERS = 65536
 _REGISTERS_BESIDE_SUMS = 36
 
 
+def ranked_plans(problem: Problem, device: Device) -> Iterator[Plan]:
+    """The valid plans, fastest first.
+
+    Laying out a plan's memory is slow. So each waits with a lower bound, its time if all of its
+    workgroups were resident at once, and is laid out only when that comes first.
+    """
+    plans = sensible_plans(problem, device)
+    queue = [(_timing(x, sys.maxsize).cycles(problem), n, False) for n, x in enumerate(plans)]
+    heapq.heapify(queue)
+    while queue:
+        _, number, is_exact = heapq.heappop(queue)
+        plan = plans[number]
+        if is_exact:
+            yield plan
+        elif plan.is_valid():
+            heapq.heappush(queue, (timing_of(plan).cycles(problem), number, True))
+
+
 @lru_cache(maxsize=1024)
-def ranked_plans(problem: Problem, device: Device) -> tuple[Plan, ...]:
-    plans = candidate_plans(problem, device)
-    return tuple(sorted(plans, key=lambda plan: timing_of(plan).cycles(problem)))
+def best_plan(problem: Problem, device: Device) -> Plan | None:
+    return next(ranked_plans(problem, device), None)
 
 
 @dataclass(frozen=True)
@@ -101,6 +121,10 @@ def _resident_workgroups(plan: Plan) -> int:
 
 
 def timing_of(plan: Plan) -> Timing:
+    return _timing(plan, _resident_workgroups(plan))
+
+
+def _timing(plan: Plan, resident: int) -> Timing:
     problem, tiling, size = plan.problem, plan.tiling, plan.fragment.a.size
     rates = _RATES[tiling.unit]
     product = tiling.m * tiling.n * tiling.k / 1024 * min(size, 2) / 2 * rates.product
@@ -124,7 +148,7 @@ def timing_of(plan: Plan) -> Timing:
     return Timing(
         tiling,
         plan.device.compute_units,
-        _resident_workgroups(plan),
+        resident,
         step=_slowest(alone, waiting),
         ends=rates.start + results * 256 / plan.threads * rates.vector + epilogue,
         busy_step=_slowest(working, load),

@@ -191,16 +191,17 @@ def plan_with(problem: Problem, device: Device, tiling: Tiling) -> Plan | None:
 
 
 def candidate_plans(problem: Problem, device: Device) -> list[Plan]:
-    """Every sensible plan, on matrix cores if the device has them for these types."""
+    return list(filter(Plan.is_valid, sensible_plans(problem, device)))
+
+
+def sensible_plans(problem: Problem, device: Device) -> list[Plan]:
+    """On matrix cores, if the device has them for these types. Some of them are not valid."""
     plans: list[Plan] = []
     for name, unit in UNITS.items():
         fragment = unit.fragment_for(device, problem.a, problem.b)
-        if fragment is not None and not (plans and fragment.threads == 1):
-            found = (
-                Plan(problem, device, t, fragment)
-                for t in _tilings(name, problem, device, fragment)
-            )
-            plans += [plan for plan in found if _is_sensible(plan) and plan.is_valid()]
+        if fragment is not None and not (fragment.threads == 1 and any(map(Plan.is_valid, plans))):
+            tilings = _tilings(name, problem, device, fragment)
+            plans += filter(_is_sensible, (Plan(problem, device, t, fragment) for t in tilings))
     return plans
 
 

@@ -12,7 +12,7 @@ from dotfuse.dialects.dims import highest, is_open, possibly, typical
 from dotfuse.lowering.kernels.classes import emit_classes
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.gpu import thin
-from dotfuse.lowering.kernels.gpu.costs import Timing, ranked_plans, timing_of
+from dotfuse.lowering.kernels.gpu.costs import Timing, best_plan, timing_of
 from dotfuse.lowering.kernels.gpu.plans import Plan, Problem, candidate_plans, plan_with
 from dotfuse.lowering.kernels.gpu.products import emit_product
 from dotfuse.lowering.kernels.gpu.tiling import Tiling, Tuning
@@ -64,7 +64,7 @@ def schedule_product(job: Job, product: Product, tuning: Tuning) -> bool:
 
 def choose_plan(problem: Problem, device: Device, tuning: Tuning, name: str) -> Plan | None:
     plan = _tuned_plan(problem, device, tuning.get(name) or tuning.get(problem.key))
-    return plan or next(iter(ranked_plans(problem, device)), None)
+    return plan or best_plan(problem, device)
 
 
 def _tuned_plan(problem: Problem, device: Device, entry: Mapping[str, Any] | None) -> Plan | None:
