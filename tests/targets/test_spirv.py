@@ -1,12 +1,20 @@
 """What real drivers need of the SPIR-V, and lavapipe does not show."""
 
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
 import pytest
 from iree.compiler import ir
 
 import dotfuse as df
-from dotfuse.pipelines.backends.vulkan.syntax import Requirements
+from dotfuse.dialects.device import Ability
+from dotfuse.lowering.tensors import nested_ops
+from dotfuse.pipelines.backends.vulkan import Vulkan, spirv
+from dotfuse.pipelines.backends.vulkan.ranges import _like, _where
+from dotfuse.pipelines.backends.vulkan.syntax import Requirements, emit
 from dotfuse.pipelines.iree.process import IreeError
-from tests.support import require
+from tests.support import Cases, require
 
 PROGRAM = """
     x = @param:x -> f16[1,8,30]
@@ -55,6 +63,44 @@ def test_only_a_rounding_that_is_read_back_is_pinned():
         return df.read_stage(df.parse_text(text), "asm", arch="ampere").count("dense<-2>")
 
     assert (pins("identity(h)"), pins("mul(h, h)")) == (0, 1)
+
+
+def as_the_weakest_driver(module, device):
+    """Corrects the shaders as for a card. Then gives 7 wherever Vulkan defines no result."""
+    spirv.correct(module, replace(device, abilities=device.abilities - {Ability.EMULATED}))
+    for op in nested_ops(module):
+        if op.name not in ("spirv.FDiv", "spirv.GL.Sqrt", "spirv.GL.InverseSqrt"):
+            continue
+        x, kind = op.operands[len(op.operands) - 1], op.result.type
+        with ir.InsertionPoint(op):
+            right, wrong = emit(op.name.removeprefix("spirv."), kind, *op.operands), _like(x, 7)
+            if op.name == "spirv.FDiv":
+                size = emit("GL.FAbs", kind, x)
+                beyond = _where(size, "Equal", _like(x, np.inf), right, wrong)
+                result = _where(size, "GreaterThan", _like(x, 2.0**126), beyond, right)
+            else:
+                relation = "LessThan" if op.name == "spirv.GL.Sqrt" else "LessThanEqual"
+                result = _where(x, relation, _like(x, 0), wrong, right)
+        op.result.replace_all_uses_with(result)
+        op.erase()
+
+
+def test_no_result_rests_on_what_vulkan_leaves_undefined(monkeypatch):
+    require("vulkan")
+
+    def edits(self, device):
+        return {"executable-targets": partial(as_the_weakest_driver, device=device)}
+
+    monkeypatch.setattr(Vulkan, "edits", edits)
+    sizes = np.float32([0, 1e-30, 0.5, 3, 2.0**126, 1.7e38, 3e38, np.inf, np.nan])
+    cases = Cases()
+    a, b = map(cases.given, np.meshgrid(*[np.concatenate([sizes, -sizes])] * 2))
+    cases.add("div", cases.build("div", a, b))
+    for name in ("sqrt", "rsqrt", "acos", "asin"):
+        cases.add(name, cases.build(name, a))
+    results = df.compile(cases.program, "vulkan", cache=False).run(cases.inputs)
+    for got, want in zip(results, cases.program.eval(cases.inputs), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-6, atol=2e-38)
 
 
 def test_an_attribute_of_an_unknown_form_is_an_error():

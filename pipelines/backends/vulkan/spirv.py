@@ -6,9 +6,9 @@ from iree.compiler import ir
 
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.lowering.kernels.gpu.units.cooperative import BF16_MATRICES
-from dotfuse.lowering.kernels.vectors import lanes_in, with_lanes
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.tensors import nested_ops
+from dotfuse.pipelines.backends.vulkan.ranges import correct_quotients, define_roots
 from dotfuse.pipelines.backends.vulkan.roundings import keep_roundings
 from dotfuse.pipelines.backends.vulkan.syntax import (
     Requirements,
@@ -36,7 +36,8 @@ def correct(module: ir.Module, device: Device) -> None:
         if device.can(Ability.EMULATED):  # A CPU divides exactly, and may not fuse an fma.
             _divide_negative_zeros(nested_ops(shader))
         else:
-            _round_quotients(nested_ops(shader))
+            correct_quotients(nested_ops(shader))
+        define_roots(nested_ops(shader))
         ops = nested_ops(shader)
         _check_branches(ops)
         _correct_integers(ops)
@@ -119,22 +120,6 @@ def _is_zero(value: ir.Value) -> bool:
     if isinstance(number, ir.DenseElementsAttr) and number.is_splat:
         number = number.get_splat_value()
     return bool(number == ir.FloatAttr.get(Number(value).element, 0.0))
-
-
-def _round_quotients(ops: list[ir.Operation]) -> None:
-    """A GPU's f32 division may be 2.5 ulps off, which moves ties. One Newton step corrects it."""
-    for op in ops:
-        if op.name == "spirv.FDiv" and isinstance(Number(op.result).element, ir.F32Type):
-            (dividend, divisor), kind = op.operands, op.result.type
-            flags = with_lanes(ir.IntegerType.get_signless(1), lanes_in(op.result))
-            with ir.InsertionPoint(op):
-                rough = emit("FDiv", kind, dividend, divisor)
-                rest = emit("GL.Fma", kind, emit("FNegate", kind, rough), divisor, dividend)
-                exact = emit("FAdd", kind, rough, emit("FDiv", kind, rest, divisor))
-                # At an infinity the step gives NaN, and at a zero it may lose the sign.
-                moved = emit("FOrdNotEqual", flags, exact, rough)
-                op.result.replace_all_uses_with(emit("Select", kind, moved, exact, rough))
-            op.erase()
 
 
 def _retype_matrices(ops: list[ir.Operation]) -> None:
