@@ -31,7 +31,7 @@ class Table:
 
     def position_of(self, field: int) -> int:
         """In the data, of a field that is present."""
-        return self._start + self._offsets[field]
+        return self._start + int(self._offsets[field])
 
     def bytes_of(self, field: int, item_size: int = 1) -> bytes:
         """A string, or a vector of numbers."""
