@@ -35,11 +35,12 @@ _cached = lru_cache(1 << 14)
 
 def _on_lengths(method: Callable[[int, int], _T]) -> Callable[[Any, int], _T]:
     """An operator that takes integers of any class. With a float or an array, it pins."""
+    known = lru_cache(1 << 12)(method)
 
     @wraps(method)
     def checked(self: Open, other: Any) -> Any:
         if isinstance(other, Open | Integral):
-            return method(self, other if isinstance(other, Open) else index(other))
+            return known(self, other if isinstance(other, Open) else index(other))
         return self.pin() if hasattr(other, "__float__") else NotImplemented
 
     return checked

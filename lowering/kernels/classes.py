@@ -13,14 +13,14 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from dotfuse.dialects.dims import dims_in, is_open, preferring, substitute, typical
+from dotfuse.dialects.dims import Sizes, dims_in, highest, is_open, lowest, preferring, typical
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.job import Job
 
 Variant = TypeVar("Variant", bound=Hashable)
 
-_LADDER = sorted({factor << power for factor in (1, 3) for power in range(31)})
-"""1, 2, 3, 4, 6, 8, 12 and so on: the sizes at which dimensions are sampled."""
+_LADDER = sorted({factor << power for factor in (1, 3, 5, 7) for power in range(31)})
+"""The sizes at which a dimension is sampled: 1 to 8, and then four to each doubling."""
 _REACH, _LEAST_REACH = 64, 1 << 15
 """Samples go up to this many times the typical length, and at least up to this length."""
 _PRICE = 0.6
@@ -79,24 +79,27 @@ def size_classes(
         SizeClass(
             variants[chosen],
             home if len(smaller) in run else samples[run[len(run) // 2]],
-            None if run.stop == len(samples) else substitute(length, samples[run[-1]]),
+            None if run.stop == len(samples) else Sizes(samples[run[-1]])[length],
         )
         for run, chosen in _cheapest_runs(times / times.min(axis=1, keepdims=True) - 1)
     ]
 
 
 def _samples(length: int, start: Mapping[str, int], sign: int) -> Iterator[dict[str, int]]:
-    """Sizes that make a length ever greater, or ever less. Its dimensions take turns to move."""
-    sizes, dims = dict(start), dims_in([length])
-    reached = substitute(length, sizes)
-    farthest = max(_REACH * reached, _LEAST_REACH)
-    for _, dim in itertools.product(_LADDER, dims):
-        beyond = (n for n in _LADDER[::sign] if (n - sizes[dim.name]) * sign > 0)
-        sizes[dim.name] = min(max(next(beyond, sizes[dim.name]), dim.min), dim.max)
-        moved = substitute(length, sizes)
-        if (moved - reached) * sign > 0 and moved > 0 and reached < farthest:
-            reached = moved
-            yield dict(sizes)
+    """Sizes that make a length ever greater, or ever less, within its range.
+
+    The largest dimension moves first, since its steps are finest, and may leave its own range.
+    """
+    sizes, reached = dict(start), Sizes(start)[length]
+    most = min(max(_REACH * reached, _LEAST_REACH), highest(length))
+    for name in sorted(start, key=start.__getitem__, reverse=True):
+        for size in (n for n in _LADDER[::sign] if (n - start[name]) * sign > 0):
+            if reached >= most if sign > 0 else reached <= max(lowest(length), 1):
+                return
+            moved = Sizes(sizes | {name: size})[length]
+            if (moved - reached) * sign > 0 and moved > 0:
+                sizes[name], reached = size, moved
+                yield dict(sizes)
 
 
 def _cheapest_runs(losses: np.ndarray) -> Sequence[tuple[range, int]]:

@@ -79,6 +79,11 @@ class Derived:
     def age(self) -> int:
         return max(self.left.age, self.right.age)
 
+    @cached_property
+    def rounded_down(self) -> Index:
+        """Of a remainder: what it leaves of `left`."""
+        return self.left // self.right.offset * self.right.offset
+
 
 Atom: TypeAlias = Variable | Lane | Derived
 
@@ -282,8 +287,7 @@ def _recombined(index: Index) -> Index:
     """(x // d) * d + x % d -> x"""
     for atom, factor in index.terms.items():
         if isinstance(atom, Derived) and atom.operation == "%" and len(index.terms) > 1:
-            divisor = atom.right.offset
-            partner = (atom.left // divisor) * (divisor * factor)
+            partner = atom.rounded_down * factor
             if partner.terms and partner.terms.items() <= index.terms.items():
                 kept = {
                     a: n for a, n in index.terms.items() if a != atom and a not in partner.terms

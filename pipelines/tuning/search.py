@@ -17,7 +17,7 @@ from pathlib import Path
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.errors import DotfuseError
 from dotfuse.dialects.files import scratch_folder
-from dotfuse.lowering.kernels.gpu.costs import ranked_plans
+from dotfuse.lowering.kernels.gpu.costs import ranked_tilings
 from dotfuse.lowering.kernels.gpu.plans import Problem
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.pipelines.tuning.trials import Subject, run_trial
@@ -111,9 +111,9 @@ def _candidates(problem: Problem, device: Device) -> list[Tiling]:
     """In the cost model's order, but varied: its best few are often variants of one tile."""
     seen: Counter[tuple[str, int, int]] = Counter()
     scored = []
-    for rank, plan in enumerate(ranked_plans(problem, device)):
-        tile = plan.tiling.unit, plan.tiling.m, plan.tiling.n
-        scored.append((rank * (1 if seen[tile] < _SAME_TILE else 4), rank, plan.tiling))
+    for rank, tiling in enumerate(ranked_tilings(problem, device)):
+        tile = tiling.unit, tiling.m, tiling.n
+        scored.append((rank * (1 if seen[tile] < _SAME_TILE else 4), rank, tiling))
         seen[tile] += 1
     return [tiling for *_, tiling in sorted(scored)]
 

@@ -9,7 +9,7 @@ import pytest
 from dotfuse import DType, Shape, get_target
 from dotfuse.dialects.device import MatrixShape
 from dotfuse.dialects.seeded import generate_argument
-from dotfuse.lowering.kernels.gpu.costs import ranked_plans
+from dotfuse.lowering.kernels.gpu.costs import ranked_tilings
 from dotfuse.pipelines.backends import ARCHITECTURES
 from dotfuse.pipelines.compiler import lower, read_stage
 from dotfuse.pipelines.tuning.problems import tunable_ops
@@ -162,9 +162,9 @@ def check_tilings(target, dtype, count, seed):
         cases.add(f"problem {number}", with_epilogue(cases, result, axis=1))
     device, tuning = get_target(target).device, {}
     for problem in tunable_ops(cases.program, device):
-        plans = list(ranked_plans(problem, device))
-        unit = rng.choice(sorted({plan.tiling.unit for plan in plans}))
-        tuning[problem.key] = asdict(rng.choice([p for p in plans if p.tiling.unit == unit]).tiling)
+        tilings = ranked_tilings(problem, device)
+        unit = rng.choice(sorted({tiling.unit for tiling in tilings}))
+        tuning[problem.key] = asdict(rng.choice([t for t in tilings if t.unit == unit]))
     assert len(tuning) == count
     print(tuning)
     assert_scheduled(cases, target, tuning=tuning)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import heapq
 import math
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple, TypeVar, cast
+
+import numpy as np
 
 from dotfuse.dialects.device import Device
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.lowering.kernels.buffers import WORD
-from dotfuse.lowering.kernels.gpu.plans import Plan, Problem, sensible_plans
+from dotfuse.lowering.kernels.gpu.plans import LARGEST_TILE, Plan, Problem, sensible_plans
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
+
+_Time = TypeVar("_Time", float, Array)
 
 
 @dataclass(frozen=True)
@@ -54,58 +58,83 @@ _RATES = {
 }
 _REGISTERS = 65536
 _REGISTERS_BESIDE_SUMS = 36
+_UNKNOWN = float(1 << 40)
+"""More resident workgroups than any launch has."""
+_LAID_OUT_TOGETHER = 16
 
 
-def ranked_plans(problem: Problem, device: Device) -> Iterator[Plan]:
-    """The valid plans, fastest first.
+def ranked_tilings(
+    problem: Problem, device: Device, within: float = math.inf
+) -> dict[Tiling, float]:
+    """The valid tilings, fastest first, each with its time over the first one's, up to a limit."""
+    return candidates_for(problem, device).ranked(problem, within)
 
-    Laying out a plan's memory is slow. So each waits with a lower bound, its time if all of its
-    workgroups were resident at once, and is laid out only when that comes first.
+
+def candidates_for(problem: Problem, device: Device) -> Candidates:
+    """Problems share them if they differ only beyond the largest tile."""
+    m, n = min(problem.m, LARGEST_TILE), min(problem.n, LARGEST_TILE)
+    return _candidates(replace(problem, batch=1, m=m, n=n), device)
+
+
+@lru_cache(maxsize=64)
+def _candidates(problem: Problem, device: Device) -> Candidates:
+    return Candidates(sensible_plans(problem, device))
+
+
+class Candidates:
+    """Some plans for one problem, to be ranked at any lengths of it.
+
+    Laying out a plan's memory is slow. So each counts as if all of its workgroups were resident at
+    once, which bounds its time from below, until that brings it near the front.
     """
-    plans = sensible_plans(problem, device)
-    queue = [(_timing(x, sys.maxsize).cycles(problem), n, False) for n, x in enumerate(plans)]
-    heapq.heapify(queue)
-    while queue:
-        _, number, is_exact = heapq.heappop(queue)
-        plan = plans[number]
-        if is_exact:
-            yield plan
-        elif plan.is_valid():
-            heapq.heappush(queue, (timing_of(plan).cycles(problem), number, True))
+
+    def __init__(self, plans: Sequence[Plan]) -> None:
+        self._plans = plans
+        rows = [
+            (x.tiling.m, x.tiling.n, x.tiling.k, x.device.compute_units, *_workgroup(x))
+            for x in plans
+        ]
+        self._columns = np.array(rows, float).T
+        self._resident = np.full(len(plans), _UNKNOWN)
+        self._is_dropped = np.zeros(len(plans), bool)
+
+    def ranked(self, problem: Problem, within: float) -> dict[Tiling, float]:
+        while not self._is_dropped.all():
+            kept = np.flatnonzero(~self._is_dropped)
+            cycles = self._cycles(problem)[kept]
+            order = np.argsort(cycles, kind="stable")
+            numbers, times = kept[order], cycles[order] / cycles.min()
+            count = np.count_nonzero(times <= within)
+            if (self._resident[numbers[:count]] != _UNKNOWN).all():
+                return {self._plans[numbers[i]].tiling: float(times[i]) for i in range(count)}
+            for number in numbers[self._resident[numbers] == _UNKNOWN][:_LAID_OUT_TOGETHER]:
+                self._is_dropped[number] = not self._plans[number].is_valid()
+                self._resident[number] = _resident_workgroups(self._plans[number])
+        return {}
+
+    def _cycles(self, problem: Problem) -> Array:
+        """The busiest multiprocessor runs its workgroups in waves of as many as fit.
+
+        Those of a wave share each unit's throughput, and hide each other's waits.
+        """
+        m, n, k, units, step, ends, busy_step, busy_end = self._columns
+        tiles = problem.batch * np.ceil(problem.m / m) * np.ceil(problem.n / n)
+        steps = np.ceil(problem.k / k)
+        path, busy = steps * step + ends, steps * busy_step + busy_end
+        waves, rest = np.divmod(np.ceil(tiles / units), self._resident)
+        full, last = _slowest(path, self._resident * busy), _slowest(path, rest * busy)
+        return np.asarray(waves * full + (rest > 0) * last)
 
 
-@lru_cache(maxsize=1024)
-def best_plan(problem: Problem, device: Device) -> Plan | None:
-    return next(ranked_plans(problem, device), None)
+class _Workgroup(NamedTuple):
+    """The cycles that one takes."""
 
-
-@dataclass(frozen=True)
-class Timing:
-    """Cycles that one workgroup takes, whatever the problem's lengths are."""
-
-    tiling: Tiling
-    compute_units: int
-    resident: int
-    """How many workgroups fit on a multiprocessor."""
     step: float
     ends: float
     """Its start and its epilogue."""
     busy_step: float
     """The part of a step that keeps a unit from other workgroups."""
     busy_end: float
-
-    def cycles(self, problem: Problem) -> float:
-        """The busiest multiprocessor runs its workgroups in waves of as many as fit.
-
-        Those of a wave share each unit's throughput, and hide each other's waits.
-        """
-        tiling = self.tiling
-        tiles = problem.batch * -(-problem.m // tiling.m) * -(-problem.n // tiling.n)
-        queued, steps = -(-tiles // self.compute_units), -(-problem.k // tiling.k)
-        path, busy = steps * self.step + self.ends, steps * self.busy_step + self.busy_end
-        waves, rest = divmod(queued, self.resident)
-        full = waves and waves * _slowest(path, self.resident * busy)
-        return full + (rest and _slowest(path, rest * busy))
 
 
 def _resident_workgroups(plan: Plan) -> int:
@@ -120,11 +149,7 @@ def _resident_workgroups(plan: Plan) -> int:
     return max(1, min(by_memory, _REGISTERS // (min(registers, 255) * plan.threads)))
 
 
-def timing_of(plan: Plan) -> Timing:
-    return _timing(plan, _resident_workgroups(plan))
-
-
-def _timing(plan: Plan, resident: int) -> Timing:
+def _workgroup(plan: Plan) -> _Workgroup:
     problem, tiling, size = plan.problem, plan.tiling, plan.fragment.a.size
     rates = _RATES[tiling.unit]
     product = tiling.m * tiling.n * tiling.k / 1024 * min(size, 2) / 2 * rates.product
@@ -145,10 +170,7 @@ def _timing(plan: Plan, resident: int) -> Timing:
         + rates.operation * problem.epilogue_ops
         + rates.byte * problem.epilogue_bytes
     )
-    return Timing(
-        tiling,
-        plan.device.compute_units,
-        resident,
+    return _Workgroup(
         step=_slowest(alone, waiting),
         ends=rates.start + results * 256 / plan.threads * rates.vector + epilogue,
         busy_step=_slowest(working, load),
@@ -156,6 +178,6 @@ def _timing(plan: Plan, resident: int) -> Timing:
     )
 
 
-def _slowest(a: float, b: float) -> float:
+def _slowest(a: _Time, b: _Time) -> _Time:
     """A little more than the larger, since two things never overlap perfectly."""
-    return float((a**3 + b**3) ** (1 / 3))
+    return cast(_Time, (a**3 + b**3) ** (1 / 3))

@@ -23,6 +23,7 @@ from dotfuse.lowering.kernels.problem import Operand, Product
 from dotfuse.lowering.kernels.shared import Layout
 from dotfuse.lowering.kernels.views import Chain
 
+LARGEST_TILE = 256
 _MAX_SUMS = 128
 """Accumulator registers in one thread."""
 _MAX_PREFETCH = 16
@@ -190,10 +191,6 @@ def plan_with(problem: Problem, device: Device, tiling: Tiling) -> Plan | None:
     return plan if plan and plan.is_valid() else None
 
 
-def candidate_plans(problem: Problem, device: Device) -> list[Plan]:
-    return list(filter(Plan.is_valid, sensible_plans(problem, device)))
-
-
 def sensible_plans(problem: Problem, device: Device) -> list[Plan]:
     """On matrix cores, if the device has them for these types. Some of them are not valid."""
     plans: list[Plan] = []
@@ -225,8 +222,8 @@ def _tilings(name: str, problem: Problem, device: Device, fragment: Fragment) ->
     if UNITS[name].swizzles:
         depths = depths[1:]
     for m, n, k in itertools.product(
-        _sizes((16, 32, 64, 128, 256), fragment.m, problem.m),
-        _sizes((16, 32, 64, 96, 128, 192, 256), fragment.n, problem.n),
+        _sizes((16, 32, 64, 128, LARGEST_TILE), fragment.m, problem.m),
+        _sizes((16, 32, 64, 96, 128, 192, LARGEST_TILE), fragment.n, problem.n),
         _sizes(depths, fragment.k, problem.k),
     ):
         rings = (2, 3, 4, 6, 8) if copies_asynchronously(device) else (1, 2)

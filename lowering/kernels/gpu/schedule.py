@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 from dotfuse.dialects.device import Device
@@ -12,8 +11,8 @@ from dotfuse.dialects.dims import highest, is_open, possibly, typical
 from dotfuse.lowering.kernels.classes import emit_classes
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.gpu import thin
-from dotfuse.lowering.kernels.gpu.costs import Timing, best_plan, timing_of
-from dotfuse.lowering.kernels.gpu.plans import Plan, Problem, candidate_plans, plan_with
+from dotfuse.lowering.kernels.gpu.costs import candidates_for, ranked_tilings
+from dotfuse.lowering.kernels.gpu.plans import Problem, plan_with
 from dotfuse.lowering.kernels.gpu.products import emit_product
 from dotfuse.lowering.kernels.gpu.tiling import Tiling, Tuning
 from dotfuse.lowering.kernels.job import Job
@@ -21,6 +20,8 @@ from dotfuse.lowering.kernels.problem import Product
 
 _MEASURED = 0.85
 """The time of a tuned tiling, over that of the cost model's choice."""
+_WORST = 1.6
+"""A tiling serves at no sample where it takes this many times as long as that choice."""
 
 
 def schedule_product(job: Job, product: Product, tuning: Tuning) -> bool:
@@ -30,22 +31,18 @@ def schedule_product(job: Job, product: Product, tuning: Tuning) -> bool:
     favourite: Tiling | thin.Thin
     if thin.is_thin(product):
         favourite = thin.Thin(max(typical(rows), 1))
-    elif plan := choose_plan(problem, device, tuning, job.module.name):
-        favourite = plan.tiling
+    elif tiling := _best_tiling(problem, device, tuning, job.module.name):
+        favourite = tiling
     else:
         return False
-
-    @cache
-    def timings() -> list[Timing]:
-        return list(map(timing_of, candidate_plans(problem.sized(product, highest), device)))
 
     def costs() -> Mapping[Tiling | thin.Thin, float]:
         if thin.is_thin(product):
             return {**thin.costs(max(typical(rows), 1))}
         sample = problem.sized(product, typical)
-        times = {timing.tiling: timing.cycles(sample) for timing in timings()}
-        if tuned := _tuned_plan(sample, device, tuning.get(sample.key)):
-            times[tuned.tiling] = _MEASURED * min(times.values(), default=1)
+        times = candidates_for(problem.sized(product, highest), device).ranked(sample, _WORST)
+        if tuned := _tuned(sample, device, tuning.get(sample.key)):
+            times[tuned] = _MEASURED
         return {**times} or {favourite: 1}
 
     def emit(elements: Elements, variant: Tiling | thin.Thin) -> None:
@@ -62,10 +59,11 @@ def schedule_product(job: Job, product: Product, tuning: Tuning) -> bool:
     return True
 
 
-def choose_plan(problem: Problem, device: Device, tuning: Tuning, name: str) -> Plan | None:
-    plan = _tuned_plan(problem, device, tuning.get(name) or tuning.get(problem.key))
-    return plan or best_plan(problem, device)
+def _best_tiling(problem: Problem, device: Device, tuning: Tuning, name: str) -> Tiling | None:
+    tuned = _tuned(problem, device, tuning.get(name) or tuning.get(problem.key))
+    return tuned or next(iter(ranked_tilings(problem, device, within=1)), None)
 
 
-def _tuned_plan(problem: Problem, device: Device, entry: Mapping[str, Any] | None) -> Plan | None:
-    return plan_with(problem, device, Tiling(**entry)) if entry else None
+def _tuned(problem: Problem, device: Device, entry: Mapping[str, Any] | None) -> Tiling | None:
+    plan = plan_with(problem, device, Tiling(**entry)) if entry else None
+    return plan.tiling if plan else None
