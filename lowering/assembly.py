@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.dims import Condition, blaming
+from dotfuse.dialects.dims import Condition, NeedsNumberError, blaming
 from dotfuse.dialects.dims.requirements import Requirements
 from dotfuse.dialects.errors import CompilerError, UnsupportedError
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
@@ -24,7 +24,7 @@ from dotfuse.lowering.kernels.bindings import Argument
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.lowering.kernels.job import MAX_SHORT_ELEMENTS, Job
 from dotfuse.lowering.kernels.library import KernelLibrary
-from dotfuse.lowering.portable.function import emit_function
+from dotfuse.lowering.portable.function import Function, emit_function
 from dotfuse.lowering.tensors import location_of, parts_of
 from dotfuse.lowering.types import storage_dtype
 from dotfuse.lowering.weights import Weight, Weights
@@ -47,7 +47,7 @@ class Scheduled:
 class Portable:
     """An `mlir_op` that is a call of a function on tensors, whose dispatches IREE forms."""
 
-    function: str
+    function: Function
     refusal: str = ""
     """Why it has no scheduled kernel, if one was wanted."""
 
@@ -71,9 +71,14 @@ class Assembly:
         self.code: dict[Instruction, Scheduled | Portable] = {}
         """Of each `mlir_op` whose result is not empty."""
         self._library = None if portable else KernelLibrary(self.module, device, tuning or {})
-        self._functions: dict[Hashable, str] = {}
+        self._functions: dict[Hashable, Function] = {}
         self._literals: dict[Instruction, Weight] = {}
         self._symbols: set[str] = set()
+
+    @property
+    def functions(self) -> dict[str, Function]:
+        """The portable ones, by name."""
+        return {function.name: function for function in self._functions.values()}
 
     @contextmanager
     def at_top_level(self) -> Iterator[None]:
@@ -83,6 +88,8 @@ class Assembly:
     def add_entry(self, name: str, main: Module) -> None:
         """Lowers every `mlir_op` under a module. No function will take the entry's name."""
         check_types(main, self.device)
+        if main.dims and self.device.can(Ability.PORTABLE_MATRICES):  # Its tiles need numbers.
+            raise NeedsNumberError((dim.name for dim in main.dims), f"the target {self.device.api}")
         self._symbols.add(name)
         with self.at_top_level():
             self._add(main)
@@ -124,7 +131,7 @@ class Assembly:
                 repacked[source] = self.weights.add(source.repack(array))
         return Scheduled(job, repacked)
 
-    def _function_for(self, body: Module) -> str:
+    def _function_for(self, body: Module) -> Function:
         """Equal bodies share one."""
         key = structure_key(body)
         if key not in self._functions:
@@ -132,8 +139,7 @@ class Assembly:
             if symbol in self._symbols:
                 symbol = f"{symbol}_{len(self._symbols)}"
             self._symbols.add(symbol)
-            emit_function(symbol, body, self.device)
-            self._functions[key] = symbol
+            self._functions[key] = emit_function(symbol, body, self.device)
         return self._functions[key]
 
 
@@ -145,11 +151,13 @@ def standalone(body: Module, device: Device) -> ir.Module:
     return assembly.module
 
 
-def index_limits(main: Module, device: Device) -> Requirements:
-    """What keeps each open tensor within reach of a GPU's indices."""
+def index_limits(main: Module, assembly: Assembly) -> Requirements:
+    """What keeps each open tensor within reach of a GPU's indices, and a portable function's."""
     limits: Requirements = {}
-    for value in () if device.can(Ability.HOST_CODE) else (x for m in main.walk() for x in m):
-        for shape in parts_of(value.shape):
+    for value in (x for module in main.walk() for x in module):
+        if isinstance(code := assembly.code.get(value), Portable):
+            limits = dict.fromkeys(code.function.limits, value.origin) | limits
+        for shape in () if assembly.device.can(Ability.HOST_CODE) else parts_of(value.shape):
             if isinstance(limit := shape.elements <= MAX_SHORT_ELEMENTS, Condition):
                 limits.setdefault(limit, value.origin)
     return limits

@@ -9,8 +9,10 @@ from functools import reduce
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, linalg, tensor, util
 
+from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering.number import splat
+from dotfuse.lowering.sizes import dynamic_sizes, having, lens_of
 from dotfuse.lowering.types import storage_type, tensor_of
 
 
@@ -41,12 +43,16 @@ def reduces(op: ir.Operation) -> bool:
     return op.name == "linalg.generic" and not all(parallel_loops(op))
 
 
-def lens_of(value: ir.Value) -> tuple[int, ...]:
-    return tuple(value.type.shape)
-
-
 def empty(lens: Sequence[int], element: ir.Type) -> ir.Value:
-    return tensor.empty(list(lens), element)
+    sizes = iter(dynamic_sizes(lens))
+    return having(lens, tensor.empty([next(sizes) if is_open(n) else n for n in lens], element))
+
+
+def tied(value: ir.Value, lens: Sequence[int]) -> ir.Value:
+    """Tells IREE the open lengths of a tensor whose making it cannot see."""
+    if not is_open(*lens):
+        return value
+    return having(lens, flow.tensor_tie_shape(having(lens, value), dynamic_sizes(lens)))
 
 
 def empty_like(shape: Shape) -> ir.Value:
@@ -59,16 +65,25 @@ def parts_of(shape: Shape) -> Sequence[Shape]:
 
 
 def filled(lens: Sequence[int], scalar: ir.Value) -> ir.Value:
-    return linalg.fill(scalar, outs=[empty(lens, scalar.type)])
+    output = empty(lens, scalar.type)
+    return having(lens, linalg.fill(scalar, outs=[output]))
 
 
 def reshape(value: ir.Value, lens: Sequence[int]) -> ir.Value:
-    """Merges axes, then splits them, each only as far as it must, so that IREE can fuse across."""
+    """Merges axes, then splits them, each only as far as it must, so that IREE can fuse across.
+
+    It does not fuse across a reshape of open lengths, which it could not relate to each other.
+    """
     before, after, element = lens_of(value), tuple(lens), value.type.element_type
     if 0 in after:
         return empty(after, element)
+    if before == after:
+        return value
+    if is_open(*before, *after):
+        sizes = map(dynamic_sizes, (before, after))
+        return having(after, flow.tensor_reshape(tensor_of(after, element), value, *sizes))
     merged, split, between = _common_groups(before, after)
-    if before != after and (part := _reshape_before_slicing(value, after, merged, split)):
+    if part := _reshape_before_slicing(value, after, merged, split):
         return part
     if len(between) < len(before):
         value = tensor.CollapseShapeOp(tensor_of(between, element), value, merged).result
@@ -78,6 +93,7 @@ def reshape(value: ir.Value, lens: Sequence[int]) -> ir.Value:
 
 
 def block(value: ir.Value, starts: Sequence[int], lens: Sequence[int]) -> ir.Value:
+    """Of a tensor whose lengths are fixed, unless it is all of it."""
     if tuple(lens) == lens_of(value):
         return value
     kind = tensor_of(lens, value.type.element_type)
@@ -136,7 +152,8 @@ def is_computed(value: ir.Value) -> bool:
 
 def apart(value: ir.Value) -> ir.Value:
     """Hides where a value came from, until IREE has formed its dispatches."""
-    return util.optimization_barrier([value.type], [value])
+    hidden = util.optimization_barrier([value.type], [value])
+    return tied(hidden, lens_of(value)) if isinstance(value.type, ir.RankedTensorType) else hidden
 
 
 def bitcast(value: ir.Value, element: ir.Type) -> ir.Value:
@@ -149,7 +166,8 @@ def bitcast(value: ir.Value, element: ir.Type) -> ir.Value:
         return block(bitcast(view.source, element), list(view.static_offsets), lens_of(value))
     if isinstance(view, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
         return reshape(bitcast(view.src, element), lens_of(value))
-    return flow.tensor_bitcast(tensor_of(lens_of(value), element), value, [], [])
+    lens, sizes = lens_of(value), dynamic_sizes(lens_of(value))
+    return having(lens, flow.tensor_bitcast(tensor_of(lens, element), value, sizes, sizes))
 
 
 def _reshape_before_slicing(

@@ -8,8 +8,10 @@ from functools import cached_property
 from iree.compiler import ir
 
 from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.assembly import Assembly, Portable, standalone
@@ -74,7 +76,10 @@ class Lowered:
         raise InputError(f"no mlir_op is named {name!r}; the stage 'fused' shows them{example}")
 
     def alone(self, op: Instruction) -> Lowered:
-        """One `mlir_op` as a whole program. Its literal inputs stay literals."""
+        """One `mlir_op` as a whole program. Its literal inputs stay literals.
+
+        An open dimension that is the length of no input's axis gets an unused input to give it.
+        """
         main = Module("main")
         inputs = [
             main.add_parameter(f"input_{position}", x.shape)
@@ -82,6 +87,10 @@ class Lowered:
             else main.add_instruction(x.op)
             for position, x in enumerate(op.inputs)
         ]
+        axes = {length for x in inputs for length in x.shape.lens}
+        for position, dim in enumerate(op.modules[0].dims):
+            if dim not in axes:
+                main.add_parameter(f"size_{position}", Shape(DType.I8, [dim]))
         main.add_instruction(op.op, *inputs, modules=op.modules, origin=op.origin)
         return Lowered([Program(main)], [Specialization.of(main)], self.settings)
 

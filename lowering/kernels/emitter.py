@@ -18,7 +18,6 @@ from dotfuse.dialects.dims import (
     Dim,
     Open,
     ceil_div,
-    dims_in,
     is_open,
     maximum,
     possibly,
@@ -121,13 +120,10 @@ class Kernel:
         index = ir.IndexType.get()
         with ir.InsertionPoint(self._inner):
             export = hal.ExecutableExportOp(self.name, layout, ordinal=ir.IntegerAttr.get(index, 0))
-        dims = dims_in(self.grid)
-        count = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), *[index] * len(dims))
+        given = [index] * 3 if is_open(*self.grid) else []  # An open grid is the workload itself.
+        count = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), *given)
         with ir.InsertionPoint(count):
-            lengths = Lengths(index, lambda dim: count.arguments[1 + dims.index(dim)])
-            hal.ReturnOp(
-                [lengths[n] if is_open(n) else arith.constant(index, n) for n in self.grid]
-            )
+            hal.ReturnOp(list(count.arguments)[1:] or [arith.constant(index, n) for n in self.grid])
 
     def mark(self, attribute: str) -> None:
         self._function.attributes[attribute] = ir.UnitAttr.get()

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import DequantizeLinear
@@ -20,13 +21,13 @@ from dotfuse.lowering.portable import tosa
 from dotfuse.lowering.portable.group import Group, Held, Reader, stored
 from dotfuse.lowering.portable.loops import START, Loops, Position
 from dotfuse.lowering.portable.reductions import as_type, sum_dtype
+from dotfuse.lowering.sizes import lens_of
 from dotfuse.lowering.tensors import (
     apart,
     bitcast,
     block,
     filled,
     is_computed,
-    lens_of,
     reshape,
     zero_padded,
 )
@@ -36,7 +37,7 @@ from dotfuse.lowering.types import native_type, storage_type
 def lower_dot(group: Group, dot: Instruction) -> Reader:
     a, b = dot.inputs
     total = sum_dtype(dot.shape.dtype)
-    if not a.shape.elements:
+    if a.shape.elements == 0:
         return _sums(group, dot, filled(dot.shape.lens, splat(0, storage_type(total))))
     if (decoded := _decoded_blocks(group, b)) is not None:
         return _sums(group, dot, _dot_by_blocks(group, a, decoded))
@@ -62,7 +63,7 @@ def lower_dot(group: Group, dot: Instruction) -> Reader:
     if tuple(lens) == dot.shape.lens:
         return read
     return lambda loops, index: read(
-        loops, tuple(at if n > 1 else START for at, n in zip(index, lens, strict=True))
+        loops, tuple(START if n == 1 else at for at, n in zip(index, lens, strict=True))
     )
 
 
@@ -98,7 +99,7 @@ def lower_convolution(group: Group, convolution: Instruction) -> Reader:
     op, (x, weights) = convolution.op, convolution.inputs
     assert isinstance(op, Convolution) and op.channels_last
     total = sum_dtype(convolution.shape.dtype)
-    if not x.shape.elements:
+    if x.shape.elements == 0:
         return _sums(
             group, convolution, filled(convolution.shape.lens, splat(0, storage_type(total)))
         )
@@ -127,8 +128,12 @@ def lower_convolution(group: Group, convolution: Instruction) -> Reader:
 
 
 def _sums(group: Group, root: Instruction, sums: ir.Value) -> Reader:
-    """Reads the accumulators. A transposed epilogue is one that Vulkan's threads would race in."""
-    if any(isinstance(x.op, Transpose) and root.precedes(x) for x in root.module or ()):
+    """Reads the accumulators. A transposed epilogue is one that Vulkan's threads would race in.
+
+    With open lengths a GPU's dispatch has one loop nest, and so no epilogue.
+    """
+    is_turned = any(isinstance(x.op, Transpose) and root.precedes(x) for x in root.module or ())
+    if is_turned or (group.is_open and not group.device.can(Ability.HOST_CODE)):
         sums = group.unfused(sums)
     return as_type(root.shape.dtype, Held(sums, sum_dtype(root.shape.dtype)))
 
@@ -213,8 +218,20 @@ def _under_windows(image: ir.Value, axes: Sequence[WindowAxis]) -> ir.Value:
         return [batch, *lens, *sides[len(axes) :]]
 
     read = [(a.outputs - 1) * a.stride + (a.taps - 1) * a.dilation + 1 for a in axes]
+    before = [0, *(axis.before for axis in axes), *[0] * (rank - 1 - len(axes))]
+    if is_open(*lens_of(image), *read, *before):
+        return _among_zeros(image, with_sides(read), before)
     kept = [min(side, max(1, n - a.before)) for side, n, a in zip(sides, read, axes, strict=False)]
     padded = [max(n, a.before + k) for n, k, a in zip(read, kept, axes, strict=True)]
-    before = [0, *(axis.before for axis in axes), *[0] * (rank - 1 - len(axes))]
     image = zero_padded(block(image, [0] * rank, with_sides(kept)), with_sides(padded), before)
     return block(image, [0] * rank, with_sides(read))
+
+
+def _among_zeros(image: ir.Value, lens: Sequence[int], before: Sequence[int]) -> ir.Value:
+    """A pad and a crop in one loop nest, since open lengths may call for either."""
+    if tuple(lens) == lens_of(image) and all(width == 0 for width in before):
+        return image
+    with Loops(lens) as loops:
+        nearest = loops.nearest(loops.index, lens_of(image), before)
+        (padded,) = loops.collect([nearest.or_else(Number(loops.load(image, nearest.index))).value])
+    return apart(padded)

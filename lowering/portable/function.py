@@ -5,19 +5,21 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, func
+from iree.compiler.dialects import arith, func, util
 
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.dims import Condition, Dim, NeedsNumberError, dims_in, is_open
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
-from dotfuse.dialects.ir.operator import Operator
+from dotfuse.dialects.ir.operator import Operator, dims_of
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Contraction, Convolution, Dot
@@ -30,7 +32,8 @@ from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.lowering import registry
 from dotfuse.lowering.portable import attention, contractions, reductions, scan, scatter, topk, tosa
 from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred
-from dotfuse.lowering.tensors import empty_like, location_of, nested_ops, parts_of, reshape
+from dotfuse.lowering.sizes import lens_of, sized_by
+from dotfuse.lowering.tensors import empty_like, location_of, nested_ops, parts_of, reshape, tied
 from dotfuse.lowering.types import tensor_type
 from dotfuse.lowering.weights import dense
 
@@ -47,35 +50,63 @@ ROOTS: dict[type[Operator], Callable[[Group, Instruction], Reader | list[Reader]
 }
 
 
-def emit_function(name: str, module: Module, device: Device) -> ir.OpView:
+@dataclass(frozen=True)
+class Function:
+    """It takes a tensor for each of `inputs`, and then an index for each of `dims`."""
+
+    name: str
+    inputs: tuple[Shape, ...]
+    dims: tuple[Dim, ...]
+    limits: tuple[Condition, ...]
+    """What a call's sizes must meet, so that what it counts in 32 bits fits them."""
+
+
+def emit_function(name: str, module: Module, device: Device) -> Function:
     """A `func.func` at the insertion point, taking the module's parameters as inputs bind them."""
     module = _simplified(module, device)
-    inputs = [tensor_type(parameter.shape) for parameter in module.bound_parameters]
-    function = func.FuncOp(name, (inputs, list(map(tensor_type, module.get_output_shapes()))))
+    inputs = tuple(parameter.shape for parameter in module.bound_parameters)
+    dims = dims_in(dim for value in module for dim in dims_of(value.op))
+    taken = [*map(tensor_type, inputs), *[ir.IndexType.get()] * len(dims)]
+    function = func.FuncOp(name, (taken, list(map(tensor_type, module.get_output_shapes()))))
     with ir.InsertionPoint(function.add_entry_block()):
-        group = Group(device)
-        for parameter, argument in zip(module.bound_parameters, function.arguments, strict=True):
-            group.readers[parameter] = Held(argument, parameter.shape.dtype)
-        _Body(group, module).emit()
-        func.ReturnOp(_results(group, module.results))
-    _check_lengths(module, function, device)
-    return function
+        arguments, group = list(function.arguments), Group(device, is_open=bool(dims))
+        with sized_by(lambda dim: _in_range(arguments[len(inputs) + dims.index(dim)], dim)):
+            for x, argument in zip(module.bound_parameters, arguments, strict=False):
+                group.readers[x] = Held(tied(argument, x.shape.lens), x.shape.dtype)
+            _Body(group, module).emit()
+            func.ReturnOp(_results(group, module.results))
+            return Function(name, inputs, dims, _limits(module, function, device))
 
 
-def _check_lengths(module: Module, function: ir.OpView, device: Device) -> None:
-    """Refuses what would be counted in 32 bits and does not fit: in SPIR-V, any index."""
+def _in_range(size: ir.Value, dim: Dim) -> ir.Value:
+    """Knowing the range, IREE passes fewer words to a dispatch, and divides more simply."""
+    bounds = ir.Attribute.parse(f"[[#util.int.assumption<umin = {dim.min}, umax = {dim.max}>]]")
+    return util.assume_int([size.type], [size], bounds)
+
+
+def _limits(module: Module, function: ir.OpView, device: Device) -> tuple[Condition, ...]:
+    """Refuses what would be counted in 32 bits and does not fit: in SPIR-V, any index.
+
+    Of open lengths, it gives the conditions on which they fit.
+    """
     most, narrow = DType.I32.limits[1], device.can(Ability.SPIRV)
     counted = [x for x in module if narrow or isinstance(x.op, ArgExtreme | TopK)]
     counts = [n for x in counted for source in x.inputs for n in source.shape.lens]
+    counts += [
+        n for x in module if isinstance(x.op, PrefixScanSum) for n in x.shape.lens if is_open(n)
+    ]
     if narrow:
-        kinds = (x.type for op in nested_ops(function) for x in (*op.operands, *op.results))
-        counts += [math.prod(x.shape) for x in kinds if isinstance(x, ir.RankedTensorType)]
-    if (count := max(counts, default=0)) > most:
+        values = (x for op in nested_ops(function) for x in (*op.operands, *op.results))
+        tensors = (x for x in values if isinstance(x.type, ir.RankedTensorType))
+        counts += map(math.prod, map(lens_of, tensors))
+    if (count := max((n for n in counts if not is_open(n)), default=0)) > most:
         origin = ", ".join(dict.fromkeys(name for x in module for name in x.origin))
         raise UnsupportedError(
             f"{module.name} (from {origin}) indexes {count:,} elements, and for {device.name} the "
             f"portable route reaches {most:,}; use smaller inputs, or the target cpu"
         )
+    limits = (n <= topk.LONGEST_OPEN_AXIS for n in dict.fromkeys(counts) if is_open(n))
+    return tuple(limit for limit in limits if isinstance(limit, Condition))
 
 
 class _Body:
@@ -100,7 +131,7 @@ class _Body:
 
     def _lower(self, value: Instruction) -> Reader | list[Reader] | None:
         group, dtype = self.group, value.shape.dtype
-        if not value.shape.bytes:
+        if value.shape.bytes == 0:
             return _held(value.shape, [empty_like(part) for part in parts_of(value.shape)])
         if isinstance(value.op, GetTupleElem):
             return self.tuples[value.inputs[0]][value.op.index]
@@ -112,6 +143,10 @@ class _Body:
         if isinstance(value.op, Reshape):
             return self._reshape(value)
         if (custom := registry.lowering_of(value.op)) is not None:
+            shapes = [*(x.shape for x in value.inputs), *parts_of(value.shape)]
+            if dims := dims_in([*dims_of(value.op), *(n for x in shapes for n in x.lens)]):
+                culprit = f"the lowering of {value.describe()}"
+                raise NeedsNumberError((dim.name for dim in dims), culprit)
             results = custom(value.op, *map(group.tensor, value.inputs))
             return _held(value.shape, _checked(value, results))
         for kind in type(value.op).__mro__:

@@ -14,17 +14,20 @@ import numpy as np
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.dims import count_of, is_open, surely
 from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.traits import Trait
+from dotfuse.dialects.ops import elementwise
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.movement import Concat, Gather, Iota, Pad
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 from dotfuse.lowering import scalar
 from dotfuse.lowering.conversions import from_storage
 from dotfuse.lowering.number import Number
-from dotfuse.lowering.portable.loops import START, Index, Loops, position_at
+from dotfuse.lowering.portable.loops import START, Index, Loops, length_like
+from dotfuse.lowering.sizes import lens_of
 from dotfuse.lowering.tensors import apart, block, empty, location_of, reshape
 from dotfuse.lowering.types import storage_type
 
@@ -50,8 +53,8 @@ class Held:
 
 
 class Group:
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, *, is_open: bool) -> None:
+        self.device, self.is_open = device, is_open
         self.readers: dict[Instruction, Reader] = {}
         """The values that already are, or stand on, a tensor."""
         self._loops: Loops | None = None
@@ -79,18 +82,30 @@ class Group:
                 found = reshape(found, view.shape.lens)
                 continue
             ranges = view.op.ranges(view.inputs[0].shape)
-            if any(kept.step != 1 for kept in ranges):
+            is_fixed = not is_open(*lens_of(found), *view.shape.lens, *(x.start for x in ranges))
+            if not is_fixed or any(kept.step != 1 for kept in ranges):
                 return None
             found = block(found, [kept.start for kept in ranges], view.shape.lens)
         return found
 
     def unfused(self, computed: ir.Value) -> ir.Value:
-        """Keeps a tensor out of the dispatch that reads it, if that becomes SPIR-V.
+        """Keeps a tensor out of the dispatch that reads it, if that becomes SPIR-V or is open.
 
-        There IREE would compute it into workgroup memory, and other threads would read it back
-        with no barrier.
+        In SPIR-V, IREE would compute it into workgroup memory, and other threads would read it
+        back with no barrier. With open lengths it could not bound that memory, or a CPU's stack.
         """
-        return apart(computed) if self.device.can(Ability.SPIRV) else computed
+        return apart(computed) if self.is_open or self.device.can(Ability.SPIRV) else computed
+
+    def width_of(self, length: int) -> int:
+        """The bits of an integer that counts up to a length. No call takes SPIR-V beyond 32."""
+        is_limited = is_open(length) and self.device.can(Ability.SPIRV)
+        return 32 if is_limited or surely(length <= DType.I32.limits[1]) else 64
+
+    def row_number(self, index: Number, length: int) -> Number:
+        """The row that a user's index stands for, in 32 bits if they hold every row."""
+        width = self.width_of(length)
+        wide = index if index.width >= width else index.to_integer(width)
+        return _position(wide, length).to_integer(width)
 
     def existing_tensor(self, value: Instruction, dtype: DType) -> ir.Value | None:
         held = self.readers.get(value)
@@ -138,7 +153,10 @@ class Group:
             case Literal() as literal:
                 return Number(scalar.constant(literal.value.item(), dtype))
             case Iota(_, start):
-                return loops.number_of(index[0], 8 * dtype.size) + start
+                steps = loops.number_of(index[0], 8 * dtype.size)
+                return steps + length_like(steps, start)
+            case elementwise.Position(length, from_end):
+                return _position((yield value.inputs[0], index), length, from_end)
             case Elementwise():
                 operands = []
                 for x in value.inputs:
@@ -153,8 +171,9 @@ class Group:
                 data, indices = value.inputs
                 axis = data.shape.axis(axis)
                 end = axis + indices.shape.rank
-                row = row_number((yield indices, index[axis:end]), data.shape.lens[axis])
-                return (yield data, (*index[:axis], position_at(row), *index[end:]))
+                rows = data.shape.lens[axis]
+                row = self.row_number((yield indices, index[axis:end]), rows)
+                return (yield data, (*index[:axis], loops.place_among(rows, row), *index[end:]))
         return (yield value.inputs[0], _through_view(value, index))
 
 
@@ -167,13 +186,6 @@ def is_deferred(value: Instruction) -> bool:
     return isinstance(value.op, Elementwise) or value.op.has(Trait.VIEW | Trait.MOVES)
 
 
-def row_number(index: Number, length: int) -> Number:
-    """The row that a user's index stands for, in 32 bits if they hold every row."""
-    width = 32 if length <= DType.I32.limits[1] else 64
-    wide = index if index.width >= width else index.to_integer(width)
-    return scalar.position(wide, length).to_integer(width)
-
-
 def stored(loops: Loops, element: Number, dtype: DType) -> ir.Value:
     """The element in a storage type. One that was only moved keeps its bits."""
     if (element.value, dtype) in loops.as_stored:
@@ -181,6 +193,12 @@ def stored(loops: Loops, element: Number, dtype: DType) -> ir.Value:
     if dtype.is_integer:
         element = element.to_integer(8 * dtype.size)
     return scalar.narrow(element.value, dtype)
+
+
+def _position(index: Number, length: int, from_end: bool = True) -> Number:
+    return scalar.position(
+        index, length_like(index, length) if is_open(length) else length, from_end
+    )
 
 
 def _without_ones(lens: Sequence[int]) -> list[int]:
@@ -199,7 +217,7 @@ def _through_view(view: Instruction, index: Index) -> Index:
         case Slice() as part:
             pairs = zip(index, part.ranges(source), strict=True)
             return tuple(
-                (position * kept.step if len(kept) > 1 else START) + kept.start
+                (START if count_of(kept) in (0, 1) else position * kept.step) + kept.start
                 for position, kept in pairs
             )
     moving = (position for position, n in zip(index, view.shape.lens, strict=True) if n != 1)
@@ -209,7 +227,7 @@ def _through_view(view: Instruction, index: Index) -> Index:
 def _pad(loops: Loops, value: Instruction, pad: Pad, index: Index) -> _Reading:
     source, dtype = value.inputs[0], value.shape.dtype
     fill = Number(scalar.constant(np.asarray(pad.value).astype(dtype.numpy).item(), dtype))
-    if not source.shape.elements:
+    if source.shape.elements == 0:
         return fill
     nearest = loops.nearest(index, source.shape.lens, pad.pads)
     return nearest.or_else((yield source, nearest.index), fill)
@@ -218,7 +236,7 @@ def _pad(loops: Loops, value: Instruction, pad: Pad, index: Index) -> _Reading:
 def _concat(loops: Loops, value: Instruction, axis: int, index: Index) -> _Reading:
     parts, start = [], 0
     for part in value.inputs:
-        if length := part.shape.lens[axis]:
+        if (length := part.shape.lens[axis]) != 0:
             position, inside = loops.clamp(index[axis] + -start, length)
             element = yield part, (*index[:axis], position, *index[axis + 1 :])
             if inside is None:

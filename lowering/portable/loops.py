@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self, TypeAlias
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, linalg, tensor
+from iree.compiler.dialects import arith, linalg, scf, tensor
 
+from dotfuse.dialects.dims import dims_in, divides, is_open, substitute, surely
 from dotfuse.dialects.ir.dtypes import DType
-from dotfuse.lowering.number import Number, Operand
+from dotfuse.lowering.number import Number, Operand, splat
+from dotfuse.lowering.sizes import computed_here, having, lens_of
 from dotfuse.lowering.tensors import block, empty, filled
 
 
@@ -35,7 +39,7 @@ class Position:
         return None
 
     def __add__(self, other: Position | int) -> Position:
-        if isinstance(other, int):
+        if not isinstance(other, Position):
             return Position(self.terms, self.offset + other)
         return Position(self.terms + other.terms, self.offset + other.offset)
 
@@ -74,6 +78,8 @@ class Loops:
         self._inside = ir.InsertionPoint(self._block)
         self._inputs: list[tuple[ir.Value, Index]] = []
         self._loaded: dict[tuple[ir.Value, Index], ir.Value] = {}
+        self._guards: dict[int | ir.Value, Number] = {}
+        """For a computed index along an axis that may be empty, whether it is not."""
 
     def __enter__(self) -> Self:
         self._inside.__enter__()
@@ -94,10 +100,10 @@ class Loops:
         return self._block.add_argument(source.type.element_type, ir.Location.current)
 
     def value_of(self, position: Position) -> ir.Value:
-        total = None if position.terms and not position.offset else _index(position.offset)
+        total = None if position.terms and position.offset == 0 else computed_here(position.offset)
         for term, factor in position.terms:
             value = linalg.IndexOp(term).result if isinstance(term, int) else term
-            value = value if factor == 1 else arith.muli(value, _index(factor))
+            value = value if factor == 1 else arith.muli(value, computed_here(factor))
             total = value if total is None else arith.addi(total, value)
         return total
 
@@ -105,16 +111,26 @@ class Loops:
         """The position as an integer."""
         return Number(arith.index_cast(ir.IntegerType.get_signless(width), self.value_of(position)))
 
+    def place_among(self, length: int, number: Number) -> Position:
+        """The position that an integer holds, which is below `length` unless that is 0."""
+        position = position_at(number)
+        self._guard(position, length)
+        return position
+
     def clamp(self, position: Position, length: int) -> tuple[Position, Number | None]:
         """The nearest position below `length`, and whether that is this one, unless it must be."""
         if all(isinstance(term, int) for term, _ in position.terms):
-            spans = [(self.lens[loop] - 1) * factor for loop, factor in position.terms]
-            lowest = position.offset + sum(span for span in spans if span < 0)
-            if lowest >= 0 and lowest + sum(map(abs, spans)) < length:
+            lowest, highest = (
+                position.offset + sum((self.lens[x] - 1) * pick(n, 0) for x, n in position.terms)
+                for pick in (min, max)
+            )
+            if surely(lowest >= 0) and surely(highest < length):
                 return position, None
         wanted = self.value_of(position)
-        nearest = arith.minsi(arith.maxsi(wanted, _index(0)), _index(length - 1))
-        return Position.of(nearest), Number(arith.cmpi(arith.CmpIPredicate.eq, wanted, nearest))
+        nearest = arith.minsi(arith.maxsi(wanted, computed_here(0)), computed_here(length - 1))
+        inside = Number(arith.cmpi(arith.CmpIPredicate.eq, wanted, nearest))
+        guard = self._guard(Position.of(nearest), length)
+        return Position.of(nearest), inside if guard is None else inside & guard
 
     def nearest(self, index: Index, lens: Sequence[int], before: Sequence[int] = ()) -> Nearest:
         """Clamps an index to a tensor of these lengths, which starts after `before` of padding."""
@@ -154,13 +170,48 @@ class Loops:
         index = tuple(map(Position.of, kept))
         return self._finish([combine(total, value).value], [output], index, reduced)[0]
 
+    def _guard(self, position: Position, length: int) -> Number | None:
+        """Keeps loads from a computed position while its axis is empty, if that can happen."""
+        if not is_open(length) or self._is_positive(length):
+            return None
+        ((value, _),) = position.terms
+        self._guards[value] = Number(
+            arith.cmpi(arith.CmpIPredicate.sgt, computed_here(length), computed_here(0))
+        )
+        return self._guards[value]
+
+    def _is_positive(self, length: int) -> bool:
+        """Whether it is so at every size at which the body runs."""
+        steps = math.prod(self.lens)
+        emptying = (dim for dim in dims_in([steps]) if substitute(steps, {dim.name: 0}) == 0)
+        raised = {dim.name: dim.within(max(dim.min, 1), dim.max) for dim in emptying}
+        return (
+            length in self.lens or divides(length, steps) or surely(substitute(length, raised) > 0)
+        )
+
+    def _extract(self, source: ir.Value, index: Index) -> ir.Value:
+        at = [self.value_of(position) for position in index]
+        terms = (term for position in index for term, _ in position.terms)
+        if not (guards := [self._guards[term] for term in terms if term in self._guards]):
+            return tensor.extract(source, at)
+        element = source.type.element_type
+        branch = scf.IfOp(reduce(Number.__and__, guards).value, [element], has_else=True)
+        with ir.InsertionPoint(branch.then_block):
+            scf.yield_([tensor.extract(source, at)])
+        with ir.InsertionPoint(branch.else_block):
+            scf.yield_([splat(0, element)])
+        return branch.results[0]
+
     def _load(self, source: ir.Value, index: Index) -> ir.Value:
         followed = [position.loop for position in index if position.terms]
         if None in followed or len(set(followed)) < len(followed):
-            return tensor.extract(source, [self.value_of(position) for position in index])
+            return self._extract(source, index)
         sizes = tuple(1 if at.loop is None else self.lens[at.loop] for at in index)
+        starts, whole = [position.offset for position in index], lens_of(source)
+        if is_open(*starts) or (sizes != whole and is_open(*sizes, *whole)):
+            return self._extract(source, index)
         with self.outside:
-            source = block(source, [position.offset for position in index], sizes)
+            source = block(source, starts, sizes)
         return self.operand(source, tuple(Position(position.terms) for position in index))
 
     def _finish(
@@ -182,7 +233,7 @@ class Loops:
             ip=self.outside,
         )
         self._block.append_to(generic.regions[0])
-        return list(generic.results)
+        return [having(lens_of(x), y) for x, y in zip(outputs, generic.results, strict=True)]
 
     def _map(self, index: Index) -> ir.AffineMap:
         results = []
@@ -199,5 +250,8 @@ def position_at(number: Number) -> Position:
     return Position.of(arith.index_cast(ir.IndexType.get(), number.value))
 
 
-def _index(number: int) -> ir.Value:
-    return arith.constant(ir.IndexType.get(), number)
+def length_like(number: Number, length: int) -> Number:
+    """A number or an open length, with the type of an integer."""
+    if not is_open(length):
+        return number.like(length)
+    return Number(arith.index_cast(number.element, computed_here(length)), number.signed)

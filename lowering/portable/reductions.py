@@ -7,7 +7,9 @@ import operator
 from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
+from iree.compiler.dialects import arith
 
+from dotfuse.dialects.dims import ceil_div, highest, is_open, minimum
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.numerics import identity_of
@@ -17,10 +19,11 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.conversions import convert
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.portable.group import Group, Held, Reader
-from dotfuse.lowering.portable.loops import Index, Loops
+from dotfuse.lowering.portable.loops import Index, Loops, length_like
+from dotfuse.lowering.sizes import computed_here
 from dotfuse.lowering.tensors import apart
 
-_LONGEST_FOLD, _PARTIAL_FOLD = 16384, 512
+_LONGEST_FOLD, _PARTIAL_FOLD, _OPEN_PARTIAL_FOLD = 16384, 512, 4096
 _COMBINERS: dict[str, Callable[[Number, Number], Number]] = {
     "sum": operator.add,
     "mean": operator.add,
@@ -60,9 +63,21 @@ def lower_reduce(group: Group, reduction: Instruction) -> Reader:
         total = totals(loops, _without(index, axes))
         if op.kind != "mean":
             return total
-        return total / count if dtype.is_float else convert(for_summing(total) / count, dtype)
+        total = for_summing(total)
+        mean = total / _divisor(group, total, count)
+        return mean if dtype.is_float else convert(mean, dtype)
 
     return read
+
+
+def _divisor(group: Group, total: Number, count: int) -> Number:
+    """Of a mean. That of no floats is NaN, and that of no integers 0."""
+    if not is_open(count):
+        return total.like(count)
+    if not total.is_float:
+        return length_like(total, count).maximum(1)
+    kind = ir.IntegerType.get_signless(group.width_of(count))
+    return Number(arith.index_cast(kind, computed_here(count))).to_float(total.element)
 
 
 def lower_arg_extreme(group: Group, search: Instruction) -> Reader:
@@ -74,7 +89,8 @@ def lower_arg_extreme(group: Group, search: Instruction) -> Reader:
     extremes = fold(
         read, x.shape.lens, [axis], extreme, identity_of(extreme, x.shape.dtype), group.unfused
     )
-    kind, missing = ("max", -1) if op.select_last_index else ("min", x.shape.lens[axis])
+    beyond = min(highest(x.shape.lens[axis]), DType.I32.limits[1])
+    kind, missing = ("max", -1) if op.select_last_index else ("min", beyond)
 
     def place_if_extreme(loops: Loops, index: Index) -> Number:
         element = for_summing(read(loops, index))
@@ -103,17 +119,21 @@ def lower_pooling(group: Group, pooling: Instruction) -> Reader:
     totals = as_type(x.shape.dtype, folded)
     if op.mode == "max":
         return totals
-    divisors = op.divisors(x.shape)
+    sides = (n for axis in axes for n in (axis.outputs, axis.length, axis.taps, axis.before))
+    divisors = None if is_open(*sides, *op.padding) else op.divisors(x.shape)
 
     def average(loops: Loops, index: Index) -> Number:
         total = totals(loops, index)
-        if divisors.min() == divisors.max():
+        if divisors is not None and divisors.min() == divisors.max():
             return total / int(divisors.max())
         counts = []
         for output, axis in zip(index[1:-1], axes, strict=True):
             start, counted = loops.number_of(output * axis.stride + -axis.before), op.counted(axis)
             first, last = (
-                (((end - start).maximum(0) + axis.dilation - 1) / axis.dilation).minimum(axis.taps)
+                (
+                    ((length_like(start, end) - start).maximum(0) + axis.dilation - 1)
+                    / axis.dilation
+                ).minimum(length_like(start, axis.taps))
                 for end in (counted.start, counted.stop)
             )
             counts.append(last - first)
@@ -130,13 +150,17 @@ def fold(
     nothing: float,
     finish: Callable[[ir.Value], ir.Value] = lambda totals: totals,
 ) -> Reader:
-    """A long reduction goes in stages: one thread would be slow, and its f32 sum inexact."""
-    lens = list(lens)
-    while math.prod(lens[axis] for axis in axes) > _LONGEST_FOLD:
-        axis = max(axes, key=lens.__getitem__)
-        whole, part = tuple(lens), min(lens[axis], _PARTIAL_FOLD)
-        lens[axis] = -(-lens[axis] // part)
-        with Loops([*lens, part]) as loops:
+    """A long reduction goes in stages: one thread would be slow, and its f32 sum inexact.
+
+    An open axis that may be long gets one stage, with longer parts.
+    """
+    lens, longest = list(lens), {axis: highest(lens[axis]) for axis in axes}
+    while math.prod(longest.values()) > _LONGEST_FOLD:
+        axis = max(longest, key=longest.__getitem__)
+        whole, part = tuple(lens), _OPEN_PARTIAL_FOLD if is_open(lens[axis]) else _PARTIAL_FOLD
+        lens[axis] = 1 if longest[axis] <= part else ceil_div(lens[axis], part)
+        longest[axis] = 1 if is_open(lens[axis]) else lens[axis]
+        with Loops([*lens, minimum(whole[axis], part)]) as loops:
             *index, step = loops.index
             index[axis] = step if lens[axis] == 1 else index[axis] * part + step
             element = read_or(nothing, loops, read, tuple(index), whole)
@@ -156,9 +180,9 @@ def _combine(
     """Floats are compared as integers of the same order, since a GPU's own extremes drop NaN."""
     floats = element.element if element.is_float and kind in ("max", "min") else None
     if floats is not None:
-        lowest, highest = dtype_of(element.bits()).limits
+        least, most = dtype_of(element.bits()).limits
         infinity = 0x7F8 << 20 if element.width == 32 else 0x7FF << 52
-        nothing, winner = (~infinity, highest) if kind == "max" else (infinity, lowest)
+        nothing, winner = (~infinity, most) if kind == "max" else (infinity, least)
         element = in_order(element.bits()).where(element.is_nan(), winner)
     folded = loops.fold(element, reduced, nothing, _COMBINERS[kind])
     with loops.outside:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from dotfuse.dialects.dims import ceil_div, surely
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.reductions import PrefixScanSum
 from dotfuse.lowering.number import Number
@@ -38,11 +39,12 @@ def lower_scan(group: Group, scan: Instruction) -> Reader:
 def _running_sums(read: Reader, lens: Sequence[int], exclusive: bool) -> Reader:
     """Along the last axis."""
     *outer, length = lens
-    size = length if length <= 4 * _BLOCK else _BLOCK
-    blocked = [*outer, -(-length // size)]
+    is_short = surely(length <= 4 * _BLOCK)
+    size = length if is_short else _BLOCK
+    blocked = [*outer, 1 if is_short else ceil_div(length, size)]
     with Loops([*blocked, size]) as loops:
         *before, block, offset = loops.index
-        wanted = block * size + offset if length > size else offset
+        wanted = offset if is_short else block * size + offset
         element = read_or(0, loops, read, (*before, wanted), lens)
         (tensor,) = loops.collect([element.value])
     terms = Held(apart(tensor), dtype_of(element))
@@ -53,14 +55,14 @@ def _running_sums(read: Reader, lens: Sequence[int], exclusive: bool) -> Reader:
         return terms(loops, (*block, other)).where(loops.number_of(other) >= end, 0)
 
     within = fold(term_if_counted, [*blocked, size, size], [len(blocked) + 1], "sum", 0, apart)
-    if length == size:
+    if is_short:
         return lambda loops, index: within(loops, (*index[:-1], START, index[-1]))
     totals = fold(terms, [*blocked, size], [len(blocked)], "sum", 0, apart)
     earlier = _running_sums(totals, blocked, exclusive=True)
 
     def total(loops: Loops, index: Index) -> Number:
         number = loops.number_of(index[-1])
-        block = (*index[:-1], position_at(number / size))
+        block = (*index[:-1], loops.place_among(blocked[-1], number / size))
         return earlier(loops, block) + within(loops, (*block, position_at(number & size - 1)))
 
     return total

@@ -10,9 +10,10 @@ from dotfuse.dialects.ops.elementwise import TableOp
 from dotfuse.dialects.ops.movement import Scatter
 from dotfuse.lowering import scalar
 from dotfuse.lowering.number import Number
-from dotfuse.lowering.portable.group import Group, Held, Reader, row_number
+from dotfuse.lowering.portable.group import Group, Held, Reader
 from dotfuse.lowering.portable.loops import Loops
-from dotfuse.lowering.tensors import apart, lens_of
+from dotfuse.lowering.sizes import having, lens_of
+from dotfuse.lowering.tensors import apart
 from dotfuse.lowering.types import storage_type
 
 
@@ -20,11 +21,11 @@ def lower_scatter(group: Group, scatter: Instruction) -> Reader:
     op, (data, indices, updates) = scatter.op, scatter.inputs
     assert isinstance(op, Scatter)
     dtype = data.shape.dtype
-    if not updates.shape.elements:
+    if updates.shape.elements == 0:
         return Held(group.operand(data), dtype)
     held = DType.F32 if dtype.is_narrow_float and op.reduction != "none" else dtype
     with Loops([*indices.shape.lens, 1]) as loops:
-        row = row_number(group.read(loops, indices, loops.index[:1]), data.shape.lens[0])
+        row = group.row_number(group.read(loops, indices, loops.index[:1]), data.shape.lens[0])
         rows = loops.collect([row.value])
 
     original = _own_copy(group.operand(data, held))
@@ -43,7 +44,7 @@ def lower_scatter(group: Group, scatter: Instruction) -> Reader:
         new, old = body.arguments
         combined = _combine(op.combiner(dtype), new, old, held)
         ir.Operation.create("iree_linalg_ext.yield", operands=[combined])
-    return Held(lowered.result, held)
+    return Held(having(data.shape.lens, lowered.result), held)
 
 
 def _combine(combiner: str | None, new: ir.Value, old: ir.Value, dtype: DType) -> ir.Value:

@@ -1,4 +1,7 @@
-"""The instructions that tosa says exactly. Each function gives None for one that it does not."""
+"""The instructions that tosa says exactly. Each function gives None for one that it does not.
+
+That is so of any with open lengths: tosa would ask at each call whether a dynamic axis stretches.
+"""
 
 from __future__ import annotations
 
@@ -54,9 +57,9 @@ def elementwise(group: Group, value: Instruction) -> ir.Value | None:
 
 
 def _tensors(group: Group, values: Sequence[Instruction]) -> list[ir.Value]:
-    """The tensors that hold these values, or none unless each has one."""
+    """The tensors that hold these values, or none unless each has one of fixed lengths."""
     found = [group.existing_tensor(x, x.shape.dtype) for x in values]
-    return found if all(found) else []
+    return found if all(found) and not any(x.shape.is_open for x in values) else []
 
 
 def _constant(number: int, lens: Sequence[int], dtype: DType) -> ir.Value:

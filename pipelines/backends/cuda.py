@@ -47,9 +47,12 @@ class Cuda(Backend):
         return _target(device, device.arch)
 
     def edits(self, device: Device) -> dict[Phase, Edit]:
-        if not device.can(Ability.WARPGROUP_MATRICES):
-            return {}
-        return {"executable-targets": partial(_enable_wgmma, device=device)}
+        from dotfuse.pipelines.backends.threads import give_each_thread_one_element
+
+        edits: dict[Phase, Edit] = {"flow": partial(give_each_thread_one_element, device=device)}
+        if device.can(Ability.WARPGROUP_MATRICES):
+            edits["executable-targets"] = partial(_enable_wgmma, device=device)
+        return edits
 
 
 def _target(device: Device, arch: str) -> str:

@@ -44,6 +44,8 @@ _FLAGS = (
 )
 _SIMPLE_REDUCTIONS = "--iree-codegen-llvmgpu-use-reduction-vector-distribution=false"
 """For when IREE cannot spread a reduction of gathers over a subgroup."""
+_BINDINGS_APART = "--iree-scheduling-optimize-bindings=false"
+"""Binds each tensor by itself, so that a plan can split what IREE packs at open offsets."""
 _UNVERIFIED = "--verify=false"
 """Verifying after each pass takes a quarter of the time. A module is still verified when read."""
 
@@ -71,6 +73,8 @@ class Build:
         self.commands: dict[str, str] = {}
         """By the file that it read, each command that has run."""
         self.flags = flags_for(lowered.settings)
+        if any(function.dims for function in lowered.assembly.functions.values()):
+            self.flags.append(_BINDINGS_APART)
         self.edits = lowered.settings.backend.edits(lowered.settings.device)
         self.flow: Snapshot | None = None
         self.planned: FilePlan | None = None
@@ -148,9 +152,10 @@ class Build:
 
     def _add_plans(self, module: ir.Module) -> None:
         exports = [exports_of(module, number) for number in range(self._architectures)]
+        found = take_routines(module, self.lowered.assembly.functions, exports)
         translations = [
             Translation({name: x.file for name, x in kernels.items()}, routines, self._tables)
-            for kernels, routines in zip(exports, take_routines(module, exports), strict=True)
+            for kernels, routines in zip(exports, found, strict=True)
         ]
         self.planned = plan_file(self.lowered, translations)
         add_host_functions(module, self.planned.signature, self.planned.plans, exports)

@@ -10,7 +10,8 @@ from iree.compiler.passmanager import PassManager
 
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.portable.loops import Loops
-from dotfuse.lowering.tensors import lens_of, nested_ops, reduces
+from dotfuse.lowering.sizes import lens_of
+from dotfuse.lowering.tensors import nested_ops, reduces
 from dotfuse.pipelines.iree.edits import top_level
 
 _LOAD = "iree_tensor_ext.dispatch.tensor.load"

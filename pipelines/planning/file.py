@@ -76,9 +76,11 @@ def _signature(lowered: Lowered, translation: Translation, is_external: bool) ->
     needs = tuple(needs_of(device, types) for device in lowered.settings.devices)
 
     def completed(entry: Specialization, program: Program) -> Specialization:
-        main, device = program.get_main_module(), lowered.settings.device
+        main = program.get_main_module()
         ops = tuple(_record(op, lowered.assembly, translation) for op in mlir_ops(program))
-        required = requirements_of(main) | index_limits(main, device) if entry.dims else {}
+        required = (
+            requirements_of(main) | index_limits(main, lowered.assembly) if entry.dims else {}
+        )
         return replace(entry, mlir_ops=ops, requirements=strongest(required))
 
     entries = tuple(map(completed, lowered.entries, lowered.programs))
@@ -90,7 +92,7 @@ def _record(op: Instruction, assembly: Assembly, translation: Translation) -> Ml
     match assembly.code.get(op):
         case Scheduled() as code:
             kernels = code.kernels
-        case Portable(function) as portable if routine := translation.routines.get(function):
+        case Portable(function) as portable if routine := translation.routines.get(function.name):
             commands = (command for stage in routine.stages for command in stage)
             kernels = [command.kernel for command in commands if isinstance(command, Launch)]
             fallback = portable.fallback

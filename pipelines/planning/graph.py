@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from dotfuse.dialects.dims import Dim, maximum, substitute
+from dotfuse.dialects.dims import Dim, NeedsNumberError, maximum, substitute
 from dotfuse.dialects.dims.requirements import strongest
 from dotfuse.dialects.ir.builtins import Literal, Return
 from dotfuse.dialects.ir.instruction import Instruction
@@ -15,6 +15,7 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops import nested
 from dotfuse.lowering.assembly import Assembly, Portable, Scheduled
 from dotfuse.lowering.kernels.bindings import Argument, Source, Tensor
+from dotfuse.lowering.portable.function import Function
 from dotfuse.lowering.tensors import parts_of
 from dotfuse.lowering.weights import Weight
 from dotfuse.pipelines.planning.draft import Branch, Buffer, Draft, Loop, Span, Steps, Task
@@ -24,7 +25,10 @@ from dotfuse.runtime.plan import Check, Command, Invoke, Launch, Operand, Place,
 
 @dataclass(frozen=True)
 class Routine:
-    """What IREE made of a portable function. Its slots are the arguments, then its `blocks`."""
+    """What IREE made of a portable function. Its slots are the arguments, then its `blocks`.
+
+    Any size, grid or constant may be open, and no offset may.
+    """
 
     blocks: tuple[int, ...]
     stages: tuple[tuple[Command, ...], ...]
@@ -51,11 +55,16 @@ def draft_of(name: str, main: Module, assembly: Assembly, translation: Translati
     drafter = _Drafter(name, assembly, translation, draft.dims)
     arguments = [inputs[parameter].whole for parameter in sorted(inputs)]
     returned: set[tuple[Buffer, int]] = set()
+
+    def part_of(span: Span) -> tuple[Buffer, int]:
+        """With open sizes a call cannot tell whether results overlap, so none share a buffer."""
+        return span.origin, 0 if draft.dims else span.offset
+
     for span in drafter.add(main, arguments, draft.steps):
         # The caller gets memory that it shares with nothing: no input, weight or other result.
-        if span.origin.scope is None or (span.origin, span.offset) in returned:
+        if span.origin.scope is None or part_of(span) in returned:
             span = _copied(span, draft.steps)
-        returned.add((span.origin, span.offset))
+        returned.add(part_of(span))
         span.origin.is_result = True
         draft.results.append(span)
     return draft
@@ -144,16 +153,19 @@ class _Drafter:
         return self.add(module, arguments, steps)
 
     def _call(
-        self, value: Instruction, function: str, operands: list[Span], steps: Steps[Task]
+        self, value: Instruction, function: Function, operands: list[Span], steps: Steps[Task]
     ) -> list[Span]:
-        tables = self._translation.tables.get(function, ())
+        tables = self._translation.tables.get(function.name, ())
         arguments, shapes = [*operands, *map(_held, tables)], parts_of(value.shape)
-        routine = self._translation.routines.get(function)
+        routine = self._translation.routines.get(function.name)
+        if routine is None and function.dims:
+            culprit = f"the code that IREE makes of {value.describe()}"
+            raise NeedsNumberError((dim.name for dim in function.dims), culprit)
         if routine is None:
             results = _buffers_for(value, steps)
             taken = [x.shape for x in value.inputs] + [table.shape for table in tables]
             typed = [Operand(Place(slot), shape) for slot, shape in enumerate([*taken, *shapes])]
-            name = function + next(self._suffixes)
+            name = function.name + next(self._suffixes)
             call = Invoke(name, tuple(typed[: len(taken)]), tuple(typed[len(taken) :]))
             steps.append(Task(call, arguments, results))
             return results

@@ -17,6 +17,9 @@ _SUBGROUP_CAPABILITIES = {
     "subgroup_arithmetic": "cap:GroupNonUniformArithmetic",
 }
 _WIDEST_EMULATED_SUBGROUP = 8
+# IREE may vectorize to one lane, on which its SPIR-V has no unsigned division or shift. It turns
+# the signed ones into those where it can.
+_FAIL_ON_ONE_LANE = {"arith.divui", "arith.divsi", "arith.shrui", "arith.shrsi"}
 
 _card = partial(card, "vulkan", types=_TYPES, features=SUBGROUP_OPERATIONS | _FLOAT_CONTROLS)
 
@@ -55,11 +58,15 @@ class Vulkan(Backend):
         return f'#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{{info}}}>'
 
     def edits(self, device: Device) -> dict[Phase, Edit]:
+        from dotfuse.pipelines.backends.threads import give_each_thread_one_element
         from dotfuse.pipelines.backends.vulkan import spirv
-        from dotfuse.pipelines.backends.vulkan.lanes import keep_divisions_scalar
 
         return {
-            "flow": keep_divisions_scalar,
+            "flow": partial(
+                give_each_thread_one_element,
+                device=device,
+                unvectorizable=_FAIL_ON_ONE_LANE,
+            ),
             "executable-targets": partial(spirv.correct, device=device),
         }
 
