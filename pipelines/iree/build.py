@@ -86,7 +86,8 @@ class Build:
 
     def write_file(self, path: Path) -> None:
         """All of the steps, by the quickest way. Large weights go beside the file."""
-        self._verifies = False
+        # Where IREE schedules, it has known faults, and its verifier turns some into errors.
+        self._verifies = bool(self.lowered.assembly.functions)
         self._finish(self.generate_code() if self._architectures > 1 else self.plan(), path)
 
     def write_inspected_file(self, path: Path, *code_flags: str) -> None:
@@ -128,7 +129,7 @@ class Build:
 
     def run(self, source: Snapshot, output: str, *flags: str) -> Path:
         flags = (*self.flags, f"--compile-from={source.phase}", *flags)
-        if not self._verifies and source.phase != "start":  # Fusion has known faults, and is quick.
+        if not self._verifies:
             flags += (_UNVERIFIED,)
         self.commands[source.path.name] = command_line(source.path.name, flags, output)
         return iree_compile(source.path, output, flags, self.lowered.settings.time_limit)

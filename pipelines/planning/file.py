@@ -23,7 +23,7 @@ from dotfuse.runtime.plan import Launch, Plan
 from dotfuse.runtime.signature import MlirOpRecord, Signature, Specialization, needs_of
 
 EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
-"""More bytes of weights go beside the file."""
+"""More bytes of weights go beside the file. `embedding.py` needs this to be under 2 GiB."""
 _GROWTH, _SLACK = 1.2, 1 << 20
 """Running tasks together may take that much more memory: a factor, and then bytes."""
 _IRREGULAR = (
