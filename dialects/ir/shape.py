@@ -49,7 +49,7 @@ class Shape:
             raise ShapeError(f"rank {len(lens)} is above the limit of {MAX_RANK}")
         if any(highest(length) < 0 for length in lens):
             raise ShapeError(f"lengths cannot be negative: {list(lens)}")
-        if math.prod(filter(None, map(lowest, lens))) > MAX_ELEMENTS:
+        if math.prod(max(lowest(length), 1) for length in lens) > MAX_ELEMENTS:
             raise ShapeError(f"lengths {list(lens)} are above the limit of 2^48 elements")
         strides = standard_strides(lens) if strides is None else tuple(map(_as_length, strides))
         if len(strides) != len(lens) or any(highest(stride) < 0 for stride in strides):

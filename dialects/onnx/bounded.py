@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dotfuse.dialects.dims import NeedsNumberError, maximum
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
@@ -65,7 +66,7 @@ def involves_bounded(op: str, node: Node, inputs: Sequence[Value]) -> bool:
     if any(isinstance(x, Bounded) for x in inputs):
         return True
     shape = inputs[-1] if op in ("Expand", "ConstantOfShape") else None
-    if not isinstance(shape, Instruction) or shape in node.constants:
+    if not isinstance(shape, Instruction) or node.constants.is_free_of_data(shape):
         return False
     unknown = [x for x in _entries(node, shape) if isinstance(x, Instruction)]
     return len(unknown) == 1 and _upper_bound(unknown[0]) is not None
@@ -75,15 +76,22 @@ def apply_to_bounded(
     op: str, method: Converter, node: Node, inputs: Sequence[Value], attributes: Mapping[str, Any]
 ) -> list[Value]:
     supported(op in _RULES, _REASON)
-    return list(_RULES[op](_Call(op, method, node, list(inputs), attributes)))
+    try:
+        return list(_RULES[op](_Call(op, method, node, list(inputs), attributes)))
+    except UnsupportedError as error:
+        tensors = (x.padded if isinstance(x, Bounded) else x for x in inputs)
+        names = {d.name: None for x in tensors if isinstance(x, Instruction) for d in x.shape.dims}
+        if names and str(error) == _REASON:  # The rules compare lengths, which may yet be equal.
+            raise NeedsNumberError(names) from error
+        raise
 
 
 def _entries(node: Node, shape: Value) -> list[int | Tensor]:
-    """Each length of a shape: a number if it is known now, else a scalar."""
+    """Each length of a shape: a scalar if it depends on data."""
     if not isinstance(shape, Instruction):
         raise UnsupportedError(_REASON)
     scalars = (node.at(shape, 0, i) for i in range(shape.shape.elements))
-    return [node.integer(x, "shape") if x in node.constants else x for x in scalars]
+    return [node.integer(x, "shape") if node.constants.is_free_of_data(x) else x for x in scalars]
 
 
 def _upper_bound(count: Tensor, inputs: Sequence[Value] = ()) -> int | None:
@@ -97,7 +105,7 @@ def _upper_bound(count: Tensor, inputs: Sequence[Value] = ()) -> int | None:
         return sizes[count]
     if count.name == "where":
         a, b = map(_upper_bound, count.inputs[1:])
-        return None if a is None or b is None else max(a, b)
+        return None if a is None or b is None else maximum(a, b)
     if count.name != "reduce_sum" or count.inputs[0].name != "convert":
         return None
     mask = count.inputs[0].inputs[0].shape
@@ -138,7 +146,7 @@ def _aligned(node: Node, inputs: Sequence[Any]) -> tuple[list[Any], int, Tensor]
     supported(all(_from_end(x) == axis for x in rest), _REASON)
     plain = [x.shape.lens for x in inputs if isinstance(x, Instruction)]
     supported(all(len(lens) < -axis or lens[axis] == 1 for lens in plain), _REASON)
-    size, aligned = max(x.padded.shape.lens[axis] for x in bounded), list(inputs)
+    size, aligned = maximum(*(x.padded.shape.lens[axis] for x in bounded)), list(inputs)
     for position, x in enumerate(inputs):
         if isinstance(x, Bounded):
             aligned[position] = padded = _padded_to(node, x, size)
@@ -154,9 +162,9 @@ def _expand(call: _Call) -> list[Value]:
     node, (*data, shape) = call.node, call.inputs
     entries = _entries(node, shape)
     counts = {axis: x for axis, x in enumerate(entries) if isinstance(x, Instruction)}
-    lens = [x if isinstance(x, int) else _upper_bound(x, data) for x in entries]
+    lens = [_upper_bound(x, data) if isinstance(x, Instruction) else x for x in entries]
     supported(len(counts) <= 1 and None not in lens, _REASON)
-    blank = node.full([n or 0 for n in lens], False, DType.BOOL)
+    blank = node.full([n for n in lens if n is not None], False, DType.BOOL)
     template = Bounded(blank, *counts.popitem()) if counts else blank
     (*data, blank), axis, length = _aligned(node, [*data, template])
     call.inputs = [*data, node.constant(blank.shape.lens)]
@@ -190,7 +198,7 @@ def _squeeze(call: _Call) -> list[Value]:
 def _reshape(call: _Call) -> list[Value]:
     """The one unknown length takes the run-time axis, and perhaps some axes after it."""
     x = call.only(0)
-    wanted = [n if isinstance(n, int) else -1 for n in _entries(call.node, call.inputs[1])]
+    wanted = [-1 if isinstance(n, Instruction) else n for n in _entries(call.node, call.inputs[1])]
     lens, call.inputs[1] = x.padded.shape.lens, call.node.constant(wanted)
     supported(wanted.count(-1) == 1 and 0 not in wanted, _REASON)
     axis = wanted.index(-1)
@@ -240,7 +248,7 @@ def _along_another_axis(call: _Call) -> list[Value]:
     x, operands = bounded[0], call.inputs if call.op == "Concat" else call.inputs[:1]
     supported(operands == bounded and all(other.axis == x.axis for other in bounded), _REASON)
     supported(x.padded.shape.axis(call.attributes.get("axis", 0)) != x.axis, _REASON)
-    size = max(other.padded.shape.lens[x.axis] for other in bounded)
+    size = maximum(*(other.padded.shape.lens[x.axis] for other in bounded))
     call.inputs[: len(bounded)] = [_padded_to(call.node, other, size) for other in bounded]
     return call.giving(x.axis, x.length)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,8 @@ class NeedsValuesError(UnsupportedError):
 
 
 def check_folded_size(size: int) -> None:
-    if size > MAX_FOLDED_BYTES:
+    """A constant has no open size, so such a size pins."""
+    if index(size) > MAX_FOLDED_BYTES:
         raise UnsupportedError(
             f"it needs a constant of {size:,} bytes; the limit is {MAX_FOLDED_BYTES:,}"
         )

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import onnx
 
+from dotfuse.dialects.dims import NeedsNumberError, dims_in, is_open
 from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.onnx.node import Bounded, Value
@@ -54,14 +55,21 @@ def standard_body(
     for name, attribute in attributes.items():
         resolved.attribute.append(attribute)
         resolved.attribute[-1].name = name
-    body = schema.get_context_dependent_function_with_opset_version(
-        _nearest(schema.context_dependent_function_opset_versions, opset),
-        resolved.SerializeToString(),
-        [_type_of(x).SerializeToString() for x in inputs],
-    )
-    if not body:
+    version = _nearest(schema.context_dependent_function_opset_versions, opset)
+
+    def body_at(sizes: Mapping[str, int]) -> Any:
+        types = [_type_of(x, sizes).SerializeToString() for x in inputs]
+        build = schema.get_context_dependent_function_with_opset_version
+        return build(version, resolved.SerializeToString(), types)
+
+    if body := body_at({}):
+        return _parsed(body)
+    dims = dims_in(n for x in inputs if isinstance(x, Instruction) for n in x.shape.lens)
+    usual = {dim.name: dim.typical for dim in dims}
+    if not body_at(usual):
         raise InputError("ONNX does not define it for these attributes and types")
-    return _parsed(body)
+    needed = [dim.name for dim in dims if not body_at(usual | {dim.name: dim})]
+    raise NeedsNumberError(needed or usual)
 
 
 def _parsed(body: bytes) -> onnx.FunctionProto:
@@ -74,12 +82,13 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
-def _type_of(x: Value) -> onnx.TypeProto:
+def _type_of(x: Value, sizes: Mapping[str, int]) -> onnx.TypeProto:
     match x:
         case Instruction():
-            return onnx.helper.make_tensor_type_proto(type_code(x.shape.dtype), x.shape.lens)
+            lens = [str(n) if is_open(n) else n for n in x.shape.with_dims(sizes).lens]
+            return onnx.helper.make_tensor_type_proto(type_code(x.shape.dtype), lens)
         case Bounded():
             return onnx.helper.make_tensor_type_proto(type_code(x.padded.shape.dtype), None)
         case [first, *_]:
-            return onnx.helper.make_sequence_type_proto(_type_of(first))
+            return onnx.helper.make_sequence_type_proto(_type_of(first, sizes))
     return onnx.TypeProto()

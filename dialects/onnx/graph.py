@@ -305,7 +305,7 @@ def _folded(node: Node, x: Value) -> Value:
     if not isinstance(x, Instruction) or x.literal is not None or not is_small(x):
         return x
     if x in node.constants:
-        return node.literal(node.known(x, "value").copy())
+        return node.folded(x)
     if not (node.constants.is_free_of_data(x) and x.shape.dtype.is_integer):
         return x
     entries = list(node.constants.entries(x, "value").flat)

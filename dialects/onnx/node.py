@@ -11,15 +11,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder, broadcast_lens
+from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.dims import (
     NeedsNumberError,
     Open,
-    equal,
-    indicator,
     is_open,
     maximum,
-    minimum,
     possibly,
     stepping,
     surely,
@@ -28,9 +25,17 @@ from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
-from dotfuse.dialects.ir.operator import Operator, require
+from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.onnx.constants import Constants, check_folded_size
 from dotfuse.dialects.onnx.entries import Ratio, Unknown
+from dotfuse.dialects.onnx.lengths import (
+    common_lens,
+    joint_lens,
+    require_equal,
+    require_inside,
+    signed_bound,
+    stretches,
+)
 from dotfuse.dialects.ops.movement import Concat
 from dotfuse.dialects.ops.views import kept_by
 
@@ -62,20 +67,6 @@ def supported(condition: object, complaint: str) -> None:
 
 def one_of(name: str, value: object, *known: object) -> None:
     supported(value in known, f"{name}={value!r} is not one of {', '.join(map(repr, known))}")
-
-
-def require_equal(have: Ints, want: Ints, complaint: str) -> None:
-    require(len(have) == len(want), complaint)
-    for a, b in zip(have, want, strict=True):
-        require(equal(a, b), complaint)
-
-
-def common_lens(first: Ints, *rest: Ints) -> list[int]:
-    """For lengths that must be equal, the simplest of each."""
-    for other in rest:
-        require_equal(other, first, f"the lengths {list(first)} and {list(other)} differ")
-    columns = zip(first, *rest, strict=True)
-    return [1 if 1 in column else broadcast_lens(*zip(column))[0] for column in columns]
 
 
 class Node(Builder):
@@ -131,6 +122,12 @@ class Node(Builder):
             return x
         return _whole(self.constants.entries(x, role).item())
 
+    def folded(self, x: Tensor) -> Tensor:
+        """A table as a literal, unless it depends on open dimensions."""
+        return (
+            self.literal(np.array(self.known(x, "value"), order="C")) if x in self.constants else x
+        )
+
     def is_always(self, x: Tensor, number: float) -> bool:
         """Whether every element is known now to be this number."""
         return x in self.constants and bool((self.known(x, "value") == number).all())
@@ -167,7 +164,7 @@ class Node(Builder):
     def conform(self, x: Tensor, lens: Ints) -> Tensor:
         """Requires that it has these lengths, and gives it them in place of others as long."""
         require_equal(x.shape.lens, lens, f"{x.shape} must have the lengths {list(lens)}")
-        return self.broadcast(x, lens)
+        return super().broadcast(x, lens)
 
     def conform_axis(self, x: Tensor, axis: int, length: int) -> Tensor:
         lens = list(x.shape.lens)
@@ -176,9 +173,20 @@ class Node(Builder):
 
     def elementwise(self, op: Operator | str, *inputs: Tensor | float) -> Tensor:
         """An open length may stand for a number."""
-        dtype = [x for x in inputs if isinstance(x, Instruction)][-1].shape.dtype
+        tensors = [x for x in inputs if isinstance(x, Instruction)]
+        lens, dtype = joint_lens(*(x.shape.lens for x in tensors)), tensors[-1].shape.dtype
         operands = (self.constant(x, dtype) if is_open(x) else x for x in inputs)
-        return super().elementwise(op, *operands)
+        return super().elementwise(
+            op, *(self._stretchable(x, lens) if isinstance(x, Instruction) else x for x in operands)
+        )
+
+    def broadcast(self, x: Tensor, lens: Ints) -> Tensor:
+        return super().broadcast(self._stretchable(x, lens), lens)
+
+    def _stretchable(self, x: Tensor, lens: Ints) -> Tensor:
+        for axis in range(-min(x.shape.rank, len(lens)), 0):
+            x = self.conform_axis(x, axis, 1) if stretches(x.shape.lens[axis], lens[axis]) else x
+        return x
 
     def add(self, *terms: Tensor | float) -> Tensor:
         return self.fold("add", terms)
@@ -250,7 +258,7 @@ class Node(Builder):
         """`x[start:end:step]` along an axis, by Python's rules."""
         axis = x.shape.axis(axis)
         length = x.shape.lens[axis]
-        start, end = (_signed(bound, length, step) for bound in (start, end))
+        start, end = (signed_bound(bound, length, step) for bound in (start, end))
         if kept_by(slice(start, end, step), length) == stepping(0, length):
             return x
         is_joined = isinstance(x.op, Concat) and x.op.axis == axis
@@ -340,7 +348,7 @@ class Node(Builder):
         if b.shape.rank == 2:
             product = self(op, self.regroup(a, 0, a.shape.rank - 1), b)
             return self.regroup(product, 0, 1, a.shape.lens[:-1])
-        batch = broadcast_lens(a.shape.lens[:-2], b.shape.lens[:-2])
+        batch = joint_lens(a.shape.lens[:-2], b.shape.lens[:-2])
         return self(op, *(self.broadcast(x, batch + x.shape.lens[-2:]) for x in (a, b)))
 
 
@@ -349,22 +357,9 @@ def index_type(count: int) -> DType:
     return DType.I32 if surely(count < 2**31) else DType.I64
 
 
-def require_inside(index: int, start: int, stop: int) -> None:
-    for condition in (index >= start, index < stop):
-        require(condition, f"index {index} is outside {start} to {stop - 1}")
-
-
 def _whole(entry: Any) -> int:
     if isinstance(entry, Unknown):
         raise NeedsNumberError(dim.name for dim in entry.dims)
     if isinstance(entry, Ratio):
         return entry.whole()
     return entry if isinstance(entry, Open) else int(entry)
-
-
-def _signed(bound: int, length: int, step: int) -> int:
-    """The same bound of a slice, with a sign that does not depend on the sizes."""
-    if surely(bound >= 0) or surely(bound < 0):
-        return bound
-    from_front = bound + length * indicator(bound < 0)
-    return maximum(from_front, 0) if step > 0 else minimum(from_front - length, -1)

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from dotfuse.dialects.dims import is_open, maximum
 from dotfuse.dialects.ir.builtins import Parameter, Return
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module, parameter_name
+from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ir.structure import dependency_order
+from dotfuse.dialects.onnx.lengths import are_same
 from dotfuse.dialects.onnx.node import Node, Tensor, Value, supported
 
 MAX_UNROLLED = 32
@@ -50,7 +53,7 @@ def branch(node: Node, condition: Tensor, *arms: Callable[[Node], Sequence[Value
             inner.module.add_return(tensors(arm(inner), "the results of a branch"))
         modules = [if_true.module, if_false.module]
         yes, no = (module.get_output_shapes() for module in modules)
-        supported(yes == no, f"one branch gives {yes} and the other {no}")
+        supported(are_same(yes, no), f"one branch gives {yes} and the other {no}")
         captured = _close(node, modules, 0)
     return node.unpack(node("if", node.reshape(condition, ()), *captured, modules=modules))
 
@@ -64,7 +67,8 @@ def repeat(
 ) -> Repeated:
     """Calls `step(node, index, state)` at most `count` times, while the condition holds.
 
-    What it emits is stacked, which needs a count that is known now. Unreached rows hold zeros.
+    What it emits is stacked, which needs a count that depends on no data.
+    Unreached rows hold zeros.
     """
     if isinstance(count, int) and 0 < count <= MAX_UNROLLED and condition is None:
         rows = []
@@ -85,16 +89,16 @@ def repeat(
         counter, *carried = (_parameter(body, i, x.shape) for i, x in enumerate(initial))
         changed, emitted, again = step(body, counter, carried)
         before, after = ([x.shape for x in values] for values in (carried, changed))
-        supported(before == after, f"its state changes shape, from {before} to {after}")
+        supported(are_same(before, after), f"its state changes shape, from {before} to {after}")
         results = [body.add(counter, 1), *changed]
         for x in emitted:
             supported(count is not None, "stacked outputs need a trip count")
-            length = max(node.integer(count or 0, "trip count"), 0)
-            supported(
-                length * x.shape.elements < 2**31,
-                f"it may stack {length:,} results; give it a smaller trip count",
+            length = maximum(node.integer(0 if count is None else count, "trip count"), 0)
+            size = length * x.shape.elements
+            (require if is_open(size) else supported)(
+                size < 2**31, f"it may stack {length:,} results; give it a smaller trip count"
             )
-            initial.append(node.full([max(length, 1), *x.shape.lens], 0, x.shape.dtype))
+            initial.append(node.full([maximum(length, 1), *x.shape.lens], 0, x.shape.dtype))
             stack = _parameter(body, len(results), initial[-1].shape)
             results.append(body("scatter", stack, body.reshape(counter, [1]), body.unsqueeze(x, 0)))
         body.module.add_return([goes_on(body, results[0], again), *results])

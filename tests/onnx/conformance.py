@@ -1,7 +1,8 @@
 """Runs ONNX's node cases: `python -m tests.onnx.conformance --target cpu`.
 
 A compile has a fixed cost, so many cases are merged into one program. With `--results FILE` the
-outcomes are kept, and a later run goes on where this one stopped.
+outcomes are kept, and a later run goes on where this one stopped. With `--open`, every axis of
+every input is a dimension of its own, which stays open.
 """
 
 import argparse
@@ -22,8 +23,11 @@ from onnx.backend.test.runner import Runner
 from onnx.reference import ReferenceEvaluator
 
 import dotfuse
+from dotfuse.dialects.dims import NeedsNumberError
+from dotfuse.dialects.dims.binding import SizeError
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.files import write_atomically
+from dotfuse.dialects.ir.interface import binder_of
 from dotfuse.dialects.ir.lengths import trim_results
 from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.dialects.onnx.importer import parse_for_inputs
@@ -104,12 +108,36 @@ def _array(x):
     return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
 
 
-def outcomes(cases, target, **options):
-    """Yields each case's name, its verdict (passed, closer, refused, wrong or failed) and why."""
+def opened(model, kept=()):
+    """A copy whose inputs, but for those that are kept, have no fixed or named dimension."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    for info in copy.graph.input:
+        for dim in () if info.name in kept else info.type.tensor_type.shape.dim:
+            dim.Clear()
+    return copy
+
+
+def _imported(case, is_open):
+    """An input whose value decides a shape is a constant, whether the others are open or not."""
+    program = parse_for_inputs(Model.open(case.model), case.inputs)
+    if is_open:
+        values = program.source.constants
+        program = dotfuse.parse_onnx(opened(case.model, values), input_values=values)
+        binder_of(program.get_main_module()).bind({k: x.shape for k, x in case.inputs.items()})
+    return program
+
+
+def outcomes(cases, target, is_open=False, **options):
+    """Yields each case's name, its verdict and why.
+
+    A verdict is passed, closer, refused, wrong or failed. An open import may also be `pinned`, if
+    it needs a size, or `excluded`, if its requirements leave out the case's own shapes.
+    """
     batch, size = {}, 0
     for case in cases:
         try:
-            program = parse_for_inputs(Model.open(case.model), case.inputs)
+            program = _imported(case, is_open)
             if target == "ref":
                 arguments = {name: case.inputs[name] for name in program.get_parameter_shapes()}
                 yield case.name, *case.judge(program.eval(arguments))
@@ -135,6 +163,7 @@ def assert_all_pass(cases, target):
 
 def _stopped_by(error):
     verdict = "refused" if isinstance(error, UnsupportedError) else "failed"
+    verdict = {NeedsNumberError: "pinned", SizeError: "excluded"}.get(type(error), verdict)
     return verdict, " ".join(str(error).split())[:600]
 
 
@@ -158,7 +187,8 @@ def _run_together(batch, target, options):
 def _merged(programs):
     main, results = dotfuse.Module("main"), []
     for position, program in enumerate(programs):
-        module = program.get_main_module().copy()
+        dims = {name: dim.named(f"{position}/{name}") for name, dim in program.dims.items()}
+        module = program.get_main_module().copy(dims=dims)
         shapes = module.get_parameter_shapes()
         inputs = [main.add_parameter(f"{position}/{name}", shapes[name]) for name in sorted(shapes)]
         results += dotfuse.Builder(main).inline(module, inputs)
@@ -184,6 +214,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="ref")
     parser.add_argument("--portable", action="store_true")
+    parser.add_argument("--open", action="store_true", help="leave every dimension open")
     parser.add_argument("--match", default="", help="only cases whose name matches this pattern")
     parser.add_argument("--results", type=Path, help="keep outcomes here, and skip those it has")
     parser.add_argument("--seconds", type=float, default=np.inf, help="stop after about this long")
@@ -197,7 +228,7 @@ def main():
     waiting = (case for case in cases if case.name not in done and time.monotonic() < deadline)
     options = {"portable": True} if flags.portable else {}
     try:
-        for name, *outcome in outcomes(waiting, flags.target, **options):
+        for name, *outcome in outcomes(waiting, flags.target, flags.open, **options):
             kept[name] = outcome
             if outcome[0] != "passed":
                 print(name, *outcome, sep=": ", flush=True)

@@ -2,12 +2,14 @@
 
 Files go to $DOTFUSE_MODELS, by default build/models. Exporting needs torch, transformers and
 onnxscript, and nothing of dotfuse. Between them the models use both of torch's exporters.
+A name that starts with `small_` is a seeded miniature of a published model, exported by dynamo.
 """
 
 import os
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("DOTFUSE_MODELS", Path(__file__).parents[2] / "build" / "models"))
@@ -46,10 +48,10 @@ def _classifier(path, name, **options):
     _export(path, model, lambda x: model(x).logits, inputs, ["logits"], **options)
 
 
-def minilm(path):
+def _published_minilm(file, path):
     from huggingface_hub import hf_hub_download
 
-    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"), path)
 
 
 def resnet50(path):
@@ -100,7 +102,167 @@ def distilgpt2(path):
     _export(path, model, step, inputs, ["logits", "next_cache"], dynamo=True)
 
 
-MAKERS = {make.__name__: make for make in (minilm, resnet50, vit, whisper_encoder, distilgpt2)}
+def _load(kind, name, small, **miniature):
+    import torch
+    import transformers
+
+    kind = getattr(transformers, kind)
+    if not small:
+        return kind.from_pretrained(name).eval()
+    torch.manual_seed(0)
+    return kind(kind.config_class(**miniature)).eval()
+
+
+def _export_open(path, model, forward, inputs, outputs, dynamo):
+    """Each input is an example, and the names of its open axes."""
+    import torch
+
+    axes = {name: named for name, (_, named) in inputs.items()}
+    options = {"dynamic_axes": axes, "opset_version": 17}
+    if dynamo:
+        options = {"dynamic_shapes": (tuple(axes.values()),)}
+    examples = {name: torch.as_tensor(x) for name, (x, _) in inputs.items()}
+    _export(path, model, forward, examples, outputs, dynamo=dynamo, **options)
+
+
+def _ones(*lens):
+    import torch
+
+    return torch.ones(lens, dtype=torch.int64)
+
+
+_SMALL_RESNET = {"embedding_size": 8, "hidden_sizes": [16, 16, 32, 32], "depths": [1, 1, 1, 1]}
+_SMALL_BERT = {
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 64,
+}
+_SMALL_T5 = {
+    "vocab_size": 1000,
+    "d_model": 32,
+    "d_kv": 16,
+    "d_ff": 64,
+    "num_layers": 1,
+    "num_heads": 2,
+}
+_SMALL_LAYERS = {
+    f"{side}_{name}": n
+    for side in ("encoder", "decoder")
+    for name, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 64))
+}
+_TOKENS = {0: "batch", 1: "length"}
+
+
+def small_bert(path):
+    model = _load("BertModel", None, True, **_SMALL_BERT)
+    inputs = {
+        name: (_ones(2, 7), _TOKENS) for name in ("input_ids", "attention_mask", "token_type_ids")
+    }
+    _export_open(path, model, lambda *x: model(*x)[0], inputs, ["states"], True)
+
+
+def small_resnet(path):
+    model = _load("ResNetForImageClassification", None, True, num_labels=10, **_SMALL_RESNET)
+    inputs = {"pixel_values": (_ones(2, 3, 64, 64).float(), {0: "batch"})}
+    _export_open(path, model, lambda x: model(x).logits, inputs, ["logits"], True)
+
+
+def _published_detr():
+    """With transformers' own ResNet in place of timm's, which would need torchvision."""
+    from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+
+    names = {r"model\.conv1": "model.embedder.embedder.convolution"}
+    names[r"model\.bn1"] = "model.embedder.embedder.normalization"
+    for stage in range(4):
+        old, new = rf"layer{stage + 1}\.(\d)\.", rf"encoder.stages.{stage}.layers.\1."
+        for i, (short, long) in enumerate([("conv", "convolution"), ("bn", "normalization")]):
+            names[rf"{old}downsample\.{i}"] = f"{new}shortcut.{long}"
+            names |= {f"{old}{short}{k + 1}": f"{new}layer.{k}.{long}" for k in range(3)}
+    config = DetrConfig(backbone_config=ResNetConfig(out_features=["stage4"]), num_labels=91)
+    model, report = DetrForObjectDetection.from_pretrained(
+        "facebook/detr-resnet-50", config=config, key_mapping=names, output_loading_info=True
+    )
+    assert not report["missing_keys"], report["missing_keys"]
+    return model.eval()
+
+
+def detr(path, small=False):
+    from transformers import ResNetConfig
+
+    backbone = ResNetConfig(out_features=["stage4"], **_SMALL_RESNET)
+    miniature = {"backbone_config": backbone, "d_model": 32, "num_queries": 10, **_SMALL_LAYERS}
+    model = _load("DetrForObjectDetection", None, True, **miniature) if small else _published_detr()
+    axes = {0: "batch", 2: "height", 3: "width"}
+    inputs = {
+        "pixel_values": (_ones(2, 3, 96, 160).float(), axes),
+        "pixel_mask": (_ones(2, 96, 160), dict(enumerate(axes.values()))),
+    }
+    _export_open(path, model, lambda *x: model(*x)[:2], inputs, ["logits", "boxes"], small)
+
+
+def wav2vec2(path, small=False):
+    miniature = {"conv_dim": [16] * 7, "num_conv_pos_embedding_groups": 2, **_SMALL_BERT}
+    model = _load("Wav2Vec2ForCTC", "facebook/wav2vec2-base-960h", small, **miniature)
+    inputs = {"audio": (_ones(2, 4000).float(), {0: "batch", 1: "samples"})}
+    _export_open(path, model, lambda x: model(x).logits, inputs, ["logits"], small)
+
+
+def t5_encoder(path, small=False):
+    model = _load("T5Model", "google-t5/t5-small", small, **_SMALL_T5).encoder
+    inputs = {name: (_ones(2, 7), _TOKENS) for name in ("input_ids", "attention_mask")}
+    _export_open(path, model, lambda *x: model(*x)[0], inputs, ["states"], small)
+
+
+def t5_decoder(path, small=False):
+    model = _load("T5Model", "google-t5/t5-small", small, **_SMALL_T5).decoder
+    source = {0: "batch", 1: "source"}
+    inputs = {
+        "input_ids": (_ones(2, 5), _TOKENS),
+        "encoded": (_ones(2, 7, model.config.d_model).float(), source),
+        "encoded_mask": (_ones(2, 7), source),
+    }
+
+    def decode(ids, encoded, mask):
+        given = {"encoder_hidden_states": encoded, "encoder_attention_mask": mask}
+        return model(ids, use_cache=False, **given)[0]
+
+    _export_open(path, model, decode, inputs, ["states"], small)
+
+
+def whisper_decoder(path, small=False):
+    """Its past is [layer, key or value, batch, head, position, feature]."""
+    import torch
+    from transformers import DynamicCache, EncoderDecoderCache
+
+    model = _load("WhisperModel", "openai/whisper-tiny", small, d_model=32, **_SMALL_LAYERS).decoder
+    width, heads = model.config.d_model, model.config.decoder_attention_heads
+    past = _ones(len(model.layers), 2, 2, heads, 5, width // heads).float()
+    inputs = {
+        "input_ids": (_ones(2, 3), _TOKENS),
+        "encoded": (_ones(2, 7, width).float(), {0: "batch", 1: "source"}),
+        "past": (past, {2: "batch", 4: "past"}),
+    }
+
+    def decode(ids, encoded, past):
+        own = DynamicCache()
+        for layer in range(len(model.layers)):
+            own.update(past[layer, 0], past[layer, 1], layer)
+        cache = EncoderDecoderCache(own, DynamicCache())
+        states = model(ids, encoder_hidden_states=encoded, past_key_values=cache)[0]
+        return states, torch.stack([torch.stack([x.keys, x.values]) for x in own.layers])
+
+    _export_open(path, model, decode, inputs, ["states", "present"], small)
+
+
+_IN_TWO_SIZES = (detr, wav2vec2, t5_encoder, t5_decoder, whisper_decoder)
+_IN_ONE_SIZE = (resnet50, vit, whisper_encoder, distilgpt2, small_bert, small_resnet)
+MAKERS = {
+    "minilm": partial(_published_minilm, "model"),
+    "minilm_int8": partial(_published_minilm, "model_quantized"),
+    **{make.__name__: make for make in (*_IN_ONE_SIZE, *_IN_TWO_SIZES)},
+    **{f"small_{make.__name__}": partial(make, small=True) for make in _IN_TWO_SIZES},
+}
 
 
 def model_path(name):

@@ -116,7 +116,7 @@ def log_softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
 
 @converter("Hardmax", since=13)
 def hardmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
-    if not x.shape.elements:
+    if x.shape.elements == 0:
         return x
     axis = x.shape.axis(axis)
     positions = node.iota(x.shape.lens[axis], x.shape.rank - 1 - axis)

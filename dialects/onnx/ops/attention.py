@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from dotfuse.dialects.dims import equal, is_open, maximum
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.graph import Subgraph
@@ -65,12 +66,18 @@ def attend(
     `stages` receives the scores: scaled, then capped, then biased, then after the softmax.
     """
     batch, heads, _, size = q.shape.lens
-    dtype, scale = q.shape.dtype, 1 / math.sqrt(size) if scale is None else scale
+    dtype = q.shape.dtype
+    if scale is None and is_open(size):  # An attribute cannot hold this scale.
+        q, scale = node.mul(node.widen(q), _default_scale(node, node.widen(q))), 1.0
+    scale = 1 / math.sqrt(size) if scale is None else scale
     k, v = (_shared_heads(node, node.convert(x, dtype), batch, heads) for x in (k, v))
+    k, v = node.conform_axis(k, 3, size), node.conform_axis(v, 2, k.shape.lens[2])
     lens = (*q.shape.lens[:3], k.shape.lens[2])
     bias = [node.broadcast(node.add(*biases), lens)] if biases else []
     if not softcap and stages is None and precision is None:
-        return node("attention", q, k, v, *bias, scale=scale, zero_masked_rows=zero_masked_rows)
+        operands = (node.convert(x, q.shape.dtype) for x in (q, k, v))
+        result = node("attention", *operands, *bias, scale=scale, zero_masked_rows=zero_masked_rows)
+        return node.convert(result, dtype)
     scaled = node.mul(node("dot", node.widen(q), node.widen(node.move_axis(k, 3, 2))), scale)
     capped = node.mul(node("tanh", node.div(scaled, softcap)), softcap) if softcap else scaled
     biased = node.add(capped, *(node.convert(b, capped.shape.dtype) for b in bias))
@@ -82,14 +89,21 @@ def attend(
     return node("dot", node.convert(weights, dtype), v)
 
 
+def _default_scale(node: Node, q: Tensor) -> Tensor | float:
+    size = q.shape.lens[3]
+    return (
+        node("rsqrt", node.constant(size, q.shape.dtype)) if is_open(size) else 1 / math.sqrt(size)
+    )
+
+
 def _shared_heads(node: Node, x: Tensor, batch: int, heads: int) -> Tensor:
     _, own, *rest = x.shape.lens
-    require(heads % own == 0, "the key's heads must divide the query's")
+    for condition in (own > 0, equal(heads % maximum(own, 1), 0)):
+        require(condition, "the key's heads must divide the query's")
     if own == heads:
         return node.broadcast(x, [batch, heads, *rest])
-    return node.regroup(
-        node.broadcast(node.unsqueeze(x, 2), [batch, own, heads // own, *rest]), 1, 2
-    )
+    copies = node.broadcast(node.unsqueeze(x, 2), [batch, own, heads // own, *rest])
+    return node.regroup(copies, 1, 2, [heads])
 
 
 @converter("Attention")
@@ -118,7 +132,7 @@ def attention(
     k = after_past(node, past_key, split_heads(node, key, kv_num_heads))
     v = after_past(node, past_value, split_heads(node, value, kv_num_heads))
     for name, heads, x in (("q_num_heads", q_num_heads, q), ("kv_num_heads", kv_num_heads, k)):
-        require(heads in (0, x.shape.lens[1]), f"{name} does not match {x.shape}")
+        require(not heads or equal(heads, x.shape.lens[1]), f"{name} does not match {x.shape}")
     allowed, biases = [], []
     offset: Tensor | int = past_key.shape.lens[2] if past_key else 0
     if lengths:
@@ -156,7 +170,7 @@ def _to_every_key(node: Node, mask: Tensor, k: Tensor, fill: float) -> Tensor:
     """Keys beyond a short mask are hidden. Before opset 24 a mask only broadcasts."""
     if not mask.shape.rank or node.opset < 24:
         return mask
-    return node.pad(mask, -1, 0, max(k.shape.lens[2] - mask.shape.lens[-1], 0), fill)
+    return node.pad(mask, -1, 0, maximum(k.shape.lens[2] - mask.shape.lens[-1], 0), fill)
 
 
 @converter("FlexAttention", domain="ai.onnx.preview")
@@ -173,15 +187,15 @@ def flex_attention(
 ) -> Tensor:
     if not (prob_mod or score_mod or softmax_precision):
         return attend(node, q, k, v, [], scale)
-    batch, heads, _, size = q.shape.lens
+    batch, heads = q.shape.lens[:2]
     k, v = (_shared_heads(node, node.widen(x), batch, heads) for x in (k, v))
-    products = node("dot", node.widen(q), node.move_axis(k, 3, 2))
-    scores = node.mul(products, 1 / math.sqrt(size) if scale is None else scale)
+    products = node.matmul(node.widen(q), node.move_axis(k, 3, 2))
+    scores = node.mul(products, _default_scale(node, node.widen(q)) if scale is None else scale)
     scores = node.convert(scores, element_type(softmax_precision)) if softmax_precision else scores
     (scores,) = score_mod(node, [scores]) if score_mod else [scores]
     weights = node("softmax", scores, axis=3)
     (weights,) = prob_mod(node, [weights]) if prob_mod else [weights]
-    return node.convert(node("dot", node.convert(weights, v.shape.dtype), v), q.shape.dtype)
+    return node.convert(node.matmul(node.convert(weights, v.shape.dtype), v), q.shape.dtype)
 
 
 def rotate(node: Node, x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
+from dotfuse.dialects.dims import NeedsNumberError
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.constants import NeedsValuesError
 from dotfuse.dialects.onnx.graph import Subgraph
+from dotfuse.dialects.onnx.lengths import common_lens
 from dotfuse.dialects.onnx.node import Bounded, Ints, Node, Tensor, Value, supported
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.submodules import Step, branch, repeat, row_of, tensors
@@ -44,7 +46,7 @@ def loop(
         return tuple(rolled())
     try:
         return tuple(body.attempt(rolled) or _unrolled(node, count, condition, list(state), body))
-    except NeedsValuesError:
+    except (NeedsValuesError, NeedsNumberError):
         raise
     except UnsupportedError:
         return tuple(rolled())  # Unrolling was no way out, so the first reason is the one to give.
@@ -97,13 +99,17 @@ def scan(
         scanned[i] = node.move_axis(scanned[i], axis, 0)
     for i, backward in enumerate(scan_input_directions):
         scanned[i] = node.flip(scanned[i], 0) if backward else scanned[i]
-    (count, *others) = {x.shape.lens[0] for x in scanned}
-    require(not others, "the scanned inputs differ in length")
+    (count,) = common_lens(*(x.shape.lens[:1] for x in scanned))
 
     def step(inner: Node, index: Tensor, carried: list[Tensor]) -> Step:
-        rows = [row_of(inner, x if count else inner.pad(x, 0, 0, 1), index) for x in scanned]
+        rows = [row_of(inner, x if count != 0 else inner.pad(x, 0, 0, 1), index) for x in scanned]
         results = tensors(body(inner, carried + rows), "a scan's results")
-        return Step(results[: len(carried)], results[len(carried) :])
+        pairs = zip(results, carried, strict=False)
+        state = [
+            inner.conform(x, old.shape.lens) if old.shape.is_open or x.shape.is_open else x
+            for x, old in pairs
+        ]
+        return Step(state, results[len(carried) :])
 
     final, stacks, _ = repeat(node, count, state, step)
     for i, backward in enumerate(scan_output_directions):

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import index
 
 from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.ir.shape import standard_strides
-from dotfuse.dialects.onnx.constants import MAX_FOLDED_BYTES
+from dotfuse.dialects.onnx.extremes import extremes_of
+from dotfuse.dialects.onnx.lengths import require_equal, require_inside
 from dotfuse.dialects.onnx.node import (
     Ints,
     Node,
     Tensor,
     index_type,
     one_of,
-    require_inside,
 )
 from dotfuse.dialects.onnx.registry import converter
 
@@ -31,10 +32,8 @@ def position(node: Node, indices: Tensor, length: int, from_end: bool = True) ->
 
 
 def _check_known(node: Node, indices: Tensor, start: int, stop: int) -> None:
-    if indices in node.constants and 0 < indices.shape.bytes <= MAX_FOLDED_BYTES:
-        known = node.known(indices, "indices")
-        for extreme in (int(known.min()), int(known.max())):
-            require_inside(extreme, start, stop)
+    for extreme in extremes_of(node, indices) or ():
+        require_inside(extreme, start, stop)
 
 
 def flat_index(node: Node, coordinates: Sequence[Tensor], lens: Ints) -> Tensor:
@@ -56,19 +55,23 @@ def _element_positions(node: Node, data: Tensor, indices: Tensor, axis: int) -> 
     require(indices.shape.rank == data.shape.rank, "the data and the indices differ in rank")
     axis = data.shape.axis(axis)
     coordinates = _own_coordinates(node, indices.shape.lens, indices.shape.rank)
-    pairs = enumerate(zip(indices.shape.lens, data.shape.lens, strict=True))
-    fits = all(a == axis or used <= length for a, (used, length) in pairs)
-    require(fits, f"the indices {indices.shape} reach beyond {data.shape}")
+    for other, (used, length) in enumerate(zip(indices.shape.lens, data.shape.lens, strict=True)):
+        require(
+            other == axis or used <= length,
+            f"the indices {indices.shape} reach beyond {data.shape}",
+        )
     coordinates[axis] = position(node, indices, data.shape.lens[axis])
     return flat_index(node, coordinates, data.shape.lens)
 
 
 def _row_positions(node: Node, data: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
     """The data with its indexed axes merged, and the row that each tuple of indices names."""
-    depth, outer = batch + indices.shape.lens[-1], indices.shape.lens[:-1]
+    depth, outer = batch + index(indices.shape.lens[-1]), indices.shape.lens[:-1]
     require(depth <= data.shape.rank, f"the indices name more axes than {data.shape} has")
     lens = data.shape.lens[:depth]
-    require(outer[:batch] == lens[:batch], "the data and the indices differ in their batch axes")
+    require_equal(
+        outer[:batch], lens[:batch], "the data and the indices differ in their batch axes"
+    )
     coordinates = _own_coordinates(node, outer, batch) + [
         position(node, node.at(indices, -1, i), length) for i, length in enumerate(lens[batch:])
     ]
@@ -138,7 +141,9 @@ def scatter_elements(
     axis: int = 0,
     reduction: str = "none",
 ) -> Tensor:
-    require(updates.shape.lens == indices.shape.lens, "the updates and the indices differ in shape")
+    require_equal(
+        updates.shape.lens, indices.shape.lens, "the updates and the indices differ in shape"
+    )
     flat, positions = (
         node.regroup(data, 0, data.shape.rank),
         _element_positions(node, data, indices, axis),
@@ -184,7 +189,7 @@ def overwritten(
 ) -> Tensor:
     """Each position of the cache looks up whether the update covers it."""
     rank, room, count = cache.shape.rank, cache.shape.lens[axis], update.shape.lens[axis]
-    if not count:
+    if count == 0:
         return cache
     offsets = node.iota(room, rank - 1 - axis)
     if starts:
@@ -192,7 +197,7 @@ def overwritten(
     if circular:
         offsets = node.elementwise("mod", offsets, room)
     covered = node.both(node.less(-1, offsets), node.less(offsets, count))
-    if count > 1:
+    if count != 1:
         sources = node.broadcast(node.clip(offsets, 0, count - 1), cache.shape.lens)
         update = gather_elements(node, update, sources, axis=axis)
     return node.where(covered, update, cache)

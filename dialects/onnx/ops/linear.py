@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
+from dotfuse.dialects.onnx.lengths import joint_lens
 from dotfuse.dialects.onnx.node import Node, Tensor, supported
 from dotfuse.dialects.onnx.registry import converter
 
@@ -74,7 +74,7 @@ def einsum(node: Node, first: Tensor, *rest: Tensor, equation: str) -> Tensor:
     sizes: dict[str, int] = {}
     for x, labels in zip(operands, spelled, strict=True):
         for label, length in zip(labels, x.shape.lens, strict=True):
-            (sizes[label],) = np.broadcast_shapes((sizes.get(label, 1),), (length,))
+            (sizes[label],) = joint_lens((sizes.get(label, 1),), (length,))
     terms = [_term(node, x, labels, sizes) for x, labels in zip(operands, spelled, strict=True)]
     result = terms.pop(0)
     while terms:
@@ -110,12 +110,16 @@ def _term(node: Node, x: Tensor, labels: list[str], sizes: dict[str, int]) -> _T
             pair = [axis for axis, other in enumerate(labels) if other == label][:2]
             others = [axis for axis in range(len(labels)) if axis not in pair]
             length = x.shape.lens[pair[0]]
-            flat = node.regroup(node.transpose(x, others + pair), -2, 2)
-            x = node.slice(flat, -1, 0, length * length, length + 1)
+            square = node.conform_axis(node.transpose(x, others + pair), -1, length)
+            flat = node.regroup(square, -2, 2)
+            if is_open(length):  # A slice has no open step.
+                x = node.take(flat, -1, node.mul(node.iota(length), length + 1))
+            else:
+                x = node.slice(flat, -1, 0, length * length, length + 1)
             labels = [*(labels[axis] for axis in others), label]
-    dropped = [axis for axis, label in enumerate(labels) if x.shape.lens[axis] != sizes[label]]
+    dropped = [axis for axis, label in enumerate(labels) if x.shape.lens[axis] == 1 != sizes[label]]
     kept = [label for axis, label in enumerate(labels) if axis not in dropped]
-    return _Term(node.squeeze(x, *dropped), kept)
+    return _Term(node.broadcast(node.squeeze(x, *dropped), [sizes[k] for k in kept]), kept)
 
 
 def _contract(node: Node, a: _Term, b: _Term, needed: set[str]) -> _Term:

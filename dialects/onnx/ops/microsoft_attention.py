@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from operator import index
 from typing import Any
 
+from dotfuse.dialects.dims import equal, indicator, is_open, maximum, possibly
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of, supported
@@ -26,10 +28,12 @@ def _unpadded_keys(node: Node, mask: Tensor, batch: int, keys: int) -> Tensor:
     if mask.shape.rank > 1:
         supported(mask.shape.rank <= 3, "a mask of rank 4 is not supported")
         return node.less(0, node.unsqueeze(mask, *range(1, 5 - mask.shape.rank)))
+    count = mask.shape.elements
+    parts = 1 if count == batch else 2 if count == 2 * batch else index(count) // index(batch)
     supported(
-        mask.shape.elements in (batch, 2 * batch), "a mask for packed batches is not supported"
+        parts in (1, 2) and count == parts * batch, "a mask for packed batches is not supported"
     )
-    end, *start = (per_batch(node, x) for x in node.split(mask, 0, mask.shape.elements // batch))
+    end, *start = (per_batch(node, x) for x in node.split(mask, 0, parts))
     positions = node.iota(keys, 0, DType.I32)
     return node.both(
         node.less(positions, end), *(node("not", node.less(positions, x)) for x in start)
@@ -72,9 +76,11 @@ def multi_head_attention(
     if mask:
         unpadded = _unpadded_keys(node, mask, q.shape.lens[0], k.shape.lens[2])
         biases += as_bias(node, [unpadded], dtype, max(mask_filter_value, dtype.limits[0]))
-    if unidirectional and q.shape.lens[2] > 1:
-        distances = key_distances(node, q, k, past_key.shape.lens[2] if past_key else 0)
-        biases += as_bias(node, [node.less(distances, 1)], dtype)
+    if unidirectional and possibly((tokens := q.shape.lens[2]) > 1):
+        offset = past_key.shape.lens[2] if past_key else 0
+        later = maximum(k.shape.lens[2] - offset - tokens, 0)
+        reach = 1 + later * indicator(tokens <= 1)  # A single query sees every key.
+        biases += as_bias(node, [node.less(key_distances(node, q, k, offset), reach)], dtype)
     return merge_heads(node, attend(node, q, k, v, biases, scale or None)), k, v
 
 
@@ -197,7 +203,9 @@ def group_query_attention(
         k, v = (split_heads(node, x, kv_num_heads) for x in (k, v))
     tokens, total = q.shape.lens[2], node.integer(total_length, "total sequence length")
     ends = node.add(per_batch(node, last_keys), 1)
-    starts = node.splat(0, ends) if tokens == total else node.sub(ends, tokens)
+    has_past = 1 - indicator(equal(tokens, total))  # A first prompt may be padded at its end.
+    starts = node.splat(0, ends) if has_past == 0 else node.sub(ends, tokens)
+    starts = node.mul(starts, has_past) if is_open(has_past) else starts
     if do_rotary:
         if cos is None or sin is None:
             raise InputError("do_rotary needs cos_cache and sin_cache")
@@ -224,6 +232,6 @@ def group_query_attention(
 def _cached(node: Node, past: Tensor | None, x: Tensor, starts: Tensor, total: int) -> Tensor:
     """The part of the past that is in use, then the new tokens, then zeros."""
     past = past or node.slice(x, 2, 0, 0)
-    room = node.pad(past, 2, 0, max(total - past.shape.lens[2], 0))
+    room = node.pad(past, 2, 0, maximum(total - past.shape.lens[2], 0))
     in_use = node.less(node.iota(room.shape.lens[2], 1, DType.I32), starts)
     return overwritten(node, node.where(in_use, room, 0), x, node.reshape(starts, [-1]), axis=2)

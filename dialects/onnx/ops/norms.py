@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+from dotfuse.dialects.dims import highest, is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of, supported
 from dotfuse.dialects.onnx.registry import converter
@@ -49,6 +52,8 @@ def batch_normalization(
     if not spatial or x.shape.rank == 1:
         x = node.regroup(x, 1, x.shape.rank)
     statistics = [node.reshape(vector, [-1]) for vector in (mean, variance, scale, bias)]
+    if any(vector.shape.is_open for vector in statistics):
+        statistics = [node.conform(vector, x.shape.lens[1:2]) for vector in statistics]
     running = []
     if training_mode:
         others = [axis for axis in range(x.shape.rank) if axis != 1]
@@ -118,7 +123,7 @@ def mean_variance_normalization(
 
 def _normalized_groups(node: Node, x: Tensor, groups: int, epsilon: float) -> Tensor:
     """Normalized, with the lengths [batch, groups, rest]."""
-    rest = x.shape.elements // max(x.shape.lens[0] * groups, 1)
+    rest = math.prod(x.shape.lens[1:]) // groups
     return node("layernorm", node.regroup(x, 1, x.shape.rank, [groups, rest]), epsilon=epsilon)
 
 
@@ -148,7 +153,9 @@ def group_normalization(
     """The scale and bias are per group in opset 18, and per channel from opset 21."""
     wide = _stashed(node, x, stash_type)
     normalized = node.convert(_normalized_groups(node, wide, num_groups, epsilon), x.shape.dtype)
-    if scale.shape.elements == x.shape.lens[1]:
+    count, channels = scale.shape.elements, x.shape.lens[1]
+    by_default = is_open(count, channels) and count != num_groups and not 18 <= node.opset < 21
+    if count == channels or by_default:
         normalized = node.reshape(normalized, x.shape.lens)
     return node.reshape(_per_channel(node, normalized, scale, bias), x.shape.lens)
 
@@ -166,7 +173,7 @@ def local_response_normalization(
     node: Node, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     channels = x.shape.lens[1]
-    before, after = (min(reach, channels) for reach in ((size - 1) // 2, size // 2))
+    before, after = (min(reach, highest(channels)) for reach in ((size - 1) // 2, size // 2))
     padded = node.pad(x, 1, before, after)
     neighbours = (node.slice(padded, 1, i, i + channels) for i in range(before + after + 1))
     total = node.add(*(node.mul(value, value) for value in neighbours))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from dotfuse.dialects.builder import broadcast_lens
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
+from dotfuse.dialects.onnx.lengths import joint_lens
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor
 from dotfuse.dialects.onnx.ops.windows import add_bias, taps_of, window_geometry
 from dotfuse.dialects.onnx.registry import MICROSOFT, converter
@@ -17,7 +17,8 @@ from dotfuse.dialects.zero_points import centred_product
 
 def spread(node: Node, parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or a zero point, given per tensor, per axis or per block, for each element of x."""
-    if parameter.shape.elements == 1:
+    has_no_axis = parameter.shape.is_open and not -x.shape.rank <= axis < x.shape.rank
+    if parameter.shape.elements == 1 or has_no_axis:
         return node.broadcast(node.reshape(parameter, ()), x.shape.lens)
     axis = x.shape.axis(axis)
     if not block_size:
@@ -26,7 +27,7 @@ def spread(node: Node, parameter: Tensor, x: Tensor, axis: int, block_size: int 
     lens = parameter.shape.lens
     blocks = [*lens[: axis + 1], block_size, *lens[axis + 1 :]]
     repeated = node.regroup(node.broadcast(node.unsqueeze(parameter, axis + 1), blocks), axis, 2)
-    return node.slice(repeated, axis, 0, x.shape.lens[axis])
+    return node.conform(node.part(repeated, axis, 0, x.shape.lens[axis]), x.shape.lens)
 
 
 @converter("QuantizeLinear")
@@ -107,7 +108,7 @@ def integer_matmul(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
     a, b, added = _as_matrices(node, a, b)
-    batch = broadcast_lens(a.shape.lens[:-2], b.shape.lens[:-2])
+    batch = joint_lens(a.shape.lens[:-2], b.shape.lens[:-2])
     lens, a_zero = (*batch, a.shape.lens[-2], b.shape.lens[-1]), a_zero and _per_row(node, a_zero)
     if b.shape.rank == 2 and not (a_zero and a_zero.shape.rank):
         a = node.regroup(a, 0, a.shape.rank - 1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from dotfuse.dialects.dims import equal
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.node import Node, Tensor, one_of
@@ -73,7 +74,7 @@ class _Direction:
     def recur(self, node: Node, hidden: Tensor, first: int = 0, last: int = 4) -> Tensor:
         """The recurrent term of a range of gates."""
         start, end = (gate * hidden.shape.lens[1] for gate in (first, last))
-        product = node("dot", hidden, node.slice(self.recurrence, 1, start, end))
+        product = node.matmul(hidden, node.slice(self.recurrence, 1, start, end))
         return node.add(product, node.slice(self.bias, 0, start, end))
 
 
@@ -83,6 +84,7 @@ _Cell = Callable[[Node, _Direction, Tensor, list[Tensor]], list[Tensor]]
 def _recurrent(
     node: Node,
     cell: _Cell,
+    gates: int,
     defaults: list[str],
     inputs: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
     initial: Sequence[Tensor | None],
@@ -98,14 +100,21 @@ def _recurrent(
     one_of("direction", direction, "forward", "reverse", "bidirectional")
     x, weights, recurrence, bias, lengths = inputs
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
-    require(weights.shape.lens[0] == len(backwards), f"the weights do not fit '{direction}'")
+    require(equal(weights.shape.lens[0], len(backwards)), f"the weights do not fit '{direction}'")
     if layout:
         x, initial = node.move_axis(x, 0, 1), [s and node.move_axis(s, 0, 1) for s in initial]
     functions = named_activations(activations or defaults * 2, activation_alpha, activation_beta)
     batch, hidden, dtype = x.shape.lens[1], recurrence.shape.lens[2], x.shape.dtype
-    require(hidden_size in (0, hidden), f"hidden_size does not match {recurrence.shape}")
+    require(
+        not hidden_size or equal(hidden_size, hidden),
+        f"hidden_size does not match {recurrence.shape}",
+    )
+    weights, recurrence = (node.conform_axis(m, 1, gates * hidden) for m in (weights, recurrence))
     lengths = lengths and position(node, lengths, x.shape.lens[0] + 1, from_end=False)
     bias = bias or node.full([len(backwards), 2 * weights.shape.lens[1]], 0, dtype)
+    bias = node.conform_axis(bias, 1, 2 * gates * hidden)
+    lengths = lengths and node.broadcast(lengths, [batch])
+    initial = [s and node.broadcast(s, [s.shape.lens[0], batch, hidden]) for s in initial]
     columns = []
     for d, backward in enumerate(backwards):
         w, r = (node.transpose(node.at(m, 0, d), [1, 0]) for m in (weights, recurrence))
@@ -160,7 +169,7 @@ def rnn(
         return [own.gate(node, 0, x, own.recur(node, state[0]))]
 
     inputs = (x, weights, recurrence, bias, lengths)
-    return _recurrent(node, cell, ["tanh"], inputs, [hidden], **common)
+    return _recurrent(node, cell, 1, ["tanh"], inputs, [hidden], **common)
 
 
 @converter("GRU", since=7, widen=True)
@@ -187,7 +196,7 @@ def gru(
         return [node.add(node.mul(node.sub(1, update), candidate), node.mul(update, h))]
 
     inputs = (x, weights, recurrence, bias, lengths)
-    return _recurrent(node, cell, ["sigmoid", "tanh"], inputs, [hidden], **common)
+    return _recurrent(node, cell, 3, ["sigmoid", "tanh"], inputs, [hidden], **common)
 
 
 @converter("LSTM", since=7, widen=True)
@@ -205,6 +214,8 @@ def lstm(
     input_forget: int = 0,
     **common: Any,
 ) -> tuple[Tensor, ...]:
+    peepholes = peepholes and node.conform_axis(peepholes, 1, 3 * recurrence.shape.lens[2])
+
     def cell(node: Node, own: _Direction, x: Tensor, state: list[Tensor]) -> list[Tensor]:
         h, c = state
         sums = node.split(node.add(x, own.recur(node, h)), 1, 4)  # Input, output, forget, cell.
@@ -219,4 +230,6 @@ def lstm(
         return [node.mul(gate(1, c), own.activations[2](node, c)), c]
 
     inputs = (x, weights, recurrence, bias, lengths)
-    return _recurrent(node, cell, ["sigmoid", "tanh", "tanh"], inputs, [hidden, memory], **common)
+    return _recurrent(
+        node, cell, 4, ["sigmoid", "tanh", "tanh"], inputs, [hidden, memory], **common
+    )

@@ -5,68 +5,102 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from operator import index
+from typing import NamedTuple
 
 import numpy as np
 
+from dotfuse.dialects.dims import common_factor, indicator, is_open, maximum, surely
 from dotfuse.dialects.errors import InputError
-from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.constants import check_folded_size
-from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
+from dotfuse.dialects.onnx.node import Ints, Node, Tensor, index_type, one_of
 from dotfuse.dialects.onnx.ops.sampling import cubic_weight, linear_weight
 from dotfuse.dialects.onnx.registry import converter
 
 _MOST_SEPARATE_TAPS = 4
 
 
+class _Line(NamedTuple):
+    """Output `i` lies at `(slope * i + offset) / divisor` in the input."""
+
+    slope: int
+    offset: int
+    divisor: int
+
+
 @dataclass(frozen=True)
 class _Axis:
+    """Its scale is `above / below`."""
+
     axis: int
     old: int
     new: int
-    scale: float
+    above: int
+    below: int
 
-    def sources(self, transformation: str) -> Array:
-        """Where each output lies in the input. For a crop, from 0 to 1 across the region."""
-        check_folded_size(self.new * 8)
-        x, centred = np.arange(self.new, dtype=np.float64), 0.0
-        match transformation:
-            case "asymmetric":
-                return x / self.scale
-            case "align_corners":
-                return x * (self.old - 1) / max(self.new - 1, 1)
-            case "tf_crop_and_resize":
-                return x / (self.new - 1) if self.new > 1 else x + 0.5
-            case "tf_half_pixel_for_nn":
-                return (x + 0.5) / self.scale
-            case "pytorch_half_pixel" if self.new == 1:
-                return x
-            case "half_pixel_symmetric":
-                centred = (self.old - self.new / self.scale) / 2
-            case _:
-                one_of("the transformation", transformation, "half_pixel", "pytorch_half_pixel")
-        return centred + (x + 0.5) / self.scale - 0.5
+    def line(self, transformation: str) -> _Line:
+        """For a crop, it runs from 0 to 1 across the region."""
+        above, below, is_several = self.above, self.below, indicator(self.new > 1)
+        lines = {
+            "half_pixel": (2 * below, below - above, 2 * above),
+            "pytorch_half_pixel": (2 * below, (below - above) * is_several, 2 * above),
+            "half_pixel_symmetric": (
+                2 * below,
+                (self.old - 1) * above - (self.new - 1) * below,
+                2 * above,
+            ),
+            "asymmetric": (below, 0, above),
+            "align_corners": (self.old - 1, 0, maximum(self.new - 1, 1)),
+            "tf_half_pixel_for_nn": (2 * below, below, 2 * above),
+            "tf_crop_and_resize": (2, 1 - is_several, 2 * maximum(self.new - 1, 1)),
+        }
+        one_of("the transformation", transformation, *lines)
+        slope, offset, divisor = lines[transformation]
+        return _Line(slope, offset, maximum(divisor, 1))
 
 
 def _by_scales(x: Tensor, axes: Ints, scales: Sequence[float]) -> list[_Axis]:
     require(len(scales) == len(axes) and min(scales) > 0, f"it needs {len(axes)} positive scales")
     lens = x.shape.lens
-    # In f32, as exporters assume: 10 times f32's 0.7 is 7, where exactly it is just below.
     return [
-        _Axis(axis, lens[axis], int(np.float32(scale) * np.float32(lens[axis])), float(scale))
+        _Axis(axis, lens[axis], _scaled(lens[axis], scale), *scale.as_integer_ratio())
         for axis, scale in zip(axes, scales, strict=True)
     ]
+
+
+def _scaled(length: int, scale: float) -> int:
+    """In f32, as exporters assume: 10 times f32's 0.7 is 7, where exactly it is just below.
+
+    For an open length, the scale must be so near a simple fraction that a product which should be
+    whole never rounds to less, and the length so small that no other rounds up to a whole number.
+    """
+    simple = Fraction(scale).limit_denominator(1000)
+    if not (is_open(length) and simple and -(2**-25) <= scale / simple - 1 <= 2**-24):
+        return int(np.float32(scale) * np.float32(index(length)))
+    if simple != 1:
+        require(length * simple.numerator < 2**23, "the axis is too long")
+    return length * simple.numerator // simple.denominator
 
 
 def _by_sizes(x: Tensor, axes: Ints, sizes: Ints, policy: str) -> list[_Axis]:
     one_of("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller")
     require(len(sizes) == len(axes), f"it needs scales, or {len(axes)} sizes")
     lens = [x.shape.lens[axis] for axis in axes]
-    scales = [new / old if old else 1.0 for new, old in zip(sizes, lens, strict=True)]
+    scales = [_ratio(new, old) for new, old in zip(sizes, lens, strict=True)]
     if policy != "stretch":
-        scales = [(min if policy == "not_larger" else max)(scales)] * len(axes)
-        sizes = [int(scales[0] * old + 0.5) for old in lens]
-    return list(map(_Axis, axes, lens, sizes, scales))
+        pick = min if policy == "not_larger" else max
+        above, below = pick(scales, key=lambda scale: index(scale[0]) / index(scale[1]))
+        scales, sizes = [(above, below)] * len(axes), [int(above / below * n + 0.5) for n in lens]
+    rows = zip(axes, lens, sizes, scales, strict=True)
+    return [_Axis(axis, old, new, *scale) for axis, old, new, scale in rows]
+
+
+def _ratio(new: int, old: int) -> tuple[int, int]:
+    unit = common_factor(new, old)
+    return (1, 1) if old == 0 else (new // unit, old // unit)
 
 
 @converter("Upsample", since=7)
@@ -110,7 +144,7 @@ def resize(
 ) -> Tensor:
     one_of("mode", mode, "nearest", "linear", "cubic")
     chosen, dtype = x.shape.axes(axes or range(x.shape.rank)), x.shape.dtype
-    if scales and scales.shape.elements:
+    if scales and scales.shape.elements != 0:
         plans = _by_scales(x, chosen, node.known(scales, "scales").tolist())
     else:
         plans = _by_sizes(x, chosen, node.ints(sizes, "sizes"), keep_aspect_ratio_policy)
@@ -118,11 +152,12 @@ def resize(
         x = node.convert(x, DType.F64 if dtype is DType.F64 else DType.F32)
     outside = []
     for position, plan in enumerate(plans):
-        sources = node.constant(plan.sources(coordinate_transformation_mode), DType.F64)
+        line = plan.line(coordinate_transformation_mode)
+        sources: Tensor | None
         if coordinate_transformation_mode == "tf_crop_and_resize":
             if roi is None:
                 raise InputError("tf_crop_and_resize needs a roi")
-            exact = roi in node.constants
+            exact, sources = roi in node.constants, _sources(node, plan, line)
             region, sources = (
                 node.convert(v, DType.F64 if exact else DType.F32) for v in (roi, sources)
             )
@@ -132,14 +167,27 @@ def resize(
             beyond = node("logical_or", node.less(sources, -slack), node.less(1 + slack, sources))
             outside.append(node.along(beyond, plan.axis, x.shape.rank))
             sources = node.mul(sources, plan.old - 1)
-        elif plan.old == plan.new and plan.scale == 1:
+        elif plan.old == plan.new and plan.above == plan.below:
             continue
-        if mode == "nearest":
-            x = _pick(node, x, plan, _rounded(node, sources, nearest_mode, plan.scale))
         else:
-            stretch = min(plan.scale, 1.0) if antialias else 1.0
+            sources = None if is_open(plan.old, plan.new, *line) else _sources(node, plan, line)
+        if mode == "nearest":
+            rule = _nearest_rule(nearest_mode, plan)
+            x = (
+                _pick(node, x, plan, _rounded(node, sources, rule))
+                if sources
+                else _nearest(node, x, plan, line, rule)
+            )
+        else:
+            shrinks = antialias and plan.above < plan.below
+            stretch = plan.above / plan.below if shrinks else 1.0
             cubic = cubic_coeff_a if mode == "cubic" else None
-            x = _interpolate(node, x, plan, sources, stretch, cubic, bool(exclude_outside))
+            places = (
+                _split(node, sources)
+                if sources
+                else _split_exactly(node, plan, line, x.shape.dtype)
+            )
+            x = _interpolate(node, x, plan, places, stretch, cubic, bool(exclude_outside))
     if outside:
         x = node.where(node.fold("logical_or", outside), extrapolation_value, x)
     return node.convert(
@@ -147,9 +195,62 @@ def resize(
     )
 
 
-def _rounded(node: Node, sources: Tensor, rule: str, scale: float) -> Tensor:
-    rule = ("floor" if scale >= 1 else "ceil") if rule == "simple" else rule
+def _sources(node: Node, plan: _Axis, line: _Line) -> Tensor:
+    """Where each output lies in the input, as a constant."""
+    check_folded_size(plan.new * 8)
+    slope, offset, divisor = map(float, line)
+    return node.constant((slope * np.arange(plan.new) + offset) / divisor, DType.F64)
+
+
+def _split(node: Node, sources: Tensor) -> tuple[Tensor, Tensor]:
+    """The whole part of each position, and its fraction."""
+    whole = node("floor", sources)
+    return whole, node.sub(sources, whole)
+
+
+def _divided(node: Node, count: int, line: _Line) -> tuple[Tensor, Tensor]:
+    """The whole part of each position, and the remainder. No position lies below -1."""
+    steps = node.iota(
+        count, 0, index_type(abs(line.slope) * count + abs(line.offset) + line.divisor)
+    )
+    raised = node.add(node.mul(steps, line.slope), line.offset + line.divisor)
+    whole = node.div(raised, line.divisor)
+    return node.sub(whole, 1), node.sub(raised, node.mul(whole, line.divisor))
+
+
+def _split_exactly(node: Node, plan: _Axis, line: _Line, dtype: DType) -> tuple[Tensor, Tensor]:
+    """As `_split`, at open sizes. It works in integers, since a device may have no f64."""
+    whole, remainder = _divided(node, plan.new, line)
+    return whole, node.div(node.convert(remainder, dtype), line.divisor)
+
+
+def _nearest_rule(rule: str, plan: _Axis) -> str:
+    rule = ("floor" if plan.above >= plan.below else "ceil") if rule == "simple" else rule
     one_of("nearest_mode", rule, "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+    return rule
+
+
+def _nearest(node: Node, x: Tensor, plan: _Axis, line: _Line, rule: str) -> Tensor:
+    """At open sizes. Each rule is a floor, once the line is moved."""
+    slope, offset, divisor = (2 * n for n in line)
+    offset += {
+        "round_prefer_floor": line.divisor - 1,
+        "round_prefer_ceil": line.divisor,
+        "floor": 0,
+        "ceil": divisor - 1,
+    }[rule]
+    is_even = (plan.new, divisor) == (plan.old * plan.above, slope * plan.above)
+    if is_even and surely(offset >= 0) and surely(offset < slope):
+        return _repeated(node, x, plan.axis, plan.above)
+    return _pick(node, x, plan, _divided(node, plan.new, _Line(slope, offset, divisor))[0])
+
+
+def _repeated(node: Node, x: Tensor, axis: int, times: int) -> Tensor:
+    lens = [*x.shape.lens[: axis + 1], times, *x.shape.lens[axis + 1 :]]
+    return node.regroup(node.broadcast(node.unsqueeze(x, axis + 1), lens), axis, 2)
+
+
+def _rounded(node: Node, sources: Tensor, rule: str) -> Tensor:
     # A position that is a tie in exact arithmetic must not fall to one side by rounding error.
     slack = 1e-9
     op, shift = {
@@ -168,8 +269,7 @@ def _pick(node: Node, x: Tensor, plan: _Axis, positions: Tensor) -> Tensor:
         return node.take(x, plan.axis, indices)
     known, times = node.known(indices, "indices"), plan.new // max(plan.old, 1)
     if times > 1 and np.array_equal(known, np.arange(plan.old).repeat(times)):
-        lens = [*x.shape.lens[: plan.axis + 1], times, *x.shape.lens[plan.axis + 1 :]]
-        return node.regroup(node.broadcast(node.unsqueeze(x, plan.axis + 1), lens), plan.axis, 2)
+        return _repeated(node, x, plan.axis, times)
     return node.take(x, plan.axis, known)
 
 
@@ -177,17 +277,17 @@ def _interpolate(
     node: Node,
     x: Tensor,
     plan: _Axis,
-    sources: Tensor,
+    places: tuple[Tensor, Tensor],
     stretch: float,
     cubic: float | None,
     exclude_outside: bool,
 ) -> Tensor:
     """A weighted sum of neighbours. Antialiasing widens the filter by `1 / stretch`."""
     reach = math.ceil((1 if cubic is None else 2) / stretch)
-    sources = node.unsqueeze(sources, 1)
-    offsets = node.constant(range(1 - reach, reach + 1), sources.shape.dtype)
-    taps = node.add(node("floor", sources), offsets)
-    distances = node.mul(node.sub(taps, sources), stretch)
+    whole, fraction = (node.unsqueeze(part, 1) for part in places)
+    offsets = range(1 - reach, reach + 1)
+    taps = node.add(whole, node.constant(offsets, whole.shape.dtype))
+    distances = node.mul(node.sub(node.constant(offsets, fraction.shape.dtype), fraction), stretch)
     if cubic is None:
         weights = linear_weight(node, distances)
     else:
@@ -195,8 +295,7 @@ def _interpolate(
     if exclude_outside:
         weights = node.where(node.equal(node.clip(taps, 0, plan.old - 1), taps), weights, 0)
     weights = node.convert(node.div(weights, node.reduce("sum", weights, [1])), x.shape.dtype)
-    if weights in node.constants:
-        weights = node.literal(node.known(weights, "weights"))
+    weights = node.folded(weights)
     trailing = [1] * (x.shape.rank - 1 - plan.axis)
     if 2 * reach > _MOST_SEPARATE_TAPS:
         weights = node.reshape(weights, [plan.new, 2 * reach, *trailing])

@@ -7,14 +7,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from dotfuse.dialects.dims import is_open, maximum
 from dotfuse.dialects.ir.dtypes import DType
-from dotfuse.dialects.ir.operator import require
-from dotfuse.dialects.onnx.constants import check_folded_size
+from dotfuse.dialects.onnx.lengths import require_equal
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
 from dotfuse.dialects.onnx.ops.indexing import flat_index, position
-from dotfuse.dialects.onnx.ops.windows import add_bias, taps_of, window_geometry
+from dotfuse.dialects.onnx.ops.windows import add_bias, taps_of, window_coordinates, window_geometry
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.submodules import Step, repeat
 from dotfuse.dialects.ops.windows import window_axes
@@ -72,14 +70,15 @@ def _corners(
 def affine_grid(node: Node, theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
     batch, _, *lens = node.ints(size, "size")
     rank, dtype = len(lens), theta.shape.dtype
-    require(theta.shape.lens == (batch, rank, rank + 1), f"{theta.shape} does not fit the size")
+    require_equal(theta.shape.lens, (batch, rank, rank + 1), f"{theta.shape} does not fit the size")
     theta = node.unsqueeze(theta, *range(1, rank + 1))
     terms = [node.at(theta, -1, rank)]
     for axis, length in enumerate(lens):
-        check_folded_size(length * 8)
-        span = max(length - 1, 1) if align_corners else length
-        places = (2 * np.arange(length) + (not align_corners) - span) / span
-        along = node.constant(places.reshape(length, *[1] * (rank - axis)), dtype)
+        span = maximum(length - 1, 1) if align_corners else length
+        places = node.add(
+            node.mul(node.iota(length, rank - axis), 2), 1 - bool(align_corners) - span
+        )
+        along = node.folded(node.div(node.convert(places, dtype), span))
         terms.append(node.mul(node.at(theta, -1, rank - 1 - axis), along))
     return node.add(*terms)
 
@@ -99,17 +98,23 @@ def grid_sample(
     one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
     margin = 0.0 if align_corners else 0.5
 
+    def span_of(length: int, factor: float, shift: float = 0.0) -> Tensor | float:
+        """A function of the distance between the places that -1 and 1 stand for."""
+        span = length - bool(align_corners)
+        if not is_open(span):
+            return span * factor + shift
+        return node.add(node.mul(node.constant(span, grid.shape.dtype), factor), shift)
+
     def brought_inside(place: Tensor, length: int) -> Tensor:
-        span = length - 1 + 2 * margin
-        if padding_mode == "reflection" and span:
-            phase = node.elementwise("mod", node.add(place, margin), 2 * span)
-            place = node.sub(span - margin, node("abs", node.sub(phase, span)))
+        if padding_mode == "reflection" and (span := length - bool(align_corners)) != 0:
+            phase = node.elementwise("mod", node.add(place, margin), maximum(2 * span, 1))
+            place = node.sub(span_of(length, 1, -margin), node("abs", node.sub(phase, span)))
         return place if padding_mode == "zeros" else node.clip(place, 0, length - 1)
 
     taps = []
     for axis, length in enumerate(x.shape.lens[2:]):
         unit = node.add(node.at(grid, -1, -1 - axis), 1)
-        coordinate = node.sub(node.mul(unit, (length - 1 + 2 * margin) / 2), margin)
+        coordinate = node.sub(node.mul(unit, span_of(length, 0.5)), margin)
         if mode == "cubic":
             found = _taps(node, coordinate, mode)
             taps.append([_Tap(brought_inside(p, length), weight) for p, weight in found])
@@ -202,18 +207,17 @@ def deformable_convolution(
         lens, kernel, *window_geometry(x, kernel, "NOTSET", pads, strides, dilations)
     )
     outputs, images = [axis.outputs for axis in axes], batch * offset_group
-    grid = np.indices([*kernel, *outputs]).reshape(2, len(axes), math.prod(kernel), -1)
-    offsets = node.reshape(offsets, [images, grid.shape[2], len(axes), grid.shape[3]])
+    count, windows = math.prod(kernel), math.prod(outputs)
+    offsets = node.reshape(offsets, [images, count, len(axes), windows])
     taps = []
-    for i, axis in enumerate(axes):
-        plain = grid[0, i] * axis.dilation + grid[1, i] * axis.stride - axis.before
-        taps.append(
-            _taps(node, node.add(node.at(offsets, 2, i), node.constant(plain, x.shape.dtype)))
-        )
+    for i, places in enumerate(window_coordinates(node, axes)):
+        plain = node.folded(node.convert(node.transpose(places, [1, 0]), x.shape.dtype))
+        taps.append(_taps(node, node.add(node.at(offsets, 2, i), plain)))
     grouped = node.reshape(x, [images, channels // offset_group, *lens])
     columns = node.add(*_corners(node, grouped, node.iota(images, 2), taps))
     if mask:
         columns = node.mul(columns, node.reshape(mask, [*columns.shape.lens[:3], 1]))
-    columns = node.reshape(node.move_axis(columns, -1, 1), [batch, group, -1, grid.shape[3]])
-    product = node.matmul(node.reshape(weights, [group, filters // group, -1]), columns)
+    depth = channels // group * count
+    columns = node.reshape(node.move_axis(columns, -1, 1), [batch, group, depth, windows])
+    product = node.matmul(node.reshape(weights, [group, filters // group, depth]), columns)
     return add_bias(node, node.reshape(product, [batch, filters, *outputs]), bias)

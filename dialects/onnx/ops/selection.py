@@ -38,7 +38,7 @@ def _coordinates(node: Node, positions: Tensor, lens: Ints) -> list[Tensor]:
 
 @converter("NonZero", note=_NOTE)
 def non_zero(node: Node, x: Tensor) -> Value:
-    if not x.shape.elements:
+    if x.shape.elements == 0:
         return node.full([x.shape.rank, 0], 0, DType.I64)
     if x in node.constants:
         return node.constant(np.argwhere(node.known(x, "value")).T)

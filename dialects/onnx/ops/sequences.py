@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dotfuse.dialects.dims import equal
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.graph import Subgraph
@@ -59,7 +60,7 @@ def split_to_sequence(
     else:
         size = node.integer(split or 1, "size")
         sizes = [min(size, total - start) for start in range(0, total, size)]
-    require(sum(sizes) == total, f"{sizes} do not add up to {total}")
+    require(equal(sum(sizes), total), f"{sizes} do not add up to {total}")
     pieces = node.split(x, axis, sizes)
     return pieces if split or keepdims else [node.squeeze(piece, axis) for piece in pieces]
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.builder import broadcast_lens
 from dotfuse.dialects.dims import (
     ceil_div,
     equal,
@@ -18,12 +17,12 @@ from dotfuse.dialects.dims import (
     maximum,
     minimum,
     possibly,
-    surely,
 )
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.operator import make_op, require
 from dotfuse.dialects.onnx.constants import check_folded_size
-from dotfuse.dialects.onnx.entries import ratio_of
+from dotfuse.dialects.onnx.entries import ratio_of, truncated
+from dotfuse.dialects.onnx.lengths import joint_lens
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, Value, index_type, one_of
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.tensors import element_type
@@ -60,17 +59,16 @@ def arange(
 
 
 def _open_range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    """Floats are followed only while they are whole numbers."""
-    for x in (start, limit, delta):
-        ratio = ratio_of(node.constants.entries(x, "length").item())
-        if ratio is None or ratio.denominator != 1:
-            for operand in (start, limit, delta):
-                node.known(operand, "length")
-    first, last, step = (node.integer(x, "length") for x in (start, limit, delta))
+    """Floats that may not be whole numbers pin their dimensions."""
+    operands = (start, limit, delta)
+    ratios = [ratio_of(node.constants.entries(x, "length").item()) for x in operands]
+    if not all(ratio and ratio.denominator == 1 for ratio in ratios):
+        for x in operands:
+            node.known(x, "length")
+    first, last, step = (node.integer(x, "length") for x in operands)
     require(abs(step) > 0, "delta cannot be 0")
-    count = maximum(
-        ceil_div(last - first if surely(step >= 0) or step > 0 else first - last, abs(step)), 0
-    )
+    distance = last - first if step >= 0 else first - last
+    count = maximum(ceil_div(distance, abs(step)), 0)
     if step == 1:
         return node.count(first, count, start.shape.dtype)
     return node.convert(node.add(node.mul(node.iota(count), step), first), start.shape.dtype)
@@ -140,7 +138,7 @@ def transpose(node: Node, x: Tensor, *, perm: Ints = ()) -> Tensor:
 
 @converter("Expand")
 def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
-    return node.broadcast(x, broadcast_lens(x.shape.lens, node.ints(shape, "shape")))
+    return node.broadcast(x, joint_lens(x.shape.lens, node.ints(shape, "shape")))
 
 
 @converter("Tile", since=6)
@@ -247,14 +245,28 @@ def pad(
     require(len(widths) == 2 * len(chosen), f"it needs {2 * len(chosen)} pads")
     sides = list(zip(chosen, widths, widths[len(chosen) :], strict=False))
     if mode == "constant":
-        return _pad_with(node, x, sides, value if value and value.shape.elements else None)
+        return _pad_with(node, x, sides, value if value and value.shape.elements != 0 else None)
     for axis, before, after in sides:
-        x = node.pad(x, axis, min(before, 0), min(after, 0))
-        check_folded_size(8 * (x.shape.lens[axis] + before + after))
-        width = (max(before, 0), max(after, 0))
-        if any(width):
-            x = node.take(x, axis, np.pad(np.arange(x.shape.lens[axis]), width, mode))  # type: ignore[call-overload]
+        x = node.pad(x, axis, minimum(before, 0), minimum(after, 0))
+        if (width := (maximum(before, 0), maximum(after, 0))) != (0, 0):
+            x = node.take(x, axis, _pad_sources(node, x.shape.lens[axis], *width, mode))
     return x
+
+
+def _pad_sources(node: Node, length: int, before: int, after: int, mode: str) -> Tensor | Array:
+    """The position that each element of a padded axis repeats."""
+    require(length >= minimum(before + after, 1), "an empty axis has nothing to repeat")
+    total = before + length + after
+    places = node.count(-before, total, index_type(total + length))
+    if mode == "edge":
+        places = node.clip(places, 0, length - 1)
+    elif mode == "wrap":
+        places = node.elementwise("mod", places, length)
+    else:
+        period = maximum(2 * length - 2, 1)
+        phases = node.elementwise("mod", places, period)
+        places = node.elementwise("min", phases, node.sub(period, phases))
+    return node.known(places, "pads") if places in node.constants else places
 
 
 def _pad_with(
@@ -262,15 +274,18 @@ def _pad_with(
 ) -> Tensor:
     rank, pads = x.shape.rank, [0] * (2 * x.shape.rank)
     for axis, before, after in sides:
-        pads[axis], pads[rank + axis] = max(before, 0), max(after, 0)
-    if any(pads) and (value is None or value in node.constants):
+        pads[axis], pads[rank + axis] = maximum(before, 0), maximum(after, 0)
+    grows = any(width != 0 for width in pads)
+    if grows and (value is None or value in node.constants):
         x = node("pad", x, pads=pads, value=node.known(value, "value").item() if value else 0)
-    elif any(pads) and value:
+    elif grows and value:
         inside = node("pad", node.full(x.shape.lens, True, DType.BOOL), pads=pads)
         x = node.where(inside, node("pad", x, pads=pads), node.reshape(value, ()))
     for axis, before, after in sides:
-        require(x.shape.lens[axis] + min(before, 0) + min(after, 0) >= 0, "it crops too much")
-        x = node.pad(x, axis, min(before, 0), min(after, 0))
+        require(
+            x.shape.lens[axis] + minimum(before, 0) + minimum(after, 0) >= 0, "it crops too much"
+        )
+        x = node.pad(x, axis, minimum(before, 0), minimum(after, 0))
     return x
 
 
@@ -280,7 +295,7 @@ def center_crop_pad(node: Node, x: Tensor, shape: Tensor, *, axes: Ints = ()) ->
     for axis, length in zip(chosen, node.ints(shape, "shape"), strict=True):
         require(length >= 0, "a length cannot be negative")
         growth = length - x.shape.lens[axis]
-        before = math.trunc(growth / 2)
+        before = truncated(growth, 2)
         x = node.pad(x, axis, before, growth - before)
     return x
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from operator import index
 
 import numpy as np
 
+from dotfuse.dialects.dims import maximum
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.onnx.constants import check_folded_size
@@ -19,7 +21,7 @@ _NOTE = "a product with a dense f64 matrix"
 
 def _transform(node: Node, x: Tensor, length: int, inverse: bool, onesided: bool) -> Tensor:
     """Along axis -2. It sums in f64: a direct sum loses more digits than an FFT does."""
-    to_real, (given, parts) = inverse and onesided, x.shape.lens[-2:]
+    to_real, (given, parts) = inverse and onesided, map(index, x.shape.lens[-2:])
     require(length > 0 and parts in (1, 2), "it needs a positive length, and real or complex data")
     inputs = min(given, length // 2 + 1 if to_real else length)
     outputs = length // 2 + 1 if onesided and not inverse else length
@@ -66,9 +68,11 @@ def short_time_transform(
 ) -> Tensor:
     x = node.unsqueeze(x, 2) if x.shape.rank == 2 else x
     size = node.integer(length or (window.shape.elements if window else x.shape.lens[1]), "length")
-    starts = np.arange(0, x.shape.lens[1] - size + 1, node.integer(step, "step"))
-    check_folded_size(starts.size * size * 8)
-    frames = node.take(x, 1, starts[:, None] + np.arange(size))
+    hop = node.integer(step, "step")
+    require(hop > 0, "the step must be positive")
+    starts = node.mul(node.iota(maximum((x.shape.lens[1] - size) // hop + 1, 0), 1), hop)
+    places = node.add(starts, node.iota(size))
+    frames = node.take(x, 1, node.known(places, "frames") if places in node.constants else places)
     if window:
         frames = node.mul(frames, node.unsqueeze(window, 1))
     return _transform(node, frames, size, False, bool(onesided))

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.dims import maximum
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import make_op, require
-from dotfuse.dialects.onnx.constants import check_folded_size
+from dotfuse.dialects.onnx.lengths import require_equal
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of, supported
+from dotfuse.dialects.onnx.ops.indexing import flat_index
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.ops.windows import Pooling, WindowAxis, window_axes
 
@@ -29,8 +29,8 @@ def _split_padding(totals: Ints, auto_pad: str) -> list[int]:
 def taps_of(weights: Tensor, kernel_shape: Ints) -> Ints:
     """A convolution's window, which the attribute may repeat but not contradict."""
     taps = weights.shape.lens[2:]
-    require(tuple(kernel_shape) in ((), taps), f"kernel_shape does not match {weights.shape}")
-    return taps
+    require_equal(kernel_shape or taps, taps, f"kernel_shape does not match {weights.shape}")
+    return tuple(kernel_shape or taps)
 
 
 def window_geometry(
@@ -44,14 +44,14 @@ def window_geometry(
     given = list(pads)
     if auto_pad.startswith("SAME"):
         totals = [
-            max(0, (-(-n // s) - 1) * s + (k - 1) * d + 1 - n)
+            maximum(0, (-(-n // s) - 1) * s + (k - 1) * d + 1 - n)
             for n, k, s, d in zip(lens, taps, strides, dilations, strict=True)
         ]
         pads = _split_padding(totals, auto_pad)
     elif auto_pad == "VALID" or not pads:
         pads = [0] * (2 * len(lens))
     require(len(pads) == 2 * len(lens), f"it needs {2 * len(lens)} pads")
-    require(not any(given) or given == list(pads), f"pads contradicts auto_pad={auto_pad}")
+    require_equal(given if any(given) else pads, pads, f"pads contradicts auto_pad={auto_pad}")
     return list(pads), strides, dilations
 
 
@@ -108,7 +108,7 @@ def transposed_convolution(
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-rank:] or [n * s for n, s in zip(lens, strides, strict=True)]
         totals = [have - want for have, want in zip(full, wanted, strict=True)]
-        pads = _split_padding([max(total, 0) for total in totals], auto_pad)
+        pads = _split_padding([maximum(total, 0) for total in totals], auto_pad)
         pads[rank:] = [total - start for total, start in zip(totals, pads, strict=False)]
 
     channels, filters = weights.shape.lens[0] // group, weights.shape.lens[1]
@@ -164,9 +164,9 @@ def _pooling(
 @converter("AveragePool")
 def average_pool(node: Node, x: Tensor, **window: Any) -> Tensor:
     op = _pooling(x, "average", **window)
-    overhangs = any(axis.dilation > 1 and axis.reach > axis.after for axis in op.window(x.shape))
+    overhangs = (axis.dilation > 1 and axis.reach > axis.after for axis in op.window(x.shape))
     supported(
-        not (overhangs and op.count_include_pad),
+        not (op.ceil_mode and op.count_include_pad and any(overhangs)),
         "ONNX's tests and its runtimes disagree on the divisor of a dilated window that overhangs "
         "in ceil_mode with count_include_pad",
     )
@@ -177,7 +177,9 @@ def average_pool(node: Node, x: Tensor, **window: Any) -> Tensor:
 def lp_pool(node: Node, x: Tensor, *, p: int = 2, **window: Any) -> Tensor:
     op = _pooling(x, "average", count_include_pad=1, **window)
     means = node(op, node.elementwise("pow", node("abs", x), p))
-    sums = node.mul(means, node.constant(op.divisors(x.shape), x.shape.dtype))
+    are_whole = x.shape.is_open and not op.ceil_mode
+    divisors = math.prod(op.lengths) if are_whole else op.divisors(x.shape)
+    sums = node.mul(means, node.constant(divisors, x.shape.dtype))
     return node.elementwise("pow", sums, 1 / p)
 
 
@@ -187,34 +189,43 @@ def max_pool(node: Node, x: Tensor, *, storage_order: int = 0, **window: Any) ->
     pooled = node(op, x)
     if not node.wants(1):
         return (pooled,)
-    lens = x.shape.lens[2:]
-    coordinates, inside = _window_coordinates(op.window(x.shape))
-    read = np.ravel_multi_index(coordinates, lens, "clip")
-    reported = np.ravel_multi_index(coordinates, lens, "clip", "F" if storage_order else "C")
-    # Taps in the padding repeat the window's first real one, so that they never come first.
-    first = inside.argmax(1)[:, None]
+    lens, axes = x.shape.lens[2:], op.window(x.shape)
+    coordinates = []
+    for axis, places in zip(axes, window_coordinates(node, axes), strict=True):
+        # A tap in the padding repeats the window's first real one, so that it never comes first.
+        start = node.slice(places, 1, 0, 1)
+        first = node.where(
+            node.less(start, 0), node.elementwise("mod", start, axis.dilation), start
+        )
+        real = node.where(_is_inside(node, places, axis.length), places, first)
+        coordinates.append(node.clip(real, 0, axis.length - 1))
+    order = -1 if storage_order else 1
     read, reported = (
-        np.where(inside, a, np.take_along_axis(a, first, 1)) for a in (read, reported)
+        node.folded(flat_index(node, coordinates[::step], lens[::step])) for step in (1, order)
     )
+    windows, count = read.shape.lens
     taps = node.take(node.regroup(x, 2, len(lens)), 2, read)
-    best = node.add(node("argmax", taps, axis=3), node.mul(node.iota(len(read), 1), read.shape[1]))
-    planes = np.arange(math.prod(x.shape.lens[:2])).reshape(*x.shape.lens[:2], 1, 1)
-    indices = node.take(node.constant(reported.reshape(-1)), 0, best)
-    indices = node.add(indices, node.constant(planes * math.prod(lens)))
+    best = node.add(node("argmax", taps, axis=3), node.mul(node.iota(windows, 1), count))
+    indices = node.take(node.folded(node.convert(node.regroup(reported, 0, 2), DType.I64)), 0, best)
+    planes = node.mul(node.iota(math.prod(x.shape.lens[:2])), math.prod(lens))
+    indices = node.add(indices, node.folded(node.reshape(planes, [*x.shape.lens[:2], 1, 1])))
     return pooled, node.reshape(indices, pooled.shape.lens)
 
 
-def _window_coordinates(axes: Sequence[WindowAxis]) -> tuple[tuple[Array, ...], Array]:
-    """By window and tap: the coordinate along each axis, and whether it lies inside the input."""
-    check_folded_size(8 * math.prod(axis.outputs * axis.taps for axis in axes))
-    grid = np.indices([*(axis.outputs for axis in axes), *(axis.taps for axis in axes)])
-    grid = grid.reshape(2, len(axes), math.prod(axis.outputs for axis in axes), -1)
-    coordinates = tuple(
-        window * axis.stride + tap * axis.dilation - axis.before
-        for axis, window, tap in zip(axes, *grid, strict=True)
-    )
-    inside = [(c >= 0) & (c < axis.length) for c, axis in zip(coordinates, axes, strict=True)]
-    return coordinates, np.logical_and.reduce(inside)
+def window_coordinates(node: Node, axes: Sequence[WindowAxis]) -> list[Tensor]:
+    """For each axis, the coordinate by window and tap, which may lie outside the input."""
+    rank, lens = len(axes), [*(axis.outputs for axis in axes), *(axis.taps for axis in axes)]
+    coordinates = []
+    for i, axis in enumerate(axes):
+        starts = node.mul(node.iota(axis.outputs, 2 * rank - 1 - i), axis.stride)
+        places = node.add(starts, node.mul(node.iota(axis.taps, rank - 1 - i), axis.dilation))
+        places = node.broadcast(node.sub(places, axis.before), lens)
+        coordinates.append(node.reshape(places, [math.prod(lens[:rank]), math.prod(lens[rank:])]))
+    return coordinates
+
+
+def _is_inside(node: Node, places: Tensor, length: int) -> Tensor:
+    return node.both(node.less(-1, places), node.less(places, length))
 
 
 @converter("MaxUnpool")
@@ -233,7 +244,8 @@ def max_unpool(
     lens = [*x.shape.lens[:2], *((n - 1) * s + k - a - b for n, s, k, a, b in spatial)]
     lens = node.ints(output_shape, "output shape") or lens
     zeros = node.full([math.prod(lens)], 0, x.shape.dtype)
-    flat = node("scatter", zeros, node.reshape(indices, [-1]), node.reshape(x, [-1]))
+    places, values = (node.reshape(operand, [x.shape.elements]) for operand in (indices, x))
+    flat = node("scatter", zeros, places, values)
     return node.reshape(flat, lens)
 
 
@@ -249,12 +261,14 @@ def columns_to_image(
     strides: Ints = (),
 ) -> Tensor:
     lens, taps = node.ints(image_shape, "image shape"), node.ints(block_shape, "block shape")
-    coordinates, inside = _window_coordinates(window_axes(lens, taps, pads, strides, dilations))
+    coordinates = window_coordinates(node, window_axes(lens, taps, pads, strides, dilations))
+    inside = node.both(*(_is_inside(node, *pair) for pair in zip(coordinates, lens, strict=True)))
     pixels, batch = math.prod(lens), x.shape.lens[0]
-    targets = np.where(inside, np.ravel_multi_index(coordinates, lens, "clip"), pixels).T.ravel()
-    updates = node.transpose(node.reshape(x, [-1, targets.size]), [1, 0])
+    targets = node.where(inside, flat_index(node, coordinates, lens), pixels)
+    targets = node.folded(node.regroup(node.transpose(targets, [1, 0]), 0, 2))
+    updates = node.transpose(node.reshape(x, [-1, targets.shape.elements]), [1, 0])
     zeros = node.full([pixels + 1, updates.shape.lens[1]], 0, x.shape.dtype)
-    image = node("scatter", zeros, node.constant(targets, DType.I32), updates, reduction="add")
+    image = node("scatter", zeros, targets, updates, reduction="add")
     return node.reshape(node.transpose(node.slice(image, 0, 0, pixels), [1, 0]), [batch, -1, *lens])
 
 
