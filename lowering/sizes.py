@@ -68,5 +68,10 @@ def having(lens: Sequence[int], tensor: ir.Value) -> ir.Value:
     return tensor
 
 
+def open_lens() -> list[tuple[int, ...]]:
+    """Those of every tensor that has been noted."""
+    return list(_CURRENT.get().lens.values())
+
+
 def lens_of(tensor: ir.Value) -> tuple[int, ...]:
     return tuple(tensor.type.shape) if tensor.type.has_static_shape else _CURRENT.get().lens[tensor]

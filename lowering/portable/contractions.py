@@ -154,7 +154,7 @@ def contracted_source(group: Group, value: Instruction) -> tuple[Instruction, li
         else:
             skipped = value.shape.rank - source.rank
             kept = zip(axes[skipped:], value.shape.lens[skipped:], source.lens, strict=True)
-            narrowed = [axis if have == want else None for axis, want, have in kept]
+            narrowed = [None if have == 1 != want else axis for axis, want, have in kept]
             if not set(sorted(a for a in axes if a is not None)[-2:]) <= set(narrowed):
                 break
             axes = narrowed

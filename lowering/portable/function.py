@@ -32,7 +32,7 @@ from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.lowering import registry
 from dotfuse.lowering.portable import attention, contractions, reductions, scan, scatter, topk, tosa
 from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred
-from dotfuse.lowering.sizes import lens_of, sized_by
+from dotfuse.lowering.sizes import open_lens, sized_by
 from dotfuse.lowering.tensors import empty_like, location_of, nested_ops, parts_of, reshape, tied
 from dotfuse.lowering.types import tensor_type
 from dotfuse.lowering.weights import dense
@@ -96,9 +96,9 @@ def _limits(module: Module, function: ir.OpView, device: Device) -> tuple[Condit
         n for x in module if isinstance(x.op, PrefixScanSum) for n in x.shape.lens if is_open(n)
     ]
     if narrow:
-        values = (x for op in nested_ops(function) for x in (*op.operands, *op.results))
-        tensors = (x for x in values if isinstance(x.type, ir.RankedTensorType))
-        counts += map(math.prod, map(lens_of, tensors))
+        kinds = (x.type for op in nested_ops(function) for x in (*op.operands, *op.results))
+        tensors = (x for x in kinds if isinstance(x, ir.RankedTensorType))
+        counts += map(math.prod, [*(x.shape for x in tensors if x.has_static_shape), *open_lens()])
     if (count := max((n for n in counts if not is_open(n)), default=0)) > most:
         origin = ", ".join(dict.fromkeys(name for x in module for name in x.origin))
         raise UnsupportedError(

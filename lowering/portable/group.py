@@ -213,7 +213,7 @@ def _through_view(view: Instruction, index: Index) -> Index:
         case MultiBroadcast():
             skipped = view.shape.rank - source.rank
             axes = zip(index[skipped:], view.shape.lens[skipped:], source.lens, strict=True)
-            return tuple(position if have == want else START for position, want, have in axes)
+            return tuple(START if have == 1 != want else position for position, want, have in axes)
         case Slice() as part:
             pairs = zip(index, part.ranges(source), strict=True)
             return tuple(

@@ -5,19 +5,24 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
+from dotfuse.dialects.dims import NeedsNumberError
 from dotfuse.dialects.errors import CompilerError
 from dotfuse.dialects.files import scratch_folder, write_atomically
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.dialects.program import format_program
-from dotfuse.lowering.assembly import Scheduled, symbol_for
+from dotfuse.lowering.assembly import Portable, Scheduled, symbol_for
 from dotfuse.pipelines.iree.build import Build, flags_for
 from dotfuse.pipelines.iree.process import IreeError, command_line
 from dotfuse.pipelines.lowered import Lowered, mlir_ops
 
 
-def explain(lowered: Lowered, error: IreeError) -> CompilerError:
-    """Finds an `mlir_op` that fails alone. After a time-out that would take too long."""
+def explain(lowered: Lowered, error: IreeError) -> CompilerError | NeedsNumberError:
+    """Finds an `mlir_op` that fails alone. After a time-out that would take too long.
+
+    IREE compiles more with fixed lengths than without, so an open portable one is to be pinned.
+    """
+    code = lowered.assembly.code
     ops = [op for program in lowered.programs for op in mlir_ops(program)]
     suspects = list({structure_key(op.modules[0]): op for op in reversed(ops)}.values())
     suspects.sort(key=lambda op: not _is_mentioned(lowered, op, error.log))
@@ -30,6 +35,10 @@ def explain(lowered: Lowered, error: IreeError) -> CompilerError:
         except IreeError as own:
             culprit, lowered, error = op, alone, own
             break
+    found = None if culprit is None or error.timed_out else code.get(culprit)
+    if culprit is not None and isinstance(found, Portable) and found.function.dims:
+        names = (dim.name for dim in found.function.dims)
+        return NeedsNumberError(names, f"{error}. For {culprit.describe()}, it")
     where = ""
     if culprit is not None:
         source = f", from {', '.join(culprit.origin)}" if culprit.origin else ""

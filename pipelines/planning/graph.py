@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+from dotfuse.dialects.device import Ability
 from dotfuse.dialects.dims import Dim, NeedsNumberError, maximum, substitute
 from dotfuse.dialects.dims.requirements import strongest
 from dotfuse.dialects.ir.builtins import Literal, Return
@@ -21,6 +22,9 @@ from dotfuse.lowering.weights import Weight
 from dotfuse.pipelines.planning.draft import Branch, Buffer, Draft, Loop, Span, Steps, Task
 from dotfuse.runtime.memory import ALIGNMENT
 from dotfuse.runtime.plan import Check, Command, Invoke, Launch, Operand, Place, relocated
+
+_MOST_PUSH_CONSTANTS = 32
+"""The words that every Vulkan device can pass to a dispatch."""
 
 
 @dataclass(frozen=True)
@@ -158,7 +162,7 @@ class _Drafter:
         tables = self._translation.tables.get(function.name, ())
         arguments, shapes = [*operands, *map(_held, tables)], parts_of(value.shape)
         routine = self._translation.routines.get(function.name)
-        if routine is None and function.dims:
+        if function.dims and not self._can_stay_open(routine):
             culprit = f"the code that IREE makes of {value.describe()}"
             raise NeedsNumberError((dim.name for dim in function.dims), culprit)
         if routine is None:
@@ -176,6 +180,13 @@ class _Drafter:
             for place, shape in zip(routine.results, shapes, strict=True)
         ]
         return [_copied(span, steps) if span.offset % ALIGNMENT else span for span in found]
+
+    def _can_stay_open(self, routine: Routine | None) -> bool:
+        """An invocation passes no sizes, and Vulkan only so many."""
+        if routine is None or not self._assembly.device.can(Ability.SPIRV):
+            return routine is not None
+        launches = (x for stage in routine.stages for x in stage if isinstance(x, Launch))
+        return all(len(launch.constants) <= _MOST_PUSH_CONSTANTS for launch in launches)
 
     def _branch(
         self, value: Instruction, steps: Steps[Task], flag: Span, *inputs: Span
