@@ -37,6 +37,9 @@ class Case:
     def __repr__(self):
         return format_program(self.program, full=True)
 
+    def parts(self):
+        return self.graph.parts()
+
     def complaint(self, results):
         """What is wrong with these results, or None."""
         triples = zip(results, self.expected, self.tolerances, strict=True)
@@ -57,6 +60,9 @@ class Case:
 
 
 class Graph:
+    declarations = ""
+    """The lines that text needs before it can spell this graph's shapes."""
+
     def __init__(self, random, types):
         self.random, self.types = random, types
         self.program, self.inputs = df.Program(), {}
@@ -99,6 +105,9 @@ class Graph:
             self.inputs[name] = values
         self.values[added], self.errors[added] = values, 0.0
         return added
+
+    def ones(self, shape):
+        return self.source(np.ones(shape.lens, shape.dtype.numpy), literal=True)
 
     def fresh(self, dtype, lens, literal=None):
         values = df.generate_argument(df.Shape(dtype, lens), self.random.randrange(1 << 16))

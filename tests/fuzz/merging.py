@@ -6,32 +6,46 @@ from itertools import chain, islice
 import dotfuse as df
 
 
+def samples_of(case):
+    """The runs of a case, each with its inputs and expected results. A fixed one has one."""
+    return getattr(case, "samples", [case])
+
+
 def merge(cases):
-    """One program whose outputs are those of every case, and its inputs."""
-    program, inputs, results = df.Program(), {}, []
+    """One program whose outputs are those of every case, and its inputs for each run."""
+    program, results = df.Program(), []
     build = df.Builder(program.get_main_module())
     for number, case in enumerate(cases):
-        main, parameters = case.program.get_main_module(), []
-        for parameter in main.bound_parameters:
-            name = f"{number}.{parameter.op.parameter}"
-            inputs[name] = case.inputs[parameter.op.parameter]
-            parameters.append(build.module.add_parameter(name, parameter.shape))
+        main = case.program.get_main_module()
+        parameters = [
+            build.module.add_parameter(f"{number}.{parameter.op.parameter}", parameter.shape)
+            for parameter in main.bound_parameters
+        ]
         build.origin = (f"case {number};",)
         results += build.inline(main.copy(), parameters)
     build.module.add_return(results)
-    return program, inputs
+    runs = [
+        {f"{i}.{name}": x for i, sample in enumerate(run) for name, x in sample.inputs.items()}
+        for run in zip(*map(samples_of, cases), strict=True)
+    ]
+    return program, runs
 
 
 def failures(cases, target):
     """Each case that is wrong, or does not compile, with the complaint. Lazily, and in order."""
-    program, inputs = merge(cases)
+    program, runs = merge(cases)
     try:
-        results = iter(df.compile(program, target, cache=False).run(inputs))
+        executable = df.compile(program, target, cache=False)
+        outputs = [iter(executable.run(inputs)) for inputs in runs]
     except df.DotfuseError as error:
         yield from _failures_apart(cases, target, str(error))
         return
     for case in cases:
-        if complaint := case.complaint(list(islice(results, len(case.expected)))):
+        complaints = [
+            sample.complaint(list(islice(results, len(sample.expected))))
+            for sample, results in zip(samples_of(case), outputs, strict=True)
+        ]
+        if complaint := next(filter(None, complaints), None):
             yield case, complaint
 
 
@@ -51,7 +65,7 @@ def _failures_apart(cases, target, error):
 
 def shrink(case, complaint, target):
     """The smallest part of a case that still fails."""
-    parts = case.graph.parts()
+    parts = case.parts()
     while batch := list(islice(parts, 16)):
         for failure in failures(batch, target):
             return failure

@@ -81,8 +81,7 @@ def elementwise(g):
     row = TABLE[name]
     x = g.value(Kind.FLOAT if row.transcendental else row.accepts, exact=name == "equal")
     if name in ("sqrt", "rsqrt", "log", "log2", "pow", "acosh") and x.shape.dtype.is_float:
-        ones = g.source(np.ones(x.shape.lens, x.shape.dtype.numpy), literal=True)
-        x = g.add("add", g.add("abs", x), ones, rounds=True)
+        x = g.add("add", g.add("abs", x), g.ones(x.shape), rounds=True)
     operands = [x, *(like(g, x, exact=name == "equal") for _ in range(row.arity - 1))]
     if name != "pow":
         g.random.shuffle(operands)
@@ -366,7 +365,7 @@ def attention(g):
 
 
 def submodule(g, text):
-    module = df.parse_text(text).get_main_module()
+    module = df.parse_text(g.declarations + text).get_main_module()
     module.name = f"inner{len(g.module)}_{g.random.randrange(1 << 30)}"
     return module
 

@@ -14,9 +14,9 @@ from tests.fuzz.rules import case_of
 BATCH = 30
 
 
-def assert_agree(seeds, target):
+def assert_agree(seeds, target, draw=case_of):
     types = [dtype for dtype in ALL_TYPES if storage_dtype(dtype) in target.device.types]
-    cases = [case_of(seed, types) for seed in seeds]
+    cases = [draw(seed, types) for seed in seeds]
     for case, complaint in failures(cases, target):
         small, complaint = shrink(case, complaint, target)
         seed = next(seed for seed, other in zip(seeds, cases, strict=True) if other is case)

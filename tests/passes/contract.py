@@ -28,6 +28,8 @@ def _assert_mlir_op(instruction):
     assert body.bypass
     assert len(instruction.inputs) + len(body.results) <= MAX_BINDINGS
     steps = [x for x in body if x.name not in ("@param", "@return")]
+    if [x.name for x in steps] == ["@literal", "multibroadcast"]:
+        return  # It may be empty, since no literal can be a result of open shape.
     for step in steps:
         assert step.user_count and not step.modules
         assert not isinstance(step.op, Composite) or step.op == root

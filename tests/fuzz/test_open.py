@@ -1,0 +1,53 @@
+"""Random graphs with open dimensions: one build agrees with the reference at several sizes.
+
+The slow sweeps have 3,000 graphs each. To see one: `tests.fuzz.open_rules.open_case_of(SEED)`.
+"""
+
+import pytest
+
+import dotfuse as df
+from dotfuse.dialects.ir.interface import narrowing
+from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
+from tests.fuzz.open_rules import open_case_of
+from tests.fuzz.test_compiled import BATCH, assert_agree
+from tests.fuzz.test_graphs import assert_round_trips
+from tests.passes.contract import assert_fused
+from tests.passes.support import GPU
+
+
+def assert_passes_keep_results(seed):
+    """A compile narrows the ranges first, and a quantization does not, so both are tried."""
+    case = open_case_of(seed)
+    main = case.program.get_main_module()
+    program = df.Program(main.copy(dims=narrowing(main) if seed % 3 else {}))
+    program.apply([*optimization_passes(GPU if seed % 2 else None), *fusion_passes()])
+    assert_fused(program)
+    for sample in case.samples:
+        assert not sample.complaint(program.eval(sample.inputs)), f"seed {seed}\n{case!r}"
+    if seed % 10 == 0:
+        assert_round_trips(case.program)
+        assert_round_trips(program)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_passes_keep_the_results_of_some_open_graphs(seed):
+    assert_passes_keep_results(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 3000, BATCH))
+def test_passes_keep_the_results_of_many_open_graphs(first):
+    for seed in range(first, first + BATCH):
+        assert_passes_keep_results(seed)
+
+
+def test_some_open_graphs_agree_with_the_reference(target):
+    assert_agree(range(5), df.get_target(target), open_case_of)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 3000, BATCH))
+def test_many_open_graphs_agree_with_the_reference(target, first):
+    portable = first % (3 * BATCH) == 0
+    chosen = df.get_target(target, portable=portable)
+    assert_agree(range(first, first + BATCH), chosen, open_case_of)
