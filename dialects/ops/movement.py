@@ -124,7 +124,7 @@ class Scatter(Operator, name="scatter"):
         require(indices.dtype.is_integer and indices.rank == 1, "indices must be an integer vector")
         if data.is_open or indices.is_open:  # Where it is fixed, the index is what is wrong.
             require(
-                data.lens[0] >= minimum(updates.elements, 1), "there is nothing to scatter into"
+                data.lens[0] >= minimum(indices.elements, 1), "there is nothing to scatter into"
             )
         expected = data.with_lens(indices.lens + data.lens[1:])
         require(data.rank and updates == expected, f"updates must be {expected}")

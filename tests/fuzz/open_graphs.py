@@ -102,7 +102,8 @@ class Sample:
             want if error == math.inf and got.shape == want.shape else got
             for got, want, error in triples
         ]
-        found = self._fixed.complaint(compared)
+        with np.errstate(all="ignore"):
+            found = self._fixed.complaint(compared)
         return found and f"at {self.sizes}, {found}"
 
 

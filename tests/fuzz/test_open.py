@@ -3,6 +3,7 @@
 The slow sweeps have 3,000 graphs each. To see one: `tests.fuzz.open_rules.open_case_of(SEED)`.
 """
 
+import numpy as np
 import pytest
 
 import dotfuse as df
@@ -39,6 +40,14 @@ def test_passes_keep_the_results_of_some_open_graphs(seed):
 def test_passes_keep_the_results_of_many_open_graphs(first):
     for seed in range(first, first + BATCH):
         assert_passes_keep_results(seed)
+
+
+def test_the_samples_compare_values_at_empty_single_and_larger_sizes():
+    samples = [sample for seed in range(20) for sample in open_case_of(seed).samples]
+    assert {0, 1, 16, 17} <= {size for sample in samples for size in sample.sizes.values()}
+    filled = [sample for sample in samples if any(x.astype(float).any() for x in sample.expected)]
+    caught = [x for x in filled if x.complaint(list(map(np.zeros_like, x.expected)))]
+    assert len(caught) > 0.9 * len(filled) > 0.6 * len(samples)
 
 
 def test_some_open_graphs_agree_with_the_reference(target):
