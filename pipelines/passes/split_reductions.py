@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
 
 from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dims import ceil_div, divides, is_open, typical
+from dotfuse.dialects.dims import ceil_div, divides, highest, is_open, typical
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import MAX_RANK
 from dotfuse.dialects.ops import numerics
@@ -21,14 +22,34 @@ _MOST_PARTS = 512
 
 
 def has_enough_rows(reduction: Instruction) -> bool:
-    rows = typical(reduction.shape.elements)
-    return rows >= _FEW_ROWS or typical(reduction.inputs[0].shape.elements) <= rows * _LONG_ROW
+    """A second stage costs little at a small size, so rows that are always few count as longest."""
+    rows, elements = reduction.shape.elements, reduction.inputs[0].shape.elements
+    size = highest if highest(rows) < _FEW_ROWS else typical
+    return size(rows) >= _FEW_ROWS or size(elements) <= size(rows) * _LONG_ROW
 
 
-def _parts(length: int) -> int:
-    """How many to cut an axis into. An open one that nothing large divides is padded to fit."""
-    exact = next(parts for parts in range(_MOST_PARTS, 0, -1) if divides(parts, length))
-    return min(typical(length), _MOST_PARTS) if is_open(length) and exact < _FEW_ROWS else exact
+def _merged(lens: tuple[int, ...], axes: list[int]) -> tuple[tuple[int, ...], list[int]]:
+    """With neighbouring reduced axes as one, whose length has more factors to cut it by."""
+    merged: list[int] = []
+    reduced = []
+    for is_reduced, run in itertools.groupby(range(len(lens)), axes.__contains__):
+        reduced += [len(merged)] * is_reduced
+        merged.append(math.prod(lens[axis] for axis in run))
+    return tuple(merged), reduced
+
+
+def _cut(lens: tuple[int, ...], axes: list[int]) -> tuple[int, int] | None:
+    """The axis to cut, and into how many parts. An early one keeps each part contiguous.
+
+    If nothing large divides any of them, an open one will be padded to fit.
+    """
+    for axis in axes:
+        parts = next(n for n in range(_MOST_PARTS, 0, -1) if divides(n, lens[axis]))
+        if parts >= _FEW_ROWS:
+            return axis, parts
+    axis = max(axes, key=lambda axis: typical(lens[axis]))
+    parts = _MOST_PARTS if len(axes) == 1 else min(typical(lens[axis]), _MOST_PARTS)
+    return (axis, parts) if is_open(lens[axis]) and parts >= _FEW_ROWS else None
 
 
 def _padded(build: Builder, x: Instruction, axis: int, length: int, kind: str) -> Instruction:
@@ -44,27 +65,27 @@ def reduce_in_two_stages(root: Instruction, build: Builder) -> Replacement:
     op, (x,) = root.op, root.inputs
     assert isinstance(op, Reduce)
     truncates = op.kind == "mean" and x.shape.dtype.is_integer
-    if has_enough_rows(root) or truncates or x.shape.rank == MAX_RANK:
+    if has_enough_rows(root) or not op.axes or truncates or x.shape.rank == MAX_RANK:
         return None
     lens, axes = x.shape.lens, sorted(x.shape.axes(op.axes))
-    # Cutting an early axis keeps each part contiguous.
-    axis = next((axis for axis in axes if _parts(lens[axis]) >= _FEW_ROWS), None)
-    if axis is None:
+    if is_open(*(lens[axis] for axis in axes)):
+        lens, axes = _merged(lens, axes)
+    if (chosen := _cut(lens, axes)) is None:
         return None
-    wide, parts = build.widen(x), _parts(lens[axis])
+    (axis, parts), wide = chosen, build.reshape(build.widen(x), lens)
     each = ceil_div(lens[axis], parts)
     if parts * each != lens[axis]:
         op = Reduce("reduce_sum") if op.kind == "mean" else op
         wide = _padded(build, wide, axis, parts * each, op.kind)
     cut = build.reshape(wide, (*lens[:axis], parts, each, *lens[axis + 1 :]))
     partial = build(replace(op, axes=tuple(a + (a >= axis) for a in axes)), cut)
-    rows = list(root.shape.lens)
+    rows = [1 if other in axes else n for other, n in enumerate(lens)]
     rows[axis] = parts
     total = build(replace(op, axes=(axis,)), build.reshape(partial, rows))
     if op.name != root.name:
         count = build(Iota(1, math.prod(lens[axis] for axis in axes)))
         total = build.elementwise("div", total, build.convert(count, total.shape.dtype))
-    return build.convert(total, x.shape.dtype)
+    return build.reshape(build.convert(total, x.shape.dtype), root.shape.lens)
 
 
 def split_reductions() -> Rewrite:

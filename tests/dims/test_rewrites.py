@@ -47,12 +47,14 @@ def test_a_residual_network_fuses_as_at_a_fixed_shape(device):
 
 
 @pytest.mark.parametrize("kind", ["sum", "mean", "max"])
-def test_a_long_open_row_is_reduced_in_two_stages(kind):
-    text = f"""dim n[typical=1000000]
-        x = @param:x -> f32[2,n]
-        y = reduce_{kind}[axes={{1}}](x)"""
-    program = fused_at(text, [{"n": n} for n in (0, 1, 512, 1500)])
-    assert len(mlir_ops(program)) == 2
+@pytest.mark.parametrize(
+    ("lens", "axes", "stages"),
+    [("2,n", "1", 2), ("b,n,96", "0,1,2", 2), ("b,3,n", "0,2", 2), ("b,n", "1", 1)],
+)
+def test_a_few_rows_that_may_be_long_are_reduced_in_two_stages(kind, lens, axes, stages):
+    text = f"x = @param:x -> f32[{lens}]\ny = reduce_{kind}[axes={{{axes}}}](x)"
+    sizes = [{"b": 2, "n": n} if "b" in lens else {"n": n} for n in (0, 1, 512, 1500)]
+    assert len(mlir_ops(fused_at(text, sizes))) == stages
 
 
 def test_positions_and_a_causal_mask_cost_no_dispatch():
