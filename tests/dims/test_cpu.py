@@ -1,10 +1,13 @@
 """The CPU's kernels at open lengths, on both sides of each tile's edge."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
 import dotfuse as df
+from dotfuse.dialects.dims import clamped, highest, lowest, substitute
+from dotfuse.pipelines.backends import ARCHITECTURES
 from tests.dims.support import assert_right_at
 from tests.kernels.test_products import contraction, weights
 from tests.support import Cases, require
@@ -19,8 +22,8 @@ class OpenCases(Cases):
         name = f"x{len(self.build.module.bound_parameters)}"
         return self.build.module.add_parameter(name, df.Shape(dtype, lens))
 
-    def check(self, names, samples, cores=2):
-        options = {"device": replace(require("cpu"), compute_units=cores)}
+    def check(self, names, samples, cores=2, device=None):
+        options = {"device": replace(device or require("cpu"), compute_units=cores)}
         assert df.lower(self.program, "cpu", **options).fallbacks == {}
         sizes = [dict(zip(names, sample, strict=True)) for sample in samples]
         assert_right_at(self.program, "cpu", sizes, **options)
@@ -82,8 +85,34 @@ def test_open_queries_and_keys(dtype):
         cases.attention(dtype, 2, 5, 9, df.Dim(max=64, name="k"), 8)
     few = [(0, 3, 3), (2, 0, 3), (2, 3, 0), (2, 1, 0), (1, 1, 1), (3, 2, 9), (1, 3, 1)]
     many = [(1, 15, 71), (2, 16, 72), (9, 17, 73), (1, 129, 145), (1, 1, 24576), (1, 2, 24577)]
-    samples = [(*sample, 5 * i) for i, sample in enumerate(few + many)]
-    cases.check("bmnk", samples) if dtype != "f32" else cases.check("bmn", few + many)
+    if dtype == "f32":
+        cases.check("bmn", few + many)
+    else:
+        cases.check("bmnk", [(*sample, 5 * i) for i, sample in enumerate(few + many)])
+
+
+def test_one_kernel_serves_packed_weights_and_two_serve_attention():
+    cases = OpenCases()
+    cases.dot("f32", (M, 64), (64, 64), constant=True)
+    cases.attention("f32", B, M, N, 8, 8)
+    mlir = df.lower(cases.program, "cpu", arch="x86-64-v4").mlir
+    roles = re.findall(r"func.func @kernel\d+_(\w+)", mlir)
+    assert sorted(roles) == ["attention_0_thin", "attention_1_tiled", "dot"]
+
+
+def test_a_clamped_length_shows_its_bounds():
+    height = clamped(-(-M // -(-M // 6)), 1, 6)
+    assert (lowest(height), highest(height)) == (1, 6)
+    assert [substitute(height, {"m": m}) for m in (0, 1, 6, 7, 13, 999)] == [1, 1, 6, 4, 5, 6]
+
+
+def test_lines_that_end_anywhere_in_a_vector():
+    cases = OpenCases()
+    x = cases.random("f32", M, N)
+    cases.add("flat", cases.build("neg", cases.random("f32", M, N)))
+    row = cases.build("multibroadcast", cases.random("f32", N), out_lens=[M, N])
+    cases.add("by lines", cases.build("add", x, row))
+    cases.check("mn", [(3, n) for n in (*range(35), 16383, 16384, 16391)])
 
 
 IMAGES = [(0, 5, 5), (1, 1, 1), (2, 3, 4), (1, 4, 5), (1, 2, 6), (3, 7, 7), (1, 9, 13), (2, 33, 47)]
@@ -110,3 +139,32 @@ def test_convolutions_at_any_batch_and_size(dtype):
     cases.convolution(dtype, (B, H, W, 8), (8, 2, 5, 1), group=8, **window)
     cases.convolution(dtype, (B, H, 9, 8), (8, 3, 3, 1), padding=[1, 1], group=8)
     cases.check("bhw", IMAGES)
+
+
+@SLOW
+def test_convolutions_with_open_filters_or_padding():
+    cases, channels, filters = OpenCases(), df.Dim(min=1, name="k"), df.Dim(name="n")
+    operands = cases.random("f32", B, H, W, channels), cases.random("f32", filters, 3, 2, channels)
+    cases.add("given", cases.build("convolution", *operands, padding=[1, 1], channels_last=True))
+    window = {"padding": [H % 2, W % 2, 1, 1], "stride": [2, 2]}
+    cases.convolution("f32", (B, H + 1, W + 1, 8), (8, 3, 3, 1), group=8, **window)
+    cases.convolution("f32", (B, H + 1, W + 1, 3), (8, 3, 3, 3), **window)
+    cases.random("f32", H, W)
+    cases.check("bhwkn", [(*image, 1 + 5 * i, 11 * i % 70) for i, image in enumerate(IMAGES)])
+
+
+@SLOW
+@pytest.mark.parametrize("arch", ["x86-64", "x86-64-v3"])
+def test_narrower_vectors(arch):
+    if "avx2" not in require("cpu").features:
+        pytest.skip("the host does not run both")
+    cases = OpenCases()
+    cases.dot("f32", (M, 409), (409, 70), constant=True)
+    cases.dot("f32", (M, K), (K, N), transposed=True)
+    cases.dot("f64", (M, K), (K, N))
+    cases.dot("i8", (M, K), (K, N))
+    cases.attention("f32", 2, M, N, 8, 11)
+    cases.convolution("f32", (1, M + 1, N + 1, 16), (16, 3, 3, 16), padding=[1, 1])
+    cases.convolution("f32", (1, M + 1, N + 1, 9), (9, 3, 3, 1), padding=[1, 1], group=9)
+    sizes = [(0, 0, 0), (3, 3, 0), (1, 1, 1), (2, 9, 35), (5, 2, 3), (7, 17, 129), (97, 73, 531)]
+    cases.check("mnk", sizes, 3, ARCHITECTURES[arch])

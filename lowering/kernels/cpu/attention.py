@@ -25,6 +25,7 @@ from dotfuse.lowering.kernels.cpu.scratch import (
     each_in_block,
     each_vector,
     repeat,
+    unless_zero,
 )
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
@@ -88,7 +89,8 @@ class _Attention:
         with each_task(self.kernel, self.q.batch * query_blocks) as task:
             self.batch, self.query_block = divmod(task, query_blocks)
             each_panel(self._begin)
-            repeat(self.kernel, self.blocks, one_block)
+            walk = partial(repeat, self.kernel, self.blocks, one_block)
+            unless_zero(self.elements, self.k.rows, walk)
             each_panel(self._finish)
 
     def _read(self, operand: Operand, row: Index, k: Index) -> ir.Value:

@@ -7,6 +7,7 @@ weighted sum of rows of the values.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 from iree.compiler import ir
@@ -56,6 +57,10 @@ def emit_attention(elements: Elements, root: Instruction) -> None:
         def read(operand: Operand, row: Index, column: Index) -> ir.Value:
             return elements.value(operand.value, operand.place(batch, row, column))
 
+        def each_key(body: Callable[[Index, Values], Values], start: ir.Value) -> ir.Value:
+            walk = partial(kernel.loop, k.rows, body, [start])
+            return elements.unless_zero(k.rows, walk, [start])[0]
+
         def factors(key: Index, depth: Index) -> tuple[ir.Value, ir.Value]:
             return (Number(read(q, query, depth)) * scoring.query_factor).value, read(k, key, depth)
 
@@ -76,12 +81,12 @@ def emit_attention(elements: Elements, root: Instruction) -> None:
                 row = vectors.spread(read(v, key, columns), columns.lanes)
                 return [multiplier.accumulate(scores.load(key), row, sums[0])]
 
-            (sums,) = kernel.loop(k.rows, add, [multiplier.zeros(columns.lanes)])
+            sums = each_key(add, multiplier.zeros(columns.lanes))
             value = arith.mulf(sums, vectors.spread(inverse, columns.lanes))
             elements.write(elements.finish(root, result.place(batch, query, columns), value))
 
         scores.store(lowest, lane_index(lanes) + (vector_count - 1) * lanes)
-        highest = Number(vectors.spread(kernel.loop(k.rows, score, [lowest])[0], lanes))
+        highest = Number(vectors.spread(each_key(score, lowest), lanes))
         shift = softmax_shift(highest)
         (totals,) = kernel.loop(vector_count, weigh, [multiplier.zeros(lanes)])
         inverse = scoring.normalizer(vectors.fold(totals, arith.addf))

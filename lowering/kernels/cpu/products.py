@@ -30,6 +30,7 @@ from dotfuse.lowering.kernels.cpu.scratch import (
     prefetch,
     repeat,
     sweep,
+    unless_zero,
 )
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
@@ -99,8 +100,10 @@ class _Product:
             if possibly(a.depth > blocking.depth)
             else 1
         )
-        self.steps = blocking.depth // multiplier.group
-        self.block_lens = (blocking.panels, self.steps, blocking.width * multiplier.group)
+        steps = blocking.depth // multiplier.group
+        self.block_lens = (blocking.panels, steps, blocking.width * multiplier.group)
+        # An open depth may be less than the least block.
+        self.steps = minimum(steps, ceil_div(a.depth, multiplier.group))
         height, held = self.strips.height, blocking.strips if self.passes != 1 else 1
         self.sums = Scratch(kernel, multiplier.total, (held, height, blocking.columns))
         factors = partial(Scratch, kernel, multiplier.factor)
@@ -148,7 +151,8 @@ class _Product:
     def _pass(self, number: Index) -> None:
         """One block of the depth."""
         if isinstance(self.b, Scratch):
-            (self._stage_b_transposed if self._b_has_squares() else self._stage_b)(self.b, number)
+            stage = self._stage_b_transposed if self._b_has_squares() else self._stage_b
+            unless_zero(self.elements, self.product.a.depth, partial(stage, self.b, number))
         strip = partial(self._strip, number)
         each_in_block(self.kernel, self.row_block, self.blocking.strips, self.strips.count, strip)
 
@@ -186,7 +190,8 @@ class _Product:
                 kernel, strip, lambda n: self._in_place([row_at(i) for i in range(n)], tiles)
             )
         else:
-            each_row(partial(self._stage_a, self.staged_a, number))
+            stage = partial(self._stage_a, self.staged_a, number)
+            unless_zero(self.elements, self.product.a.depth, partial(each_row, stage))
             strips.by_height(kernel, strip, lambda height: tiles(height, staged))
         with kernel.when(guards(number - (self.passes - 1), 1)):
             each_row(partial(self._finish_row, slot))
@@ -301,7 +306,8 @@ class _Product:
             return []
 
         def singly(part: Index, among_all: Index) -> Values:
-            repeat(kernel, lanes, lambda i: body(part * lanes + i, among_all * lanes + i))
+            count = minimum(lanes, self.steps * self.multiplier.group)
+            repeat(kernel, count, lambda i: body(part * lanes + i, among_all * lanes + i))
             return []
 
         def step(part: Index) -> None:

@@ -13,6 +13,7 @@ from dotfuse.dialects.dims import highest, is_open, minimum
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.buffers import Buffer
+from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel, Values
 from dotfuse.lowering.kernels.index import Index, Variable, flatten, guards, lane_index
 from dotfuse.lowering.types import storage_type
@@ -66,6 +67,16 @@ def repeat(kernel: Kernel, count: int, body: Callable[[Index], object]) -> None:
         return []
 
     kernel.loop(count, step)
+
+
+def unless_zero(elements: Elements, length: int, body: Callable[[], object]) -> None:
+    """`Elements.unless_zero` for a body that gives no values."""
+
+    def emit() -> Values:
+        body()
+        return []
+
+    elements.unless_zero(length, emit, [])
 
 
 def each_in_block(

@@ -17,7 +17,7 @@ from dotfuse.dialects.ops.linear import Dot
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.products import read_factor, runs_along_depth
 from dotfuse.lowering.kernels.cpu.registers import Multiplier
-from dotfuse.lowering.kernels.cpu.scratch import assume_within, each_in_block
+from dotfuse.lowering.kernels.cpu.scratch import assume_within, each_in_block, unless_zero
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
@@ -81,7 +81,7 @@ def emit_thin(elements: Elements, root: Instruction) -> None:
     product = Product.of(root)
     kernel, a, b = elements.kernel, product.a, product.b
     multiplier = Multiplier.of(kernel.device, a.dtype, root.shape.dtype).lanewise
-    count, share = a.batch * a.rows * b.rows, maximum(2, _TASK // maximum(a.depth, 1))
+    count, share = a.batch * a.rows * b.rows, maximum(2, _TASK // a.depth)
     is_tall = possibly(b.rows <= _THIN) and possibly(a.rows > b.rows)
     sides = (a.rows, b.rows) if is_tall else (b.rows, a.rows)
 
@@ -98,4 +98,6 @@ def emit_thin(elements: Elements, root: Instruction) -> None:
         elements.write(elements.finish(root, product.place(batch, row, column), total))
 
     with each_task(kernel, ceil_div(count, share)) as task:
-        each_in_block(kernel, task, share, count, one_result)
+        # It is launched only for a depth that `suits` takes.
+        walk = partial(each_in_block, kernel, task, share, count, one_result)
+        unless_zero(elements, a.depth, walk)
