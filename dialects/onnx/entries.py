@@ -51,13 +51,13 @@ class Ratio:
     """A float that was computed from lengths. The denominator is positive.
 
     It stands for the float only where the `provided` comparisons hold, which keep every step
-    exact. A quotient `is_rounded`, but so little that it has the ratio's floor and ceiling.
+    exact. A quotient has `roundings`, but so small that it has the ratio's floor and ceiling.
     """
 
     numerator: int
     denominator: int = 1
     provided: tuple[object, ...] = ()
-    is_rounded: bool = False
+    roundings: int = 0
 
     def whole(self) -> int:
         """Rounded toward 0. The model now depends on its being exact."""
@@ -217,10 +217,12 @@ def _on_floats(name: str, row: Sequence[Any], result: DType) -> object:
     if name in ("floor", "ceil"):
         rounding = ceil_div if name == "ceil" else operator.floordiv
         return Ratio(rounding(a.numerator, a.denominator), 1, a.provided)
-    if result not in _EXACT_BITS or a.is_rounded or b.is_rounded:
+    roundings = a.roundings + b.roundings
+    only_shifts = name in ("add", "sub") and 1 in (a.denominator, b.denominator)
+    if result not in _EXACT_BITS or (roundings and not only_shifts):
         return None
     left, right = a.numerator * b.denominator, b.numerator * a.denominator
-    below, is_rounded = a.denominator * b.denominator, False
+    below, roundings = a.denominator * b.denominator, roundings + (roundings > 0)
     match name:
         case "convert" | "neg":
             above, below = a.numerator * (-1 if name == "neg" else 1), a.denominator
@@ -230,13 +232,13 @@ def _on_floats(name: str, row: Sequence[Any], result: DType) -> object:
             above = a.numerator * b.numerator
         case "div" if surely(right > 0):
             above, below = left, right
-            is_rounded = isinstance(right, Open) or right.bit_count() > 1
+            roundings = isinstance(right, Open) or right.bit_count() > 1
         case _:
             return None
-    limit = 1 << (_EXACT_BITS[result] - is_rounded)
+    limit = 2 ** _EXACT_BITS[result] >> roundings
     if abs(typical(above)) > limit:
         return None
-    return Ratio(above, below, (*provided, above <= limit, above >= -limit), is_rounded)
+    return Ratio(above, below, (*provided, above <= limit, above >= -limit), roundings)
 
 
 def ratio_of(entry: Any) -> Ratio | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dotfuse.dialects.dims import Dim, NeedsNumberError
 from dotfuse.dialects.dims.requirements import Requirements, limits_of_replaced, substituted
-from dotfuse.dialects.errors import InputError, UnsupportedError
+from dotfuse.dialects.errors import InputError, ShapeError, UnsupportedError
 from dotfuse.dialects.ir.arguments import as_argument
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
@@ -86,7 +86,7 @@ def _translate(
         main = Module("main")
         main.requirements = required
         refusals = _convert_graph(model, main, shapes, constants)
-        if not (rounds_left and (narrower := narrowing(main))):
+        if not (rounds_left and (narrower := _narrowing(main))):
             break
         shapes = {name: shape.with_dims(narrower) for name, shape in shapes.items()}
         required = substituted(main.requirements, narrower) | limits_of_replaced(
@@ -98,6 +98,14 @@ def _translate(
     is_beside = model.file is not None and folder == model.file.parent
     program.source = Source(model.file or model.proto, None if is_beside else folder, constants)
     return program
+
+
+def _narrowing(main: Module) -> dict[str, int]:
+    try:
+        return narrowing(main)
+    except ShapeError as error:
+        advice = "give a wider range, or pin a dimension to 1 if it is meant to broadcast"
+        raise ShapeError(f"{error}; {advice}") from None
 
 
 def _convert_graph(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from dotfuse.dialects.dims import is_open, maximum
+from dotfuse.dialects.dims import maximum, possibly
 from dotfuse.dialects.ir.builtins import Parameter, Return
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
@@ -94,10 +94,10 @@ def repeat(
         for x in emitted:
             supported(count is not None, "stacked outputs need a trip count")
             length = maximum(node.integer(0 if count is None else count, "trip count"), 0)
-            size = length * x.shape.elements
-            (require if is_open(size) else supported)(
-                size < 2**31, f"it may stack {length:,} results; give it a smaller trip count"
-            )
+            fits = length * x.shape.elements < 2**31
+            complaint = f"it may stack {length:,} results; give it a smaller trip count"
+            supported(possibly(fits), complaint)
+            require(fits, complaint)
             initial.append(node.full([maximum(length, 1), *x.shape.lens], 0, x.shape.dtype))
             stack = _parameter(body, len(results), initial[-1].shape)
             results.append(body("scatter", stack, body.reshape(counter, [1]), body.unsqueeze(x, 0)))

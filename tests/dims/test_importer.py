@@ -90,6 +90,19 @@ def test_a_table_of_positions_limits_the_length(lookup):
     assert "min(" not in str(program) and not program.get_main_module().requirements
 
 
+def test_a_range_that_the_model_cannot_take_is_refused():
+    model = model_of("float[n] x", '["join"] y = Add (x, table)', "float[3] table = {4, 5, 6}")
+    assert not df.parse_onnx(model).dims
+    with pytest.raises(df.InputError, match=r"cannot broadcast to \[3\]\. At 'join'"):
+        df.parse_onnx(model, {"n": df.Dim(4, 9)})
+    twice = model_of(
+        "float[n] x, float[3] a, float[4] b",
+        "p = Add (x, a) q = Add (x, b) y = Concat <axis = 0> (p, q)",
+    )
+    with pytest.raises(df.InputError, match=r"needs n == 4.* pin a dimension to 1"):
+        df.parse_onnx(twice)
+
+
 def test_one_error_names_every_dimension_that_needs_a_number():
     body = '["first"] a = Squeeze (x) b = Squeeze (z) c = Add (a, b) y = Add (c, w)'
     model = model_of("float[n] x, float[m] z, float[k] w", body)
@@ -134,6 +147,7 @@ ARITHMETIC = [
     "h = Cast <to = 6> (n) k = Cast <to = 7> (h)",
     "f = Cast <to = 1> (n) g = Mul (f, most) r = Floor (g) k = Cast <to = 7> (r)",
     "f = Cast <to = 1> (n) g = Div (f, three) r = Ceil (g) k = Cast <to = 7> (r)",
+    "f = Cast <to = 1> (n) g = Div (f, three) r = Sub (three, g) k = Cast <to = 7> (r)",
 ]
 
 
@@ -215,6 +229,12 @@ GRAPHS = {
     "recurrent": (
         "float[n, m, 2] x, float[1, 6, 2] w",
         'y = GRU <hidden_size = 2, direction = "reverse"> (x, w, w)',
+    ),
+    "a loop over a length": (
+        "float[n, m] x",
+        """s = Shape (x) k = Gather (s, s0) z = ReduceSum <keepdims = 0> (x, i0)
+        t, y = Loop (k, "", z) <body = b (int64 i, bool c, float[m] a) => (d, e, f) {
+            d = Identity (c) r = Gather (x, i) e = Add (a, r) f = Neg (e) }>""",
     ),
     "a mask": (
         "float[n, m] x",
