@@ -64,8 +64,8 @@ def strongest(requirements: Requirements) -> tuple[Requirement, ...]:
     """Leaves out each bound that another implies."""
     kept: list[Condition] = []
     for condition in requirements:
-        if not any(_implies(other, condition) for other in kept):
-            kept = [*(other for other in kept if not _implies(condition, other)), condition]
+        if not any(implies(other, condition) for other in kept):
+            kept = [*(other for other in kept if not implies(condition, other)), condition]
     return tuple(Requirement(condition, requirements[condition]) for condition in kept)
 
 
@@ -87,7 +87,10 @@ def needer(origin: Sequence[str]) -> str:
     return f"'{origin[0]}'" if origin else "the model"
 
 
-def _implies(a: Condition, b: Condition) -> bool:
+def implies(a: object, b: object) -> bool:
+    """Of two comparisons that are open. False if it cannot tell."""
+    if not (isinstance(a, Condition) and isinstance(b, Condition)):
+        return False
     return not b.is_equality and surely(b.length >= a.length)
 
 

@@ -23,6 +23,7 @@ from dotfuse.dialects.dims import (
     possibly,
     surely,
 )
+from dotfuse.dialects.dims.requirements import implies
 from dotfuse.lowering.kernels.index import Atom, Derived, Guard, Index, Variable
 from dotfuse.lowering.lengths import Lengths
 from dotfuse.lowering.number import Number
@@ -63,6 +64,8 @@ class Kernel:
             self._function = func.FuncOp(name, ([], []))
         self.entry = self._function.add_entry_block()
         self.grid = (1, 1, 1)
+        self.only_if: Sequence[object] = ()
+        """Comparisons of open lengths that hold whenever it runs."""
         self.dims: dict[Dim, ir.OpView] = {}
         """The dimensions whose sizes it takes as constants of the dispatch, each with its load."""
         self._lengths = {
@@ -138,6 +141,10 @@ class Kernel:
     def knows(self, key: Hashable) -> bool:
         """Whether `once` has the key here."""
         return key in self._known
+
+    def is_sure(self, comparison: object) -> bool:
+        """Whether a comparison of lengths holds at every size for which it runs."""
+        return surely(comparison) or any(implies(known, comparison) for known in self.only_if)
 
     def is_short(self, length: int) -> bool:
         """Whether 32 bits hold a length of one of the kernel's tensors."""

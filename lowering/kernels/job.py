@@ -44,6 +44,8 @@ class Job:
     kernels: list[Kernel] = field(default_factory=list)
     packings: dict[Hashable, Argument] = field(default_factory=dict)
     """The repacked constants, which all its kernels share."""
+    only_if: Sequence[bool] = ()
+    """Comparisons of open lengths. It adds launches only for the sizes where they all hold."""
 
     @staticmethod
     def of(
@@ -71,6 +73,7 @@ class Job:
         long = any(map(needs_long_indices, self.module))
         with ir.InsertionPoint.at_block_begin(self.destination.body):
             self.kernels.append(kernel := Kernel(symbol, self.device, long_indices=long))
+        kernel.only_if = only_if = [*self.only_if, *only_if]
         bindings = Bindings(kernel, self.sources, self.results, self.constants, self.packings)
         with ir.InsertionPoint(kernel.entry):
             yield Elements(self.module, bindings)

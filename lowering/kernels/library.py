@@ -38,9 +38,7 @@ class KernelLibrary:
         root = re.sub(r"\W", "_", mlir_op.op.attributes()["op"].name, flags=re.ASCII)
         name = f"kernel{len(self._jobs)}_{root}"
         body = _when_not_empty(module)
-        twins = dict(zip(module.bound_parameters, body.bound_parameters, strict=True))
-        constants = {twins[parameter] for parameter in constant_parameters(mlir_op)}
-        job = Job.of(body, constants, name, device, self._module)
+        job = Job.of(body, constant_parameters(mlir_op, body), name, device, self._module)
         try:
             schedule(job, self._tuning)
         except Unschedulable as reason:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import arith, gpu, memref
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.dims import common_factor, is_open, possibly, typical
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
@@ -22,6 +22,7 @@ from dotfuse.dialects.ops.reductions import ArgExtreme, Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import serial, vectors
+from dotfuse.lowering.kernels.classes import emit_classes
 from dotfuse.lowering.kernels.cpu.scratch import assume_within
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements, Store
@@ -34,6 +35,7 @@ from dotfuse.lowering.kernels.index import (
     lane_index,
     unflatten,
 )
+from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.maps import native_lanes, workgroup_threads
 from dotfuse.lowering.kernels.shared import allocate_shared
 from dotfuse.lowering.number import Number
@@ -41,6 +43,8 @@ from dotfuse.lowering.number import Number
 ROW_ROOTS = (Reduce, ArgExtreme)
 _STEPS_IN_REGISTERS = 8
 _CPU_ELEMENTS_PER_TASK = 8192
+_MISFIT = 0.1
+"""The time lost with twice or half the best number of threads in a row. It grows as a square."""
 
 
 def shuffle_fold(
@@ -82,14 +86,29 @@ class _Domain:
         return tuple(map(Index.__add__, unflatten(row, kept), unflatten(column, reduced)))
 
 
-def emit_rows(elements: Elements) -> None:
-    reductions = [found for found in elements.module if isinstance(found.op, ROW_ROOTS)]
+def schedule_rows(job: Job) -> None:
+    """On a GPU, its size classes differ in how many threads share a row."""
+    reductions = [found for found in job.module if isinstance(found.op, ROW_ROOTS)]
     domains = {_domain(reduction) for reduction in reductions}
-    sizes = {result.shape.elements for result in elements.module.results}
+    sizes = {result.shape.elements for result in job.module.results}
     domain = domains.pop()
     if domains or not sizes <= {domain.rows, domain.rows * domain.length}:
         raise Unschedulable("the reductions or the results do not share their rows")
-    _Rows(elements, domain, reductions).emit()
+
+    def emit(elements: Elements, sharing: int) -> None:
+        _Rows(elements, domain, reductions, sharing).emit()
+
+    def costs() -> dict[int, float]:
+        best = _threads_per_row(job.device, domain)
+        powers = range(workgroup_threads(job.device).bit_length())
+        return {1 << n: 1 + _MISFIT * (n - math.log2(best)) ** 2 for n in powers}
+
+    if job.on_cpu:
+        with job.kernel() as elements:
+            emit(elements, sharing=1)
+    else:
+        work = math.prod(filter(is_open, (domain.rows, domain.length)))
+        emit_classes(job, work, _threads_per_row(job.device, domain), costs, emit)
 
 
 def _domain(reduction: Instruction) -> _Domain:
@@ -99,9 +118,23 @@ def _domain(reduction: Instruction) -> _Domain:
     return _Domain(shape.lens, tuple(sorted(shape.axes(axes))))
 
 
-def _threads_per_row(device: Device, rows: int, columns: int, most: int) -> int:
+def _lanes(device: Device, domain: _Domain) -> tuple[int, int]:
+    """Of a vector: across the rows, and along them."""
+    along = domain.rows_are_contiguous
+    lanes = common_factor(domain.length if along else domain.rows, native_lanes(device))
+    if device.can(Ability.HOST_CODE):
+        lanes = _cpu_lanes(device, domain, lanes)
+    return (1, lanes) if along else (lanes, 1)
+
+
+def _threads_per_row(device: Device, domain: _Domain) -> int:
     """Enough to keep a row in registers, and more while the device would otherwise idle."""
-    sharing = 1
+    row_lanes, column_lanes = _lanes(device, domain)
+    rows, columns = typical(domain.rows // row_lanes), typical(domain.length // column_lanes)
+    most = workgroup_threads(device)
+    if not domain.rows_are_contiguous:
+        most = max(1, most // min(8, max(rows, 1)))
+    sharing, most = 1, 1 << most.bit_length() - 1
     while sharing < min(columns, most) and (
         sharing * _STEPS_IN_REGISTERS < columns
         or sharing < min(device.subgroup_size, columns // 2)
@@ -119,19 +152,14 @@ def _cpu_lanes(device: Device, domain: _Domain, dividing: int) -> int:
 
 
 class _Rows:
-    def __init__(self, elements: Elements, domain: _Domain, reductions: list[Instruction]) -> None:
+    def __init__(
+        self, elements: Elements, domain: _Domain, reductions: list[Instruction], sharing: int
+    ) -> None:
         self.elements, self.kernel = elements, elements.kernel
-        self.domain, self.reductions = domain, reductions
-        device, along = self.kernel.device, domain.rows_are_contiguous
-        lanes = common_factor(domain.length if along else domain.rows, native_lanes(device))
-        if self.kernel.on_cpu:
-            lanes = _cpu_lanes(device, domain, lanes)
-        self.row_lanes, self.column_lanes = (1, lanes) if along else (lanes, 1)
+        self.domain, self.reductions, self.sharing = domain, reductions, sharing
+        self.row_lanes, self.column_lanes = _lanes(self.kernel.device, domain)
         self.rows, self.columns = domain.rows // self.row_lanes, domain.length // self.column_lanes
-        self.threads = 1 if self.kernel.on_cpu else workgroup_threads(device)
-        most = self.threads if along else max(1, self.threads // min(8, max(typical(self.rows), 1)))
-        most = 1 << most.bit_length() - 1
-        self.sharing = _threads_per_row(device, typical(self.rows), typical(self.columns), most)
+        self.threads = 1 if self.kernel.on_cpu else workgroup_threads(self.kernel.device)
         self.steps = -(-self.columns // self.sharing)
         self.unroll = 1 if self.kernel.on_cpu else self.kernel.unroll(_STEPS_IN_REGISTERS)
         self.slot = self.member = Index()

@@ -20,7 +20,7 @@ from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.lowering.kernels.job import Job, needs_long_indices
 from dotfuse.lowering.kernels.maps import emit_map
 from dotfuse.lowering.kernels.problem import Product
-from dotfuse.lowering.kernels.rows import ROW_ROOTS, emit_rows
+from dotfuse.lowering.kernels.rows import ROW_ROOTS, schedule_rows
 from dotfuse.lowering.kernels.scan import emit_scan
 from dotfuse.lowering.kernels.scatter import emit_scatter
 from dotfuse.lowering.kernels.stages import stages
@@ -31,9 +31,9 @@ _FEWEST_TILED_FILTERS = 8
 _STANDING_ALONE = {Scatter: emit_scatter, TopK: emit_topk, PrefixScanSum: emit_scan}
 
 
-def constant_parameters(mlir_op: Instruction) -> frozenset[Instruction]:
-    """The parameters of its submodule that are bound to literals."""
-    bound = zip(mlir_op.modules[0].bound_parameters, mlir_op.inputs, strict=True)
+def constant_parameters(mlir_op: Instruction, body: Module) -> frozenset[Instruction]:
+    """The parameters of its submodule, or of a copy of that, that are bound to literals."""
+    bound = zip(body.bound_parameters, mlir_op.inputs, strict=True)
     return frozenset(parameter for parameter, value in bound if value.literal is not None)
 
 
@@ -98,7 +98,10 @@ def _schedule_fused(job: Job, tuning: Tuning) -> None:
         schedule_on_cpu(job, root)
     elif attention is not None:
         schedule_attention(job, attention)
-    elif not (product and schedule_product(job, product, tuning)):
-        has_rows = any(isinstance(found.op, ROW_ROOTS) for found in module)
+    elif product and schedule_product(job, product, tuning):
+        return
+    elif any(isinstance(found.op, ROW_ROOTS) for found in module):
+        schedule_rows(job)
+    else:
         with job.kernel() as elements:
-            (emit_rows if has_rows else emit_map)(elements)
+            emit_map(elements)

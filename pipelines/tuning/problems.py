@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.kernels.gpu.plans import Problem
 from dotfuse.lowering.kernels.gpu.thin import is_thin
@@ -22,6 +23,12 @@ def tunable_ops(program: Program, device: Device) -> dict[Problem, Instruction]:
     fused.apply([*optimization_passes(device), *fusion_passes(device)])
     found: dict[Problem, Instruction] = {}
     for op in mlir_ops(fused):
-        if (product := tiled_product(op.modules[0])) is not None and not is_thin(product):
-            found.setdefault(Problem.of(product, constant_parameters(op)), op)
+        module = at_typical_sizes(op.modules[0])
+        if (product := tiled_product(module)) is not None and not is_thin(product):
+            found.setdefault(Problem.of(product, constant_parameters(op, module)), op)
     return found
+
+
+def at_typical_sizes(module: Module) -> Module:
+    """A copy with no open dimension. It is what is tuned."""
+    return module.copy(dims={dim.name: max(dim.typical, 1) for dim in module.dims})

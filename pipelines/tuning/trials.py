@@ -23,6 +23,7 @@ from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.pipelines.iree.executables import build_executable
 from dotfuse.pipelines.lowered import Lowered
 from dotfuse.pipelines.settings import Settings
+from dotfuse.pipelines.tuning.problems import at_typical_sizes
 from dotfuse.runtime.signature import Specialization
 from dotfuse.runtime.timing import kernel_times
 
@@ -40,11 +41,8 @@ class Subject:
 
     @staticmethod
     def of(mlir_op: Instruction) -> Subject:
-        """Open dimensions get their typical sizes."""
-        (module,) = mlir_op.modules
         constant = tuple(value.literal is not None for value in mlir_op.inputs)
-        sizes = {dim.name: max(dim.typical, 1) for dim in module.dims}
-        return Subject(mlir_op.op, module.copy(dims=sizes), constant)
+        return Subject(mlir_op.op, at_typical_sizes(mlir_op.modules[0]), constant)
 
 
 def run_trial(

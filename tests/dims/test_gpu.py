@@ -6,9 +6,14 @@ import pytest
 
 import dotfuse as df
 from dotfuse.dialects.builder import Builder
+from dotfuse.lowering.kernels.gpu import products
+from dotfuse.pipelines.backends import ARCHITECTURES
 from dotfuse.pipelines.compiler import lower
+from dotfuse.pipelines.tuning.problems import tunable_ops
+from dotfuse.pipelines.tuning.trials import Subject
 from tests.dims.support import assert_right_at
 from tests.kernels.test_products import contraction, weights, with_epilogue
+from tests.kernels.test_tuning import KEY, VERSION_1
 from tests.support import require, slow
 
 RAGGED = [0, 1, 2, 5, 15, 16, 17, 33, 64, 65, 130]
@@ -62,13 +67,14 @@ def test_open_rows(gpu, dtype):
     check(model.returning(with_epilogue(model, product)), gpu, [{"m": n} for n in RAGGED], "m")
 
 
-@pytest.mark.parametrize("dtype", ["f32", *map(slow, ["f16", "i8", "bf16"])])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["f32", "f16", "i8", "bf16"])
 def test_every_length_open(gpu, dtype):
     model, (b, m, n, k) = Model(), dims("b m n k", max=200, typical=20)
     operands = model.input(dtype, b, m, k), model.input(dtype, b, k, n)
     program = model.returning(model.build(contraction("dot", dtype), *operands))
     sizes = [(1, 1, 1, 1), (2, 3, 5, 0), (0, 3, 5, 7), (2, 3, 0, 7), (3, 17, 33, 65)]
-    sizes += [(1, 64, 64, 64), (2, 130, 15, 200), (9, 65, 129, 16)]
+    sizes += [(1, 64, 64, 64), (2, 130, 15, 200), (9, 65, 129, 16), (1, 70, 72, 136)]
     check(program, gpu, [dict(zip("bmnk", each, strict=True)) for each in sizes])
 
 
@@ -89,14 +95,16 @@ def test_views_of_open_operands(gpu, dtype):
         projected,
         build("dot", model.input(dtype, b, s), table),
     )
-    check(program, gpu, [{"b": 1 + n % 3, "s": n} for n in RAGGED])
+    check(program, gpu, [{"b": 1 + n % 3, "s": n} for n in (*RAGGED, 72, 136)])
 
 
 @pytest.mark.slow
-def test_bands_of_rows_cross_large_weights(gpu):
-    model, (m,) = Model(), dims("m", max=600, typical=1)
-    product = model.build("dot", model.input("f32", m, 16), model.input("f32", 16, 132_000))
-    check(model.returning(product), gpu, [{"m": n} for n in (1, 40, 600)])
+def test_bands_of_rows_cross_large_weights(gpu, monkeypatch):
+    monkeypatch.setattr(products, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(products, "_BAND", 3)
+    model, (m,) = Model(), dims("m", max=1100)
+    product = model.build("dot", model.input("f32", 2, m, 16), model.input("f32", 2, 16, 300))
+    check(model.returning(product), gpu, [{"m": n} for n in (1, 40, 100, 600, 1100)])
 
 
 @pytest.mark.parametrize("dtype", ["f16", *map(slow, ["f32", "i8"])])
@@ -133,7 +141,7 @@ def test_four_bit_weights_at_any_number_of_rows(gpu, typical):
     assert 4 in edges(check(program, gpu, [{"m": n} for n in (3, *RAGGED)], "m"))
 
 
-@pytest.mark.parametrize("dtype", ["f16", *map(slow, ["f32", "bf16"])])
+@pytest.mark.parametrize("dtype", ["f32", *map(slow, ["f16", "bf16"])])
 def test_open_queries_and_keys(gpu, dtype):
     model, (b, m, n) = Model(), dims("b m n")
     build = model.build
@@ -141,6 +149,7 @@ def test_open_queries_and_keys(gpu, dtype):
     bias = build.broadcast(model.input(dtype, b, 1, 1, n), [b, 2, m, n])
     program = model.returning(build("attention", q, k, v, bias, scale=0.5))
     pairs = [(0, 3), (3, 0), (1, 1), (1, 200), (16, 16), (17, 15), (33, 64), (64, 65), (130, 7)]
+    pairs += [(70, 64), (5, 132)]
     check(program, gpu, [{"b": 1 + m % 2, "m": m, "n": n} for m, n in pairs])
 
 
@@ -153,3 +162,36 @@ def test_masked_attention_with_a_past_and_open_heads(gpu, dtype, widest):
     program = model.returning(model.build("attention", q, k, v, mask, fill=-9.0))
     sizes = [(1, 0, 1), (1, 70, 40), (16, 0, 16), (17, 3, 7), (32, 32, 32), (70, 1, 33)]
     check(program, gpu, [{"s": s, "past": past, "d": d} for s, past, d in sizes])
+
+
+@pytest.mark.slow
+def test_masked_self_attention_on_both_sides_of_alignment(gpu):
+    model, (s,) = Model(), dims("s")
+    q, k, v = (model.input("f16", 2, s, 16) for _ in range(3))
+    mixed = model.build("attention", q, k, v, model.input("f16", 2, s, s))
+    samples = [{"s": n} for n in (0, 1, 60, 63, 64, 67, 68, 128, 196)]
+    assert "attention_aligned" in check(model.returning(mixed), gpu, samples, "s").mlir
+
+
+def plain_product(rows):
+    model = Model()
+    operands = model.input("f16", rows, 64), weights(model, "f16", 64, 32)
+    return model.returning(model.build("dot", *operands))
+
+
+@pytest.mark.parametrize("make", [plain_product, slow(four_bit_product)])
+def test_all_classes_share_one_packing_of_the_weights(make):
+    opened, fixed = (lower(make(rows), arch="sm_80") for rows in (df.Dim(name="m"), 128))
+    assert edges(opened, most=1 << 30)
+    (ours,), (theirs,) = opened.assembly.code.values(), fixed.assembly.code.values()
+    assert sorted(x.key for x in ours.repacked.values()) == sorted(
+        x.key for x in theirs.repacked.values()
+    )
+
+
+def test_an_open_product_is_tuned_at_its_typical_size():
+    program, device = plain_product(df.Dim(1, 30, 24, name="m")), ARCHITECTURES["sm_80"]
+    ((problem, op),) = tunable_ops(program, device).items()
+    assert problem.key == KEY
+    assert not Subject.of(op).module.dims
+    assert "workgroup_size = [64," in lower(program, device=device, tuning=VERSION_1).mlir

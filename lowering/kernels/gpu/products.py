@@ -10,7 +10,7 @@ from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel, Values
 from dotfuse.lowering.kernels.gpu.epilogue import Destination, drain
 from dotfuse.lowering.kernels.gpu.plans import Plan, Problem
-from dotfuse.lowering.kernels.gpu.staging import Loader, stream_tiles
+from dotfuse.lowering.kernels.gpu.staging import Loader, stream_tiles, tile_start
 from dotfuse.lowering.kernels.index import Coordinates, Index, unflatten
 from dotfuse.lowering.kernels.problem import Operand, Product
 from dotfuse.lowering.kernels.shared import Layout, Shared, Tile
@@ -25,7 +25,8 @@ def emit_product(elements: Elements, product: Product, plan: Plan) -> None:
     grid = batches, ceil_div(rows, tiling.m), ceil_div(columns, tiling.n)
     workgroup, thread = kernel.launch(math.prod(grid), plan.threads, wait=False)
     batch, down, across = _tile_of(kernel, workgroup, grid, plan.problem)
-    first_row, first_column = down * tiling.m, across * tiling.n
+    first_row = tile_start(kernel, down, tiling.m, rows)
+    first_column = tile_start(kernel, across, tiling.n, columns)
     shared = Shared(kernel, plan.words)
     unit = plan.unit(shared, thread, tiling, plan.fragment)
 

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dims import highest, is_open, possibly, typical
-from dotfuse.lowering.kernels.classes import emit_classes
+from dotfuse.dialects.dims import divides, highest, is_open, possibly, typical
+from dotfuse.lowering.kernels.buffers import WORD
+from dotfuse.lowering.kernels.classes import by_alignment, emit_classes
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.gpu import thin
 from dotfuse.lowering.kernels.gpu.costs import candidates_for, ranked_tilings
@@ -17,6 +18,7 @@ from dotfuse.lowering.kernels.gpu.products import emit_product
 from dotfuse.lowering.kernels.gpu.tiling import Tiling, Tuning
 from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.problem import Product
+from dotfuse.lowering.kernels.views import Chain
 
 _MEASURED = 0.85
 """The time of a tuned tiling, over that of the cost model's choice."""
@@ -26,6 +28,17 @@ _WORST = 1.6
 
 def schedule_product(job: Job, product: Product, tuning: Tuning) -> bool:
     """Adds a launch for each size class. It adds none, and says so, if no tiling suits."""
+    a, b = product.a, product.b
+    unit = max(WORD // a.dtype.size, 4)
+    is_turned = (
+        Chain.ending_at(a.value) and divides(unit, a.depth) and not a.is_copyable(along_depth=True)
+    )
+    contiguous = a.rows if is_turned else a.depth, b.rows
+    parts = by_alignment(job, product.root, contiguous, unit)
+    return all(_schedule_classes(part, Product.of(root), tuning) for part, root in parts)
+
+
+def _schedule_classes(job: Job, product: Product, tuning: Tuning) -> bool:
     device, rows = job.device, product.a.rows
     problem = Problem.of(product, job.constants)
     favourite: Tiling | thin.Thin

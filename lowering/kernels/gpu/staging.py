@@ -9,13 +9,13 @@ from typing import TypeAlias
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.dims import highest
+from dotfuse.dialects.dims import common_factor, divides, highest, is_open
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import ptx, vectors
 from dotfuse.lowering.kernels.buffers import word_type
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.emitter import Kernel, Values
 from dotfuse.lowering.kernels.gpu.units.base import Background
 from dotfuse.lowering.kernels.index import Guard, Index, guards, lane_index
 from dotfuse.lowering.kernels.problem import Operand
@@ -27,6 +27,20 @@ Step: TypeAlias = Callable[[Index, Sequence[Tile], Values], Values]
 
 def copies_asynchronously(device: Device) -> bool:
     return device.can(Ability.ASYNC_COPIES)
+
+
+def tile_start(kernel: Kernel, tile: Index, size: int, length: int) -> Index:
+    """Where a tile starts along one axis.
+
+    Along an open length the last one moves back inside if it can, so that no tile needs guards.
+    What it then shares with its neighbour is written twice, with the same bits.
+    """
+    if not is_open(length) or divides(size, length) or not kernel.is_sure(length >= size):
+        return tile * size
+    unit = common_factor(length, size)
+    last = (length - size) // unit
+    start = kernel.numeric(tile * (size // unit)).minimum(kernel.numeric(last))
+    return kernel.index_of(start, last + 1) * unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,10 +157,12 @@ def stream_tiles(
     *,
     first_word: int = 0,
     background: Background | None = None,
+    last_apart: bool = False,
 ) -> Values:
     """`carried = consume(step, tiles, carried)` for each step, while later tiles are loading.
 
     The tiles take `stages` turns in memory from `first_word`. There is at least one step.
+    `last_apart` gives the last step its own code, so that the others need not guard against an end.
     """
     kernel = loaders[0].shared.kernel
     stage_words = sum(loader.layout.words for loader in loaders)
@@ -163,6 +179,12 @@ def stream_tiles(
             if loader in chosen:
                 loader.begin(step, tile.start)
 
+    def consume_last(values: Values) -> Values:
+        last = Index(steps - 1)
+        if is_open(steps):  # As a variable, it makes no open length of each offset from it.
+            last = kernel.index_of(kernel.numeric(last), steps)
+        return consume(last, tiles(last), values)
+
     def prefetching(step: Index, values: Values) -> Values:
         fetched = [loader.fetch(step + 1) for loader in loaders]
         values = consume(step, tiles(step), values)
@@ -178,16 +200,18 @@ def stream_tiles(
         for loader, words, tile in zip(loaders, fetched, tiles(Index()), strict=True):
             loader.commit(words, tile.start)
         kernel.barrier()
-        last = Index(steps - 1)
-        return consume(last, tiles(last), kernel.loop(steps - 1, prefetching, carried))
+        return consume_last(kernel.loop(steps - 1, prefetching, carried))
 
     most = highest(steps)
     ahead = most if most <= stages else stages - 1 - (background.lag if background else 0)
 
-    def copying(step: Index, values: Values) -> Values:
+    def await_tiles() -> None:
         ptx.await_copies(ahead - 1)
         ptx.publish_copies(kernel.device)
         kernel.barrier()
+
+    def copying(step: Index, values: Values) -> Values:
+        await_tiles()
         if background:
             values = consume(step, tiles(step), values)
         if ahead < most:
@@ -213,4 +237,8 @@ def stream_tiles(
     kernel.loop(ahead, starting_early)
     kernel.await_inputs()
     kernel.loop(ahead, starting)
-    return kernel.loop(steps, copying, carried)
+    if not last_apart:
+        return kernel.loop(steps, copying, carried)
+    carried = kernel.loop(steps - 1, copying, carried)
+    await_tiles()
+    return consume_last(carried)

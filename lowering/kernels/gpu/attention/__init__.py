@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from dotfuse.dialects.dims import dims_in, highest, typical
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.lowering.kernels.classes import emit_classes
+from dotfuse.lowering.kernels.classes import by_alignment, emit_classes
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.attention.in_registers import InRegisters
@@ -22,7 +22,14 @@ from dotfuse.lowering.kernels.problem import matrix_operand
 
 
 def schedule_attention(job: Job, root: Instruction) -> None:
-    """Its size classes go by the queries. Keys that vary apart from them are taken to be many."""
+    """The rows of a mask or a bias are read in vectors of four where their length allows."""
+    masked = [mask.shape.lens[-1] for mask in root.inputs[3:]]
+    for part, twin in by_alignment(job, root, masked, unit=4):
+        _schedule_classes(part, twin)
+
+
+def _schedule_classes(job: Job, root: Instruction) -> None:
+    """They go by the queries. Keys that vary apart from them are taken to be many."""
     device = job.device
     q, k = (matrix_operand(value, depth_is_last=True) for value in root.inputs[:2])
     v = matrix_operand(root.inputs[2], depth_is_last=False)

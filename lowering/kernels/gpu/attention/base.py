@@ -10,7 +10,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 from iree.compiler.dialects import math as math_ops
 
-from dotfuse.dialects.dims import ceil_div
+from dotfuse.dialects.dims import ceil_div, is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
@@ -23,6 +23,7 @@ from dotfuse.lowering.kernels.gpu.staging import (
     Loader,
     Step,
     stream_tiles,
+    tile_start,
 )
 from dotfuse.lowering.kernels.index import Index, guards, lane_index, unflatten
 from dotfuse.lowering.kernels.problem import Operand, matrix_operand
@@ -47,7 +48,7 @@ class OnlineSoftmax:
         blocks = ceil_div(q.rows, rows)
         workgroup, self.thread = self.kernel.launch(q.batch * blocks, plan.threads)
         self.batch, number = unflatten(workgroup, (q.batch, blocks))
-        self.first_row = number * rows
+        self.first_row = tile_start(self.kernel, number, rows, q.rows)
         self.shared = Shared(self.kernel, plan.words)
         common = (elements, self.shared, self.thread)
         self.query_loader = Loader(
@@ -82,7 +83,13 @@ class OnlineSoftmax:
         self.query_loader.begin(Index(), self.queries.start)
         steps, stages = ceil_div(self.key_count, plan.scoring.n), plan.scoring.stages
         return stream_tiles(
-            self.loaders, steps, stages, consume, state, first_word=plan.queries.words
+            self.loaders,
+            steps,
+            stages,
+            consume,
+            state,
+            first_word=plan.queries.words,
+            last_apart=is_open(steps),
         )
 
     def scores(self, products: ir.Value, row: Index, step: Index, column: Index) -> ir.Value:

@@ -23,7 +23,7 @@ from dotfuse.lowering.kernels.problem import Operand
 from dotfuse.lowering.kernels.shared import Layout, sums_layout
 
 _MAX_WIDTH = 256
-_START, _MARGIN = 128 * 128, 32
+_START, _MARGIN = 1 << 14, 32
 """In scores, the time to start; in rows and keys, what a block's loads and barriers add to it."""
 _UNITS: tuple[type[Unit], ...] = (MmaSync, Cooperative, Fma)
 
