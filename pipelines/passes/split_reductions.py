@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import replace
 
@@ -29,13 +28,12 @@ def has_enough_rows(reduction: Instruction) -> bool:
 
 
 def _merged(lens: tuple[int, ...], axes: list[int]) -> tuple[tuple[int, ...], list[int]]:
-    """With neighbouring reduced axes as one, whose length has more factors to cut it by."""
-    merged: list[int] = []
-    reduced = []
-    for is_reduced, run in itertools.groupby(range(len(lens)), axes.__contains__):
-        reduced += [len(merged)] * is_reduced
-        merged.append(math.prod(lens[axis] for axis in run))
-    return tuple(merged), reduced
+    """With neighbouring reduced axes gathered in the first, which then has more factors."""
+    merged, kept = list(lens), [axis for axis in axes if axis - 1 not in axes]
+    for axis in reversed(axes):
+        if axis not in kept:
+            merged[axis - 1 : axis + 1] = merged[axis - 1] * merged[axis], 1
+    return tuple(merged), kept
 
 
 def _cut(lens: tuple[int, ...], axes: list[int]) -> tuple[int, int] | None:
@@ -79,13 +77,13 @@ def reduce_in_two_stages(root: Instruction, build: Builder) -> Replacement:
         wide = _padded(build, wide, axis, parts * each, op.kind)
     cut = build.reshape(wide, (*lens[:axis], parts, each, *lens[axis + 1 :]))
     partial = build(replace(op, axes=tuple(a + (a >= axis) for a in axes)), cut)
-    rows = [1 if other in axes else n for other, n in enumerate(lens)]
+    rows = list(root.shape.lens)
     rows[axis] = parts
     total = build(replace(op, axes=(axis,)), build.reshape(partial, rows))
     if op.name != root.name:
         count = build(Iota(1, math.prod(lens[axis] for axis in axes)))
         total = build.elementwise("div", total, build.convert(count, total.shape.dtype))
-    return build.reshape(build.convert(total, x.shape.dtype), root.shape.lens)
+    return build.convert(total, x.shape.dtype)
 
 
 def split_reductions() -> Rewrite:
