@@ -56,6 +56,8 @@ class Launch:
     """The dimensions whose sizes it takes."""
     is_on: int = 1
     """An open length that is 1 at the sizes for which it runs, and 0 at the others."""
+    is_class: bool = False
+    """It is one of the size classes that compute its writes, of which one runs at any size."""
 
 
 class Bindings:

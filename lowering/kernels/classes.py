@@ -104,6 +104,7 @@ def emit_classes(
         role = "" if not only_if else f"from{least}" if each.most is None else f"to{each.most}"
         with preferring(each.sample), job.kernel(role, only_if) as elements:
             emit(elements, each.variant)
+        job.launches[-1] = replace(job.launches[-1], is_class=True)
         least = None if each.most is None else each.most + 1
 
 

@@ -79,6 +79,21 @@ class Job:
             yield Elements(self.module, bindings)
         self.launches.append(replace(bindings.finish(), is_on=math.prod(map(indicator, only_if))))
 
+    def in_turns(self) -> list[list[Launch]]:
+        """The launches in order. Size classes take one turn together, since only one will run."""
+        turns: list[list[Launch]] = []
+        for launch in self.launches:
+            if (
+                launch.is_class
+                and turns
+                and turns[-1][0].is_class
+                and turns[-1][0].writes == launch.writes
+            ):
+                turns[-1].append(launch)
+            else:
+                turns.append([launch])
+        return turns
+
     def discard(self) -> None:
         """Forgets the launches, and removes their kernels from the MLIR module."""
         self.launches.clear()

@@ -133,18 +133,25 @@ class _Drafter:
                 tensors[source] = Buffer(self._at_any_size(source.shape.bytes), steps).whole
             return tensors[source]
 
-        for launch in code.job.launches:
-            reads, writes = list(map(bound, launch.reads)), list(map(bound, launch.writes))
-            width, *others = map(self._at_any_size, launch.grid)
-            command = Launch(
-                file=self._translation.files[launch.symbol],
-                kernel=launch.symbol,
-                grid=(width * self._at_any_size(launch.is_on), *others),
-                buffers=tuple(map(Place, range(len(reads) + len(writes)))),
-                sizes=tuple(span.size for span in (*reads, *writes)),
-                constants=tuple(map(self._at_any_size, launch.constants)),
-            )
-            steps.append(Task([command], reads, writes, launch.overwritable))
+        for launches in code.job.in_turns():
+            reads = [bound(source) for launch in launches for source in launch.reads]
+            writes, commands, first = list(map(bound, launches[0].writes)), [], 0
+            spans, written = [*reads, *writes], range(len(reads), len(reads) + len(writes))
+            for launch in launches:
+                slots = [*range(first, first + len(launch.reads)), *written]
+                first += len(launch.reads)
+                width, *others = map(self._at_any_size, launch.grid)
+                commands.append(
+                    Launch(
+                        file=self._translation.files[launch.symbol],
+                        kernel=launch.symbol,
+                        grid=(width * self._at_any_size(launch.is_on), *others),
+                        buffers=tuple(map(Place, slots)),
+                        sizes=tuple(spans[slot].size for slot in slots),
+                        constants=tuple(map(self._at_any_size, launch.constants)),
+                    )
+                )
+            steps.append(Task(commands, reads, writes, launches[0].overwritable))
         return list(map(bound, code.job.results))
 
     def _at_any_size(self, length: int) -> int:

@@ -195,3 +195,8 @@ def test_an_open_product_is_tuned_at_its_typical_size():
     assert problem.key == KEY
     assert not Subject.of(op).module.dims
     assert "workgroup_size = [64," in lower(program, device=device, tuning=VERSION_1).mlir
+
+
+def test_the_classes_of_a_product_take_one_turn_in_the_plan():
+    (code,) = lower(plain_product(df.Dim(name="m")), arch="sm_80").assembly.code.values()
+    assert len(code.job.launches) > len(code.job.in_turns()) == 1
