@@ -15,6 +15,12 @@ from dotfuse.runtime.devices import probe
 from dotfuse.session import InferenceSession
 
 
+class _PinningSession(InferenceSession):
+    """ONNX's runner gives a model one or two sets of inputs, so each is compiled as it is."""
+
+    _leaves_dims_open = False
+
+
 class BackendRep(base.BackendRep):
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
@@ -38,7 +44,7 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         """Keywords are those of InferenceSession. ONNX's test runner adds its tolerances."""
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
-        return BackendRep(InferenceSession(model, target=_target(device), **options))
+        return BackendRep(_PinningSession(model, target=_target(device), **options))
 
     @classmethod
     def run_node(

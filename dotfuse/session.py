@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 
+from dotfuse.builds import Builds
+from dotfuse.dialects.dims import Dim
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.arguments import as_argument, check_names
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.protocols import Target
 from dotfuse.dialects.ir.shape import Shape
-from dotfuse.dialects.onnx.importer import parse_for_inputs
-from dotfuse.dialects.onnx.interface import Declared, declared_dims, required_inputs
+from dotfuse.dialects.onnx.interface import declared_dims, required_inputs
 from dotfuse.dialects.onnx.model import Model, ModelSource
 from dotfuse.dialects.program import Program
-from dotfuse.pipelines.compiler import compile
 from dotfuse.pipelines.targets import get_target
-from dotfuse.recent import Recent
 from dotfuse.runtime.devices import probe
 
 _PROVIDERS = {
@@ -49,28 +48,17 @@ class NodeArg:
         return NodeArg(info.name, f"tensor({element})", declared_dims(info))
 
 
-@dataclass(frozen=True)
-class _Variant:
-    """The model compiled for one set of shapes, and for the values that decide other shapes."""
-
-    shapes: Hashable
-    fixed: Mapping[str, bytes]
-    run: Callable[[Mapping[str, Array]], list[Array]]
-
-    def fits(self, shapes: Hashable, inputs: Mapping[str, Array]) -> bool:
-        values = (inputs[name].tobytes() == value for name, value in self.fixed.items())
-        return shapes == self.shapes and all(values)
-
-
 class InferenceSession:
-    """Runs an ONNX model at any shape, compiling for each one when it is first seen.
+    """Runs an ONNX model at any shape. The first call compiles it, with its dimensions open.
 
-    `prepare` may change each imported program first, as `quantize_fp16` does. The `keep` latest
-    shapes stay loaded; the others come back from the compile cache. `options` are those of
-    `get_target`. With no `target`, onnxruntime's `providers` choose one; its `sess_options` are
-    accepted and have no effect. Threads may share a session, and only a call that needs a compile
-    waits for one.
+    Where one cannot stay open it warns once, and compiles for each size; the `keep` latest
+    compiles stay loaded. `dims` are those of `parse_onnx`, and `options` those of `get_target`.
+    `prepare` may change each imported program first, as `quantize_fp16` does. With no `target`,
+    onnxruntime's `providers` choose one; its `sess_options` are accepted and have no effect.
+    Threads may share a session, and only a call that needs a compile waits for one.
     """
+
+    _leaves_dims_open = True
 
     def __init__(
         self,
@@ -79,6 +67,7 @@ class InferenceSession:
         providers: Sequence[str | tuple[str, Any]] | None = None,
         *,
         target: str | Target | None = None,
+        dims: Mapping[str, int | Dim] | None = None,
         prepare: Callable[[Program], object] | None = None,
         keep: int = 16,
         data_folder: str | os.PathLike[str] | None = None,
@@ -89,17 +78,19 @@ class InferenceSession:
             target = get_target(target or _first_present(providers or ()), **options)
         elif options:
             raise InputError(f"give {', '.join(options)} to get_target when you make the target")
-        self._target: Target = target
-        self._prepare = prepare
-        graph = self._model.proto.graph
-        self._inputs = {info.name: Declared.of(info) for info in graph.input}
-        self._required = required_inputs(graph)
-        self._outputs = [info.name for info in graph.output]
-        self._variants = Recent[_Variant](max(keep, 1))
+        self._builds = Builds(
+            self._model,
+            target,
+            prepare,
+            dims or {},
+            keep=max(keep, 1),
+            opens=self._leaves_dims_open,
+        )
+        self._outputs = [info.name for info in self._model.proto.graph.output]
         self._model.tensors.open_files(self._model.proto)
 
     def get_inputs(self) -> list[NodeArg]:
-        return [NodeArg.of(info) for info in self._required]
+        return [NodeArg.of(info) for info in required_inputs(self._model.proto.graph)]
 
     def get_outputs(self) -> list[NodeArg]:
         return [NodeArg.of(info) for info in self._model.proto.graph.output]
@@ -110,15 +101,13 @@ class InferenceSession:
             if name not in self._outputs:
                 known = ", ".join(self._outputs)
                 raise InputError(f"there is no output named {name}; the outputs are {known}")
-        inputs = self._arrays(input_feed)
-        variant = self._variant(inputs)
-        results = variant.run({name: x for name, x in inputs.items() if name not in variant.fixed})
+        results = self._builds.run(self._arrays(input_feed))
         return [results[self._outputs.index(name)] for name in output_names or self._outputs]
 
     def _arrays(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         """The inputs in the model's order and types. One that has an initializer is optional."""
-        required = {info.name for info in self._required}
-        taken = {name: x for name, x in self._inputs.items() if name in required or name in feed}
+        every, required = self._builds.declared, self._builds.required
+        taken = {name: x for name, x in every.items() if name in required or name in feed}
         check_names(taken, feed)
         arrays = {}
         for name, declared in taken.items():
@@ -128,21 +117,6 @@ class InferenceSession:
                 raise InputError(f"input '{name}' is not an array: {error}") from error
             arrays[name] = as_argument(name, Shape(declared.dtype, lens), feed[name])
         return arrays
-
-    def _variant(self, inputs: Mapping[str, Array]) -> _Variant:
-        shapes = tuple((name, x.shape) for name, x in inputs.items())
-        return self._variants.get(
-            lambda known: known.fits(shapes, inputs), lambda: self._compile(shapes, inputs)
-        )
-
-    def _compile(self, shapes: Hashable, inputs: Mapping[str, Array]) -> _Variant:
-        program = parse_for_inputs(self._model, inputs)
-        fixed = {name: x.tobytes() for name, x in inputs.items() if not program.get_parameter(name)}
-        if self._prepare is not None:
-            self._prepare(program)
-        if self._target.name == "ref":
-            return _Variant(shapes, fixed, program.eval)
-        return _Variant(shapes, fixed, compile(program, self._target).run)
 
 
 def _first_present(providers: Sequence[str | tuple[str, Any]]) -> str | None:

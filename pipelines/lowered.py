@@ -10,6 +10,7 @@ from iree.compiler import ir
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.interface import add_size_parameters
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.nested import MlirOp
@@ -92,6 +93,7 @@ class Lowered:
             if dim not in axes:
                 main.add_parameter(f"size_{position}", Shape(DType.I8, [dim]))
         main.add_instruction(op.op, *inputs, modules=op.modules, origin=op.origin)
+        add_size_parameters(main)
         return Lowered([Program(main)], [Specialization.of(main)], self.settings)
 
 

@@ -70,12 +70,23 @@ def throughput(executable: Executable, inputs: Mapping[str, Any], seconds: float
     return Timing(whole.median / calls, whole.tail / calls, whole.fastest / calls, whole.samples)
 
 
-def dispatches(executable: Executable, specialization: int = 0) -> list[str] | None:
-    """The kernels that a call launches, in order. None if control flow decides that."""
-    plan = executable._archive.plan(executable.signature.specializations[specialization].function)
+def dispatches(
+    executable: Executable, specialization: int = 0, inputs: Mapping[str, Any] | None = None
+) -> list[str] | None:
+    """The kernels that a call launches, in order. None if control flow decides that.
+
+    The call has these `inputs`, or else that specialization's typical sizes.
+    """
+    if inputs is None:
+        function = executable.signature.specializations[specialization]
+        sizes = function.binder().sample({})
+    else:
+        entry = executable._entries.select(inputs)
+        function, sizes = entry.specialization, entry.sizes
+    plan = executable._archive.plan(function.function)
     if plan is None or not plan.is_straight:
         return None
-    return [command.kernel for command in plan.commands if isinstance(command, Launch)]
+    return [x.kernel for x in plan.commands if isinstance(x, Launch) and all(sizes.of(x.grid))]
 
 
 def kernel_times(

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.interface import add_size_parameters
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.structure import dependency_order
 from dotfuse.dialects.program import Program
@@ -63,6 +66,7 @@ class Cut:
     """Some instructions of a module as a program of their own, submodules included.
 
     Of the values that they take from outside, constants come along and the rest become parameters.
+    Open dimensions stay open.
     """
 
     def __init__(self, instructions: Iterable[Instruction], results: Sequence[Instruction]) -> None:
@@ -90,15 +94,19 @@ class Cut:
             outputs += parts
             self.results += [result] * len(parts)
         self._module.add_return(outputs)
+        self._dims = add_size_parameters(self._module)
 
     @property
     def sources(self) -> Sequence[Instruction]:
         """The instructions of the original whose values `inputs` needs."""
         return list(self._sources.values())
 
-    def inputs(self, values: Mapping[Instruction, Any]) -> dict[str, Array]:
-        """The arguments, given the values that the original's instructions had."""
-        return {name: values[source] for name, source in self._sources.items()}
+    def inputs(
+        self, values: Mapping[Instruction, Any], sizes: Mapping[str, int] = {}
+    ) -> dict[str, Array]:
+        """The arguments, given the values and the open dimensions' sizes in the original."""
+        unused = {name: np.zeros(sizes[dim.name], np.uint8) for name, dim in self._dims.items()}
+        return {name: values[source] for name, source in self._sources.items()} | unused
 
     def _bring(self, value: Instruction) -> None:
         """Copies a literal with its views, or a tuple with its maker; the rest is a parameter."""

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from dotfuse.dialects import storage
+from dotfuse.dialects.dims import Dim, is_open
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.interface import binder_of
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program, parse_text
+from dotfuse.tools.ranges import Range
+
+if TYPE_CHECKING:
+    from dotfuse.runtime.signature import Specialization
 
 Kind = Literal["onnx", "saved", "text", "vmfb"]
 
@@ -51,35 +59,75 @@ def companions_of(path: Path) -> list[Path]:
 
 
 @dataclass
-class Sizes:
-    """What pins the symbolic dimensions of an ONNX model."""
+class Choices:
+    """What the flags say of a model's dimensions. The others stay open."""
 
-    dims: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    dims: Mapping[str, Sequence[int] | Range] = field(default_factory=dict)
     """Several sizes for one dimension give a program for each."""
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     batch: int | None = None
-    """The size of each input's first dimension, if that is symbolic and not otherwise pinned."""
+    """The size of each input's first dimension, if that is symbolic and not otherwise chosen."""
+
+    def combinations(
+        self, path: Path, own: Mapping[str, Dim], firsts: Sequence[str]
+    ) -> list[dict[str, int | Dim]]:
+        """The `dims` of each program. `firsts` are the dimensions that lead an input's shape."""
+        if self.batch is not None and not firsts:
+            raise InputError(f"{path} has no symbolic batch dimension; leave out --batch")
+        choices: dict[str, Sequence[int | Dim]] = {
+            name: [self.batch] for name in firsts if self.batch is not None
+        }
+        for name, given in self.dims.items():
+            if isinstance(given, Range):
+                choices[name] = [given.narrow(own.get(name, Dim(name=name)))]
+            else:
+                choices[name] = list(dict.fromkeys(given))
+        if math.prod(map(len, choices.values())) > MAX_SPECIALIZATIONS:
+            raise InputError(f"--dim gives more than {MAX_SPECIALIZATIONS} combinations of sizes")
+        return [dict(zip(choices, x, strict=True)) for x in itertools.product(*choices.values())]
 
 
-def open_model(path: Path, sizes: Sizes, inputs: dict[str, Array]) -> list[Program]:
+def first_dims(shapes: Mapping[str, Shape]) -> list[str]:
+    firsts = (shape.lens[0] for shape in shapes.values() if shape.rank)
+    return [length.name for length in firsts if isinstance(length, Dim)]
+
+
+def open_model(
+    path: Path, choices: Choices, inputs: dict[str, Array], like: Specialization | None = None
+) -> list[Program]:
     """A program for each combination of sizes.
 
-    The shapes of `inputs` pin dimensions too. An input that decides a shape becomes a constant,
-    and is taken out of `inputs`.
+    The shapes of `inputs` pin an ONNX model too, unless there is a list of sizes or a range. An
+    input that decides a shape becomes a constant, and is taken out of `inputs`. Where nothing
+    else is said of its dimensions, an ONNX model gets the lengths of the function `like`.
     """
     kind = kind_of(path)
     if kind == "onnx":
-        return _import(path, sizes, inputs)
+        return _import(path, choices, inputs, like)
     if kind == "vmfb":
         raise InputError(
             f"{path} is compiled already; this command needs the model that it is from"
         )
-    if sizes.dims or sizes.input_shapes or sizes.batch:
-        raise InputError(f"the shapes in {path} are fixed; --dim and its kin are for ONNX models")
     program = Program.load(path) if kind == "saved" else _parse(path)
     if not program.get_output_shapes():
         raise InputError(f"{path} has no results; end its first module with @return(VALUE)")
-    return [program]
+    if not (choices.dims or choices.input_shapes or choices.batch):
+        return [program]
+    if not program.dims:
+        raise InputError(f"the shapes in {path} are fixed; --dim and its kin are for open ones")
+    firsts = first_dims(program.get_parameter_shapes())
+    programs = map(program.with_dims, choices.combinations(path, program.dims, firsts))
+    return [_with_input_shapes(found, choices.input_shapes) for found in programs]
+
+
+def _with_input_shapes(program: Program, given: Mapping[str, Sequence[int]]) -> Program:
+    if not given:
+        return program
+    shapes = program.get_parameter_shapes()
+    if unknown := [name for name in given if name not in shapes]:
+        raise InputError(f"there is no input '{unknown[0]}'; the inputs are {', '.join(shapes)}")
+    sizes = binder_of(program.get_main_module()).complete(given)
+    return program.with_dims({dim.name: sizes[dim] for name in given for dim in shapes[name].dims})
 
 
 def _parse(path: Path) -> Program:
@@ -91,10 +139,12 @@ def _parse(path: Path) -> Program:
         ) from error
 
 
-def _import(path: Path, sizes: Sizes, inputs: dict[str, Array]) -> list[Program]:
+def _import(
+    path: Path, choices: Choices, inputs: dict[str, Array], like: Specialization | None
+) -> list[Program]:
     from dotfuse.dialects.onnx import parse_onnx
     from dotfuse.dialects.onnx.constants import NeedsValuesError
-    from dotfuse.dialects.onnx.interface import Declared, required_inputs
+    from dotfuse.dialects.onnx.interface import Declared, required_inputs, shapes_of_inputs
     from dotfuse.dialects.onnx.model import Model
 
     model = Model.open(path)
@@ -104,29 +154,41 @@ def _import(path: Path, sizes: Sizes, inputs: dict[str, Array]) -> list[Program]
     if "" in inputs:
         names = ", ".join(found.name for found in declared)
         raise InputError(f"a tensor has no name; write --input NAME=FILE, with one of: {names}")
-    choices = {name: list(dict.fromkeys(lens)) for name, lens in sizes.dims.items()}
-    shapes = dict(sizes.input_shapes)
-    if all(len(lens) == 1 for lens in choices.values()):
-        shapes |= {name: array.shape for name, array in inputs.items()}
-    if sizes.batch is not None:
-        firsts = (found.dims[0] for found in declared if found.dims)
-        symbolic = {dim: [sizes.batch] for dim in firsts if isinstance(dim, str)}
-        if not symbolic:
-            raise InputError(f"{path} has no symbolic batch dimension; leave out --batch")
-        choices = symbolic | choices
-    combinations = list(
-        itertools.islice(itertools.product(*choices.values()), MAX_SPECIALIZATIONS + 1)
-    )
-    if len(combinations) > MAX_SPECIALIZATIONS:
-        raise InputError(f"--dim gives more than {MAX_SPECIALIZATIONS} combinations of sizes")
+    shaped = {found.name: found.dims for found in declared if found.dims is not None}
+    has_range = any(isinstance(given, Range) for given in choices.dims.values())
+    whole = {name: array.shape for name, array in inputs.items()}
+    inherited: dict[str, int | Dim] = {}
+    if like is not None:
+        whole = {x.name: x.shape.lens for x in like.inputs if not x.shape.is_open} | whole
+        inherited = _dims_of(like, shaped) if like.dims else {}
+    if has_range or inherited or any(len(set(sizes)) > 1 for sizes in choices.dims.values()):
+        whole = {name: lens for name, lens in whole.items() if name not in shaped}
+    shapes = {**choices.input_shapes, **whole}
+    own = {dim.name: dim for dim in like.dims} if like else {}
+    if has_range:
+        defaults = shapes_of_inputs(model.proto.graph, {}, shapes).values()
+        own = {dim.name: dim for shape in defaults for dim in shape.dims} | own
+    firsts = [dims[0] for dims in shaped.values() if dims and isinstance(dims[0], str)]
+    combinations = [inherited | dims for dims in choices.combinations(path, own, firsts)]
 
     values: dict[str, Array] = {}
     while True:
         try:
-            pinned = (dict(zip(choices, lens, strict=True)) for lens in combinations)
-            return [parse_onnx(model, dims, shapes, input_values=values) for dims in pinned]
+            return [parse_onnx(model, dims, shapes, input_values=values) for dims in combinations]
         except NeedsValuesError as error:
             if missing := [name for name in error.inputs if name not in inputs]:
                 flags = " ".join(f"--input {name}=FILE" for name in missing)
                 raise InputError(f"{error}\nGive the values with {flags}") from error
             values |= {name: inputs.pop(name) for name in error.inputs}
+
+
+def _dims_of(
+    function: Specialization, declared: Mapping[str, Sequence[int | str]]
+) -> dict[str, int | Dim]:
+    """The size or the range that a compiled function has for each symbolic dimension."""
+    return {
+        name: length
+        for tensor in function.inputs
+        for name, length in zip(declared.get(tensor.name, ()), tensor.shape.lens, strict=False)
+        if isinstance(name, str) and (isinstance(length, Dim) or not is_open(length))
+    }

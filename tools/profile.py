@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.dtypes import Array
@@ -16,6 +16,7 @@ from dotfuse.runtime.signature import MlirOpRecord
 @dataclass(frozen=True)
 class OpTime:
     op: MlirOpRecord
+    """Its counts are numbers, for the sizes of the call."""
     seconds: float
 
     @property
@@ -37,6 +38,8 @@ class Profile:
     ops: tuple[OpTime, ...]
     dispatch_seconds: tuple[float, ...]
     """Of every dispatch and transfer, whether an `mlir_op` accounts for it or not."""
+    sizes: Mapping[str, int]
+    """Of the open dimensions."""
 
 
 def profile(executable: Executable, inputs: Mapping[str, Array], seconds: float) -> Profile:
@@ -50,16 +53,16 @@ def profile(executable: Executable, inputs: Mapping[str, Array], seconds: float)
     except UnsupportedError as error:
         warnings.warn(str(error), stacklevel=2)
         kernels = []
-    lens = {name: array.shape for name, array in inputs.items()}
-    [entry] = (
-        found
-        for found in executable.signature.specializations
-        if all(x.shape.lens == lens[x.name] for x in found.inputs)
+    entry = executable._entries.select(inputs)
+    sizes, by_name = entry.sizes, {kernel.name: kernel.seconds for kernel in kernels}
+    records = (
+        replace(op, operations=sizes[op.operations], bytes=sizes[op.bytes])
+        for op in entry.specialization.mlir_ops
     )
-    by_name = {kernel.name: kernel.seconds for kernel in kernels}
-    totals = ((op, sum(by_name.get(name, 0) for name in op.dispatches)) for op in entry.mlir_ops)
+    totals = ((op, sum(by_name.get(name, 0) for name in op.dispatches)) for op in records)
     ops = tuple(OpTime(op, total) for op, total in totals if total > 0)
-    return Profile(calls[0], calls[1], calls[2], ops, tuple(kernel.seconds for kernel in kernels))
+    each = tuple(kernel.seconds for kernel in kernels)
+    return Profile(calls[0], calls[1], calls[2], ops, each, sizes.by_name)
 
 
 def format_seconds(seconds: float) -> str:

@@ -69,7 +69,7 @@ class Binder:
     ) -> Sizes:
         """Sizes that suit the lengths of some inputs, and are otherwise as wanted, or typical.
 
-        Where those break a requirement, it looks for others nearby, and gives the best it finds.
+        Where typical ones break a requirement, it looks nearby, and gives the best that it finds.
         """
         sizes = {source.dim.name: source.dim.typical for source in self.sources} | dict(
             wanted or {}
@@ -89,12 +89,23 @@ class Binder:
             at = Sizes(candidate)
             return sum(not at.meet(needed.condition) for needed in self._requirements)
 
-        for dim in free * 2:
+        for dim in [dim for dim in free if dim.name not in (wanted or ())] * 2:
             if faults(sizes):
                 sizes = min(
                     (sizes | {dim.name: n} for n in _near(sizes[dim.name], dim)), key=faults
                 )
         return Sizes(sizes)
+
+    def complete(
+        self, given: Mapping[str, Sequence[int]], wanted: Mapping[str, int] | None = None
+    ) -> Sizes:
+        """As `sample`, but it raises SizeError unless the sizes are valid and are those wanted."""
+        guess = self.sample(given, wanted)
+        sizes = self.bind({name: given.get(name, guess.of(x)) for name, x in self._inputs.items()})
+        for dim, *_ in self.sources:
+            if (size := (wanted or {}).get(dim.name, sizes[dim])) != sizes[dim]:
+                raise SizeError(f"{dim} should be {size}, but {self._origins([dim], sizes)}")
+        return sizes
 
     def _origins(self, dims: Sequence[Dim], sizes: Sizes) -> str:
         return " and ".join(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dotfuse.dialects.dims import Sizes, dims_in
-from dotfuse.dialects.dims.binding import Binder
+from dotfuse.dialects.dims.binding import Binder, SizeError
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.shape import Shape
@@ -80,7 +80,7 @@ def mismatch(role: str, name: str, given: Shape, wanted: Shape) -> InputError:
         return InputError(
             f"Incorrect element type {given.dtype} for {role}: {name} should be: {wanted.dtype}"
         )
-    return InputError(
+    return SizeError(
         f"Incorrect shape {{{given.long_form()}}} for {role}: {name} "
         f"should be: {wanted.long_form()}"
     )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dotfuse.dialects.dims import Dim
 from dotfuse.dialects.dims.binding import Binder
 from dotfuse.dialects.dims.requirements import Requirements, solution, strongest
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.shape import Shape
 
 
 def requirements_of(module: Module) -> Requirements:
@@ -18,6 +20,20 @@ def requirements_of(module: Module) -> Requirements:
 def binder_of(module: Module) -> Binder:
     lens = {name: shape.lens for name, shape in module.get_parameter_shapes().items()}
     return Binder(lens, module.dims, strongest(requirements_of(module)))
+
+
+def add_size_parameters(part: Module) -> dict[str, Dim]:
+    """Gives a part of a program an unused input for each dimension that is no input's length."""
+    shapes = part.get_parameter_shapes()
+    lengths = {length for shape in shapes.values() for length in shape.lens}
+    added = {}
+    for dim in (dim for dim in part.dims if dim not in lengths):
+        name = f"size_of_{dim.name}"
+        while part.get_parameter(name):
+            name += "_"
+        part.add_parameter(name, Shape("u8", [dim]))
+        added[name] = dim
+    return added
 
 
 def narrowing(module: Module) -> dict[str, int]:

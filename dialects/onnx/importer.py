@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,15 +54,22 @@ def parse_onnx(
         raise
 
 
-def parse_for_inputs(model: Model, inputs: Mapping[str, Array]) -> Program:
+def parse_for_inputs(
+    model: Model,
+    inputs: Mapping[str, Array],
+    dims: Mapping[str, int | Dim] | None = None,
+    whole: Iterable[str] | None = None,
+) -> Program:
     """Imports a model for these inputs' shapes, and for the values of those that decide a shape.
 
-    An input whose value was needed is not a parameter of the program.
+    An input whose value was needed is not a parameter of the program. With `whole`, only the
+    shapes of the inputs that it names are taken.
     """
-    shapes, values = {name: x.shape for name, x in inputs.items()}, dict[str, Array]()
+    shapes = {name: inputs[name].shape for name in (inputs if whole is None else whole)}
+    values: dict[str, Array] = {}
     while True:
         try:
-            return parse_onnx(model, input_shapes=shapes, input_values=values)
+            return parse_onnx(model, dims, shapes, input_values=values)
         except NeedsValuesError as error:
             if not inputs.keys() >= set(error.inputs):
                 raise

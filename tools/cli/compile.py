@@ -3,7 +3,10 @@
 from argparse import Namespace
 from pathlib import Path
 
+from dotfuse.dialects.dims.binding import range_text
+from dotfuse.dialects.dims.requirements import needer
 from dotfuse.runtime.archive import WEIGHTS_SUFFIX
+from dotfuse.runtime.signature import Specialization
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cli.request import Request
 
@@ -25,17 +28,30 @@ def run(options: Namespace, console: Console) -> None:
     files = [output, *([output.with_suffix(WEIGHTS_SUFFIX)] if signature.external_weights else [])]
     sizes = {str(file): file.stat().st_size for file in files}
     written = " and ".join(f"{name} ({size / 1e6:.3g} MB)" for name, size in sizes.items())
-    shapes = [
-        {
-            "inputs": {x.name: str(x.shape) for x in entry.inputs},
-            "outputs": {x.name: str(x.shape) for x in entry.outputs},
-        }
-        for entry in signature.specializations
-    ]
     record = {
         "files": sizes,
         "target": signature.target,
-        "specializations": shapes,
+        "specializations": list(map(_record, signature.specializations)),
         "fallbacks": {op.name: op.fallback for op in signature.fallbacks},
     }
-    console.result(f"wrote {written} for {target}", record)
+    lines = [line for entry in signature.specializations if entry.dims for line in _open(entry)]
+    console.result("\n".join([f"wrote {written} for {target}", *lines]), record)
+
+
+def _open(entry: Specialization) -> list[str]:
+    return [
+        f"it takes {', '.join(f'{x.name} {x.shape}' for x in entry.inputs)}",
+        *(f"  {dim} is open: {range_text(dim)}, tuned for {dim.typical}" for dim in entry.dims),
+        *(f"  {needer(x.origin)} needs {x.condition}" for x in entry.requirements),
+    ]
+
+
+def _record(entry: Specialization) -> dict[str, object]:
+    record: dict[str, object] = {
+        "inputs": {x.name: str(x.shape) for x in entry.inputs},
+        "outputs": {x.name: str(x.shape) for x in entry.outputs},
+    }
+    if entry.dims:
+        ranges = {x.name: {"min": x.min, "max": x.max, "typical": x.typical} for x in entry.dims}
+        record |= {"dims": ranges, "requirements": [str(x.condition) for x in entry.requirements]}
+    return record

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from dotfuse import __version__
+from dotfuse.tools.ranges import Range
 
 _Parser = argparse.ArgumentParser
 _STAGES = "imported (default), optimized, fused, mlir, flow, stream, plan, hal or asm"
@@ -47,8 +48,9 @@ def _model(parser: _Parser) -> None:
         "model", metavar="MODEL", type=_path, help=".onnx, a text program or a saved one"
     )
     flag = parser.add_argument_group("model and inputs").add_argument
-    flag("--dim", metavar="NAME=N[,N...]", type=_dim, action="append", default=[],
-         help="the size of a symbolic dimension; several go into one file")
+    flag("--dim", metavar="NAME=SIZES", type=_dim, action="append", default=[],
+         help="N pins a dimension, N,N... puts several sizes in one file, and MIN..MAX[@TYPICAL] "
+         "narrows one that stays open")
     flag("--batch", metavar="N", type=_count, help="the size of each input's first dimension")
     flag("--input-dim", metavar="@NAME N", nargs="+", action="extend", default=[],
          help="an input's whole shape")
@@ -212,8 +214,18 @@ def _amount(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up, such as 0.01 or 1e-3")
 
 
-def _dim(text: str) -> tuple[str, list[int]]:
+def _dim(text: str) -> tuple[str, list[int] | Range]:
     name, _, sizes = text.rpartition("=")
     if not name:
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=N, such as batch_size=1")
-    return name.strip(), [_count(size) for size in sizes.split(",")]
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not NAME=N or NAME=MIN..MAX, such as batch_size=1"
+        )
+    try:
+        if ".." in sizes or "@" in sizes:
+            return name.strip(), Range.parse(sizes)
+        return name.strip(), [_count(size) for size in sizes.split(",")]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    except argparse.ArgumentTypeError as error:
+        forms = "write NAME=N, NAME=N,N... or NAME=MIN..MAX"
+        raise argparse.ArgumentTypeError(f"{error}; {forms}") from error

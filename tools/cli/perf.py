@@ -2,41 +2,96 @@
 
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-from dotfuse.runtime.signature import describe_fallbacks
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.shape import Shape
+from dotfuse.runtime.executable import Executable
+from dotfuse.runtime.signature import Specialization, describe_fallbacks
 from dotfuse.tools.cli.console import Console, table
 from dotfuse.tools.cli.request import Request
 from dotfuse.tools.profile import OpTime, Profile, format_seconds, profile
+from dotfuse.tools.sizes import describe_sizes
+from dotfuse.tools.sweeps import sweep
 
 
 def run(options: Namespace, console: Console) -> None:
     request = Request(options, console)
     if request.is_compiled:
         executable = request.load()
+        entries = [request.entry_of(executable)]
     else:
-        executable = request.compile([request.quantized(request.program)])
-    inputs = request.inputs_for(executable)
-    console.phase("measuring")
-    measured = profile(executable, inputs, options.seconds)
-    sections = [_ops(measured), _roots(measured)] if measured.ops else []
-    if fallbacks := executable.signature.fallbacks:
-        sections.append(describe_fallbacks(fallbacks))
-    record = {
+        programs = [request.program] if options.input else request.programs
+        executable = request.compile([request.quantized(program) for program in programs])
+        entries = list(executable.signature.specializations)
+    calls = [
+        (entry, sizes)
+        for entry in entries
+        for setting in request.settings_of(entry)
+        for sizes in sweep(entry, setting)
+    ]
+    records, rows = [], []
+    for entry, sizes in calls:
+        label = _label(entry, entries, sizes)
+        console.phase(f"measuring at {label}" if label else "measuring")
+        inputs = request.inputs_for(entry, sizes)
+        measured = profile(executable, inputs, options.seconds / len(calls))
+        records.append(_record(executable, measured, inputs))
+        rows.append(_row(label, measured))
+    fallbacks, device = executable.signature.fallbacks, executable.device.name
+    notes = [describe_fallbacks(fallbacks)] if fallbacks else []
+    if len(calls) > 1:
+        heading = (f"a call on {device}", "host to host", "on the device", "several in flight")
+        rates = ("dispatches", "TFLOP/s", "GB/s")
+        text = table([(*heading, *rates), *rows], right=range(1, 7))
+        console.result("\n\n".join([*notes, text]), {"sweep": records})
+    else:
+        sections = [_ops(measured), _roots(measured)] if measured.ops else []
+        calls_table = _calls(measured, f"{device} at {label}" if label else device)
+        console.result("\n\n".join([*sections, *notes, calls_table]), records[0])
+
+
+def _label(
+    entry: Specialization, entries: Sequence[Specialization], sizes: Mapping[str, int]
+) -> str:
+    """The inputs that tell the function from the others, one of each shape, and the sizes."""
+    telling = [x for x in entry.inputs if any(x.shape != y.input_shapes[x.name] for y in entries)]
+    shapes = {str(list(x.shape.lens)): f"{x.name} {x.shape}" for x in reversed(telling)}
+    return ", ".join(filter(None, [*reversed(shapes.values()), describe_sizes(sizes)]))
+
+
+def _record(
+    executable: Executable, measured: Profile, inputs: Mapping[str, Array]
+) -> dict[str, object]:
+    return {
         "target": executable.signature.target,
         "device": executable.device.name,
+        "inputs": {name: str(Shape.of(array)) for name, array in inputs.items()},
+        "sizes": measured.sizes,
         "host_to_host": asdict(measured.host_to_host),
         "latency": asdict(measured.latency),
         "throughput": asdict(measured.throughput),
         "dispatches": len(measured.dispatch_seconds),
-        "fallbacks": {op.name: op.fallback for op in fallbacks},
+        "fallbacks": {op.name: op.fallback for op in executable.signature.fallbacks},
         "mlir_ops": [
             asdict(x.op)
             | {"seconds": x.seconds, "tflops": x.teraflops, "gbps": x.gigabytes_per_second}
             for x in measured.ops
         ],
     }
-    console.result("\n\n".join([*sections, _calls(measured, executable.device.name)]), record)
+
+
+def _row(label: str, measured: Profile) -> tuple[object, ...]:
+    """The medians, and the rates of all `mlir_op`s together."""
+    timings = measured.host_to_host, measured.latency, measured.throughput
+    rates = "", ""
+    if seconds := sum(x.seconds for x in measured.ops):
+        operations = sum(x.op.operations for x in measured.ops)
+        moved = sum(x.op.bytes for x in measured.ops)
+        rates = f"{operations / seconds / 1e12:.3f}", f"{moved / seconds / 1e9:.1f}"
+    medians = (format_seconds(timing.median) for timing in timings)
+    return (label, *medians, len(measured.dispatch_seconds) or "", *rates)
 
 
 def _ops(measured: Profile) -> str:

@@ -13,6 +13,7 @@ from dotfuse.tools.cli.console import Console, highlighted
 from dotfuse.tools.cli.request import Request
 from dotfuse.tools.cuts import Cut
 from dotfuse.tools.graph import to_dot
+from dotfuse.tools.sizes import narrowed
 
 _GRAPH_STAGES = ("imported", "optimized", "fused")
 
@@ -57,7 +58,7 @@ def _graph(request: Request, program: Program, stage: str) -> Program:
     if name is not None:
         op = lower(program, request.target).find(name)
         return Cut([op], [op]).program
-    device = getattr(request.target, "device", None)
+    program, device = narrowed(program), getattr(request.target, "device", None)
     program.apply(optimization_passes(device) + (fusion_passes(device) if stage == "fused" else []))
     return program
 

@@ -15,7 +15,7 @@ def run(options: Namespace, console: Console) -> None:
     request.check_output(options.output)
     program = request.program
     shapes = program.get_parameter_shapes()
-    inputs = generate_inputs(program, request.given_inputs(shapes), options.seed)
+    inputs = generate_inputs(program, request.given_for(program), options.seed)
     report = measure(
         options.model.name,
         program,

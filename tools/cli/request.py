@@ -7,30 +7,37 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from dotfuse.dialects.dims import Dim, Sizes, dims_in, is_open
+from dotfuse.dialects.dims.binding import Binder, SizeError
+from dotfuse.dialects.dims.choices import chosen_dims
 from dotfuse.dialects.errors import DeviceError, InputError
 from dotfuse.dialects.generate import generate_arguments
 from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.interface import binder_of
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
 from dotfuse.tools.arrays import TENSOR_SUFFIXES, fit_inputs, input_files, read_arrays, read_inputs
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cuts import trim
-from dotfuse.tools.models import Sizes, companions_of, kind_of, open_model
+from dotfuse.tools.models import Choices, companions_of, first_dims, kind_of, open_model
+from dotfuse.tools.ranges import Range
+from dotfuse.tools.sweeps import sizes_near
 
 if TYPE_CHECKING:  # Running a .vmfb must not need the compiler.
     from dotfuse.pipelines.quantization import Precision
     from dotfuse.pipelines.targets import DeviceTarget, ReferenceTarget
     from dotfuse.runtime.executable import Executable
+    from dotfuse.runtime.signature import Specialization
 
 _PRECISION_FLAGS = ("fp16", "bf16", "int8", "fp8", "int4_weights")
 _PRECISION_OPTIONS = ("calibration", "percentile", "block_size", "keep_float", "max_error")
-_MODEL_FLAGS = ("dim", "batch", "trim", "apply_pass", "arch", "portable", "tuning")
+_MODEL_FLAGS = ("trim", "apply_pass", "arch", "portable", "tuning")
 
 
 class Request:
@@ -39,11 +46,12 @@ class Request:
         self.is_compiled = kind_of(options.model) == "vmfb"
         self.input_shapes = _input_shapes(options.input_dim)
         self._given = read_inputs(options.input)
+        self._choices = Choices(_dims(options.dim), self.input_shapes, options.batch)
 
     @cached_property
     def programs(self) -> list[Program]:
         """One for each combination of sizes, trimmed and with the named passes applied."""
-        return self._open(self.input_shapes)
+        return self._open()
 
     @property
     def program(self) -> Program:
@@ -53,16 +61,18 @@ class Request:
 
     def programs_like(self, executable: Executable) -> list[Program]:
         """The model at each shape that the file has, unless the flags give shapes."""
-        options = self.options
-        pinned = options.dim or options.batch or options.input_dim or options.input
-        if pinned or kind_of(options.model) != "onnx":
+        options, entries = self.options, executable.signature.specializations
+        if kind_of(options.model) != "onnx":
             return self.programs
-        entries = executable.signature.specializations
-        return [self._open({x.name: x.shape.lens for x in e.inputs})[0] for e in entries]
+        if options.dim or options.batch or options.input_dim or options.input:
+            is_one_open_function = len(entries) == 1 and entries[0].dims
+            return self._open(entries[0]) if is_one_open_function else self.programs
+        return [self._open(entry)[0] for entry in entries]
 
     def choose(self, programs: Sequence[Program]) -> Program:
         """The one that the given inputs fit."""
-        return programs[self._fitting([program.get_parameter_shapes() for program in programs])]
+        choices = [(x.get_parameter_shapes(), binder_of(x.get_main_module())) for x in programs]
+        return programs[self._fitting(choices)]
 
     def quantized(self, program: Program) -> Program:
         """A copy at the precision that the flags ask for."""
@@ -125,16 +135,25 @@ class Request:
         from dotfuse.runtime.executable import load
 
         path, asked = self.options.model, self.options.target
-        flags = (*_MODEL_FLAGS, *_PRECISION_FLAGS, *_PRECISION_OPTIONS)
-        self._refuse(flags, f"is for compiling, and {path} is compiled already")
+        reason = f"is for compiling, and {path} is compiled already"
+        self._refuse((*_MODEL_FLAGS, *_PRECISION_FLAGS, *_PRECISION_OPTIONS), reason)
         executable = load(path)
+        if not executable.dims:
+            self._refuse(("dim", "batch"), f"{reason}, with no open dimension")
         built_for = executable.signature.target
         if asked not in (None, built_for) or (self.options.gpu and built_for == "cpu"):
             raise InputError(f"{path} is for {built_for}; compile the model for the other target")
         return executable
 
-    def given_inputs(self, shapes: Mapping[str, Shape]) -> dict[str, Array]:
-        """Those of `--input`, `--fill0` and `--fill1`."""
+    def given_for(self, program: Program) -> dict[str, Array]:
+        """The inputs of `--input`, `--fill0` and `--fill1`. A filled one has typical sizes."""
+        shapes = program.get_parameter_shapes()
+        if program.dims:
+            sizes = binder_of(program.get_main_module()).complete(self._asked(shapes))
+            shapes = {name: shape.with_dims(sizes.by_name) for name, shape in shapes.items()}
+        return self._given_inputs(shapes)
+
+    def _given_inputs(self, shapes: Mapping[str, Shape]) -> dict[str, Array]:
         inputs = fit_inputs(self._given, shapes)
         for value, names in enumerate((self.options.fill0, self.options.fill1)):
             for name in (name.removeprefix("@") for name in names):
@@ -150,21 +169,43 @@ class Request:
 
     def not_given(self, inputs: Mapping[str, Array]) -> list[str]:
         """The names of those that were generated."""
-        given = self.given_inputs({name: Shape.of(array) for name, array in inputs.items()})
+        given = self._given_inputs({name: Shape.of(array) for name, array in inputs.items()})
         return [name for name in inputs if name not in given]
 
-    def inputs_for(self, executable: Executable) -> dict[str, Array]:
-        """Those that were given, and valid ones for the rest."""
+    def entry_of(self, executable: Executable) -> Specialization:
+        """The function that the given inputs fit, or with none given the first."""
         entries = executable.signature.specializations
-        entry = entries[self._fitting([found.input_shapes for found in entries])]
+        return entries[self._fitting([(entry.input_shapes, entry.binder()) for entry in entries])]
+
+    def settings_of(self, entry: Specialization) -> list[dict[str, int]]:
+        """For each combination that the flags ask for, a size or a range of each open dimension."""
+        own = {dim.name: dim for dim in entry.dims}
+        chosen: list[dict[str, int | Dim]] = [{}]
+        if self.is_compiled:  # A model's dimensions have been chosen by now.
+            firsts = first_dims(entry.input_shapes)
+            chosen = self._choices.combinations(self.options.model, own, firsts) if own else [{}]
+        asked = self._asked(entry.input_shapes)
+        decided = dims_in(n for name in asked for n in entry.input_shapes[name].lens)
+        settings = []
+        for dims in chosen:
+            setting = {**own, **chosen_dims(dims, own)}
+            pinned = {name: size for name, size in setting.items() if not is_open(size)}
+            sizes = entry.binder().complete(asked, pinned) if own else Sizes()
+            settings.append(setting | {dim.name: sizes[dim] for dim in decided})
+        return settings
+
+    def inputs_for(self, entry: Specialization, setting: Mapping[str, int]) -> dict[str, Array]:
+        """Those that were given, and valid ones for the rest, at the setting's typical sizes."""
+        sizes = sizes_near(entry, setting)
+        shapes = {x.name: x.shape.with_dims(sizes.by_name) for x in entry.inputs}
         inputs = generate_arguments(
-            entry.input_shapes,
-            self.given_inputs(entry.input_shapes),
+            shapes,
+            self._given_inputs(shapes),
             self.options.seed,
-            limits={x.name: x.safe_limit for x in entry.inputs if x.safe_limit is not None},
+            limits={x.name: sizes[x.safe_limit] for x in entry.inputs if x.safe_limit is not None},
             positive=[x.name for x in entry.inputs if x.positive],
         )
-        return bind_arguments(entry.input_shapes, inputs)
+        return bind_arguments(shapes, inputs)
 
     def check_output(self, path: Path) -> None:
         """Refuses now, before long work, a path that could not or should not be written."""
@@ -195,27 +236,32 @@ class Request:
             if path := getattr(options, flag, None):
                 yield path, f"read by --{flag}"
 
-    def _open(self, input_shapes: Mapping[str, Sequence[int]]) -> list[Program]:
+    def _open(self, like: Specialization | None = None) -> list[Program]:
         options, passes = self.options, _passes(self.options.apply_pass)
-        dims: dict[str, list[int]] = {}
-        for name, sizes in options.dim:
-            dims.setdefault(name, []).extend(sizes)
         self.console.phase(f"reading {options.model}")
-        opened = open_model(options.model, Sizes(dims, input_shapes, options.batch), self._given)
+        opened = open_model(options.model, self._choices, self._given, like)
         programs = [trim(program, options.trim) if options.trim else program for program in opened]
         for program in programs:
             program.apply(passes)
         return programs
 
-    def _fitting(self, choices: Sequence[Mapping[str, Shape]]) -> int:
-        for position, shapes in enumerate(choices):
-            given = {name: array.shape for name, array in fit_inputs(self._given, shapes).items()}
-            asked = {**self.input_shapes, **given}
-            if all(shapes[name].lens == asked[name] for name in asked.keys() & shapes.keys()):
+    def _asked(self, shapes: Mapping[str, Shape]) -> dict[str, Sequence[int]]:
+        """The lengths that `--input` and `--input-dim` give to these inputs."""
+        given = {name: array.shape for name, array in fit_inputs(self._given, shapes).items()}
+        return {name: x for name, x in {**self.input_shapes, **given}.items() if name in shapes}
+
+    def _fitting(self, choices: Sequence[tuple[Mapping[str, Shape], Binder]]) -> int:
+        for position, (shapes, binder) in enumerate(choices):
+            try:
+                binder.complete(self._asked(shapes))
+            except SizeError:
+                if len(choices) == 1 and binder.sources:
+                    raise
+            else:
                 return position
         if len(choices) == 1 and not self.input_shapes:
             return 0  # Binding the inputs will say which one is wrong.
-        listed = (", ".join(f"{name} {shape}" for name, shape in s.items()) for s in choices)
+        listed = (", ".join(f"{name} {shape}" for name, shape in s.items()) for s, _ in choices)
         raise InputError(
             f"the inputs have other shapes than the model takes: {'; or '.join(listed)}"
         )
@@ -240,6 +286,17 @@ class _Samples:
                 yield bind_arguments(self.shapes, fit_inputs(arrays, self.shapes))
             except InputError as error:
                 raise InputError(f"{file}: {error}") from error
+
+
+def _dims(flags: Sequence[tuple[str, list[int] | Range]]) -> dict[str, list[int] | Range]:
+    """Sizes that are given for one name add up to a list."""
+    dims: dict[str, list[int] | Range] = {}
+    for name, given in flags:
+        earlier = dims.get(name, [])
+        if name in dims and (isinstance(earlier, Range) or isinstance(given, Range)):
+            raise InputError(f"--dim gives {name} twice; give it either one range or sizes")
+        dims[name] = given if isinstance(given, Range) else [*cast(list[int], earlier), *given]
+    return dims
 
 
 def _passes(names: Sequence[str]) -> list[Pass]:

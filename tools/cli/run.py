@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.generate import generate_inputs
 from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.dialects.ir.dtypes import Array, DType
@@ -24,12 +25,16 @@ def run(options: Namespace, console: Console) -> None:
         request.check_output(options.output)
         check_output_path(options.output, len(names))
     if isinstance(model, Program):
-        given = request.given_inputs(shapes := model.get_parameter_shapes())
-        inputs = bind_arguments(shapes, generate_inputs(model, given, options.seed))
+        inputs = generate_inputs(model, request.given_for(model), options.seed)
+        inputs = bind_arguments(model.get_parameter_shapes(), inputs)
         program = request.quantized(model)
         call = program.eval if request.target.name == "ref" else request.compile([program]).run
     else:
-        inputs, call = request.inputs_for(model), model.run
+        entry = request.entry_of(model)
+        setting, *others = request.settings_of(entry)
+        if others:
+            raise InputError("run takes one size for each --dim")
+        inputs, call = request.inputs_for(entry, setting), model.run
     if generated := request.not_given(inputs):
         console.warn(f"no --input for {', '.join(generated)}, so generated values were used")
     outputs = dict(zip(names, call(inputs), strict=True))

@@ -12,6 +12,7 @@ from dotfuse.pipelines.tuning.trials import Subject
 from dotfuse.tools.cli.console import Console, table
 from dotfuse.tools.cli.request import Request
 from dotfuse.tools.profile import format_seconds
+from dotfuse.tools.sizes import narrowed
 
 _BAR = 24
 
@@ -34,7 +35,7 @@ def run(options: Namespace, console: Console) -> None:
     subjects = {
         problem: Subject.of(op)
         for program in request.programs
-        for problem, op in tunable_ops(request.quantized(program), target.device).items()
+        for problem, op in tunable_ops(narrowed(request.quantized(program)), target.device).items()
     }
     search = Search(subjects, target.device, seconds=options.seconds, candidates=options.candidates)
     for done, outcome in enumerate(search, 1):

@@ -37,7 +37,7 @@ def run(options: Namespace, console: Console) -> int:
         result = verify(
             program,
             None if compiled else request.target,
-            request.given_inputs(program.get_parameter_shapes()),
+            request.given_for(program),
             mode=options.mode or ("bisect" if options.reproducer else "whole"),
             precision=request.precision(program),
             compiled=compiled,

@@ -48,7 +48,7 @@ class dynamic_dimension:
         if not self.is_fixed():
             raise UnsupportedError(
                 f"the dynamic_dimension {self} is a range, and shapes here are static; give one "
-                "size, or use dotfuse.InferenceSession, which compiles each shape on first use"
+                "size, or use dotfuse.InferenceSession, which takes any shape"
             )
         return self.min
 

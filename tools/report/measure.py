@@ -18,6 +18,7 @@ from dotfuse.runtime.executable import Executable
 from dotfuse.tools.cuts import Cut, body
 from dotfuse.tools.profile import format_seconds, profile
 from dotfuse.tools.report.page import Report, describe
+from dotfuse.tools.sizes import describe_sizes, sizes_for
 from dotfuse.tools.verification.compare import Comparison, compare_results
 from dotfuse.tools.verification.tolerances import Tolerances, default_tolerances
 
@@ -49,6 +50,8 @@ def measure(
     executable = build(quantized)
     progress("measuring")
     measured = profile(executable, inputs, seconds)
+    if measured.sizes:
+        summary["Measured at"] = describe_sizes(measured.sizes)
     summary["Latency, data on the device"] = format_seconds(measured.latency.median)
     summary["Host to host"] = format_seconds(measured.host_to_host.median)
     tolerances = default_tolerances(original, precision)
@@ -75,7 +78,9 @@ def _errors(
     if not cut.results:
         return {}
     worst: dict[Instruction, Comparison] = {}
-    part = cut.program
+    part, parameters = cut.program, fused.get_main_module().bound_parameters
+    values = dict(zip(parameters, (inputs[name] for name in sorted(inputs)), strict=True))
+    inputs = cut.inputs(values, sizes_for(fused, inputs))
     sides = build(part).run(inputs), part.eval(inputs)
     results = compare_results(
         part, inputs, *sides, tolerances, Precision(), lambda: part, intermediate=True

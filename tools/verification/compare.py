@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
 from dotfuse.pipelines.quantization import Precision
+from dotfuse.tools.sizes import pinned_to
 from dotfuse.tools.verification.excuses import Excuse, find_excuses
 from dotfuse.tools.verification.tolerances import (
     FEW,
@@ -75,7 +77,13 @@ def compare_results(
     strict = [compare(*side, tolerances, intermediate=intermediate) for side in sides]
     if not any(found.differs and not math.isnan(found.rms) for found in strict):
         return strict
-    excuses = find_excuses(program, inputs, tolerances, precision, quantized)
+    excuses = find_excuses(
+        pinned_to(program, inputs),
+        inputs,
+        tolerances,
+        precision,
+        functools.cache(lambda: pinned_to(quantized(), inputs)),
+    )
     return [
         compare(*side, tolerances, excuse, intermediate=intermediate)
         for side, excuse in zip(sides, excuses, strict=True)

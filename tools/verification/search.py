@@ -10,6 +10,7 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.printer import Printer
 from dotfuse.dialects.program import Program
 from dotfuse.tools.cuts import Cut, body, is_source, is_view, live_values, needed_by
+from dotfuse.tools.sizes import sizes_for
 from dotfuse.tools.verification.checker import Checker
 from dotfuse.tools.verification.reference import visit_values
 from dotfuse.tools.verification.results import Check, Reproducer
@@ -25,6 +26,7 @@ class Search:
         self.notes: list[str] = []
         self._checker, self._program, self._inputs = checker, program, inputs
         self._main = program.get_main_module()
+        self._sizes = sizes_for(program, inputs)
         self._names = Printer(self._main).names
         self._arguments = dict(
             zip(self._main.bound_parameters, (inputs[name] for name in sorted(inputs)), strict=True)
@@ -38,7 +40,7 @@ class Search:
             if is_source(instruction) or is_view(instruction) or instruction.name == "@return":
                 return
             cut = Cut([instruction], [instruction])
-            alone = Reproducer(cut.program, cut.inputs(values))
+            alone = Reproducer(cut.program, cut.inputs(values, self._sizes))
             self.checks.append(self._check(self._label(instruction), cut, alone.inputs))
             if not self.checks[-1].passed and not findings:
                 findings.append((instruction, alone))
@@ -109,9 +111,9 @@ class Search:
         values = dict(self._arguments)
         if computed := [source for source in cut.sources if source not in values]:
             upstream = Cut(needed_by(self._main, computed), computed)
-            results = upstream.program.eval(upstream.inputs(values))
+            results = upstream.program.eval(upstream.inputs(values, self._sizes))
             values.update(zip(computed, results, strict=True))
-        return Reproducer(cut.program, cut.inputs(values))
+        return Reproducer(cut.program, cut.inputs(values, self._sizes))
 
     def _check(self, label: str, cut: Cut, inputs: Mapping[str, Any]) -> Check:
         names = [self._names[result] for result in cut.results]

@@ -1,0 +1,182 @@
+"""The compiles of one ONNX model: as few as will serve the calls that it gets."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from dotfuse.dialects.dims import Dim, NeedsNumberError, blaming
+from dotfuse.dialects.dims.binding import SizeError
+from dotfuse.dialects.errors import DotfuseError, InputError
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.interface import binder_of
+from dotfuse.dialects.ir.protocols import Target
+from dotfuse.dialects.onnx.importer import parse_for_inputs
+from dotfuse.dialects.onnx.interface import Declared, required_inputs, shapes_of_inputs
+from dotfuse.dialects.onnx.model import Model
+from dotfuse.dialects.program import Program
+from dotfuse.pipelines.compiler import compile
+from dotfuse.recent import Recent
+
+Inputs: TypeAlias = Mapping[str, Array]
+Pattern: TypeAlias = Sequence[int | None]
+"""The lengths of an input, with None where any will do."""
+
+
+@dataclass(frozen=True)
+class _Build:
+    """One compile, with the lengths and the values of inputs that it was made for."""
+
+    patterns: Mapping[str, Pattern]
+    values: Mapping[str, bytes]
+    call: Callable[[Inputs], list[Array]]
+
+    @property
+    def is_pinned(self) -> bool:
+        return all(None not in pattern for pattern in self.patterns.values())
+
+    def fits(self, inputs: Inputs) -> bool:
+        return (
+            inputs.keys() == self.patterns.keys()
+            and all(_matches(inputs[name].shape, lens) for name, lens in self.patterns.items())
+            and all(inputs[name].tobytes() == value for name, value in self.values.items())
+        )
+
+    def run(self, inputs: Inputs) -> list[Array]:
+        return self.call({name: x for name, x in inputs.items() if name not in self.values})
+
+
+class Builds:
+    """A call is served by the first of three builds that can: one with every dimension open, one
+    with those pinned whose sizes are needed, and one for just its shapes.
+
+    It warns once of each reason to pin. Unless it `opens`, it makes only the third kind.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        target: Target,
+        prepare: Callable[[Program], object] | None,
+        dims: Mapping[str, int | Dim],
+        *,
+        keep: int,
+        opens: bool,
+    ) -> None:
+        self._model, self._target, self._prepare = model, target, prepare
+        self._dims, self._opens = dict(dims), opens
+        self.declared = {info.name: Declared.of(info) for info in model.proto.graph.input}
+        self.required = {info.name for info in required_inputs(model.proto.graph)}
+        self._recent = Recent[_Build](keep)
+        self._needed: frozenset[str] = frozenset()
+        """The dimensions whose sizes have proved to be needed."""
+        self._announced: set[str] = set()
+
+    def run(self, inputs: Inputs) -> list[Array]:
+        try:
+            return self._recent.get(lambda x: x.fits(inputs), lambda: self._make(inputs)).run(
+                inputs
+            )
+        except SizeError as error:
+            refusal = error
+        build = self._recent.get(
+            lambda x: x.is_pinned and x.fits(inputs), lambda: self._make_refused(inputs, refusal)
+        )
+        return build.run(inputs)
+
+    def _make(self, inputs: Inputs) -> _Build:
+        lens = {name: x.shape for name, x in inputs.items()}
+        shapes_of_inputs(self._model.proto.graph, self._dims, lens)  # Raises if they cannot fit.
+        if not self._opens or not any(map(self._varies, inputs)):
+            return self._make_pinned(inputs)
+        try:
+            return self._make_open(inputs)
+        except SizeError:
+            raise
+        except Exception as error:  # A user's `prepare` may raise anything.
+            reason = str(error) if isinstance(error, DotfuseError) else repr(error)
+        build = self._make_pinned(inputs)  # If this fails too, its error is the one to report.
+        self._opens = False
+        self._announce("closed", f"compiles for each shape, since none can stay open: {reason}")
+        return build
+
+    def _make_open(self, inputs: Inputs) -> _Build:
+        """Each round pins the dimensions whose sizes the last one needed."""
+        whole = [x for x in inputs if self.declared[x].dims is None or x not in self.required]
+        needed, reasons = self._needed, []
+        while True:
+            try:
+                build = self._make_with(inputs, needed, whole)
+                break
+            except NeedsNumberError as error:
+                if not (names := [name for name in error.dims if name not in needed]):
+                    raise
+                needed |= frozenset(names)
+                reasons.append((", ".join(names), error.culprit or "the compiler"))
+        self._needed = needed
+        for dims, culprit in reasons:
+            self._announce(dims, f"compiles for each size of {dims}, since {culprit} needs it")
+        for name in filter(self._varies, whole):
+            why = "declares no shape" if name in self.required else "replaces an initializer"
+            self._announce(f"input {name}", f"compiles for each shape of '{name}', which {why}")
+        return build
+
+    def _make_with(self, inputs: Inputs, pinned: Collection[str], whole: Collection[str]) -> _Build:
+        """Pins these dimensions, and every length of the inputs `whole`."""
+        axes = [
+            (dim, length)
+            for name, array in inputs.items()
+            for dim, length in zip(self.declared[name].dims or (), array.shape, strict=False)
+        ]
+        sizes = {dim: n for dim, n in reversed(axes) if isinstance(dim, str) and dim in pinned}
+        program = parse_for_inputs(self._model, inputs, {**self._dims, **sizes}, whole)
+        lens = {name: x.shape for name, x in inputs.items()}
+        binder_of(program.get_main_module()).bind(lens)  # A refusal need not wait for a compile.
+        whole = {*whole, *(name for name in inputs if not program.get_parameter(name))}
+        pinned = {*pinned, *(dim for x in whole for dim in self.declared[x].dims or ())}
+        patterns: dict[str, Pattern] = dict(lens)
+        for name in lens.keys() - whole:
+            pairs = zip(self.declared[name].dims or (), lens[name], strict=True)
+            patterns[name] = [n if dim == n or dim in pinned else None for dim, n in pairs]
+        return self._compile(program, inputs, patterns)
+
+    def _make_refused(self, inputs: Inputs, refusal: SizeError) -> _Build:
+        """ONNX allows some calls that open dimensions do not, such as a broadcast from 1."""
+        try:
+            build = self._make_pinned(inputs)
+        except InputError as error:
+            raise refusal from error
+        self._announce("refused", f"compiles for each shape that its open build refuses: {refusal}")
+        return build
+
+    def _make_pinned(self, inputs: Inputs) -> _Build:
+        program = parse_for_inputs(self._model, inputs, self._dims)
+        return self._compile(program, inputs, {name: x.shape for name, x in inputs.items()})
+
+    def _compile(self, program: Program, inputs: Inputs, patterns: Mapping[str, Pattern]) -> _Build:
+        values = {
+            name: x.tobytes() for name, x in inputs.items() if not program.get_parameter(name)
+        }
+        if self._prepare is not None:
+            with blaming("the function `prepare`", is_users=True):
+                self._prepare(program)
+        call = program.eval if self._target.name == "ref" else compile(program, self._target).run
+        return _Build(patterns, values, call)
+
+    def _varies(self, name: str) -> bool:
+        dims = self.declared[name].dims
+        return dims is None or any(isinstance(dim, str) for dim in dims)
+
+    def _announce(self, topic: str, message: str) -> None:
+        if topic not in self._announced:
+            self._announced.add(topic)
+            warnings.warn(f"{self._model.label}: the session {message}", stacklevel=2)
+
+
+def _matches(lens: tuple[int, ...], pattern: Pattern) -> bool:
+    return lens == pattern or (
+        len(lens) == len(pattern)
+        and all(p in (None, n) for n, p in zip(lens, pattern, strict=True))
+    )

@@ -1,0 +1,40 @@
+"""Programs and files at one size of each open dimension."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dotfuse.dialects.ir.arguments import lens_of
+from dotfuse.dialects.ir.interface import binder_of, narrowing
+from dotfuse.dialects.program import Program
+
+
+def describe_sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def narrowed(program: Program) -> Program:
+    """A copy with the ranges and the ties that its requirements imply, as a compile has it."""
+    main = program.get_main_module()
+    copy = Program(main.copy(dims=narrowing(main)))
+    copy.source = program.source
+    return copy
+
+
+def sizes_for(program: Program, inputs: Mapping[str, Any]) -> dict[str, int]:
+    lens = {name: lens_of(name, value) for name, value in inputs.items()}
+    return binder_of(program.get_main_module()).bind(lens).by_name if program.dims else {}
+
+
+def pinned_to(program: Program, inputs: Mapping[str, Any]) -> Program:
+    """At the sizes of these inputs. A program with no open dimension is given back as it is."""
+    sizes = sizes_for(program, inputs)
+    return program.with_dims(sizes) if sizes else program
+
+
+def farthest(start: int, end: int, holds: Callable[[int], bool]) -> int:
+    """The last size on the way to `end` before `holds` turns False for good. At worst `start`."""
+    way = range(start, end + 1) if start <= end else range(start, end - 1, -1)
+    return way[bisect_left(way, True, lo=1, key=lambda size: not holds(size)) - 1]
