@@ -18,7 +18,7 @@ from dotfuse.session import InferenceSession
 class _PinningSession(InferenceSession):
     """ONNX's runner gives a model one or two sets of inputs, so each is compiled as it is."""
 
-    _leaves_dims_open = False
+    _opens_dims = False
 
 
 class BackendRep(base.BackendRep):

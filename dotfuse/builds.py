@@ -76,9 +76,8 @@ class Builds:
 
     def run(self, inputs: Inputs) -> list[Array]:
         try:
-            return self._recent.get(lambda x: x.fits(inputs), lambda: self._make(inputs)).run(
-                inputs
-            )
+            build = self._recent.get(lambda x: x.fits(inputs), lambda: self._make(inputs))
+            return build.run(inputs)
         except SizeError as error:
             refusal = error
         build = self._recent.get(
@@ -134,7 +133,7 @@ class Builds:
         program = parse_for_inputs(self._model, inputs, {**self._dims, **sizes}, whole)
         lens = {name: x.shape for name, x in inputs.items()}
         binder_of(program.get_main_module()).bind(lens)  # A refusal need not wait for a compile.
-        whole = {*whole, *(name for name in inputs if not program.get_parameter(name))}
+        whole = {*whole, *_constants(program, inputs)}
         pinned = {*pinned, *(dim for x in whole for dim in self.declared[x].dims or ())}
         patterns: dict[str, Pattern] = dict(lens)
         for name in lens.keys() - whole:
@@ -156,9 +155,7 @@ class Builds:
         return self._compile(program, inputs, {name: x.shape for name, x in inputs.items()})
 
     def _compile(self, program: Program, inputs: Inputs, patterns: Mapping[str, Pattern]) -> _Build:
-        values = {
-            name: x.tobytes() for name, x in inputs.items() if not program.get_parameter(name)
-        }
+        values = {name: inputs[name].tobytes() for name in _constants(program, inputs)}
         if self._prepare is not None:
             with blaming("the function `prepare`", is_users=True):
                 self._prepare(program)
@@ -175,8 +172,11 @@ class Builds:
             warnings.warn(f"{self._model.label}: the session {message}", stacklevel=2)
 
 
+def _constants(program: Program, inputs: Inputs) -> list[str]:
+    """The inputs whose values the import needed."""
+    return [name for name in inputs if not program.get_parameter(name)]
+
+
 def _matches(lens: tuple[int, ...], pattern: Pattern) -> bool:
-    return lens == pattern or (
-        len(lens) == len(pattern)
-        and all(p in (None, n) for n, p in zip(lens, pattern, strict=True))
-    )
+    pairs = zip(lens, pattern, strict=False)
+    return len(lens) == len(pattern) and all(wanted in (None, n) for n, wanted in pairs)

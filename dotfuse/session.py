@@ -58,7 +58,7 @@ class InferenceSession:
     Threads may share a session, and only a call that needs a compile waits for one.
     """
 
-    _leaves_dims_open = True
+    _opens_dims = True
 
     def __init__(
         self,
@@ -79,12 +79,7 @@ class InferenceSession:
         elif options:
             raise InputError(f"give {', '.join(options)} to get_target when you make the target")
         self._builds = Builds(
-            self._model,
-            target,
-            prepare,
-            dims or {},
-            keep=max(keep, 1),
-            opens=self._leaves_dims_open,
+            self._model, target, prepare, dims or {}, keep=max(keep, 1), opens=self._opens_dims
         )
         self._outputs = [info.name for info in self._model.proto.graph.output]
         self._model.tensors.open_files(self._model.proto)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dotfuse.dialects.device import Device
+from dotfuse.dialects.dims import blaming
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.generate import generate_inputs
 from dotfuse.dialects.ir.dtypes import Array, DType
@@ -85,6 +86,7 @@ class Precision:
         return bool(self.names)
 
 
+@blaming("quantization")
 def quantize(program: Program, precision: Precision, target: object = None) -> Report:
     """Lowers the precision of a program. Its parameters and results keep their types.
 

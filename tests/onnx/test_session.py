@@ -34,16 +34,17 @@ def test_it_describes_the_model_as_onnxruntime_does():
         assert a == b
 
 
-def test_each_shape_compiles_once_among_threads():
+def test_it_compiles_once_for_all_shapes_and_threads():
     seen = []
     session = InferenceSession(
         MODEL, providers=["Other", "CPUExecutionProvider"], prepare=seen.append
     )
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda rows: _assert_as_peer(session, _feed(rows)), [1, 4] * 4))
-    assert sorted(p.get_parameter_shapes()["x"].lens[0] for p in seen) == [1, 4]
+    assert [list(program.dims) for program in seen] == [["n", "x.1"]]
 
 
+@pytest.mark.filterwarnings("ignore:.*compiles for each size of n")
 def test_a_call_that_needs_no_compile_does_not_wait_for_one():
     compiling, go_on = threading.Event(), threading.Event()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dotfuse.dialects.errors import DeviceError, DotfuseError, InputError
+from dotfuse.dialects.ir.arguments import sizes_of
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.protocols import Target
 from dotfuse.dialects.ir.shape import Shape
@@ -22,8 +22,8 @@ from dotfuse.pipelines.quantization import Precision, quantize
 from dotfuse.pipelines.quantization.layers import mark_matches
 from dotfuse.pipelines.targets import DeviceTarget
 from dotfuse.runtime.executable import Executable
-from dotfuse.runtime.signature import Specialization
 from dotfuse.tools.verification.compare import compare_results
+from dotfuse.tools.verification.functions import Function
 from dotfuse.tools.verification.results import Check
 from dotfuse.tools.verification.tolerances import Tolerances
 
@@ -39,54 +39,55 @@ class Checker:
     cache: bool
     progress: Callable[[str], None]
 
+    def build(self, program: Program, **options: Any) -> Executable | Program:
+        if isinstance(self.target, DeviceTarget):
+            return compile(program, self.target, **options)
+        compiled = program.copy()
+        compiled.compile(self.target)
+        return compiled
+
     def whole(
         self,
         program: Program,
-        quantized: Program,
+        build: Callable[[], Executable | Program],
+        quantized: Callable[[], Program],
         inputs: Mapping[str, Any],
         expected: Sequence[Array] | None,
-        *,
         catch: bool,
     ) -> list[Check]:
         """As `judge`. With `catch`, an error in compiling or running is a failed check."""
         want = self.reference(program, inputs) if expected is None else expected
         try:
-            names, got = self._run(quantized, inputs, cache=self.cache, progress=self.progress)
+            got = _run(built := build(), inputs)
         except Exception as error:  # A user's pass may raise anything.
             if not catch:
                 raise
             return [self._failure(WHOLE, error)]
-        right = program.get_output_names()
+        names, right = built.get_output_names(), program.get_output_names()
         if names != right and sorted(names) == sorted(right):
             return [Check(WHOLE, error=_mismatch("outputs", names, right))]
-        return self.judge(program, inputs, got, want, lambda: quantized, outside=want is expected)
+        return self.judge(program, inputs, got, want, quantized, outside=want is expected)
 
     def file(
         self,
-        program: Program,
-        executable: Executable,
+        function: Function,
+        quantized: Callable[[], Program],
         inputs: Mapping[str, Any],
         expected: Sequence[Array] | None,
+        catch: bool,
     ) -> list[Check]:
-        """As `judge`, for a compiled file. Its callers use both names and positions."""
-        entry = matching_entry(executable, program)
-        shapes = {name: shape.standard() for name, shape in program.get_parameter_shapes().items()}
+        """As `whole`, for a compiled file. Its callers use both names and positions."""
+        entry, program = function.entry, function.program
+        sizes = sizes_of(entry.input_shapes, inputs).by_name if entry.dims else {}
         taken = (
-            [f"{name} {shape}" for name, shape in x.items()] for x in (entry.input_shapes, shapes)
+            [f"{x.name} {x.shape.with_dims(sizes)}" for x in entry.inputs],
+            [f"{name} {Shape.of(array)}" for name, array in inputs.items()],
         )
         given = [output.name for output in entry.outputs], program.get_output_names()
         for kind, (found, right) in (("inputs", taken), ("outputs", given)):
             if found != right:
                 return [Check(WHOLE, error=_mismatch(kind, found, right))]
-
-        @functools.cache  # The calibration samples may be an iterator.
-        def quantized() -> Program:
-            samples = self.precision.calibration
-            return self._quantize(program, [inputs] if samples is None else samples)
-
-        want = self.reference(program, inputs) if expected is None else expected
-        got = executable.run(inputs)
-        return self.judge(program, inputs, got, want, quantized, outside=want is expected)
+        return self.whole(program, lambda: function.executable, quantized, inputs, expected, catch)
 
     def judge(
         self,
@@ -113,8 +114,8 @@ class Checker:
         self.progress(f"checking {label}")
         want = self.reference(program, inputs)
         try:
-            quantized = self._quantize(program, [inputs])
-            _, got = self._run(quantized, inputs, cache=False)
+            quantized = self.quantized(program, [inputs])
+            got = _run(self.build(quantized, cache=False), inputs)
         except Exception as error:
             return self._failure(label, error)
         if len(got) == len(want) and (self.precision.fp16 or self.precision.bf16):
@@ -152,27 +153,20 @@ class Checker:
         outputs = compare_results(program, inputs, got, want, *limits, intermediate=label != WHOLE)
         return Check(label, tuple(outputs))
 
-    def _quantize(self, program: Program, samples: Iterable[Mapping[str, Any]]) -> Program:
+    def quantized(self, program: Program, samples: Iterable[Mapping[str, Any]]) -> Program:
         copy, kept = program.copy(), matching_patterns(program, self.precision.keep_float)
         precision = replace(self.precision, calibration=samples, keep_float=kept)
         quantize(copy, precision, self.target)
         return copy
 
-    def _run(
-        self, program: Program, inputs: Mapping[str, Any], **options: Any
-    ) -> tuple[list[str], list[Array]]:
-        """The names of the outputs on the target, and their values."""
-        if isinstance(self.target, DeviceTarget):
-            executable = compile(program, self.target, **options)
-            return executable.get_output_names(), executable.run(inputs)
-        compiled = program.copy()
-        compiled.compile(self.target)
-        return compiled.get_output_names(), compiled.eval(inputs)
-
     def _failure(self, label: str, error: Exception) -> Check:
         if isinstance(error, DeviceError):  # If nothing runs, this program is not at fault.
-            self._run(parse_text("x = @param:x -> i32[1]\ny = add(x, x)"), {"x": [1]})
+            _run(self.build(parse_text("x = @param:x -> i32[1]\ny = add(x, x)")), {"x": [1]})
         return Check(label, error=str(error) if isinstance(error, DotfuseError) else repr(error))
+
+
+def _run(built: Executable | Program, inputs: Mapping[str, Any]) -> list[Array]:
+    return built.eval(inputs) if isinstance(built, Program) else built.run(inputs)
 
 
 def _mismatch(kind: str, found: Sequence[str], right: Sequence[str]) -> str:
@@ -185,25 +179,6 @@ def _with_wide_masks(got: Array, want: Array) -> Array:
         return got
     clamped = (want.astype(np.float64) <= -1e8) & (got.astype(np.float64) <= -1e4)
     return np.where(clamped, want, got)
-
-
-def matching_entry(executable: Executable, program: Program) -> Specialization:
-    """The file's function for the lengths of the program's inputs."""
-    shapes, entries = program.get_parameter_shapes(), executable.signature.specializations
-    lens = {name: shape.lens for name, shape in shapes.items()}
-    for entry in entries:
-        if {tensor.name: tensor.shape.lens for tensor in entry.inputs} == lens:
-            return entry
-    for entry in entries:  # Its inputs may carry each other's names.
-        if entry.input_shapes.keys() == lens.keys() and [
-            tensor.shape.lens for tensor in entry.inputs
-        ] == list(lens.values()):
-            return entry
-    taken = ", ".join(f"{name} {shape}" for name, shape in shapes.items()) or "nothing"
-    raise InputError(
-        f"{executable!r} was not compiled from this model, which takes {taken}; "
-        "give the model and the sizes that it was compiled from"
-    )
 
 
 def matching_patterns(part: Program, keep_float: Sequence[str]) -> list[str]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from dataclasses import dataclass
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,12 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.program import Program, format_program
 from dotfuse.tools.arrays import write_arrays
+from dotfuse.tools.sizes import describe_sizes
 from dotfuse.tools.verification.compare import Comparison
 from dotfuse.tools.verification.tolerances import Tolerances
 
 _LARGEST_AS_TEXT = 1 << 20
+_WIDTH = 100
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Check:
     outputs: tuple[Comparison, ...] = ()
     error: str = ""
     """Why there is nothing to compare, if that is so."""
+    sizes: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """Those of the open dimensions, in a check of the whole program."""
 
     @property
     def passed(self) -> bool:
@@ -44,7 +50,8 @@ class Check:
         return self.error or next(problems, "")
 
     def __str__(self) -> str:
-        lines = [f"{'ok' if self.passed else 'FAILED'}: {self.label}"]
+        where = f" at {describe_sizes(self.sizes)}" if self.sizes else ""
+        lines = [f"{'ok' if self.passed else 'FAILED'}: {self.label}{where}"]
         lines += [f"  {line}" for line in self.error.splitlines()]
         for output in self.outputs:
             figures = f"relative error {output.relative_error:.3g}, rms {output.rms:.3g}"
@@ -98,7 +105,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class Verification:
-    """The first check is of the whole program."""
+    """The first check is of the whole program, at the first size that failed if any did."""
 
     target: str
     tolerances: Tolerances
@@ -107,6 +114,8 @@ class Verification:
     notes: tuple[str, ...] = ()
     against: str | None = None
     """What gave the expected outputs, if not the reference."""
+    sizes: tuple[Check, ...] = ()
+    """For an open program, the check of the whole at each size."""
 
     @property
     def passed(self) -> bool:
@@ -123,7 +132,8 @@ class Verification:
     def __str__(self) -> str:
         whole, *parts = self.checks
         failed = [check for check in parts if not check.passed]
-        lines = [str(whole), *(f"FAILED: {check.label}: {check.complaint}" for check in failed)]
+        lines = [str(whole), *self._size_lines()]
+        lines += [f"FAILED: {check.label}: {check.complaint}" for check in failed]
         lines += [f"{len(parts) - len(failed)} of {len(parts)} parts passed"] if parts else []
         lines += [str(self.fault)] if self.fault else []
         limits = f"relative error {self.tolerances.relative:g}, rms {self.tolerances.rms:g}"
@@ -132,6 +142,23 @@ class Verification:
         where = f"on {self.target}" + (f" against {self.against}" if self.against else "")
         verdict = f"{'PASSED' if self.passed else 'FAILED'} {where} (limits: {limits})"
         return "\n".join([*lines, *self.notes, verdict])
+
+    def _size_lines(self) -> list[str]:
+        if len(self.sizes) < 2:
+            return []
+        names = _listed(self.sizes[0].sizes)
+        ordered = sorted(self.sizes, key=lambda check: tuple(check.sizes.values()))
+        passed = [_listed(check.sizes.values()) for check in ordered if check.passed]
+        failed = [_listed(check.sizes.values()) for check in ordered if not check.passed]
+        errors = (x.relative_error for check in ordered if check.passed for x in check.outputs)
+        worst = max((error for error in errors if not math.isnan(error)), default=0)
+        lines = [f"FAILED at {len(failed)} size(s) of {names}: {', '.join(failed)}"] * bool(failed)
+        if passed:
+            lines.append(
+                f"ok at {len(passed)} size(s) of {names}, with a relative error of at most "
+                f"{worst:.3g}: {', '.join(passed)}"
+            )
+        return [textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in lines]
 
     def to_json(self) -> dict[str, Any]:
         fault = self.fault and {
@@ -145,18 +172,26 @@ class Verification:
             "target": self.target,
             "against": self.against,
             "tolerances": dataclasses.asdict(self.tolerances),
-            "checks": [
-                {
-                    "label": check.label,
-                    "passed": check.passed,
-                    "error": check.error or None,
-                    "outputs": [_output_json(output) for output in check.outputs],
-                }
-                for check in self.checks
-            ],
+            "checks": list(map(_check_json, self.checks)),
+            **({"sizes": list(map(_check_json, self.sizes))} if self.sizes else {}),
             "fault": fault,
             "notes": list(self.notes),
         }
+
+
+def _listed(items: Iterable[object]) -> str:
+    first, *others = map(str, items)
+    return f"({','.join([first, *others])})" if others else first
+
+
+def _check_json(check: Check) -> dict[str, Any]:
+    return {
+        "label": check.label,
+        **({"sizes": dict(check.sizes)} if check.sizes else {}),
+        "passed": check.passed,
+        "error": check.error or None,
+        "outputs": [_output_json(output) for output in check.outputs],
+    }
 
 
 def _output_json(output: Comparison) -> dict[str, Any]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, get_args
 
+from dotfuse.dialects.dims.binding import SizeError
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
-from dotfuse.dialects.generate import generate_inputs
-from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.protocols import Target
@@ -17,12 +18,15 @@ from dotfuse.dialects.program import Program
 from dotfuse.pipelines.quantization import Precision, quantize
 from dotfuse.pipelines.targets import get_target
 from dotfuse.runtime.executable import Executable, load
-from dotfuse.tools.verification.checker import Checker, matching_entry
-from dotfuse.tools.verification.judges import Against, expected_outputs, judge_name
+from dotfuse.tools.sizes import narrowed, pinned_to
+from dotfuse.tools.verification.checker import Checker
+from dotfuse.tools.verification.functions import Function, functions_for
+from dotfuse.tools.verification.judges import Against, judge_name
 from dotfuse.tools.verification.reference import first_overflow
 from dotfuse.tools.verification.results import Check, Fault, Verification
 from dotfuse.tools.verification.search import Search
 from dotfuse.tools.verification.tolerances import Tolerances, default_tolerances
+from dotfuse.tools.verification.trials import Trials
 
 Mode = Literal["whole", "per_instruction", "reduce", "bisect"]
 
@@ -52,47 +56,53 @@ def verify(
     other three also check parts of it, to find where a failure starts. `compiled` is checked in
     place of a new compile. `against` takes the reference's place for the whole program: it is
     "onnxruntime", a file of saved outputs, or a dict of them. `options` are those of `get_target`.
+
+    An open program is compiled once, and checked at several sizes of each dimension that the given
+    inputs do not decide. A search is made at the first size that fails.
     """
     precision = precision if precision is not None else Precision()
     _check_request(program, mode, precision, compiled)
     if against is not None and ref_use_double:
         raise InputError("--against takes the place of the reference; leave out --ref-use-double")
-    arguments = bind_arguments(
-        program.get_parameter_shapes(), generate_inputs(program, inputs, seed)
-    )
     tolerances = _tolerances(
         program, precision, rms=rms_tol, relative=rel_tol, atol=atol, rtol=rtol
     )
-    expected = None if against is None else expected_outputs(against, program, arguments)
+    trials = Trials(program, inputs or {}, against, seed, progress)
     if compiled is not None:
         executable = compiled if isinstance(compiled, Executable) else load(compiled)
         checker = Checker(get_target("ref"), tolerances, precision, ref_use_double, cache, progress)
-        result = _verify_compiled(checker, program, arguments, expected, executable)
+        result = _verify_compiled(checker, program, trials, executable)
     else:
         if target is None or isinstance(target, str):
             target = get_target(target, **options)
         elif options:
             raise InputError(f"give {', '.join(options)} to get_target when you make the target")
         checker = Checker(target, tolerances, precision, ref_use_double, cache, progress)
-        result = _verify(checker, program, arguments, expected, mode)
+        result = _verify(checker, program, trials, mode)
+    if program.dims:
+        result = replace(result, sizes=tuple(trials.checks), notes=(*trials.notes, *result.notes))
     return result if against is None else replace(result, against=judge_name(against))
 
 
-def _verify(
-    checker: Checker,
-    original: Program,
-    inputs: Mapping[str, Any],
-    expected: Sequence[Array] | None,
-    mode: Mode,
-) -> Verification:
-    program = original.copy()
+def _verify(checker: Checker, original: Program, trials: Trials, mode: Mode) -> Verification:
+    program = narrowed(original)
     twins = dict(zip(program.get_main_module(), original.get_main_module(), strict=True))
     for position, instruction in enumerate(twins):  # So that it can be found after the passes.
         instruction.origin = instruction.origin or (f"@{position}",)
-    quantized = program.copy()
+    first, quantized = trials.first_inputs(program, {}), program.copy()
     if report := str(quantize(quantized, checker.precision, checker.target)):
         checker.progress(report)
-    wholes = checker.whole(program, quantized, inputs, expected, catch=mode != "whole")
+    build = functools.cache(
+        partial(checker.build, quantized, cache=checker.cache, progress=checker.progress)
+    )
+    judge = partial(checker.whole, program, build, lambda: quantized)
+    trials.check(first, judge, catch=mode != "whole")
+    if program.dims and not trials.telling.wholes[0].error:
+        built = build()
+        functions = functions_for(built, program) if isinstance(built, Executable) else []
+        served, grids = (functions[0].program, functions[0].grids) if functions else (program, [])
+        trials.check_other_sizes(served, first, grids, judge)
+    inputs, wholes = trials.telling.inputs, trials.telling.wholes
 
     # Parts are compared with the reference, so they can explain only a difference from that.
     search, fails = Search(checker, program, inputs), wholes[-1].differs
@@ -116,18 +126,41 @@ def _verify(
 
 
 def _verify_compiled(
-    checker: Checker,
-    program: Program,
-    inputs: Mapping[str, Any],
-    expected: Sequence[Array] | None,
-    executable: Executable,
+    checker: Checker, program: Program, trials: Trials, executable: Executable
 ) -> Verification:
-    wholes, fault = checker.file(program, executable, inputs, expected), None
+    calls = _first_calls(functions_for(executable, program), trials)
+    samples = checker.precision.calibration
+
+    @functools.cache  # The calibration samples may be an iterator.
+    def quantized() -> Program:
+        return checker.quantized(program, [calls[0][1]] if samples is None else samples)
+
+    for function, first in calls:
+        judge = partial(checker.file, function, quantized)
+        trials.check(first, judge, catch=False)
+        if function.program.dims and not trials.checks[-1].error:
+            trials.check_other_sizes(function.program, first, function.grids, judge)
+    inputs, wholes, fault = trials.telling.inputs, trials.telling.wholes, None
     if wrong := _first_wrong_result(program, wholes[0]):
-        groups = matching_entry(executable, program).mlir_ops
+        groups = executable._entries.select(inputs).specialization.mlir_ops
         fault = Fault(wrong, tuple(op.name for op in groups if set(op.origin) & set(wrong.origin)))
     target = executable.signature.target
     return Verification(target, checker.tolerances, (wholes[0],), fault, _blame(wholes))
+
+
+def _first_calls(
+    functions: Sequence[Function], trials: Trials
+) -> list[tuple[Function, dict[str, Array]]]:
+    """The functions that take the given inputs, each with a whole set of inputs."""
+    calls, refusals = [], []
+    for function in functions:
+        try:
+            calls.append((function, trials.first_inputs(function.program, function.typical)))
+        except SizeError as error:
+            refusals.append(error)
+    if not calls:
+        raise refusals[0]
+    return calls
 
 
 def _blame(wholes: Sequence[Check]) -> tuple[str, ...]:
@@ -153,8 +186,8 @@ def _first_wrong_result(program: Program, whole: Check) -> Instruction | None:
 def _overflow(quantized: Program, inputs: Mapping[str, Any], whole: Check) -> list[str]:
     suspicious = not whole.passed or any(output.warnings for output in whole.outputs)
     has_f16 = any(found.shape.dtype is DType.F16 for found in quantized.get_main_module())
-    if suspicious and has_f16 and (description := first_overflow(quantized, inputs)):
-        return [f"{description}. Keep it in f32 with --keep-float, or set --max-error."]
+    if suspicious and has_f16 and (where := first_overflow(pinned_to(quantized, inputs), inputs)):
+        return [f"{where}. Keep it in f32 with --keep-float, or set --max-error."]
     return []
 
 
