@@ -157,3 +157,65 @@ def test_torch_compile():
         torch.testing.assert_close(halved(a), (a.T / 2, torch.tensor(True)))
         with pytest.raises(InputError, match="in place"):
             torch.compile(lambda a: a.add_(1) * 2, backend="dotfuse")(x)
+
+
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch")
+    module.compiler.reset()
+    with module.no_grad():
+        yield module
+
+
+def _torch_compiles(torch, function, calls, **options):
+    """Checks each call against torch itself. Gives the programs that were compiled."""
+    seen = []
+    settings = {"target": options.pop("target", "ref"), "prepare": seen.append}
+    compiled = torch.compile(function, backend="dotfuse", options=settings, **options)
+    for arguments in calls:
+        torch.testing.assert_close(compiled(*arguments), function(*arguments), atol=1e-4, rtol=1e-4)
+    return seen
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*compiles .*for each")
+def test_torch_compiles_a_dynamic_graph_once(torch, monkeypatch):
+    monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", False)  # It has no ONNX form.
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    calls = [(torch.randn(batch, n, 16),) for batch, n in [(3, 5), (2, 9), (7, 70), (4, 4)]]
+    [program] = _torch_compiles(torch, layer, calls, dynamic=True, target="cpu")
+    assert [dim.typical for dim in program.dims.values()] == [3, 5]
+
+
+@pytest.mark.slow
+def test_torch_compiles_in_a_float_only_if_it_is_an_attribute(torch):
+    def leaky(x, slope, scale):
+        return torch.nn.functional.leaky_relu(x, slope) * scale
+
+    calls = [
+        (torch.randn(n), *floats) for n, *floats in [(3, 0.1, 2.0), (4, 0.1, 3.0), (5, 0.4, 3.0)]
+    ]
+    assert len(_torch_compiles(torch, leaky, calls, dynamic=True)) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*compiles .*for each")
+def test_torch_opens_a_size_once_it_has_changed(torch):
+    def pooled(x):
+        rows, columns = x.shape
+        return (x + torch.arange(columns)).reshape(rows * columns) / rows
+
+    seen = _torch_compiles(torch, pooled, [(torch.randn(n, 3),) for n in (2, 4, 5, 9)])
+    assert [len(program.dims) for program in seen] == [0, 1]
+
+
+@pytest.mark.slow
+def test_torch_passes_numbers_in_and_lengths_out(torch):
+    def broken(x, count, scale):
+        y, half = x[:count] * scale, x.shape[0] // 2
+        torch._dynamo.graph_break()
+        assert isinstance(half, int)
+        return y.sum(0) + x[:half].sum(0)
+
+    calls = [(torch.randn(n, 3), k, s) for n, k, s in [(8, 2, 0.5), (9, 3, 0.5), (12, 3, 2.0)]]
+    _torch_compiles(torch, broken, [*calls, (torch.randn(3, 10).T, 4, 2.0)], dynamic=True)

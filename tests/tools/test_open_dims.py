@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import dotfuse as df
-from dotfuse.dialects.dims import equal, indicator
+from dotfuse.dialects.dims import blaming, equal, indicator
 from dotfuse.pipelines import targets
 from dotfuse.runtime import timing
 from dotfuse.tools.verification.coverage import Coverage
@@ -34,8 +34,8 @@ class PlantAt:
     node: str
     size: int
     name: str = "plant"
-    __module__ = "dotfuse.test"  # So that `==` on a length does not ask for the number.
 
+    @blaming("plant")
     def apply(self, module):
         for victim in [x for x in module if self.node in x.origin and x.inputs][-1:]:
             for n in module.dims if victim.name != "@return" else ():
