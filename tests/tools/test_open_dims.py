@@ -147,8 +147,8 @@ def test_verify_compiles_once_and_skips_sizes_that_break_a_requirement():
     program, target = df.parse_text(PAIRS).with_dims({"n": df.Dim(3, 39, 7)}), Target()
     result = df.verify(program, target)
     assert result.passed and target.compiles == 1
-    assert [check.sizes["n"] for check in result.sizes] == [8, 4, 38]
-    assert "ok at 3 size(s) of n" in str(result)
+    assert [check.sizes["n"] for check in result.sizes] == [8, 4, 6, 10, 38]
+    assert "ok at 5 size(s) of n" in str(result)
 
 
 def test_a_fault_at_one_size_is_traced_and_reproduced_there(dotfuse, monkeypatch):
@@ -168,7 +168,7 @@ def test_sizes_are_chosen_beside_each_edge_of_the_plan():
     few, many = indicator(n <= 20), indicator(n > 20)
     grids = [((n + 7) // 8 * few, 1), ((n + 63) // 64 * many, 2), (indicator(n > 10**7),)]
     coverage = Coverage(program, {"n": 128}, [n], grids)
-    assert [point["n"] for point in coverage.points] == [0, 1, 8, 9, 20, 21, 64, 65, 512]
+    assert [point["n"] for point in coverage.points] == [0, 1, 8, 9, 20, 21, 64, 65, 127, 129, 512]
     assert coverage.notes[0].startswith("n has no upper end; 512 stands for that")
 
 

@@ -63,7 +63,9 @@ class Coverage:
             for line in (smallest, base):  # A class of few rows may be out of reach from `base`.
                 classes = self._class_edges(line, dim) | classes
             tiles += self._tile_edges(base, dim)
-        found = self._within_budget([base, *ends], [list(classes.values()), tiles])
+        # A grid does not show the tiles inside a task, and a typical size tends to fill them all.
+        ragged = [self._sides(base, dim, base[dim.name] + n) for dim in free for n in (-1, 0)]
+        found = self._within_budget([base, *ends], [list(classes.values()), ragged, tiles])
         self.points = sorted(found[1:], key=self._work)
 
     def _ends(self, dim: Dim) -> list[Point]:
