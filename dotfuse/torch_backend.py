@@ -31,26 +31,40 @@ def compile_graph(
     `options` are those of InferenceSession. Parameters are compiled in as weights, and compiled
     again once torch sees them change.
     """
-    compiled, symbols = Recent[_Compiled](_KEPT), _Symbols.of(graph, example_inputs)
+    return _Graph(graph, _Symbols.of(graph, example_inputs), options or {}).run
 
-    def make(arguments: Sequence[Any]) -> _Compiled:
-        nonlocal symbols
-        if symbols.axes:
-            try:
-                return _Compiled(graph, symbols, arguments, options or {})
-            except Exception as error:  # Its exporters' errors have no base class of their own.
-                reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-        pinned = _Compiled(graph, symbols.closed(), arguments, options or {})
-        if symbols.axes:
-            symbols = symbols.closed()
-            message = "dotfuse compiles this graph for each shape, since torch exports it only so"
-            warnings.warn(f"{message} ({reason})", stacklevel=2)
-        return pinned
 
-    def run(*arguments: Any) -> list[Any]:
-        return compiled.get(lambda known: known.fits(arguments), lambda: make(arguments))(arguments)
+class _Graph:
+    def __init__(self, graph: Any, symbols: _Symbols, options: Mapping[str, Any]) -> None:
+        self._graph, self._symbols, self._options = graph, symbols, options
+        self._compiled = Recent[_Compiled](_KEPT)
+        self._last_key: Hashable = None
+        self._has_warned = False
 
-    return run
+    def run(self, *arguments: Any) -> list[Any]:
+        found = self._compiled.get(lambda x: x.fits(arguments), lambda: self._make(arguments))
+        return found(arguments)
+
+    def _make(self, arguments: Sequence[Any]) -> _Compiled:
+        symbols = self._symbols
+        try:
+            made = _Compiled(self._graph, symbols, arguments, self._options)
+        except Exception as error:  # The exporters' errors have no base class of their own.
+            if not symbols.axes:
+                raise
+            made = _Compiled(self._graph, symbols.closed(), arguments, self._options)
+            self._symbols = symbols.closed()
+            reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+            self._warn(f"for each shape, since torch cannot export it with open sizes ({reason})")
+        if symbols.axes and made.key == self._last_key:
+            self._warn("again, since torch's export of it holds only at some sizes")
+        self._last_key = made.key
+        return made
+
+    def _warn(self, when: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"dotfuse compiles this graph {when}", stacklevel=2)
 
 
 @dataclass(frozen=True)
@@ -138,7 +152,7 @@ class _Compiled:
         self, graph: Any, symbols: _Symbols, arguments: Sequence[Any], options: Mapping[str, Any]
     ) -> None:
         self._symbols = symbols
-        self._key, arguments = self._key_of(arguments), symbols.as_passed(arguments)
+        self.key, arguments = self._key_of(arguments), symbols.as_passed(arguments)
         self._positions = [i for i, argument in enumerate(arguments) if _is_data(argument)]
         tensors = {i: x.detach() for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
         self._device = next((x.device for x in tensors.values()), "cpu")
@@ -176,7 +190,7 @@ class _Compiled:
 
     def fits(self, arguments: Sequence[Any]) -> bool:
         lens = [length for i in self._positions for length in arguments[i].shape]
-        return self._key == self._key_of(arguments) and self._holds_at(lens)
+        return self.key == self._key_of(arguments) and self._holds_at(lens)
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         arrays = (_to_numpy(arguments[i]) for i in self._positions)

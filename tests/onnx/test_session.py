@@ -210,6 +210,33 @@ def test_torch_opens_a_size_once_it_has_changed(torch):
 
 
 @pytest.mark.slow
+def test_torch_says_when_its_export_cannot_leave_sizes_open(torch, monkeypatch):
+    def export(module, examples, dynamic_shapes):
+        assert dynamic_shapes is None, "only fixed sizes"
+        return real(module, examples)
+
+    real = torch.export.export
+    monkeypatch.setattr(torch.export, "export", export)
+    calls = [(torch.randn(n),) for n in (3, 4, 3)]
+    with pytest.warns(UserWarning, match="for each shape.*only fixed sizes"):
+        assert len(_torch_compiles(torch, lambda x: x * len(x), calls, dynamic=True)) == 2
+
+
+@pytest.mark.slow
+def test_torch_exports_again_where_an_export_does_not_hold(torch, monkeypatch):
+    def export(module, examples, dynamic_shapes):
+        forward = module.forward
+        module.forward = lambda *data: [x[:4] if x.shape[0] <= 4 else x for x in forward(*data)]
+        return real(module, examples, dynamic_shapes=dynamic_shapes)
+
+    real = torch.export.export
+    monkeypatch.setattr(torch.export, "export", export)
+    calls = [(torch.randn(n),) for n in (3, 9, 3, 12)]
+    with pytest.warns(UserWarning, match="holds only at some sizes"):
+        assert len(_torch_compiles(torch, lambda x: -x, calls, dynamic=True)) == 2
+
+
+@pytest.mark.slow
 def test_torch_passes_numbers_in_and_lengths_out(torch):
     def broken(x, count, scale):
         y, half = x[:count] * scale, x.shape[0] // 2
