@@ -41,7 +41,7 @@ def shapes(
     """One open build against fixed ones, and on mixed requests against a peer. GPUs use f16."""
     chosen = options.names("--parts", parts, _PARTS)
     of_text = list(map(_read_shape, shapes.split(",")))
-    of_images = [(batch,) for batch in options.counts("--batches", batches)]
+    of_images: list[Size] = [(batch,) for batch in options.counts("--batches", batches)]
     names = options.names("--models", models, catalog.MODELS)
     records: list[dict[str, Any]] = []
     with options.work_folder(work) as folder:
@@ -49,7 +49,9 @@ def shapes(
             OpenCase(*x, folder)
             for x in product(names, options.names("--targets", targets, TARGETS))
         ]
-        sizes = {x: (of_text if x.is_text else of_images) * ("fixed" in chosen) for x in cases}
+        sizes: dict[OpenCase, Sequence[Size]] = {
+            x: (of_text if x.is_text else of_images) * ("fixed" in chosen) for x in cases
+        }
         try:
             built = _compile_all(sizes, jobs, timeout)
             for case in cases:

@@ -30,7 +30,11 @@ DEFAULT_TYPICAL = 128
 _PROOF_STEPS = 12
 _MAX_TERMS = 256
 _T = TypeVar("_T")
-_cached = lru_cache(1 << 14)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _cached(function: _Function) -> _Function:
+    return cast(_Function, lru_cache(1 << 14)(function))
 
 
 def _on_lengths(method: Callable[[int, int], _T]) -> Callable[[Any, int], _T]:
@@ -116,15 +120,8 @@ class Open(_Integer):
     def __pow__(self, power: Any, modulus: Any = None) -> Any:
         return math.prod([self] * power) if isinstance(power, int) and power >= 0 else self.pin()
 
-    @_on_lengths
-    def __add__(self, other: int) -> int:
-        return length_of(polynomials.total([*self.terms.items(), *terms_of(other).items()]))
-
-    @_on_lengths
-    def __mul__(self, other: int) -> int:
-        return length_of(polynomials.product(self.terms, terms_of(other)))
-
-    __radd__, __rmul__ = __add__, __mul__
+    __add__ = __radd__ = _on_lengths(lambda a, b: _sum(a, b))
+    __mul__ = __rmul__ = _on_lengths(lambda a, b: _product(a, b))
     __sub__ = _on_lengths(lambda a, b: a + -b)
     __rsub__ = _on_lengths(lambda a, b: -a + b)
     __floordiv__ = _on_lengths(lambda a, b: _floor_divided(a, b))
@@ -366,6 +363,16 @@ def long_division(dividend: int, divisor: int) -> tuple[int, int]:
     """(a, b) such that the dividend is `a * divisor + b`, with every term that divides in `a`."""
     whole, rest = polynomials.divided(terms_of(dividend), terms_of(divisor))
     return length_of(whole), length_of(rest)
+
+
+@_cached
+def _sum(a: int, b: int) -> int:
+    return length_of(polynomials.total([*terms_of(a).items(), *terms_of(b).items()]))
+
+
+@_cached
+def _product(a: int, b: int) -> int:
+    return length_of(polynomials.product(terms_of(a), terms_of(b)))
 
 
 @_cached

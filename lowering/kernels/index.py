@@ -91,23 +91,37 @@ Atom: TypeAlias = Variable | Lane | Derived
 class Index:
     """A constant plus a sum of atoms with integer coefficients. Division rounds down."""
 
-    __slots__ = ("_hash", "age", "high", "lanes", "low", "offset", "terms")
+    __slots__ = ("_hash", "_range", "age", "lanes", "offset", "terms")
 
     def __init__(self, offset: int = 0, terms: Mapping[Atom, int] | None = None) -> None:
-        self.offset = self.low = self.high = offset
+        self.offset = offset
+        self._range: tuple[int, int] | None = None
         self.terms: dict[Atom, int] = {atom: n for atom, n in (terms or {}).items() if n != 0}
         self.lanes: int = 1
         self.age: int = 0
         """Grows with the newest variable involved; older parts can be hoisted out of loops."""
-        for atom, factor in self.terms.items():
-            low, high = atom.low * factor, atom.high * factor
-            if not surely(factor >= 0):
-                low, high = (
-                    (high, low) if surely(factor <= 0) else (minimum(low, high), maximum(low, high))
-                )
-            self.low, self.high = self.low + low, self.high + high
+        for atom in self.terms:
             self.lanes, self.age = max(self.lanes, atom.lanes), max(self.age, atom.age)
         self._hash = hash((offset, frozenset(self.terms.items())))
+
+    @property
+    def low(self) -> int:
+        return (self._range or self._find_range())[0]
+
+    @property
+    def high(self) -> int:
+        return (self._range or self._find_range())[1]
+
+    def _find_range(self) -> tuple[int, int]:
+        """Only when it is asked for, since most indices are steps on the way to another."""
+        low = high = self.offset
+        for atom, factor in self.terms.items():
+            ends = atom.low * factor, atom.high * factor
+            if not surely(factor >= 0):
+                ends = ends[::-1] if surely(factor <= 0) else (minimum(*ends), maximum(*ends))
+            low, high = low + ends[0], high + ends[1]
+        self._range = low, high
+        return self._range
 
     @staticmethod
     def of(atom: Atom) -> Index:
