@@ -27,7 +27,7 @@ _WORST = 1.6
 
 
 def schedule_product(job: Job, product: Product, tuning: Tuning) -> bool:
-    """Adds a launch for each size class. It adds none, and says so, if no tiling suits."""
+    """Adds a launch for each size class. If no tiling suits, it adds none and gives False."""
     a, b = product.a, product.b
     unit = max(WORD // a.dtype.size, 4)
     is_turned = (
@@ -51,12 +51,12 @@ def _schedule_classes(job: Job, product: Product, tuning: Tuning) -> bool:
 
     def costs() -> Mapping[Tiling | thin.Thin, float]:
         if thin.is_thin(product):
-            return {**thin.costs(max(typical(rows), 1))}
+            return dict(thin.costs(max(typical(rows), 1)).items())
         sample = problem.sized(product, typical)
         times = candidates_for(problem.sized(product, highest), device).ranked(sample, _WORST)
         if tuned := _tuned(sample, device, tuning.get(sample.key)):
             times[tuned] = _MEASURED
-        return {**times} or {favourite: 1}
+        return dict(times.items()) if times else {favourite: 1}
 
     def emit(elements: Elements, variant: Tiling | thin.Thin) -> None:
         if isinstance(variant, thin.Thin):
