@@ -105,7 +105,9 @@ def _limits(module: Module, function: ir.OpView, device: Device) -> tuple[Condit
             f"{module.name} (from {origin}) indexes {count:,} elements, and for {device.name} the "
             f"portable route reaches {most:,}; use smaller inputs, or the target cpu"
         )
-    limits = (n <= topk.LONGEST_OPEN_AXIS for n in dict.fromkeys(counts) if is_open(n))
+    limits: list[object] = [
+        n <= topk.LONGEST_OPEN_AXIS for n in dict.fromkeys(counts) if is_open(n)
+    ]
     return tuple(limit for limit in limits if isinstance(limit, Condition))
 
 

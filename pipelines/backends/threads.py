@@ -1,6 +1,7 @@
 """The plainest schedule of a portable dispatch on a GPU: one element a thread, and no vectors.
 
-It is for dispatches on which IREE's own fail, and for all that have open lengths.
+It is for dispatches on which IREE's own fail, and for all that have open lengths. On CUDA,
+IREE still chooses for an elementwise dispatch whose open length it knows to be even, or the like.
 """
 
 from __future__ import annotations

@@ -30,6 +30,7 @@ _ARITHMETIC: dict[str, Callable[..., int]] = {
     "subi": operator.sub,
     "muli": operator.mul,
     "divsi": _truncated,
+    "remsi": lambda a, b: a - _truncated(a, b) * b,
     "remui": operator.mod,
     "shrui": lambda a, bits: a // (1 << bits),
     "select": lambda holds, a, b: b + holds * (a - b),
@@ -61,7 +62,7 @@ _IDENTITIES = ("util.optimization_barrier", "util.assume.int")
 
 def is_arithmetic(op: ir.Operation) -> bool:
     """Whether it only computes integers, which are read if something needs them."""
-    return op.name.startswith(("arith.", "affine.", "util.align", "util.assume."))
+    return str(op.name).startswith(("arith.", "affine.", "util.align", "util.assume."))
 
 
 class Integers(dict[ir.Value, int]):
@@ -104,9 +105,9 @@ def _affine(expression: ir.AffineExpr, dims: Sequence[int], symbols: Sequence[in
         case ir.AffineConstantExpr(value=value):
             return int(value)
         case ir.AffineDimExpr(position=position):
-            return dims[position]
+            return dims[int(position)]
         case ir.AffineSymbolExpr(position=position):
-            return symbols[position]
+            return symbols[int(position)]
         case binary:
             sides = (_affine(side, dims, symbols) for side in (binary.lhs, binary.rhs))
             return _AFFINE[type(binary)](*sides)
