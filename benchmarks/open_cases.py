@@ -83,7 +83,9 @@ def compile_case(case: OpenCase, size: Size) -> Compiled:
         df.quantize_fp16(program)
     df.compile(program, case.target, cache=False).save(path := case.file(size))
     files = [found for found in (path, path.with_suffix(".irpa")) if found.exists()]
-    return Compiled(sum(os.times()[:4]) - started, sum(found.stat().st_size for found in files))
+    seconds = sum(os.times()[:4]) - started
+    df.load(path)  # A driver keeps what it compiles, and here many do so at once.
+    return Compiled(seconds, sum(found.stat().st_size for found in files))
 
 
 @dataclass(frozen=True)

@@ -448,7 +448,9 @@ def _not_negative(length: int) -> bool:
 def _proves(length: int, steps: int = _PROOF_STEPS) -> bool:
     """Whether a length is shown never to be negative."""
     low, high = _bounds(length)
-    return low >= 0 or (high >= 0 and steps > 0 and _proves_by_elimination(length, steps))
+    return low >= 0 or (
+        high >= 0 and steps > 0 and _proves_by_elimination(cast(Open, length), steps)
+    )
 
 
 @_cached
