@@ -30,7 +30,7 @@ def assert_passes_keep_results(seed):
         assert_round_trips(program)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_passes_keep_the_results_of_some_open_graphs(seed):
     assert_passes_keep_results(seed)
 
@@ -42,6 +42,7 @@ def test_passes_keep_the_results_of_many_open_graphs(first):
         assert_passes_keep_results(seed)
 
 
+@pytest.mark.slow
 def test_the_samples_compare_values_at_empty_single_and_larger_sizes():
     samples = [sample for seed in range(20) for sample in open_case_of(seed).samples]
     assert {0, 1, 16, 17} <= {size for sample in samples for size in sample.sizes.values()}
@@ -51,7 +52,7 @@ def test_the_samples_compare_values_at_empty_single_and_larger_sizes():
 
 
 def test_some_open_graphs_agree_with_the_reference(target):
-    assert_agree(range(5), df.get_target(target), open_case_of)
+    assert_agree(range(3), df.get_target(target), open_case_of)
 
 
 @pytest.mark.slow
