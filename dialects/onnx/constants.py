@@ -58,7 +58,8 @@ class Constants:
         opaque = isinstance(added.op, Parameter) or added.modules  # A loop may never end.
         if opaque or not all(map(self.is_free_of_data, added.inputs)):
             return
-        if self._static.issuperset(added.inputs) and not dims_of(added.op):
+        is_fixed = added.literal is not None or not dims_of(added.op)
+        if is_fixed and self._static.issuperset(added.inputs):
             self._static.add(added)
             return
         found = None

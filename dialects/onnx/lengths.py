@@ -45,9 +45,9 @@ def stretches(length: int, other: int) -> bool:
 
 def joint_lens(*operands: Sequence[int]) -> tuple[int, ...]:
     """What the operands broadcast to. Of the open lengths, only one that `stretches` does."""
-    columns = list(zip_longest(*map(reversed, operands), fillvalue=1))
-    if not any(stretches(a, b) for column in columns for a in column for b in column):
+    if not any(is_open(*lens) for lens in operands):
         return broadcast_lens(*operands)
+    columns = zip_longest(*map(reversed, operands), fillvalue=1)
     kept = [
         [1 if any(stretches(a, b) for b in column) else a for a in column] for column in columns
     ]

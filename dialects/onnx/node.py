@@ -174,6 +174,8 @@ class Node(Builder):
     def elementwise(self, op: Operator | str, *inputs: Tensor | float) -> Tensor:
         """An open length may stand for a number."""
         tensors = [x for x in inputs if isinstance(x, Instruction)]
+        if not any(x.shape.is_open if isinstance(x, Instruction) else is_open(x) for x in inputs):
+            return super().elementwise(op, *inputs)
         lens, dtype = joint_lens(*(x.shape.lens for x in tensors)), tensors[-1].shape.dtype
         operands = (self.constant(x, dtype) if is_open(x) else x for x in inputs)
         return super().elementwise(
@@ -184,7 +186,7 @@ class Node(Builder):
         return super().broadcast(self._stretchable(x, lens), lens)
 
     def _stretchable(self, x: Tensor, lens: Ints) -> Tensor:
-        for axis in range(-min(x.shape.rank, len(lens)), 0):
+        for axis in range(-min(x.shape.rank, len(lens)), 0) if x.shape.is_open else ():
             x = self.conform_axis(x, axis, 1) if stretches(x.shape.lens[axis], lens[axis]) else x
         return x
 
