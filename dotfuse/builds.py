@@ -134,11 +134,11 @@ class Builds:
         lens = {name: x.shape for name, x in inputs.items()}
         binder_of(program.get_main_module()).bind(lens)  # A refusal need not wait for a compile.
         whole = {*whole, *_constants(program, inputs)}
-        pinned = {*pinned, *(dim for x in whole for dim in self.declared[x].dims or ())}
+        fixed = [*pinned, *(dim for x in whole for dim in self.declared[x].dims or ())]
         patterns: dict[str, Pattern] = dict(lens)
         for name in lens.keys() - whole:
             pairs = zip(self.declared[name].dims or (), lens[name], strict=True)
-            patterns[name] = [n if dim == n or dim in pinned else None for dim, n in pairs]
+            patterns[name] = [n if dim == n or dim in fixed else None for dim, n in pairs]
         return self._compile(program, inputs, patterns)
 
     def _make_refused(self, inputs: Inputs, refusal: SizeError) -> _Build:

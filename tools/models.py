@@ -111,10 +111,10 @@ def open_model(
     program = Program.load(path) if kind == "saved" else _parse(path)
     if not program.get_output_shapes():
         raise InputError(f"{path} has no results; end its first module with @return(VALUE)")
-    if not (choices.dims or choices.input_shapes or choices.batch):
-        return [program]
     if not program.dims:
-        raise InputError(f"the shapes in {path} are fixed; --dim and its kin are for open ones")
+        if choices.dims or choices.input_shapes or choices.batch:
+            raise InputError(f"the shapes in {path} are fixed; --dim and its kin are for open ones")
+        return [program]
     firsts = first_dims(program.get_parameter_shapes())
     programs = map(program.with_dims, choices.combinations(path, program.dims, firsts))
     return [_with_input_shapes(found, choices.input_shapes) for found in programs]

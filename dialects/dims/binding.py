@@ -71,25 +71,26 @@ class Binder:
 
         Where typical ones break a requirement, it looks nearby, and gives the best that it finds.
         """
-        sizes = {source.dim.name: source.dim.typical for source in self.sources} | dict(
-            wanted or {}
-        )
-        free = [source.dim for source in self.sources]
-        for name, lens in given.items():
-            for length, number in zip(self._inputs.get(name, ()), lens, strict=False):
-                if len(unknown := [dim for dim in dims_in([length]) if dim in free]) == 1:
-                    source = _source(length, unknown[0], name, 0)
-                    if source is not None:
-                        sizes[source.dim.name] = (
-                            number - Sizes(sizes)[source.rest]
-                        ) // source.factor
-                        free.remove(source.dim)
+        wanted, free = wanted or {}, [source.dim for source in self.sources]
+        sizes = {dim.name: dim.typical for dim in free} | dict(wanted)
+        axes = [
+            (length, number)
+            for name, lens in given.items()
+            for length, number in zip(self._inputs.get(name, ()), lens, strict=False)
+        ]
+        for length, number in sorted(axes, key=lambda axis: len(dims_in(axis[:1]))):
+            unknown = [dim for dim in free if dim in dims_in([length])]
+            for dim in sorted(unknown, key=lambda dim: dim.name in wanted):
+                if source := _source(length, dim, "", 0):  # The others keep their sizes.
+                    sizes[dim.name] = (number - Sizes(sizes)[source.rest]) // source.factor
+                    free = [other for other in free if other not in unknown]
+                    break
 
         def faults(candidate: Mapping[str, int]) -> int:
             at = Sizes(candidate)
             return sum(not at.meet(needed.condition) for needed in self._requirements)
 
-        for dim in [dim for dim in free if dim.name not in (wanted or ())] * 2:
+        for dim in [dim for dim in free if dim.name not in wanted] * 2:
             if faults(sizes):
                 sizes = min(
                     (sizes | {dim.name: n} for n in _near(sizes[dim.name], dim)), key=faults

@@ -109,6 +109,16 @@ def test_run_takes_sizes_from_inputs_flags_or_the_typical_ones(dotfuse, open_vmf
         assert message in dotfuse(f"run {flags}", open_vmfb, code=2).err
 
 
+def test_an_input_whose_length_is_a_sum_decides_the_others():
+    program = df.parse_text("""
+        past = @param:past -> f32[p]
+        new = @param:new -> f32[n]
+        mask = @param:mask -> f32[p+n]""")
+    for given in ({"mask": np.ones(200)}, {"mask": np.ones(5), "past": np.ones(3)}):
+        lens = {name: len(x) for name, x in df.generate_inputs(program, given).items()}
+        assert lens["past"] + lens["new"] == lens["mask"]
+
+
 def test_perf_takes_a_size_or_sweeps(dotfuse, open_vmfb):
     record = dotfuse("perf --seconds 0 --json --batch 2 --dim length=3", open_vmfb).json
     [dot] = (op for op in record["mlir_ops"] if op["root"] == "dot")

@@ -112,7 +112,7 @@ class Coverage:
 
     def _within_budget(self, musts: list[Point], kinds: Sequence[list[Edge]]) -> list[Point]:
         chosen = {tuple(point.values()): point for point in musts}
-        budget, taken, left_out = self._limit(_ALL_EDGES), 0, set()
+        budget, taken, left_out = self._limit(_ALL_EDGES), 0, set[Hashable]()
         for edges in kinds:
             for edge in sorted(edges, key=lambda sides: sum(map(self._work, sides))):
                 new = {key: point for point in edge if (key := tuple(point.values())) not in chosen}
