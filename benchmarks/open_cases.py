@@ -76,7 +76,7 @@ class Compiled:
 def compile_case(case: OpenCase, size: Size) -> Compiled:
     """With no size, the dimensions are open, and their typical values are the defaults."""
     started = sum(os.times()[:4])
-    lengths = size or (df.Dim(1, _LARGEST_BATCH, 1), df.Dim(1, catalog.MOST_TOKENS))
+    lengths = size or (df.Dim(1, _LARGEST_BATCH), df.Dim(1, catalog.MOST_TOKENS))
     dims = dict(zip(["batch", "tokens"][: 1 + case.is_text], lengths, strict=False))
     program = df.parse_onnx(case.onnx.path, dims=dims)
     if case.precision == "f16":

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dotfuse.dialects.dims import Dim, Open, is_open
+from dotfuse.dialects.dims.pinning import lenient
 from dotfuse.dialects.errors import ShapeError
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import Array, DType
@@ -53,6 +54,7 @@ class Builder:
         scalar = np.asarray(value).astype(like.shape.dtype.numpy)
         return self.broadcast(self.literal(scalar), like.shape.lens)
 
+    @lenient
     def broadcast(self, x: Instruction, lens: Sequence[int]) -> Instruction:
         """Broadcasts as numpy does, aligning the last axes. An open length never stretches."""
         return x if x.shape.lens == tuple(lens) else self("multibroadcast", x, out_lens=lens)
@@ -62,6 +64,7 @@ class Builder:
         trailing = (1,) * (len(lens) - axis - x.shape.rank)
         return self.broadcast(self.reshape(x, x.shape.lens + trailing), lens)
 
+    @lenient
     def reshape(self, x: Instruction, lens: Sequence[int]) -> Instruction:
         """A length of 0 means 0 here, and one length may be -1."""
         if x.shape.lens == tuple(lens):
@@ -107,6 +110,7 @@ class Builder:
         return [values[result] for result in module.results]
 
 
+@lenient
 def broadcast_lens(*operands: Sequence[int]) -> tuple[int, ...]:
     """As `numpy.broadcast_shapes`. Of lengths that may be equal, it takes the simplest.
 

@@ -189,6 +189,7 @@ class Dim(Atom):
             raise InputError(f"{label} needs min <= typical <= max, and has {given}")
         self.name, self.min, self.max = name, index(min), index(max)
         self.typical = self._clamped(DEFAULT_TYPICAL if typical is None else index(typical))
+        self._has_typical = typical is not None
         self.dims, self.bounds = (self,), (self.min, self.max)
         self.samples = self.typical, self._clamped(1), self.max
         super().__init__(f"{name!r}[{self.min},{self.max},{self.typical}]")
@@ -196,6 +197,13 @@ class Dim(Atom):
     def named(self, name: str) -> int:
         """Like `within`, it gives a number if only one is in range."""
         return Dim(self.min, self.max, self.typical, name=name).within(self.min, self.max)
+
+    def over(self, default: Dim) -> int:
+        """It takes the other's name, and its typical size and its limits where it states none."""
+        low = self.min or min(default.min, self.max)
+        high = self.max if self.max < MAX_LENGTH else max(default.max, low)
+        typical = self.typical if self._has_typical else min(max(default.typical, low), high)
+        return Dim(min(low, typical), max(high, typical), typical).named(default.name)
 
     def within(self, low: int, high: int) -> int:
         """The same with another range."""

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 from dotfuse.dialects.errors import UnsupportedError
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 IS_STRICT = ContextVar("is_strict", default=False)
 """Whether `==` needs the number too. It does in a user's code, which was written for integers."""
@@ -37,6 +42,20 @@ def blaming(culprit: str, *, is_users: bool = False) -> Iterator[None]:
         raise NeedsNumberError(error.dims, culprit).with_traceback(error.__traceback__) from None
     finally:
         IS_STRICT.reset(token)
+
+
+def lenient(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Marks a function of ours that a user's code may call, in which `==` is only a choice."""
+
+    @wraps(function)
+    def wrapped(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+        token = IS_STRICT.set(False)
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            IS_STRICT.reset(token)
+
+    return wrapped
 
 
 def is_users(thing: object) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from dotfuse.dialects.dims import blaming
-from dotfuse.dialects.dims.pinning import is_users
+from dotfuse.dialects.dims.pinning import is_users, lenient
 from dotfuse.dialects.dims.requirements import Recording
 from dotfuse.dialects.errors import ShapeError
 from dotfuse.dialects.ir.builtins import Literal
@@ -138,6 +138,7 @@ class Instruction:
         return repr(self) if self.module is None else self.module.debug_print(self)
 
 
+@lenient
 def _infer_shape(op: Operator, inputs: Sequence[Shape], modules: Sequence[Module] = ()) -> Shape:
     """Applies the shape rule, after checking the number of inputs against its signature."""
     fewest, most, keywords = signature_of(type(op).infer)

@@ -101,7 +101,12 @@ def _sizes(
     """The length of each named dimension: as given, as one of `input_shapes` implies, or open."""
     symbols = {dim: None for x in inputs for dim in x.dims or () if isinstance(dim, str)}
     factors = {factor for dim in symbols for term in _terms(dim) for factor in term}
-    chosen = chosen_dims(dims, [*symbols, *(factors - symbols.keys()) & dims.keys()])
+    batches = {x.dims[0] for x in inputs if x.dims and len(x.dims) > 1}
+    defaults = {
+        name: Dim(typical=1 if name in batches else None, name=name)
+        for name in [*symbols, *(factors - symbols.keys()) & dims.keys()]
+    }
+    chosen = chosen_dims(dims, defaults)
     sizes = {name: size for name, size in chosen.items() if not is_open(size)}
     for declared in (x for x in inputs if x.name in input_shapes):
         declared.check(lens := input_shapes[declared.name])
@@ -110,10 +115,8 @@ def _sizes(
                 _check_choice(declared.name, dim, length, chosen.get(dim, length))
                 sizes.setdefault(dim, length)
     sizes = chosen | sizes
-    batches = {x.dims[0] for x in inputs if x.dims and len(x.dims) > 1}
     for name in sorted(symbols.keys() - sizes.keys(), key=len):
-        default = Dim(typical=1 if name in batches else None, name=name)
-        sizes[name] = _length_of(default, sizes, chosen.keys() - symbols.keys())
+        sizes[name] = _length_of(defaults[name], sizes, chosen.keys() - symbols.keys())
     return sizes
 
 

@@ -111,6 +111,28 @@ def test_a_users_code_cannot_compare_an_open_length_in_silence():
         main.add_instruction(Halve(), x)
 
 
+def test_a_users_pass_builds_on_open_values_without_pinning():
+    class Doubling:
+        name = "doubling"
+
+        def apply(self, module):
+            build = df.Builder(module)
+            module.add_return([build.reshape(build.elementwise("mul", module.last, 2), [-1])])
+
+    program = df.parse_text("x = @param:x -> f32[n,m]")
+    program.apply([Doubling()])
+    assert program.eval({"x": np.ones((1, 2), np.float32)})[0].tolist() == [2, 2]
+
+
+def test_a_new_range_keeps_what_it_does_not_state():
+    program = df.parse_text("dim n[min=2,max=90,typical=4]\nx = @param:x -> f32[n]")
+    for given, wanted in [(df.Dim(max=64), (2, 64, 4)), (df.Dim(8), (8, 90, 8))]:
+        narrowed = program.with_dims({"n": given}).dims["n"]
+        assert (narrowed.min, narrowed.max, narrowed.typical) == wanted
+    with pytest.raises(df.InputError, match="n must be from 2 to 90"):
+        program.with_dims({"n": df.Dim(1, 64)})
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
