@@ -76,12 +76,12 @@ def _read_shape(text: str) -> Size:
 def _compile_all(
     sizes: dict[OpenCase, Sequence[Size]], jobs: int, timeout: float
 ) -> dict[tuple[OpenCase, Size], Compiled]:
-    """The open build of a case has the size `()`."""
+    """The open build of a case has the size `()`. Each has a fresh process, with nothing cached."""
     with Contest(Schedule((), jobs, 0, timeout=timeout)) as contest:
         for case in sizes:
             contest.make(case.onnx)
     wanted = [(case, ()) for case in sizes] + [(x, size) for x in sizes for size in sizes[x]]
-    with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
+    with ProcessPoolExecutor(jobs, get_context("spawn"), max_tasks_per_child=1) as pool:
         return dict(zip(wanted, pool.map(compile_case, *zip(*wanted, strict=True)), strict=True))
 
 

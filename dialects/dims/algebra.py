@@ -13,9 +13,8 @@ from dotfuse.dialects.dims.lengths import (
     Compound,
     Condition,
     Dim,
-    Extreme,
     Open,
-    Quotient,
+    compound,
     length_of,
     long_division,
     maximum,
@@ -91,7 +90,7 @@ def rebuilt(operation: str, left: int, right: int) -> int:
     """The length that `operation_of` took apart. It is not simplified a second time."""
     if operation in ("+", "*") or not is_open(left, right):
         return OPERATIONS[operation](left, right)
-    return (Quotient if operation == "//" else Extreme)(operation, left, right)
+    return compound(operation, left, right)
 
 
 def _shared_by(a: int, b: int) -> int:

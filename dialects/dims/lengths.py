@@ -13,6 +13,7 @@ from functools import cached_property, lru_cache, reduce, wraps
 from numbers import Integral
 from operator import index
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from weakref import WeakValueDictionary
 
 from dotfuse.dialects.dims import polynomials
 from dotfuse.dialects.dims.pinning import IS_STRICT, NeedsNumberError
@@ -30,6 +31,7 @@ DEFAULT_TYPICAL = 128
 _PROOF_STEPS = 12
 _MAX_TERMS = 256
 _T = TypeVar("_T")
+_Length = TypeVar("_Length", bound="Open")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -48,6 +50,15 @@ def _on_lengths(method: Callable[[int, int], _T]) -> Callable[[Any, int], _T]:
         return self.pin() if hasattr(other, "__float__") else NotImplemented
 
     return checked
+
+
+_ALIVE: WeakValueDictionary[str, Open] = WeakValueDictionary()
+"""Threads that race may make twins, which then pass for lengths that are not surely equal."""
+
+
+def interned(length: _Length) -> _Length:
+    """Equal lengths are one object, so that hashing one runs no Python code."""
+    return cast(_Length, _ALIVE.setdefault(length.key, length))
 
 
 class Open(_Integer):
@@ -96,11 +107,10 @@ class Open(_Integer):
         __index__ = __int__ = __float__ = __array__ = __truediv__ = __rtruediv__ = pin
         __lshift__ = __rlshift__ = __rshift__ = __and__ = __rand__ = __rpow__ = bit_length = pin
 
-    def __hash__(self) -> int:
-        return hash(self.key)
+    __hash__ = object.__hash__
 
     def __eq__(self, other: Any) -> bool:
-        if isinstance(other, Open) and self.key == other.key:
+        if self is other:
             return True
         return (
             IS_STRICT.get()
@@ -154,7 +164,7 @@ class Open(_Integer):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Open, (self.terms,)
+        return length_of, (self.terms,)
 
 
 class Atom(Open):
@@ -178,21 +188,32 @@ class Dim(Atom):
     Kernels are tuned for `typical`. It needs a `name`, unless it is given under one in `dims`.
     """
 
-    def __init__(
-        self, min: int = 0, max: int = MAX_LENGTH, typical: int | None = None, *, name: str = ""
-    ) -> None:
+    name: str
+    min: int
+    max: int
+    typical: int
+    _stated_typical: int | None
+
+    def __new__(
+        cls, min: int = 0, max: int = MAX_LENGTH, typical: int | None = None, *, name: str = ""
+    ) -> Dim:
         given = [min, max, *([] if typical is None else [typical])]
         label = f"dimension {spell(name)}" if name else "a dimension"
         if not all(isinstance(n, Integral) and 0 <= int(n) <= MAX_LENGTH for n in given):
             raise InputError(f"{label} takes whole numbers from 0 to {MAX_LENGTH}, not {given}")
         if not min <= given[-1] <= max:
             raise InputError(f"{label} needs min <= typical <= max, and has {given}")
-        self.name, self.min, self.max = name, index(min), index(max)
-        self.typical = self._clamped(DEFAULT_TYPICAL if typical is None else index(typical))
-        self._has_typical = typical is not None
-        self.dims, self.bounds = (self,), (self.min, self.max)
-        self.samples = self.typical, self._clamped(1), self.max
-        super().__init__(f"{name!r}[{self.min},{self.max},{self.typical}]")
+        dim = super().__new__(cls)
+        dim.name, dim.min, dim.max = name, index(min), index(max)
+        dim.typical = dim._clamped(DEFAULT_TYPICAL if typical is None else index(typical))
+        dim._stated_typical = dim.typical if name or typical is not None else None
+        dim.dims, dim.bounds = (dim,), (dim.min, dim.max)
+        dim.samples = dim.typical, dim._clamped(1), dim.max
+        Atom.__init__(dim, f"{name!r}[{dim.min},{dim.max},{dim._stated_typical}]")
+        return interned(dim)
+
+    def __init__(self, *_: object, **__: object) -> None:
+        """`__new__` has done it all, since it may give one that exists."""
 
     def named(self, name: str) -> int:
         """Like `within`, it gives a number if only one is in range."""
@@ -202,7 +223,11 @@ class Dim(Atom):
         """It takes the other's name, and its typical size and its limits where it states none."""
         low = self.min or min(default.min, self.max)
         high = self.max if self.max < MAX_LENGTH else max(default.max, low)
-        typical = self.typical if self._has_typical else min(max(default.typical, low), high)
+        typical = (
+            self.typical
+            if self._stated_typical is not None
+            else min(max(default.typical, low), high)
+        )
         return Dim(min(low, typical), max(high, typical), typical).named(default.name)
 
     def within(self, low: int, high: int) -> int:
@@ -219,10 +244,15 @@ class Dim(Atom):
         return spell(self.name) if self.name else f"Dim({self.min}, {self.max}, {self.typical})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _named_dim, (self.min, self.max, self.typical, self.name)
+        return _named_dim, (
+            self.min,
+            self.max,
+            self._stated_typical,
+            self.name,
+        )
 
 
-def _named_dim(low: int, high: int, typical: int, name: str) -> Dim:
+def _named_dim(low: int, high: int, typical: int | None, name: str) -> Dim:
     return Dim(low, high, typical, name=name)
 
 
@@ -237,7 +267,7 @@ class Compound(Atom):
         super().__init__(f"{operation}({_key_of(left)},{_key_of(right)})")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.operation, self.left, self.right)
+        return compound, (self.operation, self.left, self.right)
 
 
 class Quotient(Compound):
@@ -346,7 +376,7 @@ def clamped(length: int, low: int, high: int) -> int:
     for operation, limit in (("min", high), ("max", low)):
         length = OPERATIONS[operation](length, limit)
         if highest(length) > high if operation == "min" else lowest(length) < low:
-            length = Extreme(operation, *sorted((length, limit), key=_key_of))
+            length = compound(operation, *sorted((length, limit), key=_key_of))
     return length
 
 
@@ -363,8 +393,13 @@ def length_of(terms: Polynomial) -> int:
             return number
         case [((atom,), 1)]:
             return cast(Atom, atom)
-    length = Open(terms)
+    length = interned(Open(terms))
     return length if len(terms) <= _MAX_TERMS else length.pin()
+
+
+def compound(operation: str, left: int, right: int) -> Compound:
+    """A quotient, a minimum or a maximum as it stands, not simplified."""
+    return interned((Quotient if operation == "//" else Extreme)(operation, left, right))
 
 
 def long_division(dividend: int, divisor: int) -> tuple[int, int]:
@@ -373,12 +408,10 @@ def long_division(dividend: int, divisor: int) -> tuple[int, int]:
     return length_of(whole), length_of(rest)
 
 
-@_cached
 def _sum(a: int, b: int) -> int:
     return length_of(polynomials.total([*terms_of(a).items(), *terms_of(b).items()]))
 
 
-@_cached
 def _product(a: int, b: int) -> int:
     return length_of(polynomials.product(terms_of(a), terms_of(b)))
 
@@ -401,7 +434,7 @@ def _extreme(operation: str, a: int, b: int) -> int:
         return a if operation == "min" else b
     if surely(b <= a):
         return b if operation == "min" else a
-    return Extreme(operation, *sorted((a, b), key=_key_of))
+    return compound(operation, *sorted((a, b), key=_key_of))
 
 
 @_cached
@@ -418,7 +451,7 @@ def _floor_divided(dividend: int, divisor: int) -> int:
         return whole + _by_number(rest, divisor)
     if not isinstance(rest, Open) and rest in (0, -1):
         return whole + rest
-    return whole + _settled(Quotient("//", rest, divisor))
+    return whole + _settled(compound("//", rest, divisor))
 
 
 def _by_number(dividend: int, divisor: int) -> int:
@@ -435,10 +468,10 @@ def _by_number(dividend: int, divisor: int) -> int:
         if is_plain_term and isinstance(inner, Quotient) and not isinstance(inner.right, Open):
             return (inner.left + (dividend - inner) * inner.right) // (inner.right * divisor)
     carried = constant // divisor
-    return carried + _settled(Quotient("//", dividend - carried * divisor, divisor))
+    return carried + _settled(compound("//", dividend - carried * divisor, divisor))
 
 
-def _settled(quotient: Quotient) -> int:
+def _settled(quotient: Compound) -> int:
     low, high = quotient.bounds
     return low if low == high else quotient
 

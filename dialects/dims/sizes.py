@@ -8,6 +8,7 @@ from contextvars import ContextVar
 
 from dotfuse.dialects.dims.lengths import OPERATIONS, Compound, Condition, Dim, Open
 
+_ON_NUMBERS = OPERATIONS | {"min": min, "max": max}
 _PREFERRED: ContextVar[Mapping[str, int]] = ContextVar("preferred", default={})  # noqa: B039
 
 
@@ -23,7 +24,7 @@ class Sizes(dict[int, int]):
         elif isinstance(length, Dim):
             value = self.by_name[length.name]
         elif isinstance(length, Compound):
-            value = OPERATIONS[length.operation](self[length.left], self[length.right])
+            value = _ON_NUMBERS[length.operation](self[length.left], self[length.right])
         else:
             value = 0
             for monomial, term in length.terms.items():

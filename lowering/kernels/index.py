@@ -71,6 +71,9 @@ class Derived:
     low: int
     high: int
 
+    def __hash__(self) -> int:
+        return self.left._hash ^ self.right._hash >> 1
+
     @cached_property
     def lanes(self) -> int:
         return max(self.left.lanes, self.right.lanes)

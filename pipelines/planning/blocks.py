@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -82,11 +83,11 @@ class _Turns:
 def most_live(steps: Steps[Together]) -> int:
     """The most bytes of temporaries that are live at once. No assignment can take fewer."""
     lives = _lifetimes(steps)
-    changes = np.zeros(max((dies for _, dies in lives.values()), default=0) + 2, np.int64)
+    changes = [0] * (max((dies for _, dies in lives.values()), default=0) + 2)
     for buffer, (born, dies) in lives.items():
         changes[born] += typical(buffer.size)
         changes[dies + 1] -= typical(buffer.size)
-    return int(changes.cumsum().max())
+    return max(accumulate(changes))
 
 
 def aligned(size: int) -> int:
