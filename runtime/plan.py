@@ -100,8 +100,11 @@ class Stage:
 
     def working(self, sizes: Sizes) -> Stage:
         """The commands that have work at these sizes. Only a launch's lengths are left open."""
+        launches = tuple([launch for launch in self.launches if all(sizes.of(launch.grid))])
+        if not (self.fills or self.copies):  # Each call at new sizes comes here for every stage.
+            return self if len(launches) == len(self.launches) else Stage(launches)
         return Stage(
-            tuple(launch for launch in self.launches if all(sizes.of(launch.grid))),
+            launches,
             tuple(replace(fill, size=sizes[fill.size]) for fill in self.fills if sizes[fill.size]),
             tuple(replace(copy, size=sizes[copy.size]) for copy in self.copies if sizes[copy.size]),
         )

@@ -13,9 +13,9 @@ from functools import cached_property, lru_cache, reduce, wraps
 from numbers import Integral
 from operator import index
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
-from weakref import WeakValueDictionary
 
 from dotfuse.dialects.dims import polynomials
+from dotfuse.dialects.dims.interning import interned
 from dotfuse.dialects.dims.pinning import IS_STRICT, NeedsNumberError
 from dotfuse.dialects.dims.polynomials import Polynomial
 from dotfuse.dialects.errors import InputError
@@ -31,7 +31,6 @@ DEFAULT_TYPICAL = 128
 _PROOF_STEPS = 12
 _MAX_TERMS = 256
 _T = TypeVar("_T")
-_Length = TypeVar("_Length", bound="Open")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -50,15 +49,6 @@ def _on_lengths(method: Callable[[int, int], _T]) -> Callable[[Any, int], _T]:
         return self.pin() if hasattr(other, "__float__") else NotImplemented
 
     return checked
-
-
-_ALIVE: WeakValueDictionary[str, Open] = WeakValueDictionary()
-"""Threads that race may make twins, which then pass for lengths that are not surely equal."""
-
-
-def interned(length: _Length) -> _Length:
-    """Equal lengths are one object, so that hashing one runs no Python code."""
-    return cast(_Length, _ALIVE.setdefault(length.key, length))
 
 
 class Open(_Integer):
@@ -210,7 +200,7 @@ class Dim(Atom):
         dim.dims, dim.bounds = (dim,), (dim.min, dim.max)
         dim.samples = dim.typical, dim._clamped(1), dim.max
         Atom.__init__(dim, f"{name!r}[{dim.min},{dim.max},{dim._stated_typical}]")
-        return interned(dim)
+        return interned(dim.key, dim)
 
     def __init__(self, *_: object, **__: object) -> None:
         """`__new__` has done it all, since it may give one that exists."""
@@ -393,13 +383,14 @@ def length_of(terms: Polynomial) -> int:
             return number
         case [((atom,), 1)]:
             return cast(Atom, atom)
-    length = interned(Open(terms))
-    return length if len(terms) <= _MAX_TERMS else length.pin()
+    length = Open(terms)
+    return interned(length.key, length) if len(terms) <= _MAX_TERMS else length.pin()
 
 
 def compound(operation: str, left: int, right: int) -> Compound:
     """A quotient, a minimum or a maximum as it stands, not simplified."""
-    return interned((Quotient if operation == "//" else Extreme)(operation, left, right))
+    made = (Quotient if operation == "//" else Extreme)(operation, left, right)
+    return interned(made.key, made)
 
 
 def long_division(dividend: int, divisor: int) -> tuple[int, int]:

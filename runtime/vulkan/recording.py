@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from ctypes import byref, c_uint32, c_uint64
 from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,12 +16,15 @@ from dotfuse.dialects.dims import Sizes
 from dotfuse.runtime.memory import Region
 from dotfuse.runtime.plan import Copy, Fill, Launch, Place, Stage
 from dotfuse.runtime.vulkan import api
-from dotfuse.runtime.vulkan.kernels import VulkanKernels
+from dotfuse.runtime.vulkan.kernels import Pipeline, VulkanKernels
 from dotfuse.runtime.vulkan.queue import COMPUTE, TRANSFER, record_barrier, record_copy
 from dotfuse.runtime.vulkan.sets import WORD, Sets
 
 _SIMULTANEOUS_USE = api.BeginInfo(flags=0x4)
 _COMPUTE_PIPELINE = 1
+
+_Form: TypeAlias = tuple[Pipeline, Sequence[int], Any]
+"""A pipeline, a grid and push constants, which the like launches of a model's layers share."""
 
 
 class Recording:
@@ -37,6 +41,7 @@ class Recording:
         self._vk = queue.device.vk
         self._patterns: dict[int, Region] = {}
         self._sets, self._sizes = sets, sizes
+        self._forms: dict[object, _Form] = {}
         stages = [stage for each in stages if (stage := each.working(sizes)).commands]
         self._commands = queue.device.new_commands()
         queue.free_with(self, partial(queue.device.free_commands, self._commands))
@@ -57,17 +62,19 @@ class Recording:
         self._queue.execute(self._commands)
 
     def _launch(self, launch: Launch) -> None:
-        vk, commands, pipeline = self._vk, self._commands, self._kernels.find(launch)
-        self._kernels.check_grid(launch, grid := self._sizes.of(launch.grid))
+        key = launch.kernel, launch.grid, launch.constants
+        if key not in self._forms:
+            self._kernels.check_grid(launch, grid := self._sizes.of(launch.grid))
+            constants = api.array(c_uint32, self._sizes.of(launch.constants))
+            self._forms[key] = self._kernels.find(launch), grid, constants
+        vk, commands, (pipeline, grid, constants) = self._vk, self._commands, self._forms[key]
         vk.vkCmdBindPipeline(commands, _COMPUTE_PIPELINE, pipeline.handle)
         buffers = byref(self._sets.of(launch, self._slots))
         vk.vkCmdBindDescriptorSets(
             commands, _COMPUTE_PIPELINE, pipeline.layout, 0, 1, buffers, 0, None
         )
-        if launch.constants:
-            values = api.array(c_uint32, self._sizes.of(launch.constants))
-            size = WORD * len(launch.constants)
-            vk.vkCmdPushConstants(commands, pipeline.layout, api.COMPUTE_SHADER, 0, size, values)
+        if size := WORD * len(launch.constants):
+            vk.vkCmdPushConstants(commands, pipeline.layout, api.COMPUTE_SHADER, 0, size, constants)
         vk.vkCmdDispatch(commands, *grid)
 
     def _copy(self, copy: Copy) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dotfuse.dialects.dims import Sizes
 from dotfuse.runtime.arrays import download, upload
 from dotfuse.runtime.cuda.graph import Graph
 from dotfuse.runtime.cuda.kernels import CudaKernels
@@ -10,6 +11,7 @@ from dotfuse.runtime.opening import open_queue
 from dotfuse.runtime.plan import Copy, Fill, Place, Stage
 from dotfuse.runtime.vulkan.kernels import VulkanKernels
 from dotfuse.runtime.vulkan.recording import Recording
+from dotfuse.runtime.vulkan.sets import Sets
 from tests.support import require
 
 
@@ -33,9 +35,10 @@ def test_fills_and_copies_touch_exactly_their_bytes(api):
     with queue:
         slots = upload(queue, arrays)
         if api == "cuda":
-            recorded = Graph(CudaKernels(queue, bytes), stages, slots, [])
+            recorded = Graph(CudaKernels(queue, bytes), stages, slots, [], Sizes())
         else:
-            recorded = Recording(VulkanKernels(queue, bytes), stages, slots)
+            kernels = VulkanKernels(queue, bytes)
+            recorded = Recording(kernels, Sets(kernels, [], slots), stages, slots, Sizes())
         recorded.launch(slots)
         download(queue, slots, arrays)
     np.testing.assert_array_equal(arrays, [filled, expected])
