@@ -20,6 +20,7 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.dialects.ops.nested import GetTupleElem, If, Loop, MlirOp
 from dotfuse.dialects.ops.views import Reshape
+from dotfuse.lowering.context import new_context
 from dotfuse.lowering.kernels.bindings import Argument
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.lowering.kernels.job import MAX_SHORT_ELEMENTS, Job
@@ -64,7 +65,7 @@ class Assembly:
         self, device: Device, *, portable: bool = False, tuning: Tuning | None = None
     ) -> None:
         self.device = device
-        self.context = ir.Context()
+        self.context = new_context()
         with self.context, ir.Location.unknown():
             self.module = ir.Module.create()
         self.weights = Weights()

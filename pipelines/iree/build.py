@@ -12,6 +12,7 @@ from pathlib import Path
 
 from iree.compiler import ir
 
+from dotfuse.lowering.context import new_context
 from dotfuse.lowering.weights import Weight
 from dotfuse.pipelines.backends.base import Edit
 from dotfuse.pipelines.iree import variants
@@ -168,7 +169,7 @@ class Build:
     def _edited(self, raw: Snapshot, edits: Sequence[Edit | None]) -> Snapshot:
         if not any(edits):
             return raw
-        with ir.Context(), ir.Location.unknown():
+        with new_context(), ir.Location.unknown():
             module = read_module(raw.path)
             for edit in filter(None, edits):
                 edit(module)

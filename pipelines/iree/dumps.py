@@ -17,6 +17,7 @@ from dotfuse.dialects.ir.module import Remark
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.dialects.program import Program, format_program
 from dotfuse.lowering.assembly import symbol_for
+from dotfuse.lowering.context import new_context
 from dotfuse.pipelines.iree import embedding
 from dotfuse.pipelines.iree.build import WEIGHTLESS, Build, Snapshot
 from dotfuse.pipelines.iree.process import IreeError
@@ -158,4 +159,4 @@ def _plans(planned: FilePlan) -> str:
 
 
 def _read_bytecode(path: Path) -> str:
-    return as_text(ir.Module.parseFile(str(path), context=ir.Context()))
+    return as_text(ir.Module.parseFile(str(path), context=new_context()))

@@ -93,9 +93,9 @@ FORK = """if True:
 @pytest.mark.parametrize(
     ("file", "function"),
     [
-        ("builtins.py", "digest"),
+        ("subprocess.py", "_close_pipe_fds"),
+        slow("builtins.py", "digest"),
         slow("lowered.py", "<module>"),
-        slow("subprocess.py", "_close_pipe_fds"),
         slow("process.py", "write_module"),
     ],
 )
