@@ -29,7 +29,8 @@ else:
 MAX_LENGTH = 2**31 - 1
 DEFAULT_TYPICAL = 128
 _PROOF_STEPS = 12
-_MAX_TERMS = 256
+_MAX_TERMS, _MAX_DEGREE, _MAX_DEPTH = 256, 64, 64
+"""A length that would be more complex than this pins."""
 _T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -253,6 +254,8 @@ class Compound(Atom):
         self.operation, self.left, self.right = operation, left, right
         sides = [side for side in (left, right) if isinstance(side, Open)]
         self.dims = tuple({dim: None for side in sides for dim in side.dims})
+        inner = (x for side in sides for x in side.atoms if isinstance(x, Compound))
+        self.depth: int = 1 + max((x.depth for x in inner), default=0)
         self.samples = tuple(map(OPERATIONS[operation], _samples(left), _samples(right)))
         super().__init__(f"{operation}({_key_of(left)},{_key_of(right)})")
 
@@ -384,13 +387,15 @@ def length_of(terms: Polynomial) -> int:
         case [((atom,), 1)]:
             return cast(Atom, atom)
     length = Open(terms)
-    return interned(length.key, length) if len(terms) <= _MAX_TERMS else length.pin()
+    if len(terms) > _MAX_TERMS or len(next(iter(length.terms))) > _MAX_DEGREE:
+        length.pin()
+    return interned(length.key, length)
 
 
 def compound(operation: str, left: int, right: int) -> Compound:
     """A quotient, a minimum or a maximum as it stands, not simplified."""
     made = (Quotient if operation == "//" else Extreme)(operation, left, right)
-    return interned(made.key, made)
+    return interned(made.key, made) if made.depth <= _MAX_DEPTH else made.pin()
 
 
 def long_division(dividend: int, divisor: int) -> tuple[int, int]:

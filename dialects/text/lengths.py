@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dotfuse.dialects.dims import Dim, equal, maximum, minimum
+from dotfuse.dialects.dims import Dim, NeedsNumberError, equal, maximum, minimum
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.text.tokens import Line
 
@@ -14,6 +14,14 @@ def read_length(line: Line, *, declares: bool = False) -> int:
 
     With `declares`, a new name is a dimension of any size.
     """
+    start = line.next
+    try:
+        return _read_sum(line, declares)
+    except NeedsNumberError:
+        raise line.error("this length has too many terms or factors; simplify it", start) from None
+
+
+def _read_sum(line: Line, declares: bool) -> int:
     length = _read_term(line, declares)
     # The sign of a number is part of its token.
     while line.next.text in ("+", "-") or (

@@ -54,19 +54,28 @@ def _open_blocks(lives: Mapping[Buffer, tuple[int, int]]) -> list[tuple[int, lis
     blocks: list[_Turns] = []
     for buffer in sorted(lives, key=lambda x: (-typical(x.size), lives[x])):
         free = [block for block in blocks if block.is_free(*lives[buffer])]
-        roomy = (block for block in free if surely(buffer.size <= block.size))
+        roomy = (block for block in free if block.holds(buffer.size))
         if (block := next(roomy, free[0] if free else None)) is None:
             blocks.append(block := _Turns())
         block.add(buffer, *lives[buffer])
-    return [(block.size, block.members) for block in blocks]
+    return [(_largest(block.sizes), block.members) for block in blocks]
+
+
+def _largest(sizes: Sequence[int]) -> int:
+    """By halves, so that many sizes make no deep expression."""
+    half = len(sizes) // 2
+    return maximum(_largest(sizes[:half]), _largest(sizes[half:])) if half else sizes[0]
 
 
 class _Turns:
     def __init__(self) -> None:
-        self.size = 0
+        self.sizes: list[int] = []
+        """Those of its members that may be the largest."""
         self.members: list[Buffer] = []
-        self._sizes: set[int] = set()
         self._busy: list[tuple[int, int]] = []
+
+    def holds(self, size: int) -> bool:
+        return any(surely(size <= own) for own in self.sizes)
 
     def is_free(self, born: int, dies: int) -> bool:
         earlier = bisect_left(self._busy, (dies + 1,))
@@ -75,9 +84,8 @@ class _Turns:
     def add(self, buffer: Buffer, born: int, dies: int) -> None:
         insort(self._busy, (born, dies))
         self.members.append(buffer)
-        if buffer.size not in self._sizes:
-            self._sizes.add(buffer.size)
-            self.size = maximum(self.size, buffer.size)
+        if not self.holds(buffer.size):
+            self.sizes.append(buffer.size)
 
 
 def most_live(steps: Steps[Together]) -> int:

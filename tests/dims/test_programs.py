@@ -140,6 +140,8 @@ def test_a_new_range_keeps_what_it_does_not_state():
         ("x = @param:x -> f32[n]\ny = reshape[dims={m}](x)", "'m' is no dimension"),
         ("x = @param:x -> f32[n]\ndim n[min=1]", "declared twice, or after its first use"),
         ("x = @param:x -> f32[n]\ny = @literal{1} -> f32[n]", "a literal cannot be open"),
+        ("x = @param:x -> f32[n" + "//m" * 100 + "]", "column 21: this length has too many"),
+        ("x = @param:x -> f32[n" + "*m" * 100 + "]", "column 21: this length has too many"),
         ("x = @param:x -> f32[n//0]", "divided by 0"),
         ("x = @param:x -> f32[n]\nrequire n+1 <= 0", "no size in range meets"),
     ],
