@@ -1,5 +1,6 @@
 """Programs with open dimensions: their text, their files, and calls at several sizes."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,6 +79,13 @@ def test_one_build_takes_every_size_and_refuses_the_rest(target, tmp_path):
         executable.run(inputs)
     with pytest.raises(AssertionError, match="out of its range, 0 to 600"):
         run_in_stock_iree(executable, inputs, tmp_path)
+
+
+def test_an_empty_launch_gives_iree_no_count_but_0():
+    """It would pass a grid of 0 by 1 by 1 on to CUDA, which refuses that."""
+    text = df.read_stage(df.parse_text("x = @param:x -> f32[n]\ny = neg(x)"), "hal", arch="sm_90")
+    (counts,) = re.findall(r"workgroups\(\[(.*?)\]\)", text)
+    assert [count.startswith("%c") for count in counts.split(", ")] == [False] * 3
 
 
 def test_a_requirement_in_a_branch_holds_only_if_that_is_taken(target):

@@ -80,7 +80,7 @@ def _add_command(
             numbers = ", ".join(map(word, constants))
             bindings = ", ".join(map(extent, buffers, sizes))
             op = (
-                f"dispatch{_COMMANDS} {target}[{entry}] workgroups([{function.indices(grid)}]) "
+                f"dispatch{_COMMANDS} {target}[{entry}] workgroups([{_counts(function, grid)}]) "
                 f"{f'constants([{numbers}])' if constants else ''} bindings([{bindings}])"
             )
         case Fill(place, size, pattern, pattern_size):
@@ -95,6 +95,17 @@ def _add_command(
                 f"length({function.index(size)})"
             )
     function.add(f'hal.command_buffer.{op} flags("None")')
+
+
+def _counts(function: Function, grid: Sequence[int]) -> str:
+    """IREE skips a dispatch only if every count is 0, and CUDA refuses one that has some other."""
+    counts = list(map(function.index, grid))
+    has_work = function.index(1)
+    for count in map(function.index, filter(is_open, grid)):
+        has_work = function.value(f"arith.minsi {has_work}, {count} : index")
+    if is_open(*grid):
+        counts = [function.value(f"arith.muli {count}, {has_work} : index") for count in counts]
+    return ", ".join(counts)
 
 
 def _record(slots: Slots, commands: Sequence[str], architectures: int) -> str:
