@@ -23,7 +23,7 @@ from dotfuse.runtime.vulkan.sets import WORD, Sets
 _SIMULTANEOUS_USE = api.BeginInfo(flags=0x4)
 _COMPUTE_PIPELINE = 1
 
-_Form: TypeAlias = tuple[Pipeline, Sequence[int], Any]
+_Form: TypeAlias = tuple[Pipeline, tuple[int, ...], Any]
 """A pipeline, a grid and push constants, which the like launches of a model's layers share."""
 
 
