@@ -130,6 +130,8 @@ def _temporaries(case: ModelCase, target: str) -> Cost:
     """The plan's temporaries, over the most bytes that are live while one launch runs."""
     from dotfuse.dialects.files import scratch_folder
     from dotfuse.pipelines.iree.build import Build
+    from dotfuse.pipelines.planning.blocks import most_live
+    from dotfuse.pipelines.planning.stages import one_at_a_time
 
     api, _, arch = target.partition(":")
     started = time.perf_counter()
@@ -137,7 +139,8 @@ def _temporaries(case: ModelCase, target: str) -> Cost:
     with scratch_folder() as folder:
         (build := Build(lowered, folder)).plan()
     assert build.planned is not None
-    (plan,), live = build.planned.plans["main"], build.planned.most_live["main"]
+    (plan,), (draft,) = build.planned.plans["main"], build.planned.drafts["main"]
+    live = most_live(one_at_a_time(draft.steps))
     returned = {place.slot for place in plan.results}
     blocks = enumerate(plan.blocks, len(lowered.entries[0].inputs))
     taken = sum(size for slot, size in blocks if slot not in returned)

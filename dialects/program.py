@@ -83,7 +83,8 @@ class Program:
     def with_dims(self, dims: Mapping[str, int | Dim]) -> Program:
         """A copy in which each of these dimensions is pinned to a number, or has a new range."""
         self.check_valid()
-        values, own = chosen_dims(dims, self.dims), self.dims
+        own = self.dims
+        values = chosen_dims(dims, own)
         for name, value in values.items():
             if not own[name].min <= lowest(value) <= highest(value) <= own[name].max:
                 raise InputError(f"the dimension {own[name]} must be {range_text(own[name])}")

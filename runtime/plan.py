@@ -207,6 +207,11 @@ class Plan:
         return all(isinstance(step, Run) for step in self.steps)
 
 
+def working_stages(stages: Sequence[Stage], sizes: Sizes) -> list[Stage]:
+    """What is left of them at these sizes, with no stage empty."""
+    return [stage for each in stages if (stage := each.working(sizes)).commands]
+
+
 def each_step(steps: Sequence[Step]) -> Iterator[Step]:
     """Each, followed by those inside it."""
     for step in steps:

@@ -196,10 +196,12 @@ class Dim(Atom):
             raise InputError(f"{label} needs min <= typical <= max, and has {given}")
         dim = super().__new__(cls)
         dim.name, dim.min, dim.max = name, index(min), index(max)
-        dim.typical = dim._clamped(DEFAULT_TYPICAL if typical is None else index(typical))
+        dim.typical = (
+            _nearest(DEFAULT_TYPICAL, dim.min, dim.max) if typical is None else index(typical)
+        )
         dim._stated_typical = dim.typical if name or typical is not None else None
         dim.dims, dim.bounds = (dim,), (dim.min, dim.max)
-        dim.samples = dim.typical, dim._clamped(1), dim.max
+        dim.samples = dim.typical, _nearest(1, dim.min, dim.max), dim.max
         Atom.__init__(dim, f"{name!r}[{dim.min},{dim.max},{dim._stated_typical}]")
         return interned(dim.key, dim)
 
@@ -217,7 +219,7 @@ class Dim(Atom):
         typical = (
             self.typical
             if self._stated_typical is not None
-            else min(max(default.typical, low), high)
+            else _nearest(default.typical, low, high)
         )
         return Dim(min(low, typical), max(high, typical), typical).named(default.name)
 
@@ -225,22 +227,18 @@ class Dim(Atom):
         """The same with another range."""
         if low < high and (low, high) == self.bounds:
             return self
-        typical = min(max(self.typical, low), high)
+        typical = _nearest(self.typical, low, high)
         return low if low == high else Dim(low, high, typical, name=self.name)
-
-    def _clamped(self, size: int) -> int:
-        return min(max(size, self.min), self.max)
 
     def __repr__(self) -> str:
         return spell(self.name) if self.name else f"Dim({self.min}, {self.max}, {self.typical})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _named_dim, (
-            self.min,
-            self.max,
-            self._stated_typical,
-            self.name,
-        )
+        return _named_dim, (self.min, self.max, self._stated_typical, self.name)
+
+
+def _nearest(size: int, low: int, high: int) -> int:
+    return min(max(size, low), high)
 
 
 def _named_dim(low: int, high: int, typical: int | None, name: str) -> Dim:

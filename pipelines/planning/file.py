@@ -38,8 +38,8 @@ class FilePlan:
     plans: dict[str, list[Plan]]
     """By the function's name, its plan for each architecture."""
     weights: WeightLayout
-    most_live: dict[str, int]
-    """By the function's name, the most bytes of temporaries that are live during any one task."""
+    drafts: dict[str, list[Draft]]
+    """What each of the plans was written from, with its buffers shared."""
 
 
 def plan_file(lowered: Lowered, translations: Sequence[Translation]) -> FilePlan:
@@ -57,8 +57,7 @@ def plan_file(lowered: Lowered, translations: Sequence[Translation]) -> FilePlan
         assembly.weights.sizes
     )
     plans = {name: [make_plan(x, weights, largest) for x in own] for name, own in drafts.items()}
-    live = {name: most_live(one_at_a_time(own[0].steps)) for name, own in drafts.items()}
-    return FilePlan(_signature(lowered, translations[0], is_external), plans, weights, live)
+    return FilePlan(_signature(lowered, translations[0], is_external), plans, weights, drafts)
 
 
 def make_plan(draft: Draft, weights: WeightLayout, largest_block: int) -> Plan:

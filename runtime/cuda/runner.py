@@ -14,7 +14,7 @@ from dotfuse.runtime.cuda.stream import Stream
 from dotfuse.runtime.direct import DirectRunner
 from dotfuse.runtime.hal.queue import device_at
 from dotfuse.runtime.memory import Launcher, Region
-from dotfuse.runtime.plan import Launch
+from dotfuse.runtime.plan import Launch, working_stages
 from dotfuse.runtime.runner import Excerpt
 
 
@@ -27,7 +27,7 @@ class CudaRunner(DirectRunner):
         return device_at(f"cuda://{self._queue.found.ordinal}")
 
     def record(self, excerpt: Excerpt, slots: Sequence[Region], sizes: Sizes) -> Launcher:
-        stages = [stage for each in excerpt.stages if (stage := each.working(sizes)).commands]
+        stages = working_stages(excerpt.stages, sizes)
         constants = self._constants_of(excerpt.plan)
         return Graph(self._kernels, stages * excerpt.times, slots, constants, sizes).launch
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from dotfuse.dialects.dims import Sizes
 from dotfuse.runtime.memory import Region
-from dotfuse.runtime.plan import Copy, Fill, Launch, Place, Stage
+from dotfuse.runtime.plan import Copy, Fill, Launch, Place, Stage, working_stages
 from dotfuse.runtime.vulkan import api
 from dotfuse.runtime.vulkan.kernels import Pipeline, VulkanKernels
 from dotfuse.runtime.vulkan.queue import COMPUTE, TRANSFER, record_barrier, record_copy
@@ -42,7 +42,7 @@ class Recording:
         self._patterns: dict[int, Region] = {}
         self._sets, self._sizes = sets, sizes
         self._forms: dict[object, _Form] = {}
-        stages = [stage for each in stages if (stage := each.working(sizes)).commands]
+        stages = working_stages(stages, sizes)
         self._commands = queue.device.new_commands()
         queue.free_with(self, partial(queue.device.free_commands, self._commands))
         api.check("vkBeginCommandBuffer", self._commands, byref(_SIMULTANEOUS_USE))
