@@ -12,6 +12,7 @@ from dotfuse.dialects.domains import positive_parameters, safe_index_limits
 from dotfuse.dialects.ir.arguments import lens_of
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.interface import binder_of
+from dotfuse.dialects.ir.keys import KEY
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.seeded import generate_argument, random_bits, random_values
@@ -53,7 +54,9 @@ def generate_arguments(
             continue
         own_seed = seed << 32 | zlib.crc32(name.encode(errors="backslashreplace"))
         limit = (limits or {}).get(name)
-        if "mask" in name.lower() and limit != 1:
+        if name == KEY:
+            values = np.array([seed % 2**32, 0])
+        elif "mask" in name.lower() and limit != 1:
             values = _padding_mask(shape.lens)
         elif limit is not None:
             values = random_bits(shape.elements, own_seed) % min(

@@ -20,6 +20,7 @@ from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.evaluate import evaluate
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.keys import KEY, Keys
 from dotfuse.dialects.ir.lengths import trim_results
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.printer import format_module
@@ -48,6 +49,7 @@ class Program:
     def __init__(self, main: Module | None = None) -> None:
         self._main = Module("main") if main is None else main
         self._compiled = False
+        self._keys = Keys()
         self.context: Any = None
         self.source: Source | None = None
 
@@ -93,6 +95,8 @@ class Program:
     def eval(self, parameters: Mapping[str, Any] | None = None) -> list[Array]:
         """The results, by the numpy reference unless the program was compiled for a device."""
         self.check_valid()
+        if self.get_parameter(KEY):
+            parameters = self._keys.supply(parameters or {})
         arguments = bind_arguments(self.get_parameter_shapes(), parameters or {})
         results = evaluate(self._main, arguments, self.context)
         copies = [np.array(result, order="C") for result in results]

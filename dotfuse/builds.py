@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeAlias
 
 from dotfuse.dialects.dims import Dim, NeedsNumberError, blaming
@@ -12,6 +13,7 @@ from dotfuse.dialects.dims.binding import SizeError
 from dotfuse.dialects.errors import DotfuseError, InputError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.interface import binder_of
+from dotfuse.dialects.ir.keys import KEY, KEY_SHAPE, Keys
 from dotfuse.dialects.ir.protocols import Target
 from dotfuse.dialects.onnx.importer import parse_for_inputs
 from dotfuse.dialects.onnx.interface import Declared, required_inputs, shapes_of_inputs
@@ -32,6 +34,8 @@ class _Build:
     patterns: Mapping[str, Pattern]
     values: Mapping[str, bytes]
     call: Callable[[Inputs], list[Array]]
+    draws: bool
+    """Whether it takes the key of random numbers."""
 
     @property
     def is_pinned(self) -> bool:
@@ -44,8 +48,9 @@ class _Build:
             and all(inputs[name].tobytes() == value for name, value in self.values.items())
         )
 
-    def run(self, inputs: Inputs) -> list[Array]:
-        return self.call({name: x for name, x in inputs.items() if name not in self.values})
+    def run(self, inputs: Inputs, key: Callable[[], Inputs]) -> list[Array]:
+        arguments = {name: x for name, x in inputs.items() if name not in self.values}
+        return self.call({**arguments, **key()} if self.draws else arguments)
 
 
 class Builds:
@@ -73,17 +78,19 @@ class Builds:
         self._needed: frozenset[str] = frozenset()
         """The dimensions whose sizes have proved to be needed."""
         self._announced: set[str] = set()
+        self._keys = Keys()
 
-    def run(self, inputs: Inputs) -> list[Array]:
+    def run(self, inputs: Inputs, given_key: Array | None = None) -> list[Array]:
+        key = cache(lambda: self._keys.supply({} if given_key is None else {KEY: given_key}))
         try:
             build = self._recent.get(lambda x: x.fits(inputs), lambda: self._make(inputs))
-            return build.run(inputs)
+            return build.run(inputs, key)
         except SizeError as error:
             refusal = error
         build = self._recent.get(
             lambda x: x.is_pinned and x.fits(inputs), lambda: self._make_refused(inputs, refusal)
         )
-        return build.run(inputs)
+        return build.run(inputs, key)
 
     def _make(self, inputs: Inputs) -> _Build:
         lens = {name: x.shape for name, x in inputs.items()}
@@ -132,7 +139,8 @@ class Builds:
         sizes = {dim: n for dim, n in reversed(axes) if isinstance(dim, str) and dim in pinned}
         program = parse_for_inputs(self._model, inputs, {**self._dims, **sizes}, whole)
         lens = {name: x.shape for name, x in inputs.items()}
-        binder_of(program.get_main_module()).bind(lens)  # A refusal need not wait for a compile.
+        # A refusal need not wait for a compile.
+        binder_of(program.get_main_module()).bind({**lens, KEY: KEY_SHAPE.lens})
         whole = {*whole, *_constants(program, inputs)}
         fixed = [*pinned, *(dim for x in whole for dim in self.declared[x].dims or ())]
         patterns: dict[str, Pattern] = dict(lens)
@@ -160,7 +168,7 @@ class Builds:
             with blaming("the function `prepare`", is_users=True):
                 self._prepare(program)
         call = program.eval if self._target.name == "ref" else compile(program, self._target).run
-        return _Build(patterns, values, call)
+        return _Build(patterns, values, call, KEY in program.get_parameter_shapes())
 
     def _varies(self, name: str) -> bool:
         dims = self.declared[name].dims

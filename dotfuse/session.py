@@ -15,6 +15,7 @@ from dotfuse.dialects.dims import Dim
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.arguments import as_argument, check_names
 from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.keys import KEY
 from dotfuse.dialects.ir.protocols import Target
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.onnx.interface import declared_dims, required_inputs
@@ -96,14 +97,14 @@ class InferenceSession:
             if name not in self._outputs:
                 known = ", ".join(self._outputs)
                 raise InputError(f"there is no output named {name}; the outputs are {known}")
-        results = self._builds.run(self._arrays(input_feed))
+        results = self._builds.run(self._arrays(input_feed), input_feed.get(KEY))
         return [results[self._outputs.index(name)] for name in output_names or self._outputs]
 
     def _arrays(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         """The inputs in the model's order and types. One that has an initializer is optional."""
         every, required = self._builds.declared, self._builds.required
         taken = {name: x for name, x in every.items() if name in required or name in feed}
-        check_names(taken, feed)
+        check_names(taken, {name: x for name, x in feed.items() if name != KEY})
         arrays = {}
         for name, declared in taken.items():
             try:

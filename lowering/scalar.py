@@ -15,6 +15,7 @@ from iree.compiler.dialects import math as math_ops
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ops import elementwise as ops
+from dotfuse.dialects.ops.random import RandomBits, threefry
 from dotfuse.lowering import functions, registry
 from dotfuse.lowering.conversions import (
     convert,
@@ -71,6 +72,8 @@ def emit(
             result = _quantize(result_type, *inputs)
         case ops.DequantizeLinear():
             result = _dequantize(*inputs)
+        case RandomBits():
+            result = operator.xor(*threefry(inputs[:2], inputs[2:]))
         case _:
             if (custom := registry.lowering_of(op)) is None:
                 raise registry.missing(op)

@@ -12,6 +12,7 @@ from dotfuse.dialects.dims import Dim
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.keys import KEY, Keys
 from dotfuse.dialects.ir.lengths import trim_results
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime import devices
@@ -43,6 +44,7 @@ class Executable:
         self._device, self._threads = device, threads
         self._loaded: Loaded | None = None
         self._entries = Entries(self.signature.specializations)
+        self._keys = Keys() if KEY in self.get_parameter_shapes() else None
 
     @property
     def signature(self) -> Signature:
@@ -75,7 +77,7 @@ class Executable:
 
         An input is anything that numpy takes, a DeviceArray, or a CUDA tensor with DLPack.
         """
-        inputs = {} if inputs is None else inputs
+        inputs = self._completed(inputs)
         entry, loaded = self._entries.select(inputs), self._open()
         if outputs is not None:
             check_host_outputs(entry, outputs)
@@ -96,7 +98,7 @@ class Executable:
         They are new arrays, or `outputs`, which are DeviceArrays or CUDA tensors. One whose
         length depends on the data is not trimmed.
         """
-        inputs = {} if inputs is None else inputs
+        inputs = self._completed(inputs)
         entry, loaded = self._entries.select(inputs), self._open()
         queue = loaded.queue
         with queue:
@@ -126,6 +128,10 @@ class Executable:
 
     def __repr__(self) -> str:
         return f"Executable({self.signature.target}, {self._entries})"
+
+    def _completed(self, inputs: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        inputs = {} if inputs is None else inputs
+        return inputs if self._keys is None else self._keys.supply(inputs)
 
     def _open(self) -> Loaded:
         self._archive.check()

@@ -12,6 +12,7 @@ import numpy as np
 from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.files import PathLike, open_atomically
 from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.keys import KEY
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.numerics import for_arithmetic
 
@@ -61,7 +62,7 @@ def fit_inputs(inputs: Mapping[str, Array], shapes: Mapping[str, Shape]) -> dict
     """Gives what a file could not hold: the name of the only input, and types that .npy lacks."""
     fitted = dict(inputs)
     if "" in fitted and "" not in shapes:
-        if len(shapes) != 1:
+        if len(shapes.keys() - {KEY}) != 1:
             raise InputError(
                 f"a tensor has no name; write --input NAME=FILE, with one of: {', '.join(shapes)}"
             )

@@ -11,11 +11,14 @@ from dotfuse.dialects.dims import Sizes, dims_in
 from dotfuse.dialects.dims.binding import Binder, SizeError
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.keys import KEY
 from dotfuse.dialects.ir.shape import Shape
 
 
 def bind_arguments(shapes: Mapping[str, Shape], given: Mapping[str, Any]) -> dict[str, Array]:
-    """An array for each parameter, in the parameters' order."""
+    """An array for each parameter, in the parameters' order. A missing key is all zeros."""
+    if KEY in shapes and KEY not in given:
+        given = {**given, KEY: [0, 0]}
     check_names(shapes, given)
     sizes = sizes_of(shapes, given).by_name
     return {name: as_argument(name, x.with_dims(sizes), given[name]) for name, x in shapes.items()}

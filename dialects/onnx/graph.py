@@ -34,6 +34,7 @@ from dotfuse.dialects.onnx.limits import (
 from dotfuse.dialects.onnx.model import Model
 from dotfuse.dialects.onnx.node import Node, Value, supported
 from dotfuse.dialects.onnx.order import label_of, running_order, subgraphs
+from dotfuse.dialects.onnx.sites import Site
 from dotfuse.dialects.onnx.tensors import StorageError
 
 # What converting a malformed node raises, such as one whose attribute has the wrong type or length.
@@ -90,6 +91,7 @@ class Scope:
     caller: str = ""
     opaque: bool = False
     depth: int = 0
+    site: Site = field(default_factory=Site)
     values: dict[str, Value] = field(default_factory=dict)
     weights: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = field(default_factory=dict)
     refused: set[str] = field(default_factory=set)
@@ -135,7 +137,8 @@ class Scope:
             method = self._method(proto, domain, opset)
             if convert:
                 wanted = [bool(name) for name in proto.output]
-                node = Node(self.module, self.shared.constants, [label], opset, wanted)
+                site = self.site.of(*proto.output)
+                node = Node(self.module, self.shared.constants, [label], opset, wanted, site)
                 with Recording(self.module.requirements, node.origin):
                     self._bind(proto.output, self._convert(proto, method, node))
                 return
@@ -168,7 +171,6 @@ class Scope:
         if local := self.shared.functions.get(callee_key(proto)):
             return local
         if not domain:
-            supported(proto.op_type not in registry.RANDOM, "random numbers are not supported")
             newest = registry.NEWEST_OPSET
             supported(opset <= newest, f"the newest opset that is supported is {newest}")
         if found := registry.find_converter(domain, proto.op_type, opset):
@@ -223,6 +225,7 @@ class Scope:
             given = {name: attribute for name, (attribute, _) in self._attributes(proto).items()}
             function = standard_body(method, proto, given, inputs, node.opset)
         body = self._body(proto, method, function, node.origin[0])
+        body.site = node.site
         body.values = dict.fromkeys(function.input) | dict(
             zip(function.input, inputs, strict=False)
         )
@@ -270,13 +273,16 @@ class Subgraph:
     graph: onnx.GraphProto
     scope: Scope
 
-    def __call__(self, node: Node, inputs: Iterable[Value] = ()) -> list[Any]:
-        """Adds the graph's nodes to the builder's module."""
+    def __call__(
+        self, node: Node, inputs: Iterable[Value] = (), trip: Instruction | int | None = None
+    ) -> list[Any]:
+        """Adds the graph's nodes to the builder's module. A loop gives the index of its `trip`."""
         names, inputs = [info.name for info in self.graph.input], list(inputs)
         if len(inputs) > len(names):
             raise InputError(f"its subgraph takes {len(names)} input(s), not {len(inputs)}")
         values = dict(zip(names, inputs, strict=False))
         inner = self.scope.nested(module=node.module, outer=self.scope, values=values)
+        inner.site = node.site.in_trip(trip)
         return inner.run_graph(self.graph)
 
     def attempt(self, convert: Callable[[], list[Value]]) -> list[Value] | None:

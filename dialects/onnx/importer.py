@@ -25,6 +25,7 @@ from dotfuse.dialects.onnx.graph import AlreadyRefusedError, Import, Refusal, Sc
 from dotfuse.dialects.onnx.interface import shapes_of_inputs
 from dotfuse.dialects.onnx.model import Model, ModelSource
 from dotfuse.dialects.onnx.node import Bounded, Node, Value
+from dotfuse.dialects.onnx.sites import Site
 from dotfuse.dialects.onnx.submodules import remove_unused
 from dotfuse.dialects.program import Program, Source
 
@@ -119,7 +120,7 @@ def _convert_graph(
     model: Model, main: Module, shapes: Mapping[str, Shape], constants: Mapping[str, Array]
 ) -> list[Refusal]:
     graph, shared = model.proto.graph, Import(model)
-    scope = Scope(shared, main, opsets_of(model.proto.opset_import))
+    scope = Scope(shared, main, opsets_of(model.proto.opset_import), site=Site(main))
     for name, shape in shapes.items():
         build = Node(main, shared.constants, [name])
         if name in constants:

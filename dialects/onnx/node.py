@@ -36,6 +36,7 @@ from dotfuse.dialects.onnx.lengths import (
     signed_bound,
     stretches,
 )
+from dotfuse.dialects.onnx.sites import Site
 from dotfuse.dialects.ops.movement import Concat
 from dotfuse.dialects.ops.views import kept_by
 
@@ -79,9 +80,11 @@ class Node(Builder):
         origin: Iterable[str],
         opset: int = 0,
         wanted: Sequence[bool] = (True,),
+        site: Site | None = None,
     ) -> None:
         super().__init__(module, origin=origin)
         self.constants, self.opset, self.wanted = constants, opset, wanted
+        self.site = site or Site()
 
     def __call__(
         self,
@@ -97,7 +100,7 @@ class Node(Builder):
 
     def within(self, module: Module) -> Node:
         """A builder for the same node in another module."""
-        return Node(module, self.constants, self.origin, self.opset, self.wanted)
+        return Node(module, self.constants, self.origin, self.opset, self.wanted, self.site)
 
     def wants(self, output: int) -> bool:
         return output < len(self.wanted) and self.wanted[output]

@@ -20,11 +20,6 @@ from dotfuse.dialects.onnx.node import Node, Value
 
 NEWEST_OPSET = 29
 MICROSOFT = "com.microsoft"
-RANDOM = frozenset(
-    {"Bernoulli", "Multinomial"}
-    | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
-)
-"""Refused, since a compiled program is a function of its inputs."""
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -145,7 +140,7 @@ def supported_operators() -> list[OperatorSupport]:
         if versions := _CONVERTERS.get((domain, name)):
             usable, note, since = True, versions[0].note, max(since, versions[-1].since)
         else:
-            usable = schema is not None and has_body(schema) and name not in RANDOM
+            usable = schema is not None and has_body(schema)
             note = "by its ONNX function body" if usable else ""
         if since <= NEWEST_OPSET:
             rows.append(OperatorSupport(domain or "ai.onnx", name, since, usable, note))

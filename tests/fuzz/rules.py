@@ -233,6 +233,12 @@ def gather(g):
 
 
 @rule(1)
+def random_bits(g):
+    words = g.add("convert", indices(g, 300, g.lens()), target_type=DType.U32)
+    return g.add("random_bits", *[words] * 4)
+
+
+@rule(1)
 def position(g):
     length = g.pick((1, 7, 300))
     return g.add("position", indices(g, length, g.lens()), length=length)

@@ -28,6 +28,7 @@ from dotfuse.dialects.dims.binding import SizeError
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.files import write_atomically
 from dotfuse.dialects.ir.interface import binder_of
+from dotfuse.dialects.ir.keys import KEY
 from dotfuse.dialects.ir.lengths import trim_results
 from dotfuse.dialects.ir.structure import structure_key
 from dotfuse.dialects.onnx.importer import parse_for_inputs
@@ -42,6 +43,8 @@ _MISTAKEN_BEFORE_1_24 = {
     "test_resize_downsample_scales_cubic_align_corners",
     "test_resize_downsample_scales_linear_align_corners",
 }
+# Their stored outputs are one draw of numpy's generator, which ONNX does not ask others to match.
+DRAWN = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?")
 
 
 @dataclass
@@ -53,9 +56,16 @@ class Case:
     rtol: float = 1e-3
     atol: float = 1e-7
 
+    @property
+    def arguments(self):
+        return {**self.inputs, KEY: np.zeros(2, np.uint32)}
+
     def judge(self, results):
         """By the comparison that ONNX's own test runner makes."""
         got = results[: len(self.outputs)]
+        if DRAWN.fullmatch(self.name):
+            kinds = [[(x.dtype, x.shape) for x in side] for side in (got, self.outputs)]
+            return "drawn" if kinds[0] == kinds[1] else "wrong", ""
         try:
             Runner.assert_similar_outputs(self.outputs, got, self.rtol, self.atol)
         except AssertionError as error:
@@ -124,22 +134,22 @@ def _imported(case, is_open):
     if is_open:
         values = program.source.constants
         program = dotfuse.parse_onnx(opened(case.model, values), input_values=values)
-        binder_of(program.get_main_module()).bind({k: x.shape for k, x in case.inputs.items()})
+        binder_of(program.get_main_module()).bind({k: x.shape for k, x in case.arguments.items()})
     return program
 
 
 def outcomes(cases, target, is_open=False, **options):
     """Yields each case's name, its verdict and why.
 
-    A verdict is passed, closer, refused, wrong or failed. An open import may also be `pinned`, if
-    it needs a size, or `excluded`, if its requirements leave out the case's own shapes.
+    A verdict is passed, closer, drawn, refused, wrong or failed. An open import may also be
+    `pinned`, if it needs a size, or `excluded`, if its requirements leave out its shapes.
     """
     batch, size = {}, 0
     for case in cases:
         try:
             program = _imported(case, is_open)
             if target == "ref":
-                arguments = {name: case.inputs[name] for name in program.get_parameter_shapes()}
+                arguments = {name: case.arguments[name] for name in program.get_parameter_shapes()}
                 yield case.name, *case.judge(program.eval(arguments))
                 continue
         except dotfuse.DotfuseError as error:
@@ -198,7 +208,7 @@ def _merged(programs):
 
 def _run_once(executable, batch, turn):
     arguments = {
-        f"{position}/{name}": cases[turn % len(cases)].inputs[name]
+        f"{position}/{name}": cases[turn % len(cases)].arguments[name]
         for position, (program, cases) in enumerate(batch)
         for name in program.get_parameter_shapes()
     }

@@ -11,7 +11,7 @@ import pytest
 import dotfuse.backend
 from dotfuse import InferenceSession, InputError
 from dotfuse.dialects.onnx.tensors import read_tensor_file
-from tests.onnx.conformance import Case, assert_all_pass, node_cases, outcomes
+from tests.onnx.conformance import DRAWN, Case, assert_all_pass, node_cases, outcomes
 
 HERE = Path(__file__).parent
 TRAPS = sorted((HERE / "traps").iterdir())
@@ -27,7 +27,8 @@ def _assert_as_pinned(cases, target):
     surprises = {
         name: (verdict, why)
         for name, (verdict, why) in found.items()
-        if verdict != ("refused" if name in REFUSED else "passed")
+        if verdict
+        != ("refused" if name in REFUSED else "drawn" if DRAWN.fullmatch(name) else "passed")
         and not (verdict == "closer" and name in INEXACT)
     }
     assert surprises == {}

@@ -72,7 +72,7 @@ def test_every_unsupported_node_is_reported_at_once():
     model = text_model(
         """g (float[99] x) => (y) {
             ["six"] odd = Cast <to = 14> (x)  top = ReduceMax (x)  c = IsNaN (top)
-            ["one"] a = other.Mystery (x)  ["two"] b = RandomUniformLike (a)
+            ["one"] a = other.Mystery (x)  ["two"] b = StringConcat (a)
             ["three"] d = Relu <novel = 1> (b)  ["four"] e = local.Call (d)
             y = If (c) <then_branch = t () => (p) { ["five"] p = other.Mystery (e) },
                         else_branch = e () => (q) { q = Neg (odd) }>
@@ -86,7 +86,7 @@ def test_every_unsupported_node_is_reported_at_once():
     assert str(raised.value).splitlines()[1:] == [
         "  Cast (opset 21): the element type complex64 is not supported. At 'six'",
         "  other.Mystery (opset 3): the operator is not supported. At 'one', 'five'",
-        "  RandomUniformLike (opset 21): random numbers are not supported. At 'two'",
+        "  StringConcat (opset 21): the operator is not supported. At 'two'",
         "  Relu (opset 21): the attribute 'novel' is not supported. At 'three'",
         "  StringSplit (opset 21): the operator is not supported. At 'four/inner'",
     ]

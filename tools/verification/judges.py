@@ -17,6 +17,7 @@ from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.ir.arguments import as_argument
 from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.keys import KEY
 from dotfuse.dialects.ir.lengths import length_name
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
@@ -96,6 +97,7 @@ def _run_onnxruntime(program: Program, inputs: Mapping[str, Any]) -> dict[str, A
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, os.fspath(source.data_folder))
     feed = {name: np.array(x, order="C") for name, x in {**source.constants, **inputs}.items()}
+    feed.pop(KEY, None)
     try:
         model = source.model if isinstance(source.model, Path) else source.model.SerializeToString()
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from dotfuse.dialects.ir.dtypes import DType
-from dotfuse.dialects.onnx.node import Node, Tensor, one_of, supported
+from dotfuse.dialects.onnx.node import Node, Tensor, one_of
 from dotfuse.dialects.onnx.ops.arithmetic import log_sum_exp
 from dotfuse.dialects.onnx.registry import converter
 
@@ -133,18 +133,3 @@ def _over_trailing_axes(
 
 for _name, _rule in (("Softmax", softmax), ("LogSoftmax", log_softmax), ("Hardmax", hardmax)):
     converter(_name)(partial(_over_trailing_axes, _rule))
-
-
-@converter("Dropout", since=7, note="not in training mode, unless the ratio is 0")
-def dropout(
-    node: Node,
-    x: Tensor,
-    rate: Tensor | None = None,
-    training: Tensor | None = None,
-    *,
-    ratio: float = 0.5,
-    seed: int = 0,
-) -> tuple[Tensor, Tensor]:
-    if training and node.integer(training, "training mode"):
-        supported(rate and not node.known(rate, "ratio"), "random numbers are not supported")
-    return x, node.full(x.shape.lens, 1, DType.BOOL if node.opset >= 10 else x.shape.dtype)

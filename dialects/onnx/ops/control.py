@@ -60,7 +60,7 @@ def _rolled(
     def step(inner: Node, index: Tensor, carried: list[Tensor]) -> Step:
         nonlocal may_stop
         true = inner.full(condition.shape.lens if condition else (), True, DType.BOOL)
-        again, *results = tensors(body(inner, [index, true, *carried]), "a loop's results")
+        again, *results = tensors(body(inner, [index, true, *carried], index), "a loop's results")
         heeded = condition is not None and not inner.is_always(again, True)
         supported(count or heeded, "it never ends")
         may_stop |= heeded
@@ -77,7 +77,7 @@ def _unrolled(
     again, rows = condition or node.constant(True, DType.BOOL), list[list[Tensor]]()
     while len(rows) < limit and (condition is None or node.integer(again, "condition")):
         supported(len(rows) < MAX_UNROLLED_LOOP, f"it would unroll over {MAX_UNROLLED_LOOP} times")
-        again, *results = body(node, [node.constant(len(rows)), again, *state])
+        again, *results = body(node, [node.constant(len(rows)), again, *state], len(rows))
         state = results[: len(state)]
         rows.append(tensors(results[len(state) :], "stacked outputs"))
     return [*state, *(node.stack(column, 0) for column in zip(*rows, strict=True))]
@@ -103,7 +103,7 @@ def scan(
 
     def step(inner: Node, index: Tensor, carried: list[Tensor]) -> Step:
         rows = [row_of(inner, x if count != 0 else inner.pad(x, 0, 0, 1), index) for x in scanned]
-        results = tensors(body(inner, carried + rows), "a scan's results")
+        results = tensors(body(inner, carried + rows, index), "a scan's results")
         pairs = zip(results, carried, strict=False)
         state = [
             inner.conform(x, old.shape.lens) if old.shape.is_open or x.shape.is_open else x

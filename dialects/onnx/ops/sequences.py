@@ -78,7 +78,7 @@ def sequence_map(
     node: Node, sequence: list[Tensor], *others: Value, body: Subgraph
 ) -> tuple[Value, ...]:
     rows = [
-        body(node, [x, *(other[i] if isinstance(other, list) else other for other in others)])
+        body(node, [x, *(other[i] if isinstance(other, list) else other for other in others)], i)
         for i, x in enumerate(sequence)
     ]
     return tuple([row[output] for row in rows] for output in range(len(node.wanted)))
