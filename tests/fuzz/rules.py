@@ -234,7 +234,7 @@ def gather(g):
 
 @rule(1)
 def random_bits(g):
-    words = g.add("convert", indices(g, 300, g.lens()), target_type=DType.U32)
+    words = g.add("convert", indices(g, 300, g.lens()), target_type="u32")
     return g.add("random_bits", *[words] * 4)
 
 

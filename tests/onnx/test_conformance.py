@@ -20,6 +20,10 @@ REFUSED = set((HERE / "refused.txt").read_text().split())
 INEXACT = {"test_attention_4d_causal_fp16_expanded", "test_dft_inverse", "test_dft_inverse_opset19"}
 
 
+def _expected(name):
+    return "refused" if name in REFUSED else "drawn" if DRAWN.fullmatch(name) else "passed"
+
+
 def _assert_as_pinned(cases, target):
     """Each case passes, but for those that are named here."""
     found = {name: rest for name, *rest in outcomes(cases, target)}
@@ -27,9 +31,7 @@ def _assert_as_pinned(cases, target):
     surprises = {
         name: (verdict, why)
         for name, (verdict, why) in found.items()
-        if verdict
-        != ("refused" if name in REFUSED else "drawn" if DRAWN.fullmatch(name) else "passed")
-        and not (verdict == "closer" and name in INEXACT)
+        if verdict != _expected(name) and not (verdict == "closer" and name in INEXACT)
     }
     assert surprises == {}
 
