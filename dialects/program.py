@@ -79,7 +79,7 @@ class Program:
 
     @property
     def dims(self) -> dict[str, Dim]:
-        """The dimensions that are open, by name."""
+        """The open dimensions that the inputs give sizes to, by name."""
         return {dim.name: dim for dim in self._main.dims}
 
     def with_dims(self, dims: Mapping[str, int | Dim]) -> Program:
@@ -107,12 +107,15 @@ class Program:
         """Runs passes in order, validating after each. `observe` is called after each too."""
         self.check_valid()
         files = files_of(self._main)  # A pass may leave no view of a file that it has read.
+        measured = set(self._main.measured_dims)
         for current in passes:
             with blaming(f"the pass '{current.name}'", is_users=is_users(current)):
                 _apply(current, self._main, set())
             check_files(files)
             if (invalid := self.validate()) is not None:
                 raise CompilerError(f"after pass '{current.name}', {_misuse(invalid)}")
+            if measured and (lost := measured.intersection(self._main.dims)):
+                raise CompilerError(f"after pass '{current.name}', nothing defines {lost.pop()}")
             if observe is not None:
                 observe(current, self)
 
@@ -202,4 +205,7 @@ def _apply(current: Pass, module: Module, done: set[int]) -> None:
 
 
 def _misuse(instruction: Instruction) -> str:
-    return f"{instruction.describe()} uses a value that comes later or is in another module"
+    fault = "uses a value that comes later or is in another module"
+    if instruction.module is not None and instruction.module.measures:
+        fault += ", or a dimension that is measured later or twice"
+    return f"{instruction.describe()} {fault}"

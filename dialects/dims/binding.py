@@ -122,6 +122,12 @@ def check_requirements(requirements: Iterable[Requirement], sizes: Sizes) -> Non
             raise _unmet(needed, sizes)
 
 
+def out_of_range(dim: Dim, size: int, origin: Sequence[str]) -> SizeError:
+    """The error for a measured size that is not in its dimension's range."""
+    allowed = f"at most {dim.max}" if size > dim.max else f"{dim.min} or more"
+    return SizeError(f"{needer(origin)} computes the length {dim} as {size}; it must be {allowed}")
+
+
 def _unmet(needed: Requirement, sizes: Sizes, cause: str = "") -> SizeError:
     dims = needed.condition.length.dims
     cause = cause or " and ".join(f"{dim} is {sizes[dim]}" for dim in dims)

@@ -10,16 +10,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.dims import Sizes
-from dotfuse.dialects.dims.binding import check_requirements
-from dotfuse.dialects.dims.requirements import Requirement
+from dotfuse.dialects.dims import Dim, Sizes
+from dotfuse.dialects.dims.binding import check_requirements, out_of_range
+from dotfuse.dialects.dims.requirements import Requirement, Requirements
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.interface import binder_of
+from dotfuse.dialects.ir.interface import binder_of, checks_of
 from dotfuse.dialects.ir.module import Module
-from dotfuse.dialects.ir.operator import signature_of, with_dims
+from dotfuse.dialects.ir.operator import Measuring, signature_of, with_dims
 from dotfuse.dialects.ir.shape import Shape
 
 Observer: TypeAlias = Callable[[Instruction, Any], None]
@@ -56,17 +56,37 @@ def at_sizes(sizes: Sizes) -> Iterator[None]:
         _SIZES.reset(token)
 
 
+class _OutOfRangeError(Exception):
+    """`compute` reports it, since that knows the instruction. It holds a dimension and a size."""
+
+
+def current_sizes() -> Sizes:
+    return _SIZES.get()
+
+
+def assign(measured: Mapping[Dim, int]) -> None:
+    """For a definer's `compute`: the sizes that its dimensions have from now on."""
+    for dim, size in measured.items():
+        if not dim.min <= size <= dim.max:
+            raise _OutOfRangeError(dim, size)
+    _SIZES.set(Sizes(_SIZES.get().by_name | {dim.name: n for dim, n in measured.items()}))
+
+
 def _run(
     module: Module, arguments: Mapping[str, Array], context: object, observe: Observer | None
 ) -> list[Array]:
     values: dict[Instruction, Any] = {}
     waiting: dict[Instruction, int] = {}
     value: Any = ()
+    checks = checks_of(module) if module.measures else {None: module.requirements}
+    _check(checks[None])
     for instruction in module:
         if isinstance(instruction.op, Parameter):
             value = arguments[instruction.op.parameter]
         else:
             value = compute(instruction, [values[x] for x in instruction.inputs], context)
+        if instruction in checks:
+            _check(checks[instruction])
         if observe is not None:
             observe(instruction, value)
         if instruction.user_count:
@@ -78,16 +98,20 @@ def _run(
     return list(value) if isinstance(value, tuple) else [value]
 
 
+def _check(requirements: Requirements) -> None:
+    check_requirements(starmap(Requirement, requirements.items()), _SIZES.get())
+
+
 def call(module: Module, inputs: Sequence[Array], context: object = None) -> list[Array]:
     """Runs a submodule on the inputs of the instruction that holds it."""
     names = sorted(module.get_parameter_shapes())
-    check_requirements(starmap(Requirement, module.requirements.items()), _SIZES.get())
     return _run(module, dict(zip(names, inputs, strict=True)), context, None)
 
 
 def compute(instruction: Instruction, inputs: Sequence[Any], context: object = None) -> Any:
     """One instruction's value, rounded to its declared type."""
-    op = with_dims(instruction.op, _SIZES.get().by_name)
+    op = instruction.op
+    op = op if isinstance(op, Measuring) else with_dims(op, _SIZES.get().by_name)
     offered = {"modules": instruction.modules, "context": context}
     extras = {keyword: offered[keyword] for keyword in signature_of(type(op).compute)[2]}
     with np.errstate(all="ignore"):
@@ -95,6 +119,9 @@ def compute(instruction: Instruction, inputs: Sequence[Any], context: object = N
             return _rounded(op.compute(*inputs, **extras), instruction.shape)
         except IndexError as error:
             raise InputError(f"{instruction.describe()}: {error}") from error
+        except _OutOfRangeError as error:
+            dim, size = error.args
+            raise out_of_range(dim, size, instruction.origin) from None
 
 
 def _rounded(value: Any, shape: Shape) -> Any:

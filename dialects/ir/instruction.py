@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from dotfuse.dialects.dims import blaming
+from dotfuse.dialects.dims import Dim, blaming, dims_in
 from dotfuse.dialects.dims.pinning import is_users, lenient
 from dotfuse.dialects.dims.requirements import Recording
 from dotfuse.dialects.errors import ShapeError
 from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.dtypes import Array
-from dotfuse.dialects.ir.operator import Operator, signature_of
+from dotfuse.dialects.ir.operator import Operator, defined_by, dims_of, signature_of
 from dotfuse.dialects.ir.shape import Shape
 
 if TYPE_CHECKING:
@@ -71,6 +71,32 @@ class Instruction:
         return len(self._users)
 
     @property
+    def dims(self) -> tuple[Dim, ...]:
+        """The dimensions that its attributes and submodules need to have sizes before it runs."""
+        inner = (dim for module in self.modules for dim in module.dims)
+        own = defined_by(self.op)
+        return tuple(dim for dim in dims_in([*dims_of(self.op), *inner]) if dim not in own)
+
+    @property
+    def dependencies(self) -> tuple[Instruction, ...]:
+        """All that must run before it: its inputs, and the definers of its measured dimensions."""
+        if self.module is None or not self.module.measures:
+            return self.inputs
+        return (*self.inputs, *self.module.definers_of(self.dims))
+
+    @property
+    def is_used(self) -> bool:
+        """Whether it is among the `dependencies` of another instruction."""
+        if self._users or self.module is None or not defined_by(self.op):
+            return bool(self._users)
+        later = self._next
+        while later is not self:
+            if self in later.dependencies:
+                return True
+            later = later._next
+        return False
+
+    @property
     def literal(self) -> Array | None:
         """The value, if this is a literal."""
         return self.op.value if isinstance(self.op, Literal) else None
@@ -98,6 +124,8 @@ class Instruction:
             changes = self._shapes_if(shape)
         for instruction, changed in changes.items():
             instruction.shape = changed
+        if self.module is not None and defined_by(op) != defined_by(self.op):
+            self.module._define(self, defined_by(op))
         self.op, self.modules = op, modules
         self._set_inputs(inputs)
 

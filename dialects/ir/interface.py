@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 from dotfuse.dialects.dims import Dim
 from dotfuse.dialects.dims.binding import Binder
 from dotfuse.dialects.dims.requirements import Requirements, solution, strongest
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import Shape
 
+Checks: TypeAlias = dict[Instruction | None, Requirements]
+"""By the definer that they are checked right after. Those under None are checked on entry."""
+
 
 def requirements_of(module: Module) -> Requirements:
-    """Its own, and those of the groups in it. A branch's or a loop's hold only if that runs."""
-    found = dict(module.requirements)
+    """Those that are checked on entry, since they mention no dimension that it measures."""
+    return checks_of(module)[None]
+
+
+def checks_of(module: Module, more: Requirements | None = None) -> Checks:
+    """Its own requirements, those of the groups in it and `more`, each as early as it can be.
+
+    A branch's or a loop's are left out, since they hold only if that runs.
+    """
+    found = module.requirements | (more or {})
     for group in (inner for value in module for inner in value.modules if inner.bypass):
         found = requirements_of(group) | found
-    return found
+    checks: Checks = {None: {}}
+    for condition, origin in found.items():
+        definers = module.definers_of(condition.length.dims)
+        last = max(definers, key=lambda definer: definer.position, default=None)
+        checks.setdefault(last, {})[condition] = origin
+    return checks
 
 
 def binder_of(module: Module) -> Binder:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.dims import Dim, dims_in
+from dotfuse.dialects.dims import Dim, dims_in, substitute
 from dotfuse.dialects.dims.requirements import Recording, Requirements, substituted
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir import structure
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.operator import Operator, dims_of, make_op, with_dims
+from dotfuse.dialects.ir.operator import Measuring, Operator, defined_by, make_op, with_dims
 from dotfuse.dialects.ir.printer import format_instructions, format_module
 from dotfuse.dialects.ir.shape import Shape
 
@@ -56,6 +56,8 @@ class Module:
         self.end = Instruction(Return())
         """The position after the last instruction."""
         self._parameters: dict[str, Instruction] = {}
+        self._definers: dict[Dim, list[Instruction]] = {}
+        """The last of each list counts. There are two while a pass replaces one by another."""
         self._length = 0
 
     def __iter__(self) -> Iterator[Instruction]:
@@ -99,12 +101,29 @@ class Module:
 
     @property
     def dims(self) -> tuple[Dim, ...]:
-        """The open dimensions of it and its submodules, those of its parameters first."""
+        """The dimensions that have their sizes before it runs, those of its parameters first.
+
+        For `main` these are the ones that inputs bind. For a submodule they include those measured
+        outside it.
+        """
         found = [dim for shape in self.get_parameter_shapes().values() for dim in shape.dims]
-        for module in self.walk():
-            found += (dim for value in module for dim in dims_of(value.op))
-            found += (dim for condition in module.requirements for dim in condition.length.dims)
-        return dims_in(found)
+        found += (dim for value in self for dim in value.dims)
+        found += (dim for condition in self.requirements for dim in condition.length.dims)
+        return tuple(dim for dim in dims_in(found) if dim not in self._definers)
+
+    @property
+    def measured_dims(self) -> tuple[Dim, ...]:
+        """The dimensions that get their sizes while it runs, in its submodules too."""
+        return dims_in(dim for module in self.walk() for dim in module._definers)
+
+    @property
+    def measures(self) -> bool:
+        """Whether one of its own instructions defines a dimension."""
+        return bool(self._definers)
+
+    def definers_of(self, dims: Iterable[Dim]) -> list[Instruction]:
+        """Its own instructions that define any of these dimensions."""
+        return list({self._definers[dim][-1]: None for dim in dims if dim in self._definers})
 
     def get_parameter(self, name: str) -> Instruction | None:
         return self._parameters.get(name)
@@ -165,6 +184,8 @@ class Module:
             instruction = Instruction(op, inputs, modules, recording.origin)
         if isinstance(op, Parameter):
             self._parameters[op.parameter] = instruction
+        if defined_by(op):
+            self._define(instruction, defined_by(op))
         self._link(instruction, before)
         return instruction
 
@@ -197,10 +218,14 @@ class Module:
             user._replace_input(instruction, replacement)
 
     def remove_instruction(self, instruction: Instruction) -> None:
+        """The requirements on the dimensions that it defined go with it."""
         self._check_own(instruction)
-        if instruction.user_count:
-            user = instruction.users[0].describe()
+        if instruction.is_used:
+            users = instruction.users or [x for x in self if instruction in x.dependencies]
+            user = users[0].describe()
             raise InputError(f"cannot remove {instruction.describe()}: {user} uses it")
+        if defined_by(instruction.op):
+            self._define(instruction, ())
         if isinstance(instruction.op, Parameter):
             del self._parameters[instruction.op.parameter]
         instruction._set_inputs(())
@@ -224,11 +249,15 @@ class Module:
         return self
 
     def validate(self) -> Instruction | None:
-        """The first instruction that uses a later value or one of another module, if any does."""
+        """The first instruction that depends on a later one or on one of another module, or that
+        defines a dimension a second time, if any does.
+        """
         for instruction in self:
-            for value in instruction.inputs:
+            for value in instruction.dependencies:
                 if value.module is not self or not value.precedes(instruction):
                     return instruction
+            if self._definers and self._redefines(instruction):
+                return instruction
         return None
 
     def copy(self, name: str | None = None, *, dims: Mapping[str, int] | None = None) -> Module:
@@ -238,18 +267,22 @@ class Module:
         """
         copied = Module(self.name if name is None else name, bypass=self.bypass)
         copied.remarks = list(self.remarks)
-        copied.requirements = substituted(self.requirements, dims or {})
+        sizes, settled = dict(dims or {}), False
+        copied.requirements = substituted(self.requirements, sizes)
         values: dict[Instruction, Instruction] = {}
         submodules: dict[int, Module] = {}
         for old in self:
             unseen = (module for module in old.modules if id(module) not in submodules)
-            submodules.update({id(module): module.copy(dims=dims) for module in unseen})
-            values[old] = copied.add_instruction(
-                with_dims(old.op, dims or {}),
-                *(values[value] for value in old.inputs),
-                modules=[submodules[id(submodule)] for submodule in old.modules],
-                origin=old.origin,
-            )
+            submodules.update({id(module): module.copy(dims=sizes) for module in unseen})
+            op, modules = with_dims(old.op, sizes), [submodules[id(x)] for x in old.modules]
+            if isinstance(op, Measuring):
+                op, known = op.refitted(old.shape.with_dims(sizes), modules)
+                sizes = {name: substitute(n, known) for name, n in sizes.items()} | known
+                settled |= bool(known)
+            inputs = (values[value] for value in old.inputs)
+            values[old] = copied.add_instruction(op, *inputs, modules=modules, origin=old.origin)
+        if settled:
+            copied.requirements = substituted(copied.requirements, sizes)
         return copied
 
     def walk(self) -> list[Module]:
@@ -296,6 +329,25 @@ class Module:
         if replacement.shape != instruction.shape:
             for later in self:
                 later.replace(later.op)
+
+    def _define(self, instruction: Instruction, dims: Sequence[Dim]) -> None:
+        """Makes an instruction the definer of these dimensions, in place of those that it had."""
+        had = defined_by(instruction.op) if instruction.module is self else ()
+        for dim in dims:
+            self._definers.setdefault(dim, []).append(instruction)
+        for dim in had:
+            self._definers[dim].remove(instruction)
+            if not self._definers[dim]:
+                del self._definers[dim]
+                for condition in [x for x in self.requirements if dim in x.length.dims]:
+                    del self.requirements[condition]
+
+    def _redefines(self, instruction: Instruction) -> bool:
+        if isinstance(instruction.op, Parameter):
+            return bool(self.definers_of(instruction.shape.dims))
+        inner = (dim for module in instruction.modules for dim in module.measured_dims)
+        repeats = any(len(self._definers[dim]) > 1 for dim in defined_by(instruction.op))
+        return repeats or bool(self.definers_of(inner))
 
     def _check_own(self, instruction: Instruction) -> None:
         if instruction.module is not self:

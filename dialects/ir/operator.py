@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -88,6 +88,35 @@ class Operator:
     def attributes(self) -> dict[str, Any]:
         names = getattr(self, "__dataclass_fields__", ())
         return {name: getattr(self, name) for name in names if name != "name"}
+
+
+class Measuring(Operator):
+    """An operator that gives dimensions their sizes as the program runs. No input binds those.
+
+    It is their *definer*: whatever mentions one of them comes after it, and keeps it alive.
+    """
+
+    lengths: tuple[int, ...]
+
+    @property
+    def defined(self) -> tuple[Dim, ...]:
+        return cast("tuple[Dim, ...]", self.lengths)
+
+    def check_lengths(self) -> None:
+        are_dims = all(isinstance(n, Dim) and n.name for n in self.lengths)
+        require(are_dims, "each of its lengths must be a named dimension of more than one size")
+        require(len({dim.name for dim in self.defined}) == len(self.lengths), "a length repeats")
+
+    def refitted(self, shape: Shape, modules: Sequence[Any]) -> tuple[Operator, dict[str, int]]:
+        """For an instruction of this shape, once lengths in its submodules have been substituted.
+
+        It gives the operator, and what to put in place of the dimensions that it defines no more.
+        """
+        return self, {}
+
+
+def defined_by(op: Operator) -> tuple[Dim, ...]:
+    return op.defined if isinstance(op, Measuring) else ()
 
 
 def make_op(name: str, /, **attributes: Any) -> Operator:

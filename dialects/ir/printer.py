@@ -78,7 +78,7 @@ class Printer:
                 self.names[instruction] = own if is_word(own) else f"@{position}"
 
     def text(self) -> str:
-        dims = self._modules[0].dims
+        dims = (*self._modules[0].dims, *self._modules[0].measured_dims)
         blocks = ["\n".join(map(_declaration, dims))] if dims else []
         for module in self._modules:
             header = f"module {self._labels[id(module)]}{' bypass' if module.bypass else ''}"

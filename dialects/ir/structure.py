@@ -11,7 +11,7 @@ from dotfuse.dialects.ir.operator import Operator, dims_of
 
 
 def dependency_order(roots: Iterable[Instruction]) -> list[Instruction]:
-    """The roots and all that they depend on, depth first, each after its inputs."""
+    """The roots and all that they depend on, depth first, each after its own dependencies."""
     ordered: list[Instruction] = []
     seen: set[Instruction] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -22,7 +22,7 @@ def dependency_order(roots: Iterable[Instruction]) -> list[Instruction]:
         elif instruction not in seen:
             seen.add(instruction)
             stack.append((instruction, True))
-            stack.extend((value, False) for value in reversed(instruction.inputs))
+            stack.extend((value, False) for value in reversed(instruction.dependencies))
     return ordered
 
 
@@ -33,7 +33,7 @@ def canonical_order(
     if not module:
         return []
     last = module[-1]
-    unused = [found for found in module if not found.user_count and found is not last]
+    unused = [found for found in module if not found.is_used and found is not last]
     if unused:
         contents: dict[Instruction, bytes] = {}
         for found in module:

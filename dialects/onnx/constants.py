@@ -14,13 +14,19 @@ from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.evaluate import compute
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.operator import dims_of
+from dotfuse.dialects.ir.operator import Measuring, dims_of
 from dotfuse.dialects.ir.structure import dependency_order
-from dotfuse.dialects.onnx.entries import Unknown, as_entries, dims_behind, entries_of, is_number
+from dotfuse.dialects.onnx.entries import (
+    MAX_ENTRIES,
+    Unknown,
+    as_entries,
+    dims_behind,
+    entries_of,
+    is_number,
+)
+from dotfuse.dialects.onnx.measures import Measures
 
 MAX_FOLDED_BYTES = 1 << 28
-MAX_ENTRIES = 256
-"""A tensor with more elements is no part of shape arithmetic."""
 MAX_SHAPE_INPUT_ELEMENTS = 64
 """An input with more elements is data, and is never specialized on."""
 
@@ -50,12 +56,15 @@ class Constants:
 
     def __init__(self) -> None:
         self.graph_inputs: dict[Instruction, str] = {}
+        self.measures = Measures()
         self._static: set[Instruction] = set()
         self._values: dict[Instruction, Any] = {}
         self._sized: dict[Instruction, Array | Unknown] = {}
 
     def note(self, added: Instruction) -> None:
-        opaque = isinstance(added.op, Parameter) or added.modules  # A loop may never end.
+        opaque = (
+            isinstance(added.op, Parameter | Measuring) or added.modules
+        )  # A loop may never end.
         if opaque or not all(map(self.is_free_of_data, added.inputs)):
             return
         is_fixed = added.literal is not None or not dims_of(added.op)
@@ -73,6 +82,11 @@ class Constants:
             self._values[added] = found.astype(added.shape.dtype.numpy)
         else:
             self._sized[added] = found
+
+    def learn(self, value: Instruction, entries: Iterable[int]) -> None:
+        """Notes that a small value has been measured, so that arithmetic on it is followed."""
+        if value not in self._static:
+            self._sized[value] = as_entries(entries, value.shape.lens)
 
     def is_free_of_data(self, value: Instruction) -> bool:
         return value in self._static or value in self._sized

@@ -35,6 +35,8 @@ from dotfuse.dialects.ops.movement import Concat, Gather, Iota, Scatter
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import View
 
+MAX_ENTRIES = 256
+"""A tensor with more elements is no part of shape arithmetic."""
 _EXACT_BITS = {DType.F32: 24, DType.F64: 53}
 _MAX_DENOMINATOR = 256
 

@@ -15,7 +15,7 @@ from dotfuse.dialects.ir.arguments import as_argument
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.interface import narrowing
+from dotfuse.dialects.ir.interface import narrowing, requirements_of
 from dotfuse.dialects.ir.lengths import length_name
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import Shape
@@ -97,7 +97,7 @@ def _translate(
         if not (rounds_left and (narrower := _narrowing(main))):
             break
         shapes = {name: shape.with_dims(narrower) for name, shape in shapes.items()}
-        required = substituted(main.requirements, narrower) | limits_of_replaced(
+        required = substituted(requirements_of(main), narrower) | limits_of_replaced(
             main.dims, narrower
         )
     if refusals:

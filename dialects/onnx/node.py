@@ -7,12 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.dims import (
+    Dim,
     NeedsNumberError,
     Open,
     is_open,
@@ -26,7 +27,7 @@ from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Operator
-from dotfuse.dialects.onnx.constants import Constants, check_folded_size
+from dotfuse.dialects.onnx.constants import Constants, check_folded_size, is_small
 from dotfuse.dialects.onnx.entries import Ratio, Unknown
 from dotfuse.dialects.onnx.lengths import (
     common_lens,
@@ -36,6 +37,7 @@ from dotfuse.dialects.onnx.lengths import (
     signed_bound,
     stretches,
 )
+from dotfuse.dialects.onnx.measures import Place, source_of_entry
 from dotfuse.dialects.onnx.sites import Site
 from dotfuse.dialects.ops.movement import Concat
 from dotfuse.dialects.ops.views import kept_by
@@ -100,6 +102,7 @@ class Node(Builder):
 
     def within(self, module: Module) -> Node:
         """A builder for the same node in another module."""
+        self.constants.measures.note_nesting(module, self.module)
         return Node(module, self.constants, self.origin, self.opset, self.wanted, self.site)
 
     def wants(self, output: int) -> bool:
@@ -124,6 +127,59 @@ class Node(Builder):
         if not isinstance(x, Instruction):
             return x
         return _whole(self.constants.entries(x, role).item())
+
+    def lengths(
+        self,
+        *values: Tensor,
+        least: int = 0,
+        most: int | Sequence[int | None] | None = None,
+        usual: int | None = None,
+    ) -> list[int]:
+        """Every entry of these small integer tensors as a length, in order.
+
+        An entry that is known stays as it is, whatever its sign. The others are measured, with one
+        wait for all, and a call fails unless they are at least `least`, which may be negative.
+        `most` is what they are sure not to exceed, for all or for each, and `usual` their typical
+        size. A value that was measured before gives the same length again.
+        """
+        measures = self.constants.measures
+        places = [source_of_entry(x, i) for x in values for i in range(x.shape.elements)]
+        bounds = most if isinstance(most, Sequence) else [most] * len(places)
+        unknown = {
+            measures.key_of(place): (place, bound)
+            for place, bound in zip(places, bounds, strict=True)
+            if self._known_length(place) is None
+        }
+        counts, dims = [], []
+        for (source, position), bound in unknown.values():
+            dim = self.new_dim(None if bound is None else bound - least, usual and usual - least)
+            measures.remember((source, position), self.module, dim + least)
+            if isinstance(dim, Dim):
+                count = self.part(self.reshape(source, [source.shape.elements]), 0, position, 1)
+                count = self.convert(count, DType.I64)
+                counts.append(self.sub(count, least) if least else count)
+                dims.append(dim)
+        if dims:
+            self("measure", self.concat(counts, 0), lengths=dims)
+        for x in (*values, *(source for source, _ in places)):
+            if x.module is self.module and is_small(x):
+                own = [self._known_length(source_of_entry(x, i)) for i in range(x.shape.elements)]
+                if None not in own:
+                    self.constants.learn(x, cast(list[int], own))
+        return cast(list[int], [self._known_length(place) for place in places])
+
+    def new_dim(self, most: int | None = None, usual: int | None = None, least: int = 0) -> int:
+        """A dimension for this node to define, or a number if it could have only one size."""
+        taken = (dim.name for x in self.constants.graph_inputs for dim in x.shape.dims)
+        return self.constants.measures.new_dim(self.origin, taken, least, most, usual)
+
+    def _known_length(self, place: Place) -> int | None:
+        source, position = place
+        if self.constants.is_free_of_data(source) and is_small(source):
+            entry = self.constants.entries(source, "length").flat[position]
+            if not isinstance(entry, Unknown):
+                return _whole(entry)
+        return self.constants.measures.recall(place, self.module)
 
     def folded(self, x: Tensor) -> Tensor:
         """A table as a literal, unless it depends on open dimensions."""

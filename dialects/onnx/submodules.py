@@ -43,7 +43,7 @@ def tensors(values: Sequence[Value], where: str) -> list[Tensor]:
 
 def remove_unused(module: Module) -> None:
     for instruction in reversed(module):
-        if not instruction.user_count and not isinstance(instruction.op, Parameter | Return):
+        if not instruction.is_used and not isinstance(instruction.op, Parameter | Return):
             module.remove_instruction(instruction)
 
 

@@ -1,4 +1,5 @@
-"""Operators that run submodules: fused groups and control flow.
+"""Operators that run submodules: fused groups and control flow. `measure` is here too, since
+like a branch or a loop it makes the host wait for the device.
 
 A submodule captures nothing. The instruction's inputs bind to its parameters in sorted name order.
 """
@@ -11,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from dotfuse.dialects.dims import Dim, dims_in
 from dotfuse.dialects.ir.dtypes import Array, DType
-from dotfuse.dialects.ir.evaluate import call
+from dotfuse.dialects.ir.evaluate import assign, call, current_sizes
 from dotfuse.dialects.ir.module import Module
-from dotfuse.dialects.ir.operator import Operator, require
+from dotfuse.dialects.ir.operator import Measuring, Operator, require
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ir.traits import Trait
 
@@ -34,6 +36,14 @@ def _only(modules: Sequence[Module]) -> Module:
 
 def _one_or_tuple(shapes: Sequence[Shape]) -> Shape:
     return shapes[0] if len(shapes) == 1 else Shape.tuple_of(shapes)
+
+
+def _lens_of(shapes: Sequence[Shape]) -> list[int]:
+    return [length for shape in shapes for length in shape.lens]
+
+
+def _outlines(shapes: Sequence[Shape]) -> list[tuple[DType, int]]:
+    return [(shape.dtype, shape.rank) for shape in shapes]
 
 
 @dataclass(frozen=True)
@@ -83,45 +93,136 @@ class MlirOp(Operator, name="mlir_op"):
 
 
 @dataclass(frozen=True)
-class If(Operator, name="if"):
-    """Runs the first submodule on the other inputs if the condition holds, else the second."""
+class Measure(Measuring, name="measure"):
+    """Gives each dimension in `lengths` the size that its entry of the input has. It has no result.
+
+    A size outside the dimension's range is an error.
+    """
 
     traits = Trait.NEEDS_NO_KERNEL
+    lengths: tuple[int, ...]
+
+    def assigned(self) -> dict[Dim, int]:
+        """For each dimension, the position of its size in the input."""
+        return {dim: position for position, dim in enumerate(self.defined)}
+
+    def infer(self, counts: Shape) -> Shape:
+        self.check_lengths()
+        expected = Shape(DType.I64, [len(self.lengths)])
+        require(self.lengths and counts == expected, "it needs an i64 vector, with a length each")
+        return Shape.tuple_of(())
+
+    def compute(self, counts: Array) -> tuple[()]:
+        assign({dim: int(counts[position]) for dim, position in self.assigned().items()})
+        return ()
+
+
+def differences(modules: Sequence[Module]) -> list[tuple[int, ...]]:
+    """The distinct pairs of lengths for which an `if` with these branches needs a dimension.
+
+    A length that a branch measures means nothing outside it, so it differs even from itself.
+    """
+    inner = {dim for module in modules for dim in module.measured_dims}
+    pairs = zip(*(_lens_of(module.get_output_shapes()) for module in modules), strict=True)
+    return list({(a, b): None for a, b in pairs if a != b or not inner.isdisjoint(dims_in([a]))})
+
+
+@dataclass(frozen=True)
+class If(Measuring, name="if"):
+    """Runs the first submodule on the other inputs if the condition holds, else the second.
+
+    `lengths` has a new dimension for each axis on which their results differ, in order. Axes with
+    the same two lengths share one.
+    """
+
+    traits = Trait.NEEDS_NO_KERNEL
+    lengths: tuple[int, ...] = ()
+
+    def assigned(self, modules: Sequence[Module], branch: int) -> dict[Dim, int]:
+        """What each dimension is once the branch at this position has run."""
+        pairs = zip(self.defined, differences(modules), strict=True)
+        return {dim: pair[branch] for dim, pair in pairs}
 
     def infer(self, condition: Shape, *inputs: Shape, modules: Sequence[Module]) -> Shape:
+        self.check_lengths()
         require(condition == _FLAG, "the condition must be a bool scalar")
         require(len(modules) == 2, "needs two submodules")
         if_true, if_false = (_results(module, inputs) for module in modules)
-        require(if_true == if_false, f"one branch gives {if_true} and the other {if_false}")
-        return Shape.tuple_of(if_true)
+        complaint = f"one branch gives {if_true} and the other {if_false}"
+        require(_outlines(if_true) == _outlines(if_false), complaint)
+        pairs = differences(modules)
+        require(len(pairs) == len(self.lengths), f"{complaint}; it needs {len(pairs)} length(s)")
+        dims = dict(zip(pairs, self.lengths, strict=True))
+        return Shape.tuple_of(
+            a.with_lens(dims.get(pair, pair[0]) for pair in zip(a.lens, b.lens, strict=True))
+            for a, b in zip(if_true, if_false, strict=True)
+        )
+
+    def refitted(self, shape: Shape, modules: Sequence[Module]) -> tuple[Operator, dict[str, int]]:
+        """Branches may have come to agree on an axis, or two pairs of lengths to be the same."""
+        differing, kept, known = differences(modules), dict[tuple[int, ...], int](), {}
+        pairs = zip(*(_lens_of(module.get_output_shapes()) for module in modules), strict=True)
+        for dim, pair in zip(_lens_of(shape.parts), pairs, strict=True):
+            if isinstance(dim, Dim) and dim in self.defined:
+                length = kept.setdefault(pair, dim) if pair in differing else pair[0]
+                known |= {} if length is dim else {dim.name: length}
+        return If(tuple(kept.values())), known
 
     def compute(
         self, condition: Array, *inputs: Array, modules: Sequence[Module], context: object
     ) -> tuple[Array, ...]:
-        return tuple(call(modules[0 if condition else 1], inputs, context))
+        branch = 0 if condition else 1
+        results = call(modules[branch], inputs, context)
+        if self.lengths:
+            assign({d: current_sizes()[n] for d, n in self.assigned(modules, branch).items()})
+        return tuple(results)
 
 
 @dataclass(frozen=True)
-class Loop(Operator, name="loop"):
+class Loop(Measuring, name="loop"):
     """Runs its submodule while a condition holds, and gives the last carried values.
 
     The inputs are the first condition, the `carried` initial values, then values that stay fixed.
     The submodule takes all but the condition, and returns the next condition and carried values.
+
+    `lengths` are dimensions of the submodule's carried parameters. The initial values give them
+    their sizes, and then each trip's results do, all at once. The loop's results have the last.
     """
 
     traits = Trait.NEEDS_NO_KERNEL
     carried: int
+    lengths: tuple[int, ...] = ()
+
+    def assigned(self, modules: Sequence[Module], given: Sequence[Shape]) -> dict[Dim, int]:
+        """What each dimension is when the carried values have these shapes."""
+        pairs = zip(_lens_of(self._state(modules)), _lens_of(given), strict=False)
+        return {n: length for n, length in pairs if isinstance(n, Dim) and n in self.defined}
 
     def infer(self, condition: Shape, *inputs: Shape, modules: Sequence[Module]) -> Shape:
+        self.check_lengths()
         require(condition == _FLAG, "the condition must be a bool scalar")
-        expected = [_FLAG, *inputs[: self.carried]]
-        require(_results(_only(modules), inputs) == expected, f"the body must give {expected}")
-        return Shape.tuple_of(expected[1:])
+        state, initial = self._state(modules), inputs[: self.carried]
+        require(self._fits(modules, initial), f"the initial values must fit {state}")
+        given = _results(modules[0], [*state, *inputs[self.carried :]])
+        gives_state = given[:1] == [_FLAG] and self._fits(modules, given[1:])
+        require(gives_state, f"the body must give {[_FLAG, *state]}")
+        return Shape.tuple_of(state)
 
     def compute(
         self, condition: Array, *inputs: Array, modules: Sequence[Module], context: object
     ) -> tuple[Array, ...]:
         carried, fixed = list(inputs[: self.carried]), inputs[self.carried :]
-        while condition:
+        while True:
+            if self.lengths:
+                assign(self.assigned(modules, [Shape.of(x) for x in carried]))
+            if not condition:
+                return tuple(carried)
             condition, *carried = call(modules[0], [*carried, *fixed], context)
-        return tuple(carried)
+
+    def _state(self, modules: Sequence[Module]) -> list[Shape]:
+        return [x.shape.standard() for x in _only(modules).bound_parameters[: self.carried]]
+
+    def _fits(self, modules: Sequence[Module], given: Sequence[Shape]) -> bool:
+        sizes = {dim.name: length for dim, length in self.assigned(modules, given).items()}
+        expected = [shape.with_dims(sizes) for shape in self._state(modules)]
+        return len(sizes) == len(self.lengths) and expected == list(given)

@@ -38,9 +38,9 @@ def erase_if_dead(module: Module, candidates: Iterable[Instruction]) -> None:
     pending = list(candidates)
     while pending:
         found = pending.pop()
-        needed = found.user_count or found is module.last or isinstance(found.op, Parameter)
+        needed = found.is_used or found is module.last or isinstance(found.op, Parameter)
         if not needed and found in module:
-            pending += found.inputs
+            pending += found.dependencies
             module.remove_instruction(found)
 
 

@@ -10,7 +10,7 @@ from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.evaluate import compute
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.operator import Operator, dims_of, signature_of
+from dotfuse.dialects.ir.operator import Operator, defined_by, dims_of, signature_of
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops import numerics
 from dotfuse.dialects.ops.elementwise import DequantizeLinear
@@ -131,7 +131,7 @@ def _is_too_large(root: Instruction) -> bool:
 def fold_branch(root: Instruction, build: Builder) -> Replacement:
     """if(constant) -> the branch that it takes"""
     condition = scalar_of(root.inputs[0])
-    if condition is None:
+    if condition is None or any(module.measures for module in root.modules) or defined_by(root.op):
         return None
     taken = root.modules[0 if condition else 1]
     ensure_return(taken)

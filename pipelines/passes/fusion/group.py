@@ -213,7 +213,7 @@ class Sweep:
 
     def visit(self, instruction: Instruction) -> Group | None:
         """Notes the next instruction. Gives the latest group it depends on, if it reads from it."""
-        latest = max((self._latest[value] for value in instruction.inputs), default=-1)
+        latest = max((self._latest[value] for value in instruction.dependencies), default=-1)
         self._latest[instruction] = latest
         if latest >= 0 and any(
             value in self.groups[latest].members for value in instruction.inputs
@@ -222,8 +222,9 @@ class Sweep:
         return None
 
     def is_ready(self, group: Group, instruction: Instruction) -> bool:
-        """Whether every input is in the group, or can be computed before it."""
-        return all(x in group.members or self._latest[x] < group.index for x in instruction.inputs)
+        """Whether every dependency is in the group, or can be computed before it."""
+        needed = instruction.dependencies
+        return all(x in group.members or self._latest[x] < group.index for x in needed)
 
     def start(
         self, root: Instruction, earlier: Iterable[Instruction] = (), reserved: int = 0

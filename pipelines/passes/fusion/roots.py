@@ -108,7 +108,7 @@ def _grow(module: Module, accepts: Callable[[Sweep, Group, Instruction], bool]) 
         elif group is None:
             continue
         elif instruction.op.has(Trait.REARRANGES):
-            if group.has_room(instruction):
+            if sweep.is_ready(group, instruction) and group.has_room(instruction):
                 sweep.join(group, instruction)
         else:
             gathered = isinstance(instruction.op, Pointwise) and is_pointwise(instruction)
