@@ -3,6 +3,7 @@
 Files go to $DOTFUSE_MODELS, by default build/models. Exporting needs torch, transformers and
 onnxscript, and nothing of dotfuse. Between them the models use both of torch's exporters.
 A name that starts with `small_` is a seeded miniature of a published model, exported by dynamo.
+The detectors need torchvision too, and have seeded weights.
 """
 
 import os
@@ -11,6 +12,8 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 FOLDER = Path(os.environ.get("DOTFUSE_MODELS", Path(__file__).parents[2] / "build" / "models"))
 CACHE_LENGTH = 32
@@ -48,10 +51,10 @@ def _classifier(path, name, **options):
     _export(path, model, lambda x: model(x).logits, inputs, ["logits"], **options)
 
 
-def _published_minilm(file, path):
+def _published(repository, file, path):
     from huggingface_hub import hf_hub_download
 
-    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"), path)
+    shutil.copyfile(hf_hub_download(repository, file), path)
 
 
 def resnet50(path):
@@ -255,11 +258,75 @@ def whisper_decoder(path, small=False):
     _export_open(path, model, decode, inputs, ["states", "present"], small)
 
 
+def picture(height, width, seed=0):
+    """Overlapping coloured boxes with some noise, as [channel, row, column] from 0 to 1."""
+    random = np.random.default_rng(seed)
+    image = np.zeros((3, height, width))
+    for _ in range(24):
+        rows, columns = (slice(*sorted(random.integers(0, n, 2))) for n in (height, width))
+        image[:, rows, columns] = random.random((3, 1, 1))
+    return (0.9 * image + 0.1 * random.random(image.shape)).astype(np.float32)
+
+
+def _seeded_detector(name, spreads, image):
+    """Each layer is scaled so that its results on the image have a spread of 1, or that in
+    `spreads`. Scores then differ enough for some boxes, and not all, to pass each filter."""
+    import torch
+    from torchvision.models import detection
+
+    torch.manual_seed(0)
+    model = getattr(detection, name)(weights=None, weights_backbone=None).eval()
+    hooks = {}
+
+    def rescale(path, layer, _, result):
+        hooks[path].remove()
+        wanted = next((spread for part, spread in spreads.items() if part in path), 1)
+        factor = wanted / result.std()
+        for parameter in layer.parameters():
+            parameter *= factor
+        return result * factor
+
+    for path, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Conv2d | torch.nn.ConvTranspose2d | torch.nn.Linear):
+            hooks[path] = layer.register_forward_hook(partial(rescale, path))
+    with torch.no_grad():
+        model([image])
+    return model
+
+
+def _detector(name, spreads, outputs, path):
+    """With torchvision's own resizing and post-processing, for an image of any size."""
+    import torch
+
+    image = torch.from_numpy(picture(240, 320))
+    model, inputs = _seeded_detector(name, spreads, image), {"image": (image, _IMAGE)}
+
+    def detect(x):
+        (found,) = model([x])
+        return tuple(found[output] for output in outputs)
+
+    _export_open(path, model, detect, inputs, outputs, dynamo=False)
+
+
+_IMAGE = {1: "height", 2: "width"}
+_FOUND = ["boxes", "labels", "scores"]
+_RCNN_SPREADS = {"rpn.head.bbox_pred": 0.3, "cls_score": 1.0, "predictor.bbox_pred": 0.5}
+_DETECTORS = {
+    "ssdlite": ("ssdlite320_mobilenet_v3_large", {}, _FOUND),
+    "faster_rcnn": ("fasterrcnn_resnet50_fpn", _RCNN_SPREADS, _FOUND),
+    "mask_rcnn": ("maskrcnn_resnet50_fpn", _RCNN_SPREADS, [*_FOUND, "masks"]),
+}
+_PUBLISHED = {
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm_int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+    "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+}
 _IN_TWO_SIZES = (detr, wav2vec2, t5_encoder, t5_decoder, whisper_decoder)
 _IN_ONE_SIZE = (resnet50, vit, whisper_encoder, distilgpt2, small_bert, small_resnet)
 MAKERS = {
-    "minilm": partial(_published_minilm, "model"),
-    "minilm_int8": partial(_published_minilm, "model_quantized"),
+    **{name: partial(_published, *place) for name, place in _PUBLISHED.items()},
+    **{name: partial(_detector, *recipe) for name, recipe in _DETECTORS.items()},
     **{make.__name__: make for make in (*_IN_ONE_SIZE, *_IN_TWO_SIZES)},
     **{f"small_{make.__name__}": partial(make, small=True) for make in _IN_TWO_SIZES},
 }
