@@ -18,6 +18,8 @@ from dotfuse.pipelines.passes.matching import inverse, is_cast, reshape_groups
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 from dotfuse.pipelines.passes.simplify_views import merge_transposes
 
+_CONVOLUTION_REACH = 6
+
 
 def _channels_to_end(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
@@ -74,10 +76,23 @@ def _common_order(inputs: Sequence[Instruction]) -> tuple[int, ...] | None:
     rank = inputs[0].shape.rank
     orders = [(x.op.permutation, x.inputs[0]) for x in inputs if isinstance(x.op, Transpose)]
     image = inverse(_channels_to_end(rank))
-    if rank > 3 and any(order == image and source.inputs for order, source in orders):
+    if any(order == image and _is_computed_image(source) for order, source in orders):
         return image
     adaptable = all(isinstance(x.op, Transpose | MultiBroadcast | Literal) for x in inputs)
     return orders[0][0] if orders and adaptable else None
+
+
+def _is_computed_image(value: Instruction) -> bool:
+    """With three axes it might be a batch of matrices, unless a convolution shortly precedes it."""
+    if value.shape.rank != 3:
+        return value.shape.rank > 3 and bool(value.inputs)
+    level = {value}
+    for _ in range(_CONVOLUTION_REACH):
+        if any(isinstance(x.op, Convolution | Pooling) for x in level):
+            return True
+        passing = (x for x in level if isinstance(x.op, Elementwise | Reshape | Slice | Pad))
+        level = {operand for x in passing for operand in x.inputs}
+    return False
 
 
 @rule(Reshape)

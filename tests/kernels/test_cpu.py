@@ -124,6 +124,19 @@ def test_erf_is_within_a_few_ulps():
     assert (np.abs(got[np.abs(x) >= 4]) == 1).all()
 
 
+def test_sine_and_cosine_are_within_a_few_ulps_near_and_far():
+    quarters = np.arange(400) * np.pi / 2  # One of the two nearly vanishes at each.
+    sizes = [np.linspace(0, 600, 20001), quarters, np.logspace(-40, 38, 200), [np.inf, np.nan]]
+    cases, x = Cases(), np.concatenate([*sizes, -np.concatenate(sizes)]).astype(np.float32)
+    for name in ("sin", "cos"):
+        cases.add(name, cases.build(name, cases.given(x)))
+    results = df.compile(cases.program, "cpu").run(cases.inputs)
+    with np.errstate(invalid="ignore"):
+        for got, function in zip(results, (np.sin, np.cos), strict=True):
+            np.testing.assert_allclose(got, function(x.astype(np.float64)), rtol=4e-7)
+    assert (np.signbit(results[0][x == 0]) == np.signbit(x[x == 0])).all()
+
+
 def test_extremes_keep_nan():
     cases, values = Cases(), np.float32([np.nan, -np.inf, -1, 2, np.inf])
     a, b, c = (cases.given(x.copy()) for x in np.meshgrid(values, values, values))

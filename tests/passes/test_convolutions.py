@@ -2,6 +2,8 @@
 
 import pytest
 
+import dotfuse as df
+from tests.onnx.support import text_model
 from tests.passes.networks import Network, residual_network
 from tests.passes.support import GPU, fused, mlir_ops, operators, optimized, roots
 
@@ -83,6 +85,25 @@ def test_a_residual_that_starts_as_an_input_becomes_channels_last():
     for _ in range(3):
         x = net("add", x, net.convolve(x, 8))
     assert operators(optimized(net.finish(x)))["transpose"] == 2
+
+
+@pytest.mark.parametrize("group", [1, 2])
+def test_a_vocoder_keeps_its_channels_last(group):
+    model = text_model(
+        f"""
+        vocoder (float[1, 4, frames] x, float[4, {4 // group}, 8] up, float[4, 4, 3] w) => (y) {{
+            wide = ConvTranspose<strides = [4], pads = [2, 2], group = {group}>(x, up)
+            residual = Conv<pads = [1, 1]>(wide, w)
+            sum = Add(residual, wide)
+            mean = ReduceMean<axes = [2]>(sum)
+            centred = Sub(sum, mean)
+            y = Conv(centred, w)
+        }}""",
+        opset=17,
+    )
+    main = optimized(df.parse_onnx(model)).get_main_module()
+    moved = [x.shape for x in main if x.name == "transpose" and x.shape.is_open]
+    assert len(moved) == 2 + (group > 1), moved
 
 
 def test_a_channel_shuffle_moves_only_channels_and_needs_no_dispatch():

@@ -97,7 +97,8 @@ def transposed_convolution(
 ) -> Tensor:
     """One plain convolution computes every phase of the stride as channels, which then interleave.
 
-    So no zeros are inserted into the input, and none is multiplied.
+    So no zeros are inserted into the input, and none is multiplied. The filters of one phase are
+    neighbours, so that with channels last the interleaving moves whole pixels.
     """
     lens, taps = x.shape.lens[2:], taps_of(weights, kernel_shape)
     rank = len(lens)
@@ -119,11 +120,12 @@ def transposed_convolution(
         kernel = node.pad(kernel, 3 + i, 0, steps[i] * strides[i] - spans[i])
         kernel = node.flip(node.regroup(kernel, 3 + i, 1, [steps[i], strides[i]]), 3 + i)
     step_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
-    kernel = node.transpose(kernel, [0, 2, *phase_axes, 1, *step_axes])
+    kernel = node.transpose(kernel, [0, *phase_axes, 2, 1, *step_axes])
     kernel = node.regroup(kernel, 0, 2 + rank)
     phases = node("convolution", x, kernel, padding=[n - 1 for n in steps] * 2, group=group)
 
-    result = node.regroup(phases, 1, 1, [group * filters, *strides])
+    result = node.regroup(phases, 1, 1, [group, math.prod(strides), filters])
+    result = node.regroup(node.move_axis(result, 3, 2), 1, 3, [group * filters, *strides])
     interleaved = [axis for i in range(rank) for axis in (2 + rank + i, 2 + i)]
     result = node.transpose(result, [0, 1, *interleaved])
     for i in range(rank):
