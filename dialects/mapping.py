@@ -54,9 +54,21 @@ class MappedFile(mmap.mmap):
             content = file.read(status.st_size)
         if not content:
             raise EOFError("the file is empty")
+        return cls.holding(content)
+
+    @classmethod
+    def holding(cls, content: bytes) -> Self:
+        """A copy in memory, which belongs to no file."""
         self = super().__new__(cls, -1, len(content))
         self[:], self._is_safe = content, True
         return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The content travels, since the file may not exist where it arrives."""
+        self.check()
+        content = self[:]
+        self.check()
+        return MappedFile.holding, (content,)
 
     def array(self) -> Array:
         """The bytes, read-only."""

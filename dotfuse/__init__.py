@@ -33,6 +33,7 @@ if typing.TYPE_CHECKING:
     from dotfuse.dialects.seeded import generate_argument as generate_argument
     from dotfuse.dialects.seeded import generate_literal as generate_literal
     from dotfuse.lowering.registry import register_lowering as register_lowering
+    from dotfuse.onnxruntime.session import InferenceSession as InferenceSession
     from dotfuse.pipelines.compiler import compile as compile
     from dotfuse.pipelines.compiler import lower as lower
     from dotfuse.pipelines.compiler import read_stage as read_stage
@@ -47,7 +48,6 @@ if typing.TYPE_CHECKING:
     from dotfuse.runtime.arrays import DeviceArray as DeviceArray
     from dotfuse.runtime.executable import Executable as Executable
     from dotfuse.runtime.executable import load as load
-    from dotfuse.session import InferenceSession as InferenceSession
     from dotfuse.tools.verification.verify import verify as verify
 
 __version__ = "0.1.0"
@@ -85,7 +85,7 @@ _LAZY = {
     "lower": "pipelines.compiler",
     "read_stage": "pipelines.compiler",
     "get_target": "pipelines.targets",
-    "InferenceSession": "session",
+    "InferenceSession": "onnxruntime.session",
     "register_lowering": "lowering.registry",
     "Precision": "pipelines.quantization",
     "quantize": "pipelines.quantization",

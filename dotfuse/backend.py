@@ -11,8 +11,8 @@ from onnx.backend import base
 
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.onnx.registry import NEWEST_OPSET
+from dotfuse.onnxruntime.session import InferenceSession
 from dotfuse.runtime.devices import probe
-from dotfuse.session import InferenceSession
 
 
 class _PinningSession(InferenceSession):

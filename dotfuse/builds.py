@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
+import numpy as np
+
+from dotfuse.dialects.device import Device
 from dotfuse.dialects.dims import Dim, NeedsNumberError, blaming
 from dotfuse.dialects.dims.binding import SizeError
 from dotfuse.dialects.errors import DotfuseError, InputError
+from dotfuse.dialects.ir.arguments import lens_of
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.interface import binder_of
 from dotfuse.dialects.ir.keys import KEY, KEY_SHAPE, Keys
@@ -20,37 +24,41 @@ from dotfuse.dialects.onnx.interface import Declared, required_inputs, shapes_of
 from dotfuse.dialects.onnx.model import Model
 from dotfuse.dialects.program import Program
 from dotfuse.pipelines.compiler import compile
+from dotfuse.pipelines.targets import DeviceTarget
 from dotfuse.recent import Recent
+from dotfuse.runtime import devices
+from dotfuse.runtime.executable import Executable
+from dotfuse.runtime.foreign import AnyArray
 
 Inputs: TypeAlias = Mapping[str, Array]
+Lengths: TypeAlias = Mapping[str, tuple[int, ...]]
 Pattern: TypeAlias = Sequence[int | None]
 """The lengths of an input, with None where any will do."""
 
 
 @dataclass(frozen=True)
-class _Build:
+class Build:
     """One compile, with the lengths and the values of inputs that it was made for."""
 
     patterns: Mapping[str, Pattern]
     values: Mapping[str, bytes]
-    call: Callable[[Inputs], list[Array]]
+    compiled: Executable | Program
+    """For a target that makes no file, such as `ref`, the program itself."""
     draws: bool
     """Whether it takes the key of random numbers."""
+    can_submit: bool
+    """False if the host must trim a result, or there is no device."""
 
     @property
     def is_pinned(self) -> bool:
         return all(None not in pattern for pattern in self.patterns.values())
 
-    def fits(self, inputs: Inputs) -> bool:
+    def fits(self, lens: Lengths, inputs: Mapping[str, AnyArray]) -> bool:
         return (
-            inputs.keys() == self.patterns.keys()
-            and all(_matches(inputs[name].shape, lens) for name, lens in self.patterns.items())
-            and all(inputs[name].tobytes() == value for name, value in self.values.items())
+            lens.keys() == self.patterns.keys()
+            and all(_matches(lens[name], pattern) for name, pattern in self.patterns.items())
+            and all(np.asarray(inputs[name]).tobytes() == x for name, x in self.values.items())
         )
-
-    def run(self, inputs: Inputs, key: Callable[[], Inputs]) -> list[Array]:
-        arguments = {name: x for name, x in inputs.items() if name not in self.values}
-        return self.call({**arguments, **key()} if self.draws else arguments)
 
 
 class Builds:
@@ -69,30 +77,78 @@ class Builds:
         *,
         keep: int,
         opens: bool,
+        threads: int | None = None,
     ) -> None:
-        self._model, self._target, self._prepare = model, target, prepare
-        self._dims, self._opens = dict(dims), opens
+        self._model, self.target, self._prepare = model, target, prepare
+        self._dims, self._opens, self._threads = dict(dims), opens, threads
         self.declared = {info.name: Declared.of(info) for info in model.proto.graph.input}
         self.required = {info.name for info in required_inputs(model.proto.graph)}
-        self._recent = Recent[_Build](keep)
+        self._recent = Recent[Build](keep)
+        self._last: tuple[Lengths, Build] | None = None
+        """The last call's lengths and build, if they alone chose it."""
         self._needed: frozenset[str] = frozenset()
         """The dimensions whose sizes have proved to be needed."""
         self._announced: set[str] = set()
         self._keys = Keys()
 
-    def run(self, inputs: Inputs, given_key: Array | None = None) -> list[Array]:
-        key = cache(lambda: self._keys.supply({} if given_key is None else {KEY: given_key}))
+    def call(
+        self, inputs: Mapping[str, AnyArray], key: Array | None = None, *, submits: bool = False
+    ) -> Sequence[AnyArray]:
+        """Gives numpy arrays, unless it `submits` and the results can stay on the device."""
+        lens = {name: lens_of(name, x) for name, x in inputs.items()}
+        if (last := self._last) is not None and last[0] == lens:
+            return self._call(last[1], inputs, key, submits)
         try:
-            build = self._recent.get(lambda x: x.fits(inputs), lambda: self._make(inputs))
-            return build.run(inputs, key)
+            build = self._recent.get(
+                lambda x: x.fits(lens, inputs), lambda: self._make(_on_host(inputs))
+            )
+            results = self._call(build, inputs, key, submits)
         except SizeError as error:
-            refusal = error
-        build = self._recent.get(
-            lambda x: x.is_pinned and x.fits(inputs), lambda: self._make_refused(inputs, refusal)
-        )
-        return build.run(inputs, key)
+            make = partial(self._make_refused, refusal=error)
+            build = self._recent.get(
+                lambda x: x.is_pinned and x.fits(lens, inputs), lambda: make(_on_host(inputs))
+            )
+            results = self._call(build, inputs, key, submits)
+        self._last = None if build.values else (lens, build)
+        return results
 
-    def _make(self, inputs: Inputs) -> _Build:
+    def executables(self) -> list[Build]:
+        """The loaded builds that another process could `adopt`."""
+        return [x for x in self._recent.items if isinstance(x.compiled, Executable)]
+
+    def adopt(self, builds: Sequence[Build]) -> None:
+        """Takes over the builds of an equal session, if this one's device can run them."""
+        for build in reversed(builds):
+            assert isinstance(build.compiled, Executable)
+            try:
+                devices.choose(build.compiled.signature.devices, self.device)
+            except InputError as error:
+                reason = str(error).partition(". ")[0]
+                self._announce("moved", f"compiles again on this machine, since {reason}")
+            else:
+                self._recent.add(replace(build, compiled=self._placed(build.compiled)))
+
+    @cached_property
+    def device(self) -> Device | None:
+        """The record that was probed. None if the target is not one of dotfuse's devices."""
+        if not isinstance(self.target, DeviceTarget):
+            return None
+        return devices.locate(self.target.present()).device
+
+    def _call(
+        self, build: Build, inputs: Mapping[str, Any], key: Array | None, submits: bool
+    ) -> Sequence[AnyArray]:
+        if build.values:
+            inputs = {name: x for name, x in inputs.items() if name not in build.values}
+        if build.draws:
+            inputs = self._keys.supply(inputs) if key is None else {**inputs, KEY: key}
+        if isinstance(build.compiled, Program):
+            return build.compiled.eval(_on_host(inputs))
+        if submits and build.can_submit:
+            return build.compiled.submit(inputs)
+        return build.compiled.run(inputs)
+
+    def _make(self, inputs: Inputs) -> Build:
         lens = {name: x.shape for name, x in inputs.items()}
         shapes_of_inputs(self._model.proto.graph, self._dims, lens)  # Raises if they cannot fit.
         if not self._opens or not any(map(self._varies, inputs)):
@@ -108,7 +164,7 @@ class Builds:
         self._announce("closed", f"compiles for each shape, since none can stay open: {reason}")
         return build
 
-    def _make_open(self, inputs: Inputs) -> _Build:
+    def _make_open(self, inputs: Inputs) -> Build:
         """Each round pins the dimensions whose sizes the last one needed."""
         whole = [x for x in inputs if self.declared[x].dims is None or x not in self.required]
         needed, reasons = self._needed, []
@@ -129,7 +185,7 @@ class Builds:
             self._announce(f"input {name}", f"compiles for each shape of '{name}', which {why}")
         return build
 
-    def _make_with(self, inputs: Inputs, pinned: Collection[str], whole: Collection[str]) -> _Build:
+    def _make_with(self, inputs: Inputs, pinned: Collection[str], whole: Collection[str]) -> Build:
         """Pins these dimensions, and every length of the inputs `whole`."""
         axes = [
             (dim, length)
@@ -149,7 +205,7 @@ class Builds:
             patterns[name] = [n if dim == n or dim in fixed else None for dim, n in pairs]
         return self._compile(program, inputs, patterns)
 
-    def _make_refused(self, inputs: Inputs, refusal: SizeError) -> _Build:
+    def _make_refused(self, inputs: Inputs, refusal: SizeError) -> Build:
         """ONNX allows some calls that open dimensions do not, such as a broadcast from 1."""
         try:
             build = self._make_pinned(inputs)
@@ -158,17 +214,27 @@ class Builds:
         self._announce("refused", f"compiles for each shape that its open build refuses: {refusal}")
         return build
 
-    def _make_pinned(self, inputs: Inputs) -> _Build:
+    def _make_pinned(self, inputs: Inputs) -> Build:
         program = parse_for_inputs(self._model, inputs, self._dims)
         return self._compile(program, inputs, {name: x.shape for name, x in inputs.items()})
 
-    def _compile(self, program: Program, inputs: Inputs, patterns: Mapping[str, Pattern]) -> _Build:
+    def _compile(self, program: Program, inputs: Inputs, patterns: Mapping[str, Pattern]) -> Build:
         values = {name: inputs[name].tobytes() for name in _constants(program, inputs)}
         if self._prepare is not None:
             with blaming("the function `prepare`", is_users=True):
                 self._prepare(program)
-        call = program.eval if self._target.name == "ref" else compile(program, self._target).run
-        return _Build(patterns, values, call, KEY in program.get_parameter_shapes())
+        draws = KEY in program.get_parameter_shapes()
+        if not isinstance(self.target, DeviceTarget):
+            if self.target.name != "ref":
+                program.compile(self.target)
+            return Build(patterns, values, program, draws, can_submit=False)
+        compiled = compile(program, self.target)
+        is_whole = len(program.get_output_names()) == len(self._model.proto.graph.output)
+        return Build(patterns, values, self._placed(compiled), draws, can_submit=is_whole)
+
+    def _placed(self, executable: Executable) -> Executable:
+        """The same file, for this session's device and threads."""
+        return Executable(executable._archive, device=self.device, threads=self._threads)
 
     def _varies(self, name: str) -> bool:
         dims = self.declared[name].dims
@@ -178,6 +244,10 @@ class Builds:
         if topic not in self._announced:
             self._announced.add(topic)
             warnings.warn(f"{self._model.label}: the session {message}", stacklevel=2)
+
+
+def _on_host(inputs: Mapping[str, AnyArray]) -> Inputs:
+    return {name: np.asarray(x) for name, x in inputs.items()}
 
 
 def _constants(program: Program, inputs: Inputs) -> list[str]:

@@ -25,7 +25,7 @@ class Recent(Generic[T]):
 
     def __init__(self, keep: int) -> None:
         self._keep = keep
-        self._items: list[T] = []
+        self.items: list[T] = []
         self._changed = threading.Condition()
         self._maker: int | None = None
         """The thread that is making an item."""
@@ -34,22 +34,24 @@ class Recent(Generic[T]):
     def get(self, fits: Callable[[T], bool], make: Callable[[], T]) -> T:
         """An item that fits, else a new one. Only a caller that finds none waits for a maker."""
         with self._changed:
-            while (found := next(filter(fits, self._items), None)) is None and self._maker:
+            while (found := next(filter(fits, self.items), None)) is None and self._maker:
                 self._changed.wait()
             if found is not None:
                 return self._put_first(found)
             self._maker = threading.get_ident()
         try:
-            made = make()
-            with self._changed:
-                return self._put_first(made)
+            return self.add(make())
         finally:
             with self._changed:
                 self._maker = None
                 self._changed.notify_all()
 
+    def add(self, item: T) -> T:
+        with self._changed:
+            return self._put_first(item)
+
     def _put_first(self, item: T) -> T:
-        self._items = [item, *(other for other in self._items if other is not item)][: self._keep]
+        self.items = [item, *(other for other in self.items if other is not item)][: self._keep]
         return item
 
 

@@ -16,8 +16,8 @@ from dotfuse.dialects.dims import Dim
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.onnx.interface import declared_dims
+from dotfuse.onnxruntime.session import InferenceSession
 from dotfuse.recent import Recent
-from dotfuse.session import InferenceSession
 
 _KEPT = 16
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)

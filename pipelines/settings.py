@@ -32,13 +32,23 @@ class Settings:
     portable: bool = False
     tuning: Tuning = field(default_factory=dict)
     time_limit: float = DEFAULT_TIME_LIMIT
+    card: Device | None = field(default=None, compare=False)
+    """The first device's record as it was given, whose identity tells equal cards apart."""
 
     def __post_init__(self) -> None:
+        if self.card != self.devices[0]:
+            object.__setattr__(self, "card", self.devices[0])
         object.__setattr__(self, "devices", tuple(map(self.backend.completed, self.devices)))
 
     @property
     def backend(self) -> Backend:
         return BACKENDS[self.devices[0].api]
+
+    @property
+    def probed(self) -> Device | None:
+        """The device, if it is one of those present."""
+        card = self.card or self.device
+        return card if card.name not in ARCHITECTURES and card in devices.probe(card.api) else None
 
     @property
     def is_all_portable(self) -> bool:
@@ -57,6 +67,4 @@ class Settings:
 
 def open_executable(path: Path, settings: Settings) -> Executable:
     """It will run on the device that it was compiled for, if that was one of those present."""
-    device = settings.device
-    is_probed = device.name not in ARCHITECTURES and device in devices.probe(device.api)
-    return Executable(path, device=device if is_probed else None)
+    return Executable(path, device=settings.probed)

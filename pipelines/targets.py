@@ -166,10 +166,10 @@ class DeviceTarget:
         return store.find(key, open_file) or store.add(key, write, open_file)
 
     def copy_to(self, array: Any) -> DeviceArray:
-        return DeviceArray.from_host(array, self._present())
+        return DeviceArray.from_host(array, self.present())
 
     def allocate(self, shape: Shape) -> DeviceArray:
-        return DeviceArray.empty(shape, self._present())
+        return DeviceArray.empty(shape, self.present())
 
     def copy_from(self, array: DeviceArray) -> Array:
         return array.numpy()
@@ -177,9 +177,9 @@ class DeviceTarget:
     def __str__(self) -> str:
         return f"{self.name} ({', '.join(device.name for device in self.settings.devices)})"
 
-    def _present(self) -> Device:
-        here = self.device in devices.probe(self.device.api)
-        return self.device if here else devices.choose(self.settings.devices)
+    def present(self) -> Device:
+        """The device of this machine that its executables run on."""
+        return self.settings.probed or devices.choose(self.settings.devices)
 
 
 def get_target(

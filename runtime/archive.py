@@ -30,8 +30,16 @@ class Archive:
     """The files are mapped, so they may be deleted or replaced while this is in use."""
 
     def __init__(self, path: PathLike) -> None:
-        self.name = os.fspath(path)
-        self._code = _map(Path(path))
+        self._open(os.fspath(path), _map(Path(path)))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.name, *self._files
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._open(*state)
+
+    def _open(self, name: str, code: MappedFile, weights: MappedFile | None = None) -> None:
+        self.name, self._code = name, code
         try:
             self._members = _list_members(self._code)
             self.module, self.signature = _read(self._code)
@@ -41,8 +49,8 @@ class Archive:
         self.weights: Weights | None = None
         self._files = [self._code]
         if self.signature.external_weights:
-            beside = Path(path).with_suffix(WEIGHTS_SUFFIX)
-            self.weights = Weights(beside, _map(beside), self.name)
+            beside = Path(name).with_suffix(WEIGHTS_SUFFIX)
+            self.weights = Weights(beside, weights or _map(beside), name)
             self._files.append(self.weights.mapping)
 
     def check(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,9 @@ class Executable:
     """Threads may share one; their calls take turns. It needs a device only once it is called."""
 
     def __init__(
-        self, path: PathLike, *, device: Device | None = None, threads: int | None = None
+        self, path: PathLike | Archive, *, device: Device | None = None, threads: int | None = None
     ) -> None:
-        self._archive = Archive(path)
+        self._archive = path if isinstance(path, Archive) else Archive(path)
         self._device, self._threads = device, threads
         self._loaded: Loaded | None = None
         self._entries = Entries(self.signature.specializations)
@@ -122,6 +123,10 @@ class Executable:
     def save(self, path: PathLike) -> None:
         """Writes the `.vmfb`, and the `.irpa` beside it if the weights are apart."""
         self._archive.save(path)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The files' content travels. The copy opens the best device of its own machine."""
+        return partial(Executable, threads=self._threads), (self._archive,)
 
     def __deepcopy__(self, memo: object) -> Executable:
         return self

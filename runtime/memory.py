@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from ctypes import c_uint8, c_void_p
+from ctypes import c_void_p
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -125,8 +126,10 @@ class Pool:
                 del self.blocks[idle.pop()]
 
 
-def bytes_at(pointer: c_void_p, size: int) -> Array:
-    return np.asarray((c_uint8 * size).from_address(pointer.value or 0))
+def bytes_at(pointer: c_void_p, size: int, owner: object = None) -> Array:
+    """A view of host memory, which keeps `owner` alive."""
+    layout = {"data": (pointer.value or 0, False), "shape": (size,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=layout, owner=owner))
 
 
 def with_room(size: int) -> int:

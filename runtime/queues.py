@@ -14,7 +14,7 @@ from weakref import finalize
 
 import numpy as np
 
-from dotfuse.dialects.errors import DeviceError
+from dotfuse.dialects.errors import DeviceError, InputError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.failures import FAILURES, device_error
@@ -95,6 +95,10 @@ class Queue(ABC):
     def borrow(self, tensor: Any) -> tuple[Region, Shape] | None:
         """Another library's tensor where it lies, if that is in this device's memory."""
         return None
+
+    def at(self, address: int, size: int, owner: object) -> Region:
+        """Memory that `owner` keeps alive, on a device whose kernels take plain addresses."""
+        raise InputError(f"{self.found.device.api} cannot use memory by its address; copy the data")
 
     def aligned(self, borrowed: Region) -> Region:
         """The region, or a copy of it if kernels could not take it where it is."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from ctypes import c_void_p
 from typing import Any
 
 from iree.runtime import BufferUsage
@@ -11,7 +12,7 @@ from iree.runtime._binding import create_hal_driver, parse_flags
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.hal.queue import HOST_MEMORY, HalQueue
-from dotfuse.runtime.memory import Block, Region
+from dotfuse.runtime.memory import Block, Lease, Region, bytes_at
 
 
 class HostQueue(HalQueue):
@@ -27,6 +28,12 @@ class HostQueue(HalQueue):
     def download(self, sources: Sequence[Region], arrays: Sequence[Array]) -> None:
         for source, array in zip(sources, arrays, strict=True):
             array[:] = source.host_bytes()
+
+    def at(self, address: int, size: int, owner: object) -> Region:
+        """The address must be aligned, and the size above 0."""
+        host = bytes_at(c_void_p(address), size, owner)
+        buffer = self.hal.from_dlpack_capsule(host.__dlpack__()).get_buffer()
+        return Region(Lease(Block(buffer, host)), 0, size)
 
     def _submit(self, function: Any, *arguments: Any) -> None:
         try:

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from dotfuse.dialects.dims import Sizes
+from dotfuse.dialects.errors import DeviceError
 from dotfuse.runtime.cuda.kernels import CudaKernels
 from dotfuse.runtime.cuda.queue import STREAM, address
 from dotfuse.runtime.memory import Region
@@ -105,6 +106,10 @@ class _Node:
         return (byref(self._parameters), *self._context)
 
 
+class _Owner:
+    """The driver's graph is destroyed once this is gone."""
+
+
 class Graph:
     def __init__(
         self,
@@ -137,14 +142,19 @@ class Graph:
         nodes = {node for slot, (new, old) in pairs if new != old for node in self._users[slot]}
         self._addresses = [0] * len(addresses)  # If this is interrupted, the next call redoes all.
         addresses = addresses + self._constant_addresses
-        for node in nodes:
-            update = getattr(self._queue.cuda, f"cuGraphExec{node.kind}NodeSetParams")
-            update(self._executable, node.handle, *node.parameters(addresses))
+        try:
+            for node in nodes:
+                update = getattr(self._queue.cuda, f"cuGraphExec{node.kind}NodeSetParams")
+                update(self._executable, node.handle, *node.parameters(addresses))
+        except DeviceError:
+            # A copy cannot be pointed at memory of another kind, such as an expandable segment.
+            self._executable = self._instantiate(addresses)
 
     def _instantiate(self, addresses: Sequence[int]) -> c_void_p:
         cuda = self._queue.cuda
         graph = cuda.handle("cuGraphCreate", 0)
-        self._queue.free_with(self, partial(cuda.cuGraphDestroy, graph))
+        self._owner = owner = _Owner()
+        self._queue.free_with(owner, partial(cuda.cuGraphDestroy, graph))
         can_overlap = cuda.has("cuGraphAddDependencies_v2")  # Since CUDA 12.3.
         previous: list[_Node] = []
         for stage in self._stages:
@@ -164,7 +174,7 @@ class Graph:
                     )
             previous = stage
         executable = cuda.handle("cuGraphInstantiateWithFlags", graph, c_uint64(0))
-        self._queue.free_with(self, partial(cuda.cuGraphExecDestroy, executable))
+        self._queue.free_with(owner, partial(cuda.cuGraphExecDestroy, executable))
         return executable
 
 

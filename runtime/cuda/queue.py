@@ -25,11 +25,11 @@ _ONE_BYTE = c_size_t(1)
 class _Borrowed(Lease):
     """Another library's memory."""
 
-    __slots__ = ("capsule",)
+    __slots__ = ("owner",)
 
-    def __init__(self, address: int, capsule: Any) -> None:
+    def __init__(self, address: int, owner: object) -> None:
         super().__init__(Block(address))
-        self.capsule = capsule
+        self.owner = owner
 
 
 class CudaQueue(StagedQueue):
@@ -69,7 +69,10 @@ class CudaQueue(StagedQueue):
         except BufferError as error:
             raise InputError(f"a tensor cannot be shared through DLPack: {error}") from error
         address, shape = dlpack.read(capsule)
-        return Region(_Borrowed(address, capsule), 0, shape.bytes), shape
+        return self.at(address, shape.bytes, capsule), shape
+
+    def at(self, address: int, size: int, owner: object) -> Region:
+        return Region(_Borrowed(address, owner), 0, size)
 
     def aligned(self, borrowed: Region) -> Region:
         return self.copies_of([borrowed])[0] if address(borrowed) % ALIGNMENT else borrowed

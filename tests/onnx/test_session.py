@@ -36,9 +36,7 @@ def test_it_describes_the_model_as_onnxruntime_does():
 
 def test_it_compiles_once_for_all_shapes_and_threads():
     seen = []
-    session = InferenceSession(
-        MODEL, providers=["Other", "CPUExecutionProvider"], prepare=seen.append
-    )
+    session = InferenceSession(MODEL, providers=["CPUExecutionProvider"], prepare=seen.append)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda rows: _assert_as_peer(session, _feed(rows)), [1, 4] * 4))
     assert [list(program.dims) for program in seen] == [["n", "x.1"]]

@@ -6,7 +6,9 @@ import pytest
 
 from dotfuse import DType, InputError
 from dotfuse.dialects.device import Device, MatrixShape
+from dotfuse.pipelines.targets import get_target
 from dotfuse.runtime import devices
+from dotfuse.runtime.found import Found, Kind
 from dotfuse.runtime.opening import open_queue
 from tests.support import require
 
@@ -78,3 +80,9 @@ def test_single_threaded_owners_run_side_by_side():
     assert open_queue(cpu, 1, Owner()) is queue
     with pytest.raises(InputError, match="threads must be between 1 and 64, not 0"):
         open_queue(cpu, 0)
+
+
+def test_a_target_keeps_the_one_of_two_equal_cards_that_it_was_given(monkeypatch):
+    cards = [Found(replace(HOPPER), Kind.DISCRETE_GPU, ordinal) for ordinal in range(2)]
+    monkeypatch.setattr(devices, "_search", lambda api: (cards, ""))
+    assert devices.locate(get_target(device=cards[1].device).present()) is cards[1]

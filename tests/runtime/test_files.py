@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pickle
 import platform
 import random
 import shutil
@@ -211,3 +212,14 @@ def test_large_weights_go_beside_the_file(target, tmp_path, monkeypatch):
     weights.unlink()
     with pytest.raises(InputError, match=r"model\.irpa: No such file"):
         load(path)
+
+
+def test_a_pickled_executable_holds_its_files_and_opens_a_device_when_called(tmp_path):
+    path = Path(shutil.copy(Path(__file__).with_name("apart-v1.vmfb"), tmp_path))
+    shutil.copy(Path(__file__).with_name("apart-v2.irpa"), path.with_suffix(".irpa"))
+    pickled = pickle.dumps([load(path, threads=1), compiled_layers("cpu")])
+    shutil.rmtree(tmp_path)
+    apart, whole = pickle.loads(pickled)
+    assert (apart._loaded, apart._threads) == (None, 1)
+    assert_apart_right(apart)
+    assert_layers_right(whole.run(layer_inputs()), layer_inputs())

@@ -63,7 +63,14 @@ def wheel_of(project, folder):
 
 def packaged_sources():
     sources = [path.relative_to(ROOT) for name in FOLDERS for path in (ROOT / name).rglob("*.*")]
-    sources += [path.relative_to(ROOT / "dotfuse") for path in ROOT.glob("dotfuse/*.*")]
+    adapters = (
+        path
+        for name in ("onnxruntime", "torch_backend")
+        for path in (ROOT / "dotfuse" / name).rglob("*.*")
+    )
+    sources += [
+        path.relative_to(ROOT / "dotfuse") for path in (*ROOT.glob("dotfuse/*.*"), *adapters)
+    ]
     return {f"dotfuse/{path.as_posix()}" for path in sources if path.suffix != ".pyc"}
 
 

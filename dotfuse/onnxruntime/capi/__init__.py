@@ -1,0 +1,1 @@
+"""The place from which scripts import onnxruntime's errors."""
