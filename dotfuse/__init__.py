@@ -32,6 +32,8 @@ if typing.TYPE_CHECKING:
     from dotfuse.dialects.program import parse_text as parse_text
     from dotfuse.dialects.seeded import generate_argument as generate_argument
     from dotfuse.dialects.seeded import generate_literal as generate_literal
+    from dotfuse.dialects.state import State as State
+    from dotfuse.dialects.state import keep_state as keep_state
     from dotfuse.lowering.registry import register_lowering as register_lowering
     from dotfuse.onnxruntime.session import InferenceSession as InferenceSession
     from dotfuse.pipelines.compiler import compile as compile
@@ -81,6 +83,8 @@ _LAZY = {
     "Target": "dialects.ir.protocols",
     "Shape": "dialects.ir.shape",
     "parse_text": "dialects.program",
+    "keep_state": "dialects.state",
+    "State": "dialects.state",
     "compile": "pipelines.compiler",
     "lower": "pipelines.compiler",
     "read_stage": "pipelines.compiler",

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from iree.compiler import ir
 
@@ -17,9 +17,12 @@ from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import defined_by
 from dotfuse.dialects.ir.structure import structure_key
-from dotfuse.dialects.ops.nested import GetTupleElem, If, Loop, MlirOp
+from dotfuse.dialects.ops.movement import Append
+from dotfuse.dialects.ops.nested import GetTupleElem, If, Loop, Measure, MlirOp
 from dotfuse.dialects.ops.views import Reshape
+from dotfuse.lowering.appends import appends_by_producer, copier_of
 from dotfuse.lowering.context import new_context
 from dotfuse.lowering.kernels.bindings import Argument
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
@@ -38,6 +41,8 @@ class Scheduled:
     job: Job
     repacked: Mapping[Argument, Weight]
     """What the launches read in place of some literal inputs."""
+    appends: Mapping[int, Instruction] = field(default_factory=dict)
+    """By a result's number, the `append` in whose state the launches store it."""
 
     @property
     def kernels(self) -> list[str]:
@@ -62,16 +67,22 @@ class Assembly:
     """`module` holds the kernels and functions. What calls them is made from the graph."""
 
     def __init__(
-        self, device: Device, *, portable: bool = False, tuning: Tuning | None = None
+        self,
+        device: Device,
+        *,
+        portable: bool = False,
+        tuning: Tuning | None = None,
+        live: Sequence[str] = (),
     ) -> None:
-        self.device = device
+        """Kernels load the sizes of the `live` dimensions from a buffer, in that order."""
+        self.device, self.live = device, live
         self.context = new_context()
         with self.context, ir.Location.unknown():
             self.module = ir.Module.create()
         self.weights = Weights()
         self.code: dict[Instruction, Scheduled | Portable] = {}
-        """Of each `mlir_op` whose result is not empty."""
-        self._library = None if portable else KernelLibrary(self.module, device, tuning or {})
+        """Of each `mlir_op` whose result is not empty, and each `append` that needs a copy."""
+        self._library = None if portable else KernelLibrary(self.module, device, tuning or {}, live)
         self._functions: dict[Hashable, Function] = {}
         self._literals: dict[Instruction, Weight] = {}
         self._symbols: set[str] = set()
@@ -89,6 +100,11 @@ class Assembly:
     def add_entry(self, name: str, main: Module) -> None:
         """Lowers every `mlir_op` under a module. No function will take the entry's name."""
         check_types(main, self.device)
+        if main.measured_dims and self.device.can(Ability.PORTABLE_MATRICES):
+            raise UnsupportedError(
+                f"the length {main.measured_dims[0]} depends on the data, which the target "
+                f"{self.device.api} does not take; use vulkan on the same card"
+            )
         if main.dims and self.device.can(Ability.PORTABLE_MATRICES):  # Its tiles need numbers.
             raise NeedsNumberError((dim.name for dim in main.dims), f"the target {self.device.api}")
         self._symbols.add(name)
@@ -103,25 +119,43 @@ class Assembly:
         return self._literals[literal]
 
     def _add(self, module: Module) -> None:
+        appends = appends_by_producer(module)
+        stored: set[Instruction] = set()
         for value in module:
-            if value.shape.bytes == 0 or value in self.code:
+            if is_idle(value) or value in self.code or value in stored:
                 continue
             match value.op:
                 case MlirOp():
                     with location_of(value.origin), blaming(f"the kernel for {value.describe()}"):
-                        self.code[value] = self._lower(value)
+                        self.code[value] = code = self._lower(value, appends.get(value, {}))
+                    stored.update(code.appends.values() if isinstance(code, Scheduled) else ())
+                case Append():
+                    with location_of(value.origin):
+                        self.code[value] = self._append(value)
                 case If() | Loop():
                     for submodule in value.modules:
                         self._add(submodule)
-                case Parameter() | Literal() | Return() | GetTupleElem() | Reshape():
+                case Parameter() | Literal() | Return() | GetTupleElem() | Reshape() | Measure():
                     pass
                 case _:
                     raise CompilerError(
                         f"{value.describe()} is in no mlir_op; run the fusion passes first"
                     )
 
-    def _lower(self, value: Instruction) -> Scheduled | Portable:
-        job = "" if self._library is None else self._library.job_for(value)
+    def _append(self, value: Instruction) -> Scheduled:
+        code = self._lower(copier_of(value), {0: value})
+        if not (isinstance(code, Scheduled) and code.appends and value.inputs[0].name == "@param"):
+            raise UnsupportedError(f"{value.describe()} is only for a state; use concat")
+        return code
+
+    def _lower(
+        self, value: Instruction, appends: Mapping[int, Instruction]
+    ) -> Scheduled | Portable:
+        numbers = range(len(parts_of(value.shape)) if appends else 0)
+        starts = [appends[i].inputs[0].shape.elements if i in appends else 0 for i in numbers]
+        job = "" if self._library is None else self._library.job_for(value, starts)
+        if isinstance(job, str) and appends:
+            return self._lower(value, {})
         if isinstance(job, str):
             return Portable(self._function_for(value.modules[0]), job)
         repacked = {}
@@ -130,7 +164,7 @@ class Assembly:
                 array = value.inputs[source.position].literal
                 assert array is not None
                 repacked[source] = self.weights.add(source.repack(array))
-        return Scheduled(job, repacked)
+        return Scheduled(job, repacked, appends)
 
     def _function_for(self, body: Module) -> Function:
         """Equal bodies share one."""
@@ -152,10 +186,19 @@ def standalone(body: Module, device: Device) -> ir.Module:
     return assembly.module
 
 
-def index_limits(main: Module, assembly: Assembly) -> Requirements:
-    """What keeps each open tensor within reach of a GPU's indices, and a portable function's."""
+def is_idle(value: Instruction) -> bool:
+    """Whether running it would give nothing: no element, and no size."""
+    return value.shape.bytes == 0 and not defined_by(value.op)
+
+
+def index_limits(module: Module, assembly: Assembly) -> Requirements:
+    """What keeps its open tensors within reach of a GPU's indices, and a portable function's.
+
+    A branch's or a loop's body has its own.
+    """
     limits: Requirements = {}
-    for value in (x for module in main.walk() for x in module):
+    groups = (group for value in module for group in value.modules if group.bypass)
+    for value in (*module, *(x for group in groups for inner in group.walk() for x in inner)):
         if isinstance(code := assembly.code.get(value), Portable):
             limits = dict.fromkeys(code.function.limits, value.origin) | limits
         for shape in () if assembly.device.can(Ability.HOST_CODE) else parts_of(value.shape):

@@ -6,37 +6,22 @@ What needs MLIR is imported where it is used: loading that takes longer than a h
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
-from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.printer import format_module
 from dotfuse.dialects.ir.protocols import Target
+from dotfuse.dialects.ir.ties import carried_by
 from dotfuse.dialects.program import Program, format_program
 from dotfuse.pipelines.cache import Cache
+from dotfuse.pipelines.evaluated import NO_FILE, Evaluated
 from dotfuse.pipelines.settings import Progress, silently
 from dotfuse.pipelines.targets import DeviceTarget, ReferenceTarget, get_target
 from dotfuse.runtime.executable import Executable
 
 if TYPE_CHECKING:
     from dotfuse.pipelines.lowered import Lowered
-
-_DEVICE_TARGETS = "choose cpu, vulkan, rocm or cuda"
-
-
-@dataclass(frozen=True)
-class Evaluated:
-    """What `compile` gives for a target that makes no file, such as `ref`."""
-
-    program: Program
-
-    def run(self, inputs: Mapping[str, Any] | None = None) -> list[Array]:
-        return self.program.eval(inputs)
-
-    def save(self, path: PathLike) -> NoReturn:
-        raise InputError(f"this target makes no MLIR and no .vmfb; {_DEVICE_TARGETS}")
 
 
 @overload
@@ -121,6 +106,8 @@ def _programs(given: Program | Sequence[Program]) -> list[Program]:
         if program.is_compiled():
             raise InputError("the program is already compiled; compile a copy made before that")
         program.check_valid()
+    if programs[1:] and any(carried_by(program.get_main_module()) for program in programs):
+        raise InputError("a program that keeps a state cannot share a file; give one size or range")
     names = {(*p.get_parameter_shapes(), None, *p.get_output_names()) for p in programs}
     if len(names) > 1:
         raise InputError("programs that share a file must name their inputs and outputs alike")
@@ -143,7 +130,5 @@ def _target(target: str | Target | None, options: Mapping[str, Any]) -> Target:
 def _device_target(target: str | Target | None, options: Mapping[str, Any]) -> DeviceTarget:
     chosen = _target(target, options)
     if not isinstance(chosen, DeviceTarget):
-        raise InputError(
-            f"the target {chosen.name!r} makes no MLIR and no .vmfb; {_DEVICE_TARGETS}"
-        )
+        raise InputError(f"the target {chosen.name!r} {NO_FILE}")
     return chosen

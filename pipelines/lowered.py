@@ -29,8 +29,10 @@ class Lowered:
         self, programs: Sequence[Program], entries: Sequence[Specialization], settings: Settings
     ) -> None:
         self.programs, self.entries, self.settings = list(programs), list(entries), settings
+        # A state's sizes change at each step, and so must not be part of a recording.
+        live = list({dim.name: None for entry in entries if entry.state for dim in entry.dims})
         self.assembly = Assembly(
-            settings.device, portable=settings.is_all_portable, tuning=settings.tuning
+            settings.device, portable=settings.is_all_portable, tuning=settings.tuning, live=live
         )
         for name, main in self.mains.items():
             self.assembly.add_entry(name, main)

@@ -19,11 +19,11 @@ from dotfuse.dialects.errors import DeviceError, InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
-from dotfuse.dialects.ir.interface import narrowing
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.ties import carried_by
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.pipelines.backends import ARCHITECTURES, BACKENDS
@@ -36,11 +36,12 @@ from dotfuse.pipelines.settings import (
     open_executable,
     silently,
 )
+from dotfuse.pipelines.state import functions_of
 from dotfuse.pipelines.tuning.record import read_tuning
 from dotfuse.runtime import devices
 from dotfuse.runtime.arrays import DeviceArray
 from dotfuse.runtime.executable import Executable
-from dotfuse.runtime.signature import Specialization, describe_fallbacks
+from dotfuse.runtime.signature import Specialization, describe_copied, describe_fallbacks
 
 if TYPE_CHECKING:
     from dotfuse.pipelines.iree.dumps import Dump
@@ -105,11 +106,14 @@ class DeviceTarget:
         from dotfuse.pipelines.lowered import Lowered
 
         progress("optimizing")
-        mains = (program.get_main_module() for program in programs)
-        fused, entries = [Program(main.copy(dims=narrowing(main))) for main in mains], []
-        for position, program in enumerate(fused):
-            function = f"main_{position}" if position else "main"
-            entries.append(Specialization.of(program.get_main_module(), function))
+        appends = not self.settings.is_all_portable
+        functions = [
+            x for p in programs for x in functions_of(p.get_main_module(), appends=appends)
+        ]
+        fused, entries = [Program(function.main) for function in functions], []
+        for position, (program, function) in enumerate(zip(fused, functions, strict=True)):
+            name = f"main_{position}" if position else "main"
+            entries.append(Specialization.of(function.main, name, function.carried))
             entries[-1].binder()  # It raises now if no input would give a dimension its size.
             if dump:
                 dump.graph("imported", program)
@@ -134,6 +138,8 @@ class DeviceTarget:
         executable = self._executable(programs, dump, cache, progress)
         if fallbacks := executable.signature.fallbacks:
             warnings.warn(describe_fallbacks(fallbacks), stacklevel=3)
+        if copied := describe_copied(executable.signature.specializations[0].state):
+            warnings.warn(copied, stacklevel=3)
         return executable
 
     def _executable(
@@ -261,6 +267,8 @@ class _Compile:
     def apply(self, module: Module) -> None:
         if module.name != "main":
             return
+        if carried_by(module):
+            raise InputError("`eval` takes no state; use dotfuse.compile(program, target)")
         executable = self.target.compile([Program(module)])
         for instruction in reversed(module):
             if not isinstance(instruction.op, Parameter):

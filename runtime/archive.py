@@ -61,7 +61,7 @@ class Archive:
     def plan(self, function: str, architecture: int = 0) -> Plan | None:
         replay = self.module.lookup_function(function + REPLAY_SUFFIX)
         try:
-            dims = self.signature.specialization(function).dims
+            dims = self.signature.specialization(function).all_dims
             return read_plan(replay.reflection, architecture, dims) if replay else None
         except (ValueError, TypeError, IndexError) as error:
             raise self._damaged(str(error)) from error

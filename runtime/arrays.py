@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,18 @@ class DeviceArray:
         array = np.empty(self.shape.lens, self.shape.dtype.numpy)
         with self._queue:
             download(self._queue, [self._region], [array])
+        return array
+
+    def _fetch(self) -> Callable[[], Array]:
+        """Queues a copy to the host. The function gives it, and waits for no later work."""
+        queue, (dtype, lens) = self._queue, (self.shape.dtype.numpy, self.shape.lens)
+        with queue:
+            fetched = queue.fetch(self._region)
+
+        def array() -> Array:
+            with queue:
+                return fetched().view(_HELD_AS.get(dtype, dtype)).reshape(lens).astype(dtype)
+
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

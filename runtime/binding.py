@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from dotfuse.dialects.dims import Sizes
-from dotfuse.dialects.dims.binding import SizeError
+from dotfuse.dialects.dims.binding import Binder, SizeError
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.arguments import as_argument, check_names, lens_of, mismatch
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.lengths import length_name
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.ties import Carried, Lens
+from dotfuse.dialects.state import check_given
 from dotfuse.runtime.arrays import DeviceArray, upload
 from dotfuse.runtime.cuda import dlpack
 from dotfuse.runtime.memory import Region
 from dotfuse.runtime.queues import Queue
 from dotfuse.runtime.signature import Input, Specialization
+from dotfuse.runtime.state import DeviceState, Kinds
 
 _KEPT_SHAPES = 256
 
@@ -26,52 +30,85 @@ _KEPT_SHAPES = 256
 class Entry:
     """A specialization at one size of each dimension, with what a call needs worked out once."""
 
-    def __init__(self, specialization: Specialization, sizes: Sizes) -> None:
-        def fixed(shape: Shape) -> Shape:
-            return shape.with_lens(sizes.of(shape.lens)) if shape.is_open else shape
-
+    def __init__(
+        self, specialization: Specialization, sizes: Sizes, carried: Sequence[Carried] = ()
+    ) -> None:
         self.specialization, self.sizes = specialization, sizes
-        self.input_shapes = {x.name: fixed(x.shape) for x in specialization.inputs}
+        self.input_shapes = {x.name: self._fixed(x.shape) for x in specialization.inputs}
         self.output_names = [output.name for output in specialization.outputs]
-        self.output_shapes = [fixed(output.shape) for output in specialization.outputs]
-        self.output_layouts = [(shape.lens, shape.dtype.numpy) for shape in self.output_shapes]
-        self.is_trimmed = any(
+        self.state_before = tuple([sizes.of(x.before.lens) for x in carried])
+        self.state_after = tuple([sizes.of(x.after.lens) for x in carried])
+
+    @cached_property
+    def output_shapes(self) -> list[Shape]:
+        return [self._fixed(output.shape) for output in self.specialization.outputs]
+
+    @cached_property
+    def output_layouts(self) -> list[tuple[Lens, Any]]:
+        return [(shape.lens, shape.dtype.numpy) for shape in self.output_shapes]
+
+    @cached_property
+    def is_trimmed(self) -> bool:
+        return any(
             length_name(output.name, axis) in self.output_names
-            for output in specialization.outputs
+            for output in self.specialization.outputs
             for axis in range(output.shape.rank)
         )
 
+    def _fixed(self, shape: Shape) -> Shape:
+        return shape.with_lens(self.sizes.of(shape.lens)) if shape.is_open else shape
+
 
 class Entries:
-    """Chooses among a file's specializations by the lengths of a call's inputs."""
+    """Chooses among a file's specializations by the lengths of a call's inputs and its state."""
 
     def __init__(self, specializations: Sequence[Specialization]) -> None:
         first, *others = self._specializations = specializations
-        self._shapes = first.input_shapes
-        self._only = None if others or first.dims else Entry(first, Sizes())
-        self._binders = [specialization.binder() for specialization in specializations]
+        self._shapes, self.kinds = first.input_shapes, Kinds(specializations)
+        self._only = None if others or first.dims or first.state else Entry(first, Sizes())
+        self._binders = [(x, self._binder_of(x)) for x in specializations]
+        if first.state:  # The functions for special calls come after the general one.
+            self._binders.reverse()
         self._recent: dict[object, Entry] = {}
 
-    def select(self, inputs: Mapping[str, Any]) -> Entry:
+    def select(self, inputs: Mapping[str, Any], state: DeviceState | None = None) -> Entry:
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError(f"give the inputs as a dict by name: {self}")
-        if self._only is not None:
+        if self._only is not None and state is None:
             return self._only
+        check_given(state, DeviceState if self._specializations[0].state else None)
+        if state is not None and state.kinds is not self.kinds:
+            raise InputError("the state is another executable's; make one with this new_state()")
         check_names(self._shapes, inputs)
         lens = tuple([lens_of(name, inputs[name]) for name in self._shapes])
-        if (entry := self._recent.get(lens)) is None:
+        key = lens, state and (state.lens or state.capacity)
+        if (entry := self._recent.get(key)) is None:
             if len(self._recent) >= _KEPT_SHAPES:
                 self._recent.clear()
-            entry = self._recent[lens] = self._fitting(dict(zip(self._shapes, lens, strict=True)))
+            given = dict(zip(self._shapes, lens, strict=True))
+            entry = self._recent[key] = self._fitting(given, state)
         return entry
 
-    def _fitting(self, given: Mapping[str, Sequence[int]]) -> Entry:
-        for specialization, binder in zip(self._specializations, self._binders, strict=True):
+    def _binder_of(self, function: Specialization) -> Binder:
+        lens = {x.name: x.shape.lens for x in function.inputs}
+        lens |= {x.name: x.before.lens for x in self.kinds.leaders(function)}
+        return Binder(lens, function.dims, function.requirements)
+
+    def _fitting(self, given: Mapping[str, Lens], state: DeviceState | None) -> Entry:
+        errors = []
+        for function, binder in self._binders:
+            carried = self.kinds.leaders(function)
             try:
-                return Entry(specialization, binder.bind(given))
-            except SizeError:
+                lens = state.lens_for(function, given) if state else ()
+                held = {x.name: own for x, own in zip(carried, lens, strict=True)}
+                return Entry(function, binder.bind({**given, **held}), carried)
+            except SizeError as error:
                 if len(self._binders) == 1:
                     raise
+                errors.append(error)
+        if state is not None:  # It is the general function's, unless one is for an empty state.
+            is_for_empty = any(x.before.elements == 0 for x in self._specializations[-1].state)
+            raise errors[0 if is_for_empty and not state.lens else -1]
         asked = ", ".join(f"{name} {list(lens)}" for name, lens in given.items())
         raise SizeError(
             f"the model was not compiled for {asked}. It takes {self}. "

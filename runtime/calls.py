@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from dotfuse.runtime.archive import Archive
+from dotfuse.runtime.binding import Entry, bind_inputs
 from dotfuse.runtime.devices import architecture_for, driver_of
+from dotfuse.runtime.memory import Region
 from dotfuse.runtime.plan_format import plain_call
 from dotfuse.runtime.queues import Queue
 from dotfuse.runtime.replay import FixedReplay, Replay
 from dotfuse.runtime.runner import Runner
 from dotfuse.runtime.signature import Specialization
+from dotfuse.runtime.state import DeviceState
 
 
 class Loaded:
@@ -19,7 +25,23 @@ class Loaded:
         self._driver = driver_of(queue.found.device.api)
         self._runner = runner or self._driver.load(archive, queue)
         self._calls: dict[str, Replay] = {}
-        self.call_of(archive.signature.specializations[0])
+        first, *others = archive.signature.specializations
+        for function in [first, *(others if first.state else ())]:  # No step should have to wait.
+            self.call_of(function)
+
+    def call(
+        self, entry: Entry, inputs: Mapping[str, Any], state: DeviceState | None
+    ) -> tuple[Entry, list[Region]]:
+        """Queues a call. The entry that it gives also has the sizes that depend on the data."""
+        function = entry.specialization
+        replay, regions = self.call_of(function), bind_inputs(entry, inputs, self.queue)
+        if state is None:
+            results, sizes = replay(regions, entry.sizes)
+        else:
+            storage = state.prepare(self.queue, entry.state_before, entry.state_after)
+            results, sizes = replay(regions, entry.sizes, storage)
+            state.lens = entry.state_after
+        return Entry(function, sizes) if function.inner_dims else entry, results
 
     def call_of(self, specialization: Specialization) -> Replay:
         if specialization.function not in self._calls:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,13 +16,15 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.keys import KEY, Keys
 from dotfuse.dialects.ir.lengths import trim_results
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.state import State
 from dotfuse.runtime import devices
 from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.arrays import DeviceArray, download
-from dotfuse.runtime.binding import Entries, bind_inputs, bind_outputs, check_host_outputs
+from dotfuse.runtime.binding import Entries, bind_outputs, check_host_outputs
 from dotfuse.runtime.calls import Loaded
 from dotfuse.runtime.opening import open_queue
 from dotfuse.runtime.signature import Signature
+from dotfuse.runtime.state import DeviceState
 
 
 def load(path: PathLike, *, device: Device | None = None, threads: int | None = None) -> Executable:
@@ -71,43 +73,58 @@ class Executable:
     def get_output_names(self) -> list[str]:
         return [output.name for output in self.signature.specializations[0].outputs]
 
+    def new_state(self, capacity: int | None = None) -> State:
+        """An empty state on the device, for up to `capacity` positions. With None, it grows."""
+        function = self.signature.specializations[0]
+        return DeviceState(function, self._entries.kinds, capacity)
+
     def run(
-        self, inputs: Mapping[str, Any] | None = None, outputs: Sequence[Array] | None = None
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        outputs: Sequence[Array] | None = None,
+        *,
+        state: State | None = None,
     ) -> list[Array]:
         """The outputs as numpy arrays: new ones, or `outputs` filled in.
 
         An input is anything that numpy takes, a DeviceArray, or a CUDA tensor with DLPack.
         """
-        inputs = self._completed(inputs)
-        entry, loaded = self._entries.select(inputs), self._open()
-        if outputs is not None:
+        inputs, own = self._completed(inputs), cast("DeviceState | None", state)
+        entry, loaded = self._entries.select(inputs, own), self._open()
+        is_measured = bool(entry.specialization.inner_dims)
+        if outputs is not None and not is_measured:
             check_host_outputs(entry, outputs)
         queue = loaded.queue
         with queue:
-            call = loaded.call_of(entry.specialization)
-            regions = call(bind_inputs(entry, inputs, queue), entry.sizes)
+            entry, regions = loaded.call(entry, inputs, own)
+            if outputs is not None and is_measured:
+                check_host_outputs(entry, outputs)
             arrays = list(outputs or [np.empty(*layout) for layout in entry.output_layouts])
             download(queue, regions, arrays)
         self._archive.check()
         return trim_results(entry.output_names, arrays) if entry.is_trimmed else arrays
 
     def submit(
-        self, inputs: Mapping[str, Any] | None = None, outputs: Sequence[Any] | None = None
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        outputs: Sequence[Any] | None = None,
+        *,
+        state: State | None = None,
     ) -> list[DeviceArray]:
         """Queues a call and returns without waiting for it. The outputs stay on the device.
 
-        They are new arrays, or `outputs`, which are DeviceArrays or CUDA tensors. One whose
-        length depends on the data is not trimmed.
+        They are new arrays, or `outputs`, which are DeviceArrays or CUDA tensors. One that is
+        padded, since its length depends on the data, is not trimmed.
         """
-        inputs = self._completed(inputs)
-        entry, loaded = self._entries.select(inputs), self._open()
-        queue = loaded.queue
+        inputs, own = self._completed(inputs), cast("DeviceState | None", state)
+        entry, loaded = self._entries.select(inputs, own), self._open()
+        queue, targets = loaded.queue, None
         with queue:
-            targets = None if outputs is None else bind_outputs(entry, outputs, queue)
-            call = loaded.call_of(entry.specialization)
-            regions = call(bind_inputs(entry, inputs, queue), entry.sizes)
-            if targets is not None:
-                queue.copy(regions, targets)
+            if outputs is not None and not entry.specialization.inner_dims:
+                targets = bind_outputs(entry, outputs, queue)
+            entry, regions = loaded.call(entry, inputs, own)
+            if outputs is not None:
+                queue.copy(regions, targets := targets or bind_outputs(entry, outputs, queue))
         shaped = zip(entry.output_shapes, targets or regions, strict=True)
         return [DeviceArray(shape, queue, region) for shape, region in shaped]
 

@@ -10,6 +10,8 @@ alone can follow a plan. For devices that IREE drives, the file has two more fun
 
 Any size, grid or constant may be an open length, and no offset may. A command whose grid or size
 comes to 0 is skipped, which is also how a plan chooses among kernels for different sizes.
+
+The last inputs may be a state. Its results lie in those same slots, which must have room for them.
 """
 
 from __future__ import annotations
@@ -19,12 +21,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias, TypeVar
 
-from dotfuse.dialects.dims import Sizes
+from dotfuse.dialects.dims import Dim, Sizes
 from dotfuse.dialects.dims.requirements import Requirement
 from dotfuse.dialects.ir.shape import Shape
 
 RECORD_SUFFIX = ".record"
 REPLAY_SUFFIX = ".replay"
+WORD = 4
 
 
 @dataclass(frozen=True)
@@ -171,7 +174,37 @@ class Check:
     requirements: tuple[Requirement, ...]
 
 
-Step: TypeAlias = Run | Branch | Loop | Check | Invoke
+@dataclass(frozen=True)
+class Write:
+    """The host stores lengths as words of 32 bits, from which kernels read their sizes."""
+
+    target: Place
+    words: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Measure:
+    """The host waits for an i64 for each of these dimensions, which is its size from then on.
+
+    A dimension that no step has set yet has its least size. A block whose size rises is replaced by
+    a larger one with the same content.
+    """
+
+    counts: Place
+    measured: tuple[Dim, ...]
+    origin: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Assign:
+    """As `Measure`, but the new sizes are what some lengths come to before it."""
+
+    assigned: tuple[Dim, ...]
+    lengths: tuple[int, ...]
+    origin: tuple[str, ...]
+
+
+Step: TypeAlias = Run | Branch | Loop | Check | Write | Measure | Assign | Invoke
 
 
 @dataclass(frozen=True)
@@ -204,7 +237,7 @@ class Plan:
     @property
     def is_straight(self) -> bool:
         """Whether each call runs each command once."""
-        return all(isinstance(step, Run) for step in self.steps)
+        return all(isinstance(step, Run | Write) for step in self.steps)
 
 
 def working_stages(stages: Sequence[Stage], sizes: Sizes) -> list[Stage]:

@@ -58,7 +58,8 @@ class Queue(ABC):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self._flush()
+            if self._depth == 1:
+                self._flush()
             if self._cleanups and self._depth == 1:
                 self._clean_up()
         except FAILURES as failure:
@@ -85,6 +86,14 @@ class Queue(ABC):
     @abstractmethod
     def finish(self) -> None:
         """Returns when the work queued so far is done."""
+
+    def write(self, words: Array, target: Region) -> None:
+        """As `upload`, for a few whole words. It need not wait for any earlier work."""
+        self.upload([words], [target])
+
+    @abstractmethod
+    def fetch(self, source: Region) -> Callable[[], Array]:
+        """Queues a copy to the host. The function gives it, and waits for no later work."""
 
     def holds(self, flag: Region) -> bool:
         """Whether a byte is not zero, once the work queued so far is done."""
@@ -163,6 +172,8 @@ class StagedQueue(Queue):
         super().__init__(found)
         self._staging = Pool(self._allocate_staging, self._clean_up, reach=math.inf)
         """Pinning memory is slow, and no lease on this outlasts a copy."""
+        self._fetched = Pool(self._allocate_staging, self._clean_up)
+        """The host only reads these, so a block is free to take at once."""
         self._last = 0
         self._poll_seconds = _POLL_SECONDS if found.kind < Kind.CPU else 0
 
@@ -186,8 +197,23 @@ class StagedQueue(Queue):
         for array, region in zip(arrays, staged, strict=True):
             _copy_on_host(region.host_bytes(), array)
 
+    def fetch(self, source: Region) -> Callable[[], Array]:
+        staged = self._fetched.take(source.size)
+        self.copy([source], [staged])
+        wait = self._marker()
+
+        def fetched() -> Array:
+            wait()
+            return staged.host_bytes().copy()
+
+        return fetched
+
     def finish(self) -> None:
         self._wait(self._last)
+
+    def _marker(self) -> Callable[[], None]:
+        """A function that returns when the work queued so far is done."""
+        return partial(self._wait, self._last)
 
     def _wait(self, submission: int) -> None:
         """Polls at first, since a thread that sleeps in the driver wakes up late."""

@@ -1,7 +1,7 @@
 """Frozen dataclasses to JSON values and back. Reading checks each value against its annotation.
 
-An open length is a dimension's name, or `[operation, left, right]`. A record's field `dims` gives
-the ranges of the dimensions that its other fields name.
+An open length is a dimension's name, or `[operation, left, right]`. A record's fields `dims` and
+`inner_dims` give the ranges of the dimensions that its other fields name.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from dotfuse.dialects.ir.shape import Shape
 
 T = TypeVar("T")
 
+_DECLARING = ("dims", "inner_dims")
 _hints = cache(get_type_hints)
 
 
@@ -41,7 +42,9 @@ def to_json(value: Any) -> Any:
         case _ if dataclasses.is_dataclass(value):
             fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
             return {
-                field.name: list(map(_range_of, item)) if field.name == "dims" else to_json(item)
+                field.name: list(map(_range_of, item))
+                if field.name in _DECLARING
+                else to_json(item)
                 for field, item in fields
                 if item != field.default
             }
@@ -82,7 +85,7 @@ class _Reader:
             dtype, *lens = read(list, value)
             return Shape(read(DType, dtype), (read(int, length) for length in lens))
         if kind is Dim:
-            return Dim(**read(dict, value))
+            return self._length(value) if type(value) is str else Dim(**read(dict, value))
         if kind in (int, Open) and self._lengths and type(value) in (str, list):
             return self._length(value)
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
@@ -93,11 +96,13 @@ class _Reader:
 
     def _record(self, kind: Any, record: dict[str, Any]) -> Any:
         hints = _hints(kind)
-        inner = (
-            _Reader(self.read(hints["dims"], record["dims"]))
-            if "dims" in hints.keys() & record
-            else self
-        )
+        declared = [
+            dim
+            for name in _DECLARING
+            if name in hints.keys() & record
+            for dim in self.read(hints[name], record[name])
+        ]
+        inner = _Reader(declared) if declared else self
         return kind(
             **{name: inner.read(hints[name], record[name]) for name in hints if name in record}
         )

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
-from dotfuse.dialects.dims import Sizes, is_open
+from dotfuse.dialects.dims import Sizes, dims_in, is_open
 from dotfuse.runtime.memory import ALIGNMENT, Launcher, Region, with_room
 from dotfuse.runtime.plan import Plan, Stage
 from dotfuse.runtime.queues import Queue
 from dotfuse.runtime.runner import Excerpt, Runner
 from dotfuse.runtime.signature import Specialization
-from dotfuse.runtime.steps import Steps
+from dotfuse.runtime.state import Storage
+from dotfuse.runtime.steps import Call, Steps
+
+_LEAST_OPEN_BLOCK = 64 << 10
+"""So that a small block, such as a decoder's mask, seldom grows."""
 
 
 class Replay:
@@ -23,53 +28,92 @@ class Replay:
         self, queue: Queue, runner: Runner, plan: Plan, specialization: Specialization
     ) -> None:
         self.plan, self._queue, self._runner = plan, queue, runner
-        self._function, inputs = specialization.function, len(specialization.inputs)
-        self._slot_sizes = [x.shape.bytes for x in specialization.inputs] + list(plan.blocks)
+        self._function, arguments = specialization.function, specialization.arguments.values()
+        self._slot_sizes = [shape.bytes for shape in arguments] + list(plan.blocks)
+        self._inputs = range(len(specialization.inputs))
+        self._blocks = range(len(arguments), len(self._slot_sizes))
         sizes = [output.shape.bytes for output in specialization.outputs]
-        self._results = [(p.slot, p.offset, n) for p, n in zip(plan.results, sizes, strict=True)]
+        self._results = [(p.slot, p.offset, n) for p, n in zip(plan.results, sizes, strict=False)]
         # A plan that has open sizes gives each result a block.
-        self._to_copy = [] if is_open(*sizes) else _not_self_contained(self._results, inputs)
+        self._to_copy = (
+            [] if is_open(*sizes) else _not_self_contained(self._results, len(arguments))
+        )
         self._steps = Steps(queue, runner, self._function, plan)
-        self._blocks = range(inputs, len(self._slot_sizes))
+        self._unmeasured = {dim.name: dim.min for dim in specialization.inner_dims}
+        self._depending = {
+            dim.name: [x for x in self._blocks if dim in dims_in([self._slot_sizes[x]])]
+            for dim in specialization.inner_dims
+        }
         self._kept: dict[int, Region] = {}
+        self._to_keep = self._kept_slots()
         self._fitted: Sizes | None = None
         if not plan.is_open:
             self._fit(Sizes())
 
-    def __call__(self, inputs: Sequence[Region], sizes: Sizes) -> list[Region]:
-        slots = self.slots(inputs, sizes)
-        self._steps(slots, sizes)
-        return self._detach([slots[slot].part(at, sizes[n]) for slot, at, n in self._results])
+    def __call__(
+        self, inputs: Sequence[Region], sizes: Sizes, state: Storage | None = None
+    ) -> tuple[list[Region], Sizes]:
+        """The results, and the sizes with those of the measured dimensions added."""
+        return self.finish(self.begin(inputs, sizes, state))
 
-    def repeated(
-        self, position: int, times: int, slots: Sequence[Region], sizes: Sizes
-    ) -> Launcher:
+    def begin(self, inputs: Sequence[Region], sizes: Sizes, state: Storage | None) -> Call:
+        if self._unmeasured:
+            sizes = Sizes(sizes.by_name | self._unmeasured)
+        self._fit(sizes)
+        kept, take, needed = self._kept, self._queue.pool.take, self._slot_sizes
+        blocks = [kept.get(slot) or take(sizes[needed[slot]]) for slot in self._blocks]
+        slots = [*self._placed(inputs), *(state.regions if state else ()), *blocks]
+        owner = state if state and self._runner.has_fixed_slots else self
+        return Call(slots, sizes, owner, self.resize)
+
+    def finish(self, call: Call) -> tuple[list[Region], Sizes]:
+        self._steps(call)
+        slots, sizes = call.slots, call.sizes
+        return self._detach([slots[x].part(at, sizes[n]) for x, at, n in self._results]), sizes
+
+    def resize(self, call: Call, changes: Mapping[str, int]) -> None:
+        """A block that grows in the middle of a call keeps its content."""
+        call.sizes = sizes = Sizes(call.sizes.by_name | dict(changes))
+        for slot in {slot for name in changes for slot in self._depending[name]}:
+            old, size = call.slots[slot], sizes[self._slot_sizes[slot]]
+            if old.size < size:
+                if slot in self._kept:
+                    call.slots[slot] = self._keep(slot, size)
+                else:
+                    call.slots[slot] = self._queue.pool.take(with_room(size))
+                self._queue.copy([old], [call.slots[slot].part(0, old.size)])
+
+    def repeated(self, position: int, times: int, call: Call) -> Launcher:
         """One of the plan's commands many times over, for timing it."""
         stage = Stage.of([self.plan.commands[position]])
         excerpt = Excerpt(self._function, self.plan, position, [stage], times)
-        return self._runner.record(excerpt, slots, sizes)
-
-    def slots(self, inputs: Sequence[Region], sizes: Sizes) -> list[Region]:
-        self._fit(sizes)
-        kept, take, needed = self._kept, self._queue.pool.take, self._slot_sizes
-        return [*inputs, *[kept.get(slot) or take(sizes[needed[slot]]) for slot in self._blocks]]
+        return self._runner.record(excerpt, call.slots, call.sizes)
 
     def _kept_slots(self) -> Sequence[int]:
         returned = {place.slot for place in self.plan.results}
         return [slot for slot in self._blocks if slot not in returned]
 
+    def _placed(self, inputs: Sequence[Region]) -> Sequence[Region]:
+        return inputs
+
     def _fit(self, sizes: Sizes) -> None:
         if sizes is self._fitted:
             return
         self._fitted = None
-        for slot in self._kept_slots():
-            length = self._slot_sizes[slot]
-            if slot not in self._kept or self._kept[slot].size < sizes[length]:
+        for slot in self._to_keep:
+            size = sizes[self._slot_sizes[slot]]
+            if slot not in self._kept or self._kept[slot].size < size:
                 self._steps.forget_recordings()
                 self._kept.pop(slot, None)  # First, so that the old and the new never add up.
-                size = with_room(sizes[length]) if is_open(length) else length
-                self._kept[slot] = self._queue.pool.take_for_good(size)
+                self._keep(slot, size)
         self._fitted = sizes
+
+    def _keep(self, slot: int, size: int) -> Region:
+        if is_open(self._slot_sizes[slot]):
+            size = max(with_room(size), _LEAST_OPEN_BLOCK)
+        self._kept[slot] = self._queue.pool.take_for_good(size)
+        self._steps.forget_recordings()
+        return self._kept[slot]
 
     def _detach(self, results: list[Region]) -> list[Region]:
         """Results that share memory with nothing, and that a kernel could take as they are."""
@@ -79,16 +123,28 @@ class Replay:
 
 
 class FixedReplay(Replay):
-    """For commands that cannot be pointed at other buffers: data is copied in and out."""
+    """For commands that cannot be pointed at other buffers: data is copied in and out.
 
-    def slots(self, inputs: Sequence[Region], sizes: Sizes) -> list[Region]:
-        self._fit(sizes)
-        slots = [self._kept[slot] for slot in self._kept_slots()]
-        self._queue.copy(inputs, slots[: len(inputs)])
-        return slots
+    A state is not. Each has recordings of its own.
+    """
+
+    @cached_property
+    def _read(self) -> Sequence[int]:
+        """The inputs that it may need. A decoder's step is given some that only its first reads."""
+        places = [
+            *self.plan.results,
+            *(x for command in self.plan.commands for x in command.places),
+        ]
+        used = {place.slot for place in places}
+        return [slot for slot in self._inputs if slot in used or not self.plan.is_straight]
 
     def _kept_slots(self) -> Sequence[int]:
-        return range(len(self._slot_sizes))
+        return [*self._inputs, *self._blocks]
+
+    def _placed(self, inputs: Sequence[Region]) -> Sequence[Region]:
+        slots = [self._kept[slot] for slot in self._inputs]
+        self._queue.copy([inputs[x] for x in self._read], [slots[x] for x in self._read])
+        return slots
 
     def _detach(self, results: list[Region]) -> list[Region]:
         return self._queue.copies_of(results)

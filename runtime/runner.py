@@ -28,6 +28,8 @@ class Runner(ABC):
 
     has_fixed_slots: ClassVar[bool] = False
     """Whether commands can run only on the buffers that they were recorded on."""
+    records_extents: ClassVar[bool] = False
+    """Whether they refuse a buffer smaller than the part that they were recorded to touch."""
 
     @abstractmethod
     def prepare(self, plan: Plan) -> bool:

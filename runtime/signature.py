@@ -22,6 +22,7 @@ from dotfuse.dialects.indices import IndexRanges, index_ranges, open_index_limit
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ir.ties import Carried
 from dotfuse.runtime.records import from_json, to_json
 
 FORMAT_VERSION = 2
@@ -74,13 +75,17 @@ class Specialization:
     dims: tuple[Dim, ...] = ()
     requirements: tuple[Requirement, ...] = ()
     """What the sizes of those dimensions must meet, besides their ranges."""
+    state: tuple[Carried, ...] = ()
+    """The function takes these after its inputs, and gives them after its outputs."""
+    inner_dims: tuple[Dim, ...] = ()
+    """The dimensions whose sizes depend on the data, so that the plan sets them."""
 
     def __post_init__(self) -> None:
         if len(self.input_shapes) != len(self.inputs):
             raise InputError(f"two inputs of {self.function} have one name")
 
     @staticmethod
-    def of(main: Module, function: str = "main") -> Specialization:
+    def of(main: Module, function: str = "main", state: Sequence[Carried] = ()) -> Specialization:
         """Describes a module. Do so before fusion, which hides the inputs that feed an index."""
         ranges, safe = index_ranges(main), safe_index_limits(main)
         positive, lengths = positive_parameters(main), open_index_limits(main)
@@ -96,14 +101,35 @@ class Specialization:
         inputs = tuple(described(*item) for item in main.get_parameter_shapes().items())
         named = zip(main.result_names, main.get_output_shapes(), strict=True)
         outputs = tuple(Output(name, shape.standard()) for name, shape in named)
-        return Specialization(function, inputs, outputs, dims=main.dims)
+        inputs, outputs = inputs[: len(inputs) - len(state)], outputs[: len(outputs) - len(state)]
+        return Specialization(
+            function,
+            inputs,
+            outputs,
+            dims=main.dims,
+            state=tuple(state),
+            inner_dims=main.measured_dims,
+        )
 
     @property
     def input_shapes(self) -> dict[str, Shape]:
         return {tensor.name: tensor.shape for tensor in self.inputs}
 
+    @property
+    def arguments(self) -> dict[str, Shape]:
+        """All that the function takes: the inputs, and then the state as it is stored."""
+        return self.input_shapes | {x.name: x.stored(x.before) for x in self.state}
+
+    @property
+    def results(self) -> list[Output]:
+        return [*self.outputs, *(Output(x.output, x.stored(x.after)) for x in self.state)]
+
+    @property
+    def all_dims(self) -> tuple[Dim, ...]:
+        return *self.dims, *self.inner_dims
+
     def binder(self) -> Binder:
-        lens = {tensor.name: tensor.shape.lens for tensor in self.inputs}
+        lens = {name: shape.lens for name, shape in self.arguments.items()}
         return Binder(lens, self.dims, self.requirements)
 
 
@@ -164,6 +190,17 @@ def describe_fallbacks(ops: Sequence[MlirOpRecord]) -> str:
         more = f", like {len(others)} more," if others else ""
         lines.append(f"{first.name}{source}{more} may be slow: {reason}")
     return "\n".join(lines)
+
+
+def describe_copied(state: Sequence[Carried]) -> str:
+    """Empty unless some tensor that grows is written whole by each call."""
+    names = list(dict.fromkeys(x.name for x in state if x.is_copied))
+    others = f", like {len(names) - 1} more," if names[1:] else ""
+    return "".join(
+        f"the state {name}{others} is written whole by each call, which gets slower as it grows. "
+        "Only a Concat of it and its new rows is done in place, and not by the portable route"
+        for name in names[:1]
+    )
 
 
 def needs_of(device: Device, types: set[DType]) -> Device:

@@ -3,27 +3,66 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from operator import gt
+from typing import NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
-from dotfuse.dialects.dims import Sizes
-from dotfuse.dialects.dims.binding import check_requirements
+import numpy as np
+
+from dotfuse.dialects.dims import Dim, Sizes, is_open
+from dotfuse.dialects.dims.binding import check_requirements, out_of_range
+from dotfuse.dialects.dims.requirements import needer
+from dotfuse.dialects.errors import DeviceError
+from dotfuse.runtime.failures import FAILURES
 from dotfuse.runtime.memory import Launcher, Region
-from dotfuse.runtime.plan import Branch, Check, Invoke, Loop, Place, Plan, Run, Step
+from dotfuse.runtime.plan import (
+    WORD,
+    Assign,
+    Branch,
+    Check,
+    Invoke,
+    Launch,
+    Loop,
+    Measure,
+    Place,
+    Plan,
+    Run,
+    Step,
+    Write,
+)
 from dotfuse.runtime.queues import Queue
 from dotfuse.runtime.runner import Excerpt, Runner
-
-Action: TypeAlias = Callable[[Sequence[Region], Sizes], None]
 
 _KEPT_RECORDINGS = 32
 _USES_WORTH_RECORDING = 8
 _COUNTED_SIZES = 1024
+_COUNT = np.dtype(np.int64)
+
+
+@dataclass
+class Call:
+    """One call while its steps are followed. A step that sets a dimension changes it."""
+
+    slots: list[Region]
+    """A region for each slot but the constants."""
+    sizes: Sizes
+    owner: object
+    """Recordings are kept apart for each owner, and go when that does."""
+    resize: Callable[[Call, Mapping[str, int]], None]
+    """Gives some dimensions new sizes, and the call's blocks room for them."""
+    before_run: Callable[[Excerpt], None] | None = None
+
+    def region(self, place: Place, size: int) -> Region:
+        return self.slots[place.slot].part(place.offset, size)
+
+
+Action: TypeAlias = Callable[[Call], None]
 
 
 class Steps:
-    """Call it with a region for each slot but the constants, and the sizes of the dimensions."""
-
     def __init__(self, queue: Queue, runner: Runner, function: str, plan: Plan) -> None:
         self._queue, self._runner = queue, runner
         self._excerpt = partial(Excerpt, function, plan)
@@ -31,9 +70,9 @@ class Steps:
         self._commands_seen = 0
         self._actions = self._prepare(plan.steps)
 
-    def __call__(self, slots: Sequence[Region], sizes: Sizes) -> None:
+    def __call__(self, call: Call) -> None:
         for action in self._actions:
-            action(slots, sizes)
+            action(call)
 
     def forget_recordings(self) -> None:
         for run in self._runs:
@@ -43,44 +82,69 @@ class Steps:
         return list(map(self._action_of, steps))
 
     def _action_of(self, step: Step) -> Action:
+        queue, runner = self._queue, self._runner
         match step:
             case Run(stages):
-                self._runs.append(_Run(self._runner, self._excerpt(self._commands_seen, stages)))
+                self._runs.append(_Run(runner, self._excerpt(self._commands_seen, stages)))
                 self._commands_seen += len(step.commands)
                 return self._runs[-1]
             case Branch(flag, if_true, if_false):
-                bodies = self._prepare(if_true), self._prepare(if_false)
-                return partial(_branch, self._queue, flag, *bodies)
+                return partial(
+                    _branch, queue, flag, self._prepare(if_true), self._prepare(if_false)
+                )
             case Loop(flag, body):
-                return partial(_loop, self._queue, flag, self._prepare(body))
+                return partial(_loop, queue, flag, self._prepare(body))
             case Check(requirements):
-                return lambda _, sizes: check_requirements(requirements, sizes)
+                return lambda call: check_requirements(requirements, call.sizes)
             case Invoke():
-                return lambda slots, sizes: self._runner.invoke(step.at(sizes), slots)
+                return lambda call: runner.invoke(step.at(call.sizes), call.slots)
+            case Write():
+                return partial(_write, queue, step)
+            case Measure():
+                return partial(_measure, queue, step)
+            case Assign(assigned, lengths, origin):
+                return lambda call: _set(call, assigned, call.sizes.of(lengths), origin)
+
+
+class _Recording(NamedTuple):
+    launch: Launcher
+    extents: tuple[int, ...]
+    """Of its buffers, if it would refuse smaller ones."""
 
 
 class _Run:
-    """It is recorded for the sizes of a call, and the latest few recordings are kept.
+    """It is recorded for the numbers that its commands come to, and the latest few are kept.
 
-    A device that can also take commands unrecorded does so until some sizes prove to be common.
+    A device that can also take commands unrecorded does so until some numbers prove to be common.
     """
 
     def __init__(self, runner: Runner, excerpt: Excerpt) -> None:
         self._runner, self._excerpt = runner, excerpt
-        self._issue = runner.issuer(excerpt) if excerpt.plan.is_open else None
         self._uses: Counter[Hashable] = Counter()
-        self.recordings: dict[Hashable, Launcher] = {}
+        self.recordings: WeakKeyDictionary[object, dict[Hashable, _Recording]] = WeakKeyDictionary()
+        commands = [command for stage in excerpt.stages for command in stage.commands]
+        self._numbers = _open_ones(
+            (*x.grid, *x.constants) if isinstance(x, Launch) else (x.size,) for x in commands
+        )
+        launches = (x for x in commands if isinstance(x, Launch) and runner.records_extents)
+        self._extents = _open_ones(launch.sizes for launch in launches)
+        self._issue = runner.issuer(excerpt) if self._numbers else None
 
-    def __call__(self, slots: Sequence[Region], sizes: Sizes) -> None:
-        key = tuple(sizes.by_name.values())
-        if (launch := self.recordings.get(key)) is None:
+    def __call__(self, call: Call) -> None:
+        if call.before_run is not None:
+            call.before_run(self._excerpt)
+        key, extents = call.sizes.of(self._numbers), call.sizes.of(self._extents)
+        if (recordings := self.recordings.get(call.owner)) is None:
+            recordings = self.recordings[call.owner] = {}
+        if (found := recordings.get(key)) is None or any(map(gt, found.extents, extents)):
             if self._issue is not None and self._is_rare(key):
-                self._issue(slots, sizes)
+                self._issue(call.slots, call.sizes)
                 return
-            if len(self.recordings) == _KEPT_RECORDINGS:
-                del self.recordings[next(iter(self.recordings))]
-            launch = self.recordings[key] = self._runner.record(self._excerpt, slots, sizes)
-        launch(slots)
+            if len(recordings) == _KEPT_RECORDINGS:
+                del recordings[next(iter(recordings))]
+            launch = self._runner.record(self._excerpt, call.slots, call.sizes)
+            found = recordings[key] = _Recording(launch, extents)
+        found.launch(call.slots)
 
     def _is_rare(self, key: Hashable) -> bool:
         if len(self._uses) == _COUNTED_SIZES:
@@ -89,22 +153,43 @@ class _Run:
         return self._uses[key] > 0
 
 
+def _open_ones(lists: Iterable[Sequence[int]]) -> list[int]:
+    return list({length: None for lengths in lists for length in lengths if is_open(length)})
+
+
 def _branch(
-    queue: Queue,
-    flag: Place,
-    if_true: Sequence[Action],
-    if_false: Sequence[Action],
-    slots: Sequence[Region],
-    sizes: Sizes,
+    queue: Queue, flag: Place, if_true: Sequence[Action], if_false: Sequence[Action], call: Call
 ) -> None:
-    for action in if_true if queue.holds(slots[flag.slot].part(flag.offset, 1)) else if_false:
-        action(slots, sizes)
+    for action in if_true if queue.holds(call.region(flag, 1)) else if_false:
+        action(call)
 
 
-def _loop(
-    queue: Queue, flag: Place, body: Sequence[Action], slots: Sequence[Region], sizes: Sizes
-) -> None:
-    byte = slots[flag.slot].part(flag.offset, 1)
-    while queue.holds(byte):
+def _loop(queue: Queue, flag: Place, body: Sequence[Action], call: Call) -> None:
+    while queue.holds(call.region(flag, 1)):
         for action in body:
-            action(slots, sizes)
+            action(call)
+
+
+def _write(queue: Queue, step: Write, call: Call) -> None:
+    words = np.array(call.sizes.of(step.words), np.uint32).view(np.uint8)
+    queue.write(words, call.region(step.target, WORD * len(step.words)))
+
+
+def _measure(queue: Queue, step: Measure, call: Call) -> None:
+    counts = np.empty(len(step.measured), _COUNT)
+    queue.download([call.region(step.counts, counts.nbytes)], [counts.view(np.uint8)])
+    _set(call, step.measured, counts.tolist(), step.origin)
+
+
+def _set(call: Call, dims: Sequence[Dim], sizes: Sequence[int], origin: Sequence[str]) -> None:
+    for dim, size in zip(dims, sizes, strict=True):
+        if not dim.min <= size <= dim.max:
+            raise out_of_range(dim, size, origin)
+    try:
+        call.resize(call, {dim.name: size for dim, size in zip(dims, sizes, strict=True)})
+    except FAILURES as error:
+        lengths = ", ".join(map(str, sizes))
+        raise DeviceError(
+            f"{needer(origin)} computed a length of {lengths}, and the tensors of that length do "
+            "not fit in the device's memory"
+        ) from error

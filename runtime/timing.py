@@ -7,16 +7,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.arguments import bind_arguments
+from dotfuse.dialects.state import State
 from dotfuse.runtime.arrays import DeviceArray
 from dotfuse.runtime.binding import bind_inputs
 from dotfuse.runtime.executable import Executable
-from dotfuse.runtime.plan import Launch, Stage
+from dotfuse.runtime.plan import Command, Invoke, Launch, Stage, each_step
+from dotfuse.runtime.queues import Queue
+from dotfuse.runtime.replay import Replay
+from dotfuse.runtime.runner import Excerpt
+from dotfuse.runtime.state import DeviceState
+from dotfuse.runtime.steps import Call
 
 _MIN_CALLS = 3
 _BURST_SECONDS = 0.05
@@ -73,7 +79,7 @@ def throughput(executable: Executable, inputs: Mapping[str, Any], seconds: float
 def dispatches(
     executable: Executable, specialization: int = 0, inputs: Mapping[str, Any] | None = None
 ) -> list[str] | None:
-    """The kernels that a call launches, in order. None if control flow decides that.
+    """The kernels that a call launches, in order. None if the data decides that.
 
     The call has these `inputs`, or else that specialization's typical sizes.
     """
@@ -94,44 +100,72 @@ def kernel_times(
     inputs: Mapping[str, Any],
     seconds: float = 1.0,
     only: Callable[[str], bool] = lambda name: True,
+    *,
+    state: State | None = None,
 ) -> list[KernelTime]:
     """Each command of a call, in order, timed in a chain of copies of itself on its real inputs.
 
     That leaves out the cost of a call, and counts the gap between two dependent dispatches. Caches
-    are warmer than in a whole call. `only` picks commands by name.
+    are warmer than in a whole call. `only` picks commands by name. A state keeps its length.
     """
-    entry, loaded = executable._entries.select(inputs), executable._open()
-    queue = loaded.queue
-    with queue:
-        call = loaded.call_of(entry.specialization)
-    if not call.plan.is_straight:
-        raise UnsupportedError("a program with control flow can only be timed as a whole")
-    numbered = (Stage.of([command]).working(entry.sizes).commands for command in call.plan.commands)
-    working = {position: found[0] for position, found in enumerate(numbered) if found}
-    commands = list(working.values())
-    names = [c.kernel if isinstance(c, Launch) else type(c).__name__.lower() for c in commands]
-    keys = [c.kernel if isinstance(c, Launch) else c for c in commands]
-    share = seconds / max(1, len({k for k, name in zip(keys, names, strict=True) if only(name)}))
-    measured: dict[object, float] = {}
-    with queue:
-        slots = call.slots(bind_inputs(entry, inputs, queue), entry.sizes)
+    inputs, own = executable._completed(inputs), cast("DeviceState | None", state)
+    entry, loaded = executable._entries.select(inputs, own), executable._open()
+    with (queue := loaded.queue):
+        replay = loaded.call_of(entry.specialization)
+        if any(isinstance(step, Invoke) for step in each_step(replay.plan.steps)):
+            raise UnsupportedError("a program that IREE's runtime calls is only timed as a whole")
+        storage = own and own.prepare(queue, entry.state_before, entry.state_after)
+        call = replay.begin(bind_inputs(entry, inputs, queue), entry.sizes, storage)
+        timer = _Timer(queue, replay, call, only, seconds)
+        call.before_run = timer.time_run
+        replay.finish(call)
+    return timer.times
 
-        def chain(index: int, length: int) -> Callable[[int], None]:
-            launch = call.repeated(index, length, slots, entry.sizes)
 
-            def run(times: int) -> None:
-                for _ in range(times):
-                    launch(slots)
-                queue.finish()
+class _Timer:
+    """Times each run's commands as a call comes to it, and then puts back what they changed."""
 
-            return run
+    def __init__(
+        self, queue: Queue, replay: Replay, call: Call, only: Callable[[str], bool], seconds: float
+    ) -> None:
+        self.times: list[KernelTime] = []
+        self._queue, self._replay, self._call, self._only = queue, replay, call, only
+        self._measured: dict[object, float] = {}
+        known = (x for x in replay.plan.commands if only(_name_of(x)))
+        self._share = seconds / max(1, len({getattr(x, "kernel", x) for x in known}))
 
-        for index, key, name in zip(working, keys, names, strict=True):
-            if key in measured or not only(name):
-                chain(index, 1)(1)
-            else:
-                measured[key] = _time_link(partial(chain, index), share)
-    return [KernelTime(n, measured[key]) for key, n in zip(keys, names, strict=True) if only(n)]
+    def time_run(self, run: Excerpt) -> None:
+        sizes, commands = self._call.sizes, (x for stage in run.stages for x in stage.commands)
+        keys = {
+            position: (x.kernel, sizes.of(x.constants))
+            if isinstance(x, Launch)
+            else (_name_of(x), x)
+            for position, command in enumerate(commands, run.first)
+            for x in Stage.of([command]).working(sizes).commands
+        }
+        wanted = [key for key in keys.values() if self._only(key[0])]
+        if not self._measured.keys() >= set(wanted):
+            saved = self._queue.copies_of(self._call.slots)
+            for position, key in keys.items():
+                self._chain(position, 1)(1)
+                if self._only(key[0]) and key not in self._measured:
+                    self._measured[key] = _time_link(partial(self._chain, position), self._share)
+            self._queue.copy(saved, self._call.slots)
+        self.times += (KernelTime(key[0], self._measured[key]) for key in wanted)
+
+    def _chain(self, position: int, length: int) -> Callable[[int], None]:
+        launch = self._replay.repeated(position, length, self._call)
+
+        def run(times: int) -> None:
+            for _ in range(times):
+                launch(self._call.slots)
+            self._queue.finish()
+
+        return run
+
+
+def _name_of(command: Command) -> str:
+    return command.kernel if isinstance(command, Launch) else type(command).__name__.lower()
 
 
 def _time_link(chain: Callable[[int], Callable[[int], None]], seconds: float) -> float:

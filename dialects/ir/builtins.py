@@ -71,6 +71,10 @@ class Return(Operator, name="@return"):
 
     traits = Trait.NEEDS_NO_KERNEL
     names: tuple[str, ...] = ()
+    state: tuple[str, ...] = ()
+    """If any result is fed back as an input: for each, that input's name, or else no text."""
+    flag: str = ""
+    """A bool input that is to be true once that state holds anything."""
 
     def infer(self, *results: Shape) -> Shape:
         return Shape.tuple_of(results)

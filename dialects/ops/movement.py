@@ -54,6 +54,19 @@ class Concat(Operator, name="concat"):
 
 
 @dataclass(frozen=True)
+class Append(Operator, name="append"):
+    """`concat` along axis 0 of a state and its new rows, which a compiled call does in place."""
+
+    traits = Trait.NEEDS_NO_KERNEL
+
+    def infer(self, state: Shape, rows: Shape) -> Shape:
+        return Concat().infer(state, rows)
+
+    def compute(self, state: Array, rows: Array) -> Array:
+        return Concat().compute(state, rows)
+
+
+@dataclass(frozen=True)
 class Pad(Operator, name="pad"):
     """Surrounds the input with `value`. `pads` lists every axis's start, then every axis's end."""
 

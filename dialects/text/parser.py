@@ -137,6 +137,8 @@ class _Parser:
         inputs = [values[token.text] for token in statement.inputs]
         if isinstance(op, Return) and len(op.names) not in (0, len(inputs)):
             raise line.error(f"{len(op.names)} names for {len(inputs)} results", statement.start)
+        if isinstance(op, Return) and len(op.state) not in (0, len(inputs)):
+            raise line.error(f"the state needs {len(inputs)} names", statement.start)
         origin = statement.origin or self._origin_of(line)
         try:
             added = module.add_instruction(op, *inputs, modules=submodules, origin=origin)

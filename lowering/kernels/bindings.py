@@ -13,7 +13,7 @@ from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering.kernels.buffers import Buffer
-from dotfuse.lowering.kernels.emitter import Kernel, pipeline_layout
+from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable, pipeline_layout
 from dotfuse.lowering.kernels.nibbles import NibbleBuffer
 from dotfuse.lowering.kernels.views import constant_chain
 
@@ -33,6 +33,13 @@ class Tensor:
     """A result of the `mlir_op`, or its scratch. It holds garbage until a launch writes it."""
 
     shape: Shape
+    start: int = 0
+    """How many elements come before it in its buffer, as a state's do before its new rows."""
+
+
+@dataclass(frozen=True)
+class LiveSizes:
+    """The words that hold the sizes of the live dimensions."""
 
 
 Source: TypeAlias = Argument | Tensor
@@ -47,7 +54,7 @@ class Launch:
     """
 
     symbol: str
-    reads: tuple[Source, ...]
+    reads: tuple[Source | LiveSizes, ...]
     writes: tuple[Tensor, ...]
     grid: tuple[int, ...]
     overwritable: frozenset[int]
@@ -76,13 +83,17 @@ class Bindings:
         self._sources = dict(sources)
         self._constants = constants
         self._inputs: dict[Instruction, Buffer] = {}
-        self._reads: dict[Hashable, tuple[Source, Buffer]] = {}
+        self._reads: dict[Hashable, tuple[Source | LiveSizes, Buffer]] = {}
         self._writes: dict[Tensor, Buffer] = {}
         self._repacked: dict[Hashable, Instruction] = {}
         self.overwritable: Collection[Instruction] = ()
         """Parameters of which each element is read only to make the same element of the only
         result, by the one thread that stores that."""
         self.results = list(map(self.writing, results))
+        if kernel.live:
+            sizes = Buffer(kernel, Shape(DType.I32, [len(kernel.live)]), writable=False)
+            self._reads[LiveSizes()] = LiveSizes(), sizes
+            kernel.live_sizes = sizes.scalars
 
     def input(self, parameter: Instruction) -> Buffer:
         if parameter not in self._inputs:
@@ -104,6 +115,8 @@ class Bindings:
 
     def reading(self, tensor: Tensor) -> Buffer:
         """What an earlier launch of the same `mlir_op` wrote."""
+        if tensor.start != 0:
+            raise Unschedulable("it reads a result that does not begin its buffer")
         if tensor not in self._reads:
             buffer = Buffer(self.kernel, tensor.shape, writable=False)
             if self.kernel.starts_early:
@@ -113,7 +126,9 @@ class Bindings:
 
     def writing(self, tensor: Tensor) -> Buffer:
         if tensor not in self._writes:
-            self._writes[tensor] = Buffer(self.kernel, tensor.shape, writable=True)
+            self._writes[tensor] = Buffer(
+                self.kernel, tensor.shape, writable=True, start=tensor.start
+            )
         return self._writes[tensor]
 
     def is_constant(self, parameter: Instruction) -> bool:
@@ -153,7 +168,8 @@ class Bindings:
                 subspan.attributes["layout"] = layout
                 subspan.attributes["binding"] = ir.IntegerAttr.get(ir.IndexType.get(), binding)
         self.kernel.finish(layout)
-        spent = [self._inputs.get(parameter) for parameter in self.overwritable]
+        is_whole = all(tensor.start == 0 for tensor in writes)
+        spent = [self._inputs.get(parameter) for parameter in self.overwritable if is_whole]
         return Launch(
             self.kernel.name,
             tuple(source for source, _ in reads),

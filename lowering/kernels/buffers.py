@@ -10,7 +10,7 @@ from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
-from dotfuse.lowering.kernels.emitter import Kernel, assembly, pipeline_layout
+from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable, assembly, pipeline_layout
 from dotfuse.lowering.kernels.index import Index
 from dotfuse.lowering.types import storage_type
 
@@ -23,9 +23,15 @@ def word_type() -> ir.Type:
 
 
 class Buffer:
-    """Loads and stores take an offset in elements, and are vectors if the offset has lanes."""
+    """Loads and stores take an offset in elements, and are vectors if the offset has lanes.
 
-    def __init__(self, kernel: Kernel, shape: Shape, *, writable: bool) -> None:
+    The tensor begins `start` elements into the memory that is bound.
+    """
+
+    start = 0
+
+    def __init__(self, kernel: Kernel, shape: Shape, *, writable: bool, start: int = 0) -> None:
+        self.start = start
         self.kernel = kernel
         self.dtype: DType = shape.dtype
         self.elements = shape.elements
@@ -65,6 +71,8 @@ class Buffer:
 
     def scalars(self) -> ir.Value:
         """The buffer as a memref of its elements."""
+        if self.start != 0:
+            raise Unschedulable("it addresses a result that does not begin its buffer")
         return self._view(storage_type(self.dtype), 1)
 
     def keep_coherent(self) -> None:
@@ -80,9 +88,12 @@ class Buffer:
 
     def _place(self, offset: Index) -> tuple[ir.Value, list[ir.Value]] | None:
         """The memref and subscript of an access that one instruction can make."""
+        offset += self.start
         if offset.lanes == 1 or self.kernel.on_cpu:
             first = offset.first_of_run()
-            return None if first is None else (self.scalars(), [self.kernel.subscript(first)])
+            if first is None:
+                return None
+            return self._view(storage_type(self.dtype), 1), [self.kernel.subscript(first)]
         if (number := offset.vector_number()) is None:
             return None
         element = vectors.with_lanes(storage_type(self.dtype), offset.lanes)
@@ -90,7 +101,11 @@ class Buffer:
 
     def _view(self, element: ir.Type, width: int) -> ir.Value:
         if element not in self.subspans:
-            index, count, kernel = ir.IndexType.get(), self.elements // width, self.kernel
+            index, count, kernel = (
+                ir.IndexType.get(),
+                (self.start + self.elements) // width,
+                self.kernel,
+            )
             length = ir.ShapedType.get_dynamic_size() if is_open(count) else count
             start = ir.InsertionPoint.at_block_begin
             with kernel.prologue() if is_open(count) else start(kernel.entry):

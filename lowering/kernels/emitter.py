@@ -11,7 +11,7 @@ from functools import partial, reduce
 from typing import Any, TypeAlias, TypeVar
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, builtin, func, gpu, hal, llvm, scf
+from iree.compiler.dialects import arith, builtin, func, gpu, hal, llvm, memref, scf
 
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.dims import (
@@ -48,7 +48,9 @@ class Kernel:
     at offset 0.
     """
 
-    def __init__(self, name: str, device: Device, *, long_indices: bool = False) -> None:
+    def __init__(
+        self, name: str, device: Device, *, long_indices: bool = False, live: Sequence[str] = ()
+    ) -> None:
         self.name = name
         self.device = device
         self.on_cpu = device.can(Ability.HOST_CODE)
@@ -68,6 +70,9 @@ class Kernel:
         """Comparisons of open lengths that hold whenever it runs."""
         self.dims: dict[Dim, ir.OpView] = {}
         """The dimensions whose sizes it takes as constants of the dispatch, each with its load."""
+        self.live = live
+        """The names of those whose sizes it loads from a buffer instead, in that buffer's order."""
+        self.live_sizes: Callable[[], ir.Value]
         self._lengths = {
             width: Lengths(ir.IntegerType.get_signless(width), partial(self._size_of, width))
             for width in (32, 64)
@@ -170,10 +175,14 @@ class Kernel:
 
     def _size_of(self, width: int, dim: Dim) -> ir.Value:
         word = ir.IntegerType.get_signless(32)
-        if dim not in self.dims:  # The layout is filled in once it is known.
-            ordinal = ir.IntegerAttr.get(ir.IndexType.get(), len(self.dims))
-            self.dims[dim] = hal.InterfaceConstantLoadOp(word, pipeline_layout([]), ordinal)
-        size = self.dims[dim].result
+        if dim.name in self.live:
+            position = arith.constant(ir.IndexType.get(), self.live.index(dim.name))
+            size = memref.load(self.live_sizes(), [position])
+        else:
+            if dim not in self.dims:  # The layout is filled in once it is known.
+                ordinal = ir.IntegerAttr.get(ir.IndexType.get(), len(self.dims))
+                self.dims[dim] = hal.InterfaceConstantLoadOp(word, pipeline_layout([]), ordinal)
+            size = self.dims[dim].result
         return size if width == 32 else arith.extui(ir.IntegerType.get_signless(width), size)
 
     def number(self, index: Index) -> ir.Value:

@@ -46,6 +46,8 @@ class Job:
     """The repacked constants, which all its kernels share."""
     only_if: Sequence[bool] = ()
     """Comparisons of open lengths. It adds launches only for the sizes where they all hold."""
+    live: Sequence[str] = ()
+    """The dimensions whose sizes its kernels load from a buffer."""
 
     @staticmethod
     def of(
@@ -72,7 +74,9 @@ class Job:
         symbol = f"{self.name}_{len(self.launches)}_{role}" if role else self.name
         long = any(map(needs_long_indices, self.module))
         with ir.InsertionPoint.at_block_begin(self.destination.body):
-            self.kernels.append(kernel := Kernel(symbol, self.device, long_indices=long))
+            self.kernels.append(
+                kernel := Kernel(symbol, self.device, long_indices=long, live=self.live)
+            )
         kernel.only_if = only_if = [*self.only_if, *only_if]
         bindings = Bindings(kernel, self.sources, self.results, self.constants, self.packings)
         with ir.InsertionPoint(kernel.entry):

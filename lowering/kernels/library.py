@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from iree.compiler import ir
@@ -20,25 +20,33 @@ from dotfuse.lowering.kernels.schedule import constant_parameters, schedule
 
 
 class KernelLibrary:
-    def __init__(self, module: ir.Module, device: Device, tuning: Tuning) -> None:
-        self._module, self._device, self._tuning = module, device, tuning
+    def __init__(
+        self, module: ir.Module, device: Device, tuning: Tuning, live: Sequence[str] = ()
+    ) -> None:
+        self._module, self._device, self._tuning, self._live = module, device, tuning, live
         self._jobs: dict[Hashable, Job | str] = {}
 
-    def job_for(self, mlir_op: Instruction) -> Job | str:
-        """The launches of an `mlir_op`, with their kernels generated, or why it has none."""
+    def job_for(self, mlir_op: Instruction, starts: Sequence[int] = ()) -> Job | str:
+        """The launches of an `mlir_op`, with their kernels generated, or why it has none.
+
+        If there are `starts`, each result begins that many elements into its buffer.
+        """
         (module,) = mlir_op.modules
         variables = tuple(value.literal is None for value in mlir_op.inputs)
-        key = structure_key(module), variables, module.name if module.name in self._tuning else None
+        tuned = module.name if module.name in self._tuning else None
+        key = structure_key(module), variables, tuned, tuple(starts)
         if key not in self._jobs:
-            self._jobs[key] = self._generate(mlir_op)
+            self._jobs[key] = self._generate(mlir_op, starts)
         return self._jobs[key]
 
-    def _generate(self, mlir_op: Instruction) -> Job | str:
+    def _generate(self, mlir_op: Instruction, starts: Sequence[int]) -> Job | str:
         (module,), device = mlir_op.modules, self._device
         root = re.sub(r"\W", "_", mlir_op.op.attributes()["op"].name, flags=re.ASCII)
         name = f"kernel{len(self._jobs)}_{root}"
         body = _when_not_empty(module)
         job = Job.of(body, constant_parameters(mlir_op, body), name, device, self._module)
+        placed = [replace(x, start=start) for x, start in zip(job.results, starts, strict=False)]
+        job = replace(job, results=placed or job.results, live=self._live)
         try:
             schedule(job, self._tuning)
         except Unschedulable as reason:

@@ -25,7 +25,7 @@ class Blocks:
 
 def assign_blocks(steps: Steps[Together], results: Sequence[Span], largest: int) -> Blocks:
     """Each result has a block of its own, and so has a temporary of more than `largest` bytes."""
-    returned = list(dict.fromkeys(span.buffer for span in results))
+    returned = list(dict.fromkeys(span.buffer for span in results if span.buffer.is_result))
     places = {buffer: (block, 0) for block, buffer in enumerate(returned)}
     sizes = [buffer.size for buffer in returned]
     lives = _lifetimes(steps)

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from dotfuse.dialects.dims import Dim, surely
 from dotfuse.runtime.memory import ALIGNMENT
-from dotfuse.runtime.plan import Check, Command, Copy, Invoke, Place
+from dotfuse.runtime.plan import Assign, Check, Command, Copy, Invoke, Measure, Place, Write
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class Span(NamedTuple):
 class Task:
     """Commands that run together. The slots of their places are positions in `spans`."""
 
-    commands: Sequence[Command] | Invoke | Check
+    commands: Sequence[Command] | Invoke | Check | Write | Measure | Assign
     reads: Sequence[Span]
     writes: Sequence[Span]
     """It may read these too."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from dotfuse.dialects.costs import byte_count, operation_count
 from dotfuse.dialects.dims.requirements import strongest
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.interface import requirements_of
+from dotfuse.dialects.ir.interface import checks_of
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.assembly import Assembly, Portable, Scheduled, index_limits
 from dotfuse.lowering.tensors import parts_of
@@ -77,9 +77,7 @@ def _signature(lowered: Lowered, translation: Translation, is_external: bool) ->
     def completed(entry: Specialization, program: Program) -> Specialization:
         main = program.get_main_module()
         ops = tuple(_record(op, lowered.assembly, translation) for op in mlir_ops(program))
-        required = (
-            requirements_of(main) | index_limits(main, lowered.assembly) if entry.dims else {}
-        )
+        required = checks_of(main, index_limits(main, lowered.assembly))[None]
         return replace(entry, mlir_ops=ops, requirements=strongest(required))
 
     entries = tuple(map(completed, lowered.entries, lowered.programs))

@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
 from dotfuse.dialects.device import Ability
 from dotfuse.dialects.dims import Dim, NeedsNumberError, maximum, substitute
-from dotfuse.dialects.dims.requirements import strongest
+from dotfuse.dialects.dims.requirements import Requirements, strongest
 from dotfuse.dialects.ir.builtins import Literal, Return
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.interface import requirements_of
+from dotfuse.dialects.ir.interface import checks_of
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.ties import carried_by
 from dotfuse.dialects.ops import nested
-from dotfuse.lowering.assembly import Assembly, Portable, Scheduled
-from dotfuse.lowering.kernels.bindings import Argument, Source, Tensor
+from dotfuse.dialects.ops.movement import Append
+from dotfuse.lowering.assembly import Assembly, Portable, Scheduled, index_limits, is_idle
+from dotfuse.lowering.kernels.bindings import Argument, LiveSizes, Source
 from dotfuse.lowering.portable.function import Function
 from dotfuse.lowering.tensors import parts_of
 from dotfuse.lowering.weights import Weight
 from dotfuse.pipelines.planning.draft import Branch, Buffer, Draft, Loop, Span, Steps, Task
 from dotfuse.runtime.memory import ALIGNMENT
-from dotfuse.runtime.plan import Check, Command, Invoke, Launch, Operand, Place, relocated
+from dotfuse.runtime.plan import (
+    WORD,
+    Assign,
+    Check,
+    Command,
+    Invoke,
+    Launch,
+    Measure,
+    Operand,
+    Place,
+    Write,
+    relocated,
+)
 
 _MOST_PUSH_CONSTANTS = 32
 """The words that every Vulkan device can pass to a dispatch."""
@@ -55,22 +69,30 @@ def draft_of(name: str, main: Module, assembly: Assembly, translation: Translati
     """For the file's function of that name."""
     shapes = main.get_parameter_shapes()
     inputs = {parameter: Buffer(shape.bytes) for parameter, shape in shapes.items()}
-    draft = Draft(list(inputs.values()), main.dims)
-    drafter = _Drafter(name, assembly, translation, draft.dims)
     arguments = [inputs[parameter].whole for parameter in sorted(inputs)]
+    state = [Span(inputs[x.name], 0, x.after.bytes) for x in carried_by(main)]
+    for span in state:
+        span.origin.size = maximum(span.origin.size, span.size)
+    draft = Draft(list(inputs.values()), (*main.dims, *main.measured_dims))
+    drafter = _Drafter(name, assembly, translation, draft.dims)
+    drafter.write_live_sizes(draft.steps)
     returned: set[tuple[Buffer, int]] = set()
 
     def part_of(span: Span) -> tuple[Buffer, int]:
         """With open sizes a call cannot tell whether results overlap, so none share a buffer."""
         return span.origin, 0 if draft.dims else span.offset
 
-    for span in drafter.add(main, arguments, draft.steps):
+    results = drafter.add(main, arguments, draft.steps)
+    for span in results[: len(results) - len(state)]:
         # The caller gets memory that it shares with nothing: no input, weight or other result.
         if span.origin.scope is None or part_of(span) in returned:
             span = _copied(span, draft.steps)
         returned.add(part_of(span))
         span.origin.is_result = True
         draft.results.append(span)
+    changes = _saved(results[len(results) - len(state) :], state, draft.steps)
+    _copy_all(changes.values(), changes, draft.steps)
+    draft.results += state
     return draft
 
 
@@ -81,21 +103,41 @@ class _Drafter:
         self._dims: dict[str, int] = {dim.name: dim for dim in dims}
         self._suffixes = (f".{name}.{number}" for number in count())
         self._assembly, self._translation = assembly, translation
+        self._live_sizes = Buffer(WORD * len(assembly.live))
 
-    def add(self, module: Module, arguments: Sequence[Span], steps: Steps[Task]) -> list[Span]:
-        """Appends a module's work to the steps, and gives its results."""
+    def write_live_sizes(self, steps: Steps[Task]) -> None:
+        if words := tuple(self._dims.get(name, 0) for name in self._assembly.live):
+            self._live_sizes.scope = steps
+            steps.append(Task(Write(Place(0), words), [], [self._live_sizes.whole]))
+
+    def add(
+        self,
+        module: Module,
+        arguments: Sequence[Span],
+        steps: Steps[Task],
+        *,
+        is_body: bool = False,
+    ) -> list[Span]:
+        """Appends a module's work to the steps, and gives its results.
+
+        What `main` requires on entry is in the signature, and what a body does is a step.
+        """
         values = {x: [span] for x, span in zip(module.bound_parameters, arguments, strict=True)}
 
         def parts(value: Instruction) -> list[Span]:
             return values.get(value) or [_held(self._assembly.weight_of(value))]
 
+        checks = checks_of(module, index_limits(module, self._assembly))
+        if is_body:
+            _check(checks[None], steps)
         for value in module:
             if value in values or isinstance(value.op, Return):
                 continue
-            if value.shape.bytes == 0:
+            if is_idle(value):
                 values[value] = _buffers_for(value, steps)
             elif not isinstance(value.op, Literal):
                 values[value] = self._add(value, parts, steps)
+            _check(checks.get(value, {}), steps)
         return [
             part for result in module.results if parts_of(result.shape) for part in parts(result)
         ]
@@ -106,26 +148,44 @@ class _Drafter:
         def operand(position: int) -> Span:
             return parts(value.inputs[position])[0]
 
+        def grown(append: Instruction) -> Span:
+            return Span(parts(append.inputs[0])[0].origin, 0, append.shape.bytes)
+
         operands = map(operand, range(len(value.inputs)))
         match value.op, self._assembly.code.get(value):
             case nested.GetTupleElem(index), _:
                 return [parts(value.inputs[0])[index]]
             case nested.MlirOp(), Scheduled() as code:
-                return self._launch(code, operand, steps)
+                states = {number: grown(append) for number, append in code.appends.items()}
+                return self._launch(code, operand, steps, states)
+            case Append(), Scheduled() as code:
+                return self._launch(code, lambda _: operand(1), steps, {0: grown(value)})
+            case Append(), _:  # The kernel that computed the rows has stored them.
+                return [grown(value)]
             case nested.MlirOp(), Portable(function):
                 return self._call(value, function, list(operands), steps)
-            case nested.If(), _:
-                return self._branch(value, steps, *operands)
-            case nested.Loop(carried), _:
-                return self._loop(value, carried, list(operands), steps)
+            case nested.Measure() as op, _:
+                steps.append(Task(Measure(Place(0), op.defined, value.origin), [operand(0)], []))
+                return []
+            case nested.If() as op, _:
+                return self._branch(value, op, steps, *operands)
+            case nested.Loop() as op, _:
+                return self._loop(value, op, list(operands), steps)
         return [operand(0)]  # A reshape.
 
     def _launch(
-        self, code: Scheduled, operand: Callable[[int], Span], steps: Steps[Task]
+        self,
+        code: Scheduled,
+        operand: Callable[[int], Span],
+        steps: Steps[Task],
+        states: Mapping[int, Span],
     ) -> list[Span]:
-        tensors: dict[Tensor, Span] = {}
+        """`states` has, by its number, where a result goes that is appended to one."""
+        tensors = {code.job.results[number]: span for number, span in states.items()}
 
-        def bound(source: Source) -> Span:
+        def bound(source: Source | LiveSizes) -> Span:
+            if isinstance(source, LiveSizes):
+                return self._live_sizes.whole
             if isinstance(source, Argument):
                 packed = code.repacked.get(source)
                 return operand(source.position) if packed is None else _held(packed)
@@ -157,11 +217,6 @@ class _Drafter:
     def _at_any_size(self, length: int) -> int:
         """A kernel's length, which assumed narrower ranges, and outside them may be negative."""
         return maximum(substitute(length, self._dims), 0)
-
-    def _body(self, module: Module, arguments: Sequence[Span], steps: Steps[Task]) -> list[Span]:
-        if required := requirements_of(module):
-            steps.append(Task(Check(strongest(required)), [], []))
-        return self.add(module, arguments, steps)
 
     def _call(
         self, value: Instruction, function: Function, operands: list[Span], steps: Steps[Task]
@@ -196,27 +251,41 @@ class _Drafter:
         return all(len(launch.constants) <= _MOST_PUSH_CONSTANTS for launch in launches)
 
     def _branch(
-        self, value: Instruction, steps: Steps[Task], flag: Span, *inputs: Span
+        self, value: Instruction, op: nested.If, steps: Steps[Task], flag: Span, *inputs: Span
     ) -> list[Span]:
         results, branch = _buffers_for(value, steps), Branch[Task](flag, [], [])
-        for module, body in zip(value.modules, (branch.if_true, branch.if_false), strict=True):
-            _copy_all(self._body(module, inputs, body), results, body)
+        for position, body in enumerate((branch.if_true, branch.if_false)):
+            given = self.add(value.modules[position], inputs, body, is_body=True)
+            _assign(op.assigned(value.modules, position), value, body)
+            _copy_all(given, results, body)
         steps.append(branch)
         return results
 
     def _loop(
-        self, value: Instruction, carried: int, operands: list[Span], steps: Steps[Task]
+        self, value: Instruction, op: nested.Loop, operands: list[Span], steps: Steps[Task]
     ) -> list[Span]:
-        state = [_copied(span, steps) for span in operands[: 1 + carried]]
+        (body,), count = value.modules, 1 + op.carried
+        _assign(op.assigned([body], [x.shape for x in value.inputs[1:count]]), value, steps)
+        state = [Buffer(1, steps).whole, *_buffers_for(value, steps)]
+        _copy_all(operands[:count], state, steps)
         loop = Loop[Task](state[0], [])
-        given = self._body(value.modules[0], [*state[1:], *operands[1 + carried :]], loop.body)
-        held = {span.origin for span in state}
-        changes = [(new, old) for new, old in zip(given, state, strict=True) if new != old]
-        # One value of the state may become another, so each such is saved before any is written.
-        saved = [_copied(new, loop.body) if new.origin in held else new for new, _ in changes]
-        _copy_all(saved, [old for _, old in changes], loop.body)
+        given = self.add(body, [*state[1:], *operands[count:]], loop.body, is_body=True)
+        changes = _saved(given, state, loop.body)
+        _assign(op.assigned([body], body.get_output_shapes()[1:]), value, loop.body)
+        # A value that changes its length has the state's size, now that the lengths are set.
+        _copy_all([new._replace(size=old.size) for old, new in changes.items()], changes, loop.body)
         steps.append(loop)
         return state[1:]
+
+
+def _check(requirements: Requirements, steps: Steps[Task]) -> None:
+    if requirements:
+        steps.append(Task(Check(strongest(requirements)), [], []))
+
+
+def _assign(lengths: Mapping[Dim, int], definer: Instruction, steps: Steps[Task]) -> None:
+    if lengths:
+        steps.append(Task(Assign(tuple(lengths), tuple(lengths.values()), definer.origin), [], []))
 
 
 def _task_of(commands: Sequence[Command], slots: Sequence[Span], arguments: int) -> Task:
@@ -244,7 +313,14 @@ def _copied(span: Span, steps: Steps[Task]) -> Span:
     return copy
 
 
-def _copy_all(sources: Sequence[Span], targets: Sequence[Span], steps: Steps[Task]) -> None:
+def _saved(values: Sequence[Span], state: Sequence[Span], steps: Steps[Task]) -> dict[Span, Span]:
+    """By each part of a state that changes, its new value, in memory that is not the state's."""
+    held = {span.origin for span in state}
+    changes = ((old, new) for new, old in zip(values, state, strict=True) if new != old)
+    return {old: _copied(new, steps) if new.origin in held else new for old, new in changes}
+
+
+def _copy_all(sources: Iterable[Span], targets: Iterable[Span], steps: Steps[Task]) -> None:
     steps.extend(
         Task.copy(*pair) for pair in zip(sources, targets, strict=True) if pair[0].size != 0
     )

@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 
 from dotfuse.pipelines.planning.blocks import Blocks, aligned
 from dotfuse.pipelines.planning.draft import Branch, Draft, Loop, Span, Steps, Task, Together
 from dotfuse.runtime import plan
-from dotfuse.runtime.plan import Check, Command, Constant, Invoke, Place, Plan, Run, Stage, Step
+from dotfuse.runtime.plan import (
+    Assign,
+    Check,
+    Command,
+    Constant,
+    Invoke,
+    Measure,
+    Place,
+    Plan,
+    Run,
+    Stage,
+    Step,
+    Write,
+)
 
 EMBEDDED_NAME = "weights"
 
@@ -69,8 +82,12 @@ class _Placer:
                 return plan.Branch(self.place(flag), *bodies)
             case Loop(flag, body):
                 return plan.Loop(self.place(flag), tuple(self.steps(body)))
-            case (Task(Check() as check),):
-                return check
+            case (Task(Check() | Assign() as own),):
+                return own
+            case (Task(Write() as write) as task,):
+                return replace(write, target=self.place(task.writes[0]))
+            case (Task(Measure() as measure) as task,):
+                return replace(measure, counts=self.place(task.reads[0]))
             case (Task(Invoke() as call) as task,):
                 return plan.relocated(call, list(map(self.place, task.spans)).__getitem__)
         return Stage.of([command for task in step for command in self._commands(task)])

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from dotfuse.dialects.spelling import spell
 from dotfuse.runtime.plan import (
+    Assign,
     Branch,
     Check,
     Command,
@@ -14,10 +15,12 @@ from dotfuse.runtime.plan import (
     Invoke,
     Launch,
     Loop,
+    Measure,
     Place,
     Plan,
     Run,
     Step,
+    Write,
 )
 from dotfuse.runtime.signature import Specialization
 
@@ -25,12 +28,12 @@ from dotfuse.runtime.signature import Specialization
 def format_plan(plan: Plan, entry: Specialization) -> str:
     """The slots, then the steps. `%2+256` is 256 bytes into slot 2, and `&` joins a stage."""
     returned = {place.slot for place in plan.results}
-    slots = [f"input {spell(x.name)}, {x.shape}" for x in entry.inputs]
+    slots = [f"input {spell(name)}, {shape}" for name, shape in entry.arguments.items()]
     for slot, size in enumerate(plan.blocks, len(slots)):
         slots.append(f"{size} bytes of {'results' if slot in returned else 'temporaries'}")
     slots += [f"{constant.size} bytes of {constant.name}" for constant in plan.constants or ()]
     results = (
-        f"{spell(x.name)} {_at(p)}" for x, p in zip(entry.outputs, plan.results, strict=True)
+        f"{spell(x.name)} {_at(p)}" for x, p in zip(entry.results, plan.results, strict=True)
     )
     lines = [f"%{slot} = {text}" for slot, text in enumerate(slots)]
     return "\n".join(
@@ -59,6 +62,12 @@ def _lines(steps: Sequence[Step]) -> Iterator[str]:
                 yield from (f"while {_at(flag)}:", *_body(body))
             case Check(requirements):
                 yield from (f"require {needed.condition}" for needed in requirements)
+            case Write(target, words):
+                yield f"write {', '.join(map(str, words))} to {_at(target)}"
+            case Measure(counts, measured):
+                yield f"measure {', '.join(map(str, measured))} at {_at(counts)}"
+            case Assign(assigned, lengths):
+                yield f"{', '.join(map(str, assigned))} = {', '.join(map(str, lengths))}"
             case Invoke(function, inputs, outputs):
                 taken, given = (_at(*(x.place for x in side)) for side in (inputs, outputs))
                 yield f"invoke {function}({taken}) -> {given}"

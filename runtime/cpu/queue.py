@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_void_p
 from typing import Any
 
@@ -34,6 +34,9 @@ class HostQueue(HalQueue):
         host = bytes_at(c_void_p(address), size, owner)
         buffer = self.hal.from_dlpack_capsule(host.__dlpack__()).get_buffer()
         return Region(Lease(Block(buffer, host)), 0, size)
+
+    def fetch(self, source: Region) -> Callable[[], Array]:
+        return source.host_bytes().copy().view
 
     def _submit(self, function: Any, *arguments: Any) -> None:
         try:

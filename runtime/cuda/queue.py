@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_size_t, c_uint64, c_void_p
 from functools import partial
 from typing import Any
+from weakref import finalize
 
 from dotfuse.dialects.errors import InputError
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.cuda import dlpack
 from dotfuse.runtime.cuda.api import library
@@ -52,6 +54,19 @@ class CudaQueue(StagedQueue):
 
     def finish(self) -> None:
         self.cuda.cuStreamSynchronize(STREAM)
+
+    def write(self, words: Array, target: Region) -> None:
+        """The driver takes so little pageable memory into the command itself."""
+        self.cuda.cuMemcpyHtoDAsync_v2(
+            _pointer(target), words.tobytes(), c_size_t(words.size), STREAM
+        )
+
+    def _marker(self) -> Callable[[], None]:
+        event = self.cuda.handle("cuEventCreate", _WITHOUT_TIMING)
+        self.cuda.cuEventRecord(event, STREAM)
+        wait = partial(self.cuda.cuEventSynchronize, event)
+        finalize(wait, self.cuda.cuEventDestroy_v2, event).atexit = False
+        return wait
 
     def holds(self, flag: Region) -> bool:
         self.cuda.cuMemcpyDtoH_v2(self._flag, _pointer(flag), _ONE_BYTE)

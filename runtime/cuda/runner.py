@@ -34,7 +34,7 @@ class CudaRunner(DirectRunner):
     def issuer(self, excerpt: Excerpt) -> Callable[[Sequence[Region], Sizes], None]:
         entry = self._archive.signature.specialization(excerpt.function)
         commands = [command for stage in excerpt.stages for command in stage.commands]
-        slots = len(entry.inputs) + len(excerpt.plan.blocks)
+        slots = len(entry.arguments) + len(excerpt.plan.blocks)
         return Stream(self._kernels, commands, self._constants_of(excerpt.plan), slots).issue
 
     def _load(self, launches: Iterable[Launch]) -> None:

@@ -22,6 +22,8 @@ from dotfuse.runtime.runner import Excerpt, Runner, located
 
 
 class Context(Runner):
+    records_extents = True
+
     def __init__(self, archive: Archive, queue: HalQueue) -> None:
         self.queue, self._module, self._signature = queue, archive.module, archive.signature
         instance = vm_instance()
@@ -47,7 +49,7 @@ class Context(Runner):
         name, plan, first, stages, times = excerpt
         count = sum(len(stage.commands) for stage in stages)
         if self._module.lookup_function(name + RECORD_SUFFIX):
-            dims = sizes.of(self._signature.specialization(name).dims)
+            dims = sizes.of(self._signature.specialization(name).all_dims)
             recorded = self._invoke(name + RECORD_SUFFIX, [first, first + count, times, *dims])
         elif (count, times) == (len(plan.commands), 1):  # These two come with a plan of version 1.
             recorded = self._invoke(f"{name}.recorded", [])

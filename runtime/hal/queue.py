@@ -38,7 +38,7 @@ class HalQueue(StagedQueue):
     def close(self) -> None:
         """Frees the device, and stops its threads. Nothing that was made on it may be left."""
         self.finish()
-        del self._timeline, self.pool, self._staging, self.hal
+        del self._timeline, self.pool, self._staging, self._fetched, self.hal
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(self))
 
     def copy(self, sources: Sequence[Region], targets: Sequence[Region]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.memory import Block, Region
 from dotfuse.runtime.queues import MAX_IN_FLIGHT, StagedQueue
@@ -60,6 +61,12 @@ class VulkanQueue(StagedQueue):
             if target.lease.block.host is not None:
                 after |= HOST
         record_barrier(commands, TRANSFER, after)
+
+    def write(self, words: Array, target: Region) -> None:
+        commands = self._copying or self._begin_copies()
+        extent = c_uint64(target.offset), c_uint64(words.size)
+        self._vk.vkCmdUpdateBuffer(commands, target.buffer, *extent, words.tobytes())
+        record_barrier(commands, TRANSFER, COMPUTE | TRANSFER)
 
     def _batch(self) -> _Batch:
         """The batch that is being gathered, which has the number `_last`."""

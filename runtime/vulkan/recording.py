@@ -14,11 +14,11 @@ import numpy as np
 
 from dotfuse.dialects.dims import Sizes
 from dotfuse.runtime.memory import Region
-from dotfuse.runtime.plan import Copy, Fill, Launch, Place, Stage, working_stages
+from dotfuse.runtime.plan import WORD, Copy, Fill, Launch, Place, Stage, working_stages
 from dotfuse.runtime.vulkan import api
 from dotfuse.runtime.vulkan.kernels import Pipeline, VulkanKernels
 from dotfuse.runtime.vulkan.queue import COMPUTE, TRANSFER, record_barrier, record_copy
-from dotfuse.runtime.vulkan.sets import WORD, Sets
+from dotfuse.runtime.vulkan.sets import Sets
 
 _SIMULTANEOUS_USE = api.BeginInfo(flags=0x4)
 _COMPUTE_PIPELINE = 1

@@ -9,11 +9,9 @@ from weakref import ref
 
 from dotfuse.dialects.dims import is_open
 from dotfuse.runtime.memory import Region
-from dotfuse.runtime.plan import Launch
+from dotfuse.runtime.plan import WORD, Launch
 from dotfuse.runtime.vulkan import api
 from dotfuse.runtime.vulkan.kernels import VulkanKernels
-
-WORD = 4
 
 
 class Sets:

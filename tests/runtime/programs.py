@@ -64,7 +64,9 @@ def assert_layers_right(outputs, inputs):
 def run_in_stock_iree(executable, inputs, folder):
     """The outputs of `main` under iree-run-module."""
     executable.save(folder / "model.vmfb")
-    outputs = [folder / f"out{i}.npy" for i in range(len(executable.get_output_names()))]
+    outputs = [
+        folder / f"out{i}.npy" for i in range(len(executable.signature.specializations[0].results))
+    ]
     for name, array in inputs.items():
         np.save(folder / name, array)
     target = executable.signature.target

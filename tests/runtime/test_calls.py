@@ -208,7 +208,7 @@ def test_iree_replays_a_plan_on_a_gpu():
         call = Loaded(executable._archive, queue, Context(executable._archive, queue)).call_of(
             specialization
         )
-        regions = call(upload(queue, list(inputs.values())), Sizes())
+        regions, _ = call(upload(queue, list(inputs.values())), Sizes())
         download(queue, regions, outputs)
     del call, regions
     queue.close()

@@ -34,7 +34,12 @@ def run(options: Namespace, console: Console) -> None:
         "specializations": list(map(_record, signature.specializations)),
         "fallbacks": {op.name: op.fallback for op in signature.fallbacks},
     }
-    lines = [line for entry in signature.specializations if entry.dims for line in _open(entry)]
+    first = signature.specializations[0]
+    shown = [first] if first.state else signature.specializations
+    lines = [line for entry in shown if entry.dims for line in _open(entry)]
+    if first.state:
+        names = f"{first.state[0].name} and {len(first.state) - 1} more"
+        lines.append(f"it keeps a state: {names if first.state[1:] else first.state[0].name}")
     console.result("\n".join([f"wrote {written} for {target}", *lines]), record)
 
 

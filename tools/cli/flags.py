@@ -59,6 +59,8 @@ def _model(parser: _Parser) -> None:
     for digit, word in enumerate(("zeros", "ones")):
         flag(f"--fill{digit}", metavar="NAME", nargs="+", action="extend", default=[],
              help=f"inputs that are all {word}")
+    flag("--state", metavar="OUTPUT=INPUT", nargs="?", const="", action="append", default=[],
+         help="keep an output on the device as the next call's input; alone, by the usual names")
     flag("--seed", metavar="N", type=_count, default=0, help="for the inputs that are generated")
     flag("-t", "--trim", metavar="N", type=_count, default=0, help="drop the last N instructions")
     flag("-p", "--apply-pass", metavar="NAME", action="append", default=[],

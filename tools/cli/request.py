@@ -22,6 +22,7 @@ from dotfuse.dialects.ir.interface import binder_of
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
+from dotfuse.dialects.state import keep_state
 from dotfuse.tools.arrays import TENSOR_SUFFIXES, fit_inputs, input_files, read_arrays, read_inputs
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cuts import trim
@@ -37,7 +38,7 @@ if TYPE_CHECKING:  # Running a .vmfb must not need the compiler.
 
 _PRECISION_FLAGS = ("fp16", "bf16", "int8", "fp8", "int4_weights")
 _PRECISION_OPTIONS = ("calibration", "percentile", "block_size", "keep_float", "max_error")
-_MODEL_FLAGS = ("trim", "apply_pass", "arch", "portable", "tuning")
+_MODEL_FLAGS = ("state", "trim", "apply_pass", "arch", "portable", "tuning")
 
 
 class Request:
@@ -243,6 +244,8 @@ class Request:
         programs = [trim(program, options.trim) if options.trim else program for program in opened]
         for program in programs:
             program.apply(passes)
+            if options.state:
+                keep_state(program, _ties(options.state))
         return programs
 
     def _asked(self, shapes: Mapping[str, Shape]) -> dict[str, Sequence[int]]:
@@ -297,6 +300,16 @@ def _dims(flags: Sequence[tuple[str, list[int] | Range]]) -> dict[str, list[int]
             raise InputError(f"--dim gives {name} twice; give it either one range or sizes")
         dims[name] = given if isinstance(given, Range) else [*cast(list[int], earlier), *given]
     return dims
+
+
+def _ties(flags: Sequence[str]) -> dict[str, str] | None:
+    """None asks for the usual names."""
+    pairs = [flag.partition("=") for flag in flags if flag]
+    if wrong := ["".join(pair) for pair in pairs if not all(pair)]:
+        raise InputError(f"--state takes OUTPUT=INPUT or nothing, not {wrong[0]!r}")
+    if len({output for output, _, _ in pairs}) < len(pairs):
+        raise InputError("--state names an output twice; tie each one once")
+    return {output: name for output, _, name in pairs} or None
 
 
 def _passes(names: Sequence[str]) -> list[Pass]:

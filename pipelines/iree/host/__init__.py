@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from iree.compiler import ir
 
 from dotfuse.pipelines.iree.edits import Export, children, symbol_of, top_level
-from dotfuse.pipelines.iree.host import constants, entries, recorders
+from dotfuse.pipelines.iree.host import constants, entries, recorders, transfers
 from dotfuse.pipelines.iree.host.slots import Slots
 from dotfuse.pipelines.iree.host.text import DEVICE
 from dotfuse.runtime.plan import REPLAY_SUFFIX, Plan
@@ -32,6 +32,8 @@ def add_host_functions(
     used = dict.fromkeys(x for first, *_ in plans.values() for x in first.constants or ())
     names = {constant: f"@constant_{number}" for number, constant in enumerate(used)}
     written = [constants.loading(names)]
+    if any(entry.state or entry.inner_dims for entry in signature.specializations):
+        written.append(transfers.shared_functions())
     reflections = {}
     for entry in signature.specializations:
         own = plans[entry.function]

@@ -38,7 +38,7 @@ def recorders(slots: Slots, plans: Sequence[Plan], exports: Sequence[Mapping[str
             x for run in each_step(plan.steps) if isinstance(run, Run) for x in run.stages
         ):
             for position, command in enumerate(stage.commands, 1):
-                function = Function(slots.entry.dims)
+                function = Function(slots.entry.all_dims)
                 _add_command(function, slots, command, kernels)
                 function.add(*[_BARRIER] * (position == len(stage.commands)), "util.return")
                 arguments = ", ".join(["%commands: !hal.command_buffer", *function.size_arguments])
@@ -109,7 +109,7 @@ def _counts(function: Function, grid: Sequence[int]) -> str:
 
 
 def _record(slots: Slots, commands: Sequence[str], architectures: int) -> str:
-    function = Function(slots.entry.dims)
+    function = Function(slots.entry.all_dims)
     zero, one = function.index(0), function.index(1)
     architecture = function.constant(0, "i32")
     if architectures > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from dotfuse.dialects.dims import maximum
 from dotfuse.pipelines.iree.host.text import Function
 from dotfuse.runtime.plan import Constant, Plan
 from dotfuse.runtime.signature import Specialization
@@ -12,7 +13,8 @@ from dotfuse.runtime.signature import Specialization
 class Slots:
     def __init__(self, entry: Specialization, plan: Plan, names: Mapping[Constant, str]) -> None:
         self.entry, self.plan = entry, plan
-        self.sizes = [x.shape.bytes for x in entry.inputs] + list(plan.blocks)
+        state = [maximum(x.before.bytes, x.after.bytes) for x in entry.state]
+        self.sizes = [x.shape.bytes for x in entry.inputs] + state + list(plan.blocks)
         """Of those that a call supplies. The rest are constants, which globals hold."""
         self._globals = [names[constant] for constant in plan.constants or ()]
 
