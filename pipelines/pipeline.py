@@ -25,7 +25,8 @@ def canonical_passes() -> list[Pass]:
 def optimization_passes(device: Device | None = None) -> list[Pass]:
     """From any valid program to primitives on tensors, in the form that kernels want."""
     on_gpu = device is not None and not device.can(Ability.HOST_CODE)
-    return canonical_passes() + named_passes(
+    early = [*named_passes("expand_caches"), *canonical_passes()]
+    return early + named_passes(
         *("channels_last", *_TIDY),
         # Again, for the pads and scales that a transpose kept from their convolution.
         "fold_into_convolutions",

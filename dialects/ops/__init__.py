@@ -1,6 +1,7 @@
 """The built-in operators, by family. Nothing broadcasts or promotes implicitly."""
 
 from dotfuse.dialects.ops import (
+    caches,
     elementwise,
     linear,
     movement,
@@ -13,6 +14,7 @@ from dotfuse.dialects.ops import (
 )
 
 __all__ = [
+    "caches",
     "elementwise",
     "linear",
     "movement",

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.pipelines.passes.attention import fuse_attention
+from dotfuse.pipelines.passes.caches import expand_caches
 from dotfuse.pipelines.passes.cleanup import DeadCodeElimination, EliminateCommonSubexpression
 from dotfuse.pipelines.passes.concats import shorten_concats
 from dotfuse.pipelines.passes.convolutions import fold_into_convolutions, widen_thin_convolutions
@@ -24,6 +25,7 @@ from dotfuse.pipelines.passes.split_reductions import split_reductions
 _FACTORIES: tuple[Callable[..., Pass], ...] = (
     DeadCodeElimination,
     EliminateCommonSubexpression,
+    expand_caches,
     expand_composites,
     simplify,
     simplify_views,

@@ -1,4 +1,4 @@
-"""Reducing a program to primitives on tensors. Only `attention` stays whole."""
+"""Reducing a program to primitives on tensors. Only `attention` and caches stay whole."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ops.caches import CachePositions, ExtendCache
 from dotfuse.dialects.ops.nested import MlirOp, Pointwise
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.pipelines.passes.cleanup import ensure_return
@@ -36,6 +37,8 @@ def inline_pointwise(
 def expand_composite(root: Instruction, build: Builder) -> Replacement:
     """composite(x) -> its definition"""
     assert isinstance(root.op, Composite)
+    if isinstance(root.op, ExtendCache | CachePositions):
+        return None
     if isinstance(root.op, Attention):
         numbers = root.inputs if root.op.fill is None else root.inputs[:-1]
         shapes = [value.shape for value in numbers]

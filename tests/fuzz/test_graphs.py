@@ -60,7 +60,8 @@ def test_zeros_do_not_pass_for_a_result():
 def test_the_rules_reach_every_operator():
     reached = {found.name for seed in range(1000) for found in case_of(seed).graph.module}
     built_in = {name for name, make in OPERATORS.items() if _is_built_in(make)}
-    assert built_in - reached == {"pointwise", "mlir_op"}  # Fusion makes those.
+    made_by_fusion, only_in_pairs = {"pointwise", "mlir_op"}, {"extend_cache", "cache_positions"}
+    assert built_in - reached == made_by_fusion | only_in_pairs
 
 
 def _is_built_in(make):

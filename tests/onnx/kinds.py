@@ -451,6 +451,43 @@ def fused_attention(d):
 
 
 @kind
+def fused_extras(d):
+    microsoft = {"domain": "com.microsoft"}
+    match d.int(0, 2):
+        case 0:
+            op = d.pick("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+            return single_node(op, *d.floats(2, 2, 3, 8), d.floats(8), outputs=4, **microsoft)
+        case 1:
+            mask = np.int32([2, 3, 0, 3, 6, 0, 3, 6])
+            inputs = [*d.floats(3, 2, 3, 8), None, mask]
+            return single_node("MultiHeadAttention", *inputs, num_heads=2, **microsoft)
+    beams = d.maybe(d.integers(np.int32, 2, 2, 6, low=0, high=1))
+    inputs = [*d.floats(3, 4, 1, 8), None, None, None, *d.floats(2, 4, 2, 6, 4)]
+    inputs += [Fixed([d.int(1, 5)], np.int32), beams]
+    return single_node("MultiHeadAttention", *inputs, num_heads=2, outputs=3, **microsoft)
+
+
+@kind
+def quantized_lstm(d):
+    direction, dtype = d.pick("forward", "reverse", "bidirectional"), d.pick(np.int8, np.uint8)
+    count = 1 + (direction == "bidirectional")
+    lens, zero = d.pick([count], [count, 12]), 0 if dtype is np.int8 else 60
+    weights = [
+        Fixed(d.integers(dtype, count, n, 12, low=zero - 60, high=zero + 60)) for n in (5, 3)
+    ]
+    coding = [Fixed(abs(d.floats(*lens)) / 60), Fixed(np.full(lens, zero, dtype))]
+    return single_node(
+        "DynamicQuantizeLSTM",
+        *(d.floats(3, 2, 5), *weights, d.maybe(d.floats(count, 24)), None),
+        *(d.maybe(d.floats(count, 2, 3)), None, None, *coding, *coding),
+        domain="com.microsoft",
+        outputs=3,
+        direction=direction,
+        hidden_size=3,
+    )
+
+
+@kind
 def rotary_and_grouped_attention(d):
     cos, sin = d.floats(2, 12, 8)
     if d.int(0, 2) == 0:

@@ -60,33 +60,54 @@ def attend(
     softcap: float = 0.0,
     stages: list[Tensor] | None = None,
     precision: DType | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attention by heads, several of which may share a key and a value.
 
     `stages` receives the scores: scaled, then capped, then biased, then after the softmax.
+    `sinks` has for each head one more score, of a key whose value is 0.
     """
     batch, heads, _, size = q.shape.lens
     dtype = q.shape.dtype
     if scale is None and is_open(size):  # An attribute cannot hold this scale.
         q, scale = node.mul(node.widen(q), _default_scale(node, node.widen(q))), 1.0
     scale = 1 / math.sqrt(size) if scale is None else scale
-    k, v = (_shared_heads(node, node.convert(x, dtype), batch, heads) for x in (k, v))
+    k, v = node.convert(k, dtype), node.convert(v, dtype)
     k, v = node.conform_axis(k, 3, size), node.conform_axis(v, 2, k.shape.lens[2])
     lens = (*q.shape.lens[:3], k.shape.lens[2])
     bias = [node.broadcast(node.add(*biases), lens)] if biases else []
-    if not softcap and stages is None and precision is None:
+    if not softcap and stages is None and precision is None and sinks is None:
+        k, v = (_shared_heads(node, x, batch, heads) for x in (k, v))
         operands = (node.convert(x, q.shape.dtype) for x in (q, k, v))
         result = node("attention", *operands, *bias, scale=scale, zero_masked_rows=zero_masked_rows)
         return node.convert(result, dtype)
-    scaled = node.mul(node("dot", node.widen(q), node.widen(node.move_axis(k, 3, 2))), scale)
+    scaled = node.mul(_by_groups(node, node.widen(q), node.widen(node.move_axis(k, 3, 2))), scale)
     capped = node.mul(node("tanh", node.div(scaled, softcap)), softcap) if softcap else scaled
     biased = node.add(capped, *(node.convert(b, capped.shape.dtype) for b in bias))
-    weights = node("softmax", node.convert(biased, precision or biased.shape.dtype), axis=3)
+    scores = node.convert(biased, precision or biased.shape.dtype)
+    if sinks:
+        sinks = node.along(node.convert(sinks, scores.shape.dtype), 1, 4)
+        scores = node.concat([scores, node.broadcast(sinks, [*lens[:3], 1])], 3)
+    weights = node.part(node("softmax", scores, axis=3), 3, 0, lens[3])
     if zero_masked_rows:
         weights = node.where(node.equal(node.reduce("max", biased, [3]), -math.inf), 0, weights)
     if stages is not None:
         stages += [node.convert(stage, dtype) for stage in (scaled, capped, biased, weights)]
-    return node("dot", node.convert(weights, dtype), v)
+    return _by_groups(node, node.convert(weights, dtype), v)
+
+
+def _by_groups(node: Node, x: Tensor, shared: Tensor) -> Tensor:
+    """A product by heads, in which those that share a matrix are more rows of one product."""
+    (batch, heads, rows, depth), own = x.shape.lens, shared.shape.lens[1]
+    _require_groups(heads, own)
+    grouped = node.reshape(x, [batch, own, heads // maximum(own, 1) * rows, depth])
+    product = node("dot", grouped, node.broadcast(shared, [batch, *shared.shape.lens[1:]]))
+    return node.reshape(product, [batch, heads, rows, shared.shape.lens[3]])
+
+
+def _require_groups(heads: int, own: int) -> None:
+    for condition in (own > 0, equal(heads % maximum(own, 1), 0)):
+        require(condition, "the key's heads must divide the query's")
 
 
 def _default_scale(node: Node, q: Tensor) -> Tensor | float:
@@ -98,8 +119,7 @@ def _default_scale(node: Node, q: Tensor) -> Tensor | float:
 
 def _shared_heads(node: Node, x: Tensor, batch: int, heads: int) -> Tensor:
     _, own, *rest = x.shape.lens
-    for condition in (own > 0, equal(heads % maximum(own, 1), 0)):
-        require(condition, "the key's heads must divide the query's")
+    _require_groups(heads, own)
     if own == heads:
         return node.broadcast(x, [batch, heads, *rest])
     copies = node.broadcast(node.unsqueeze(x, 2), [batch, own, heads // own, *rest])

@@ -176,31 +176,19 @@ def tensor_scatter(
     require(spare >= 0, "the update is longer than the cache")
     if starts and mode == "linear":
         starts = position(node, starts, spare + 1, from_end=False)
-    return overwritten(node, cache, update, starts, axis, circular=mode == "circular")
-
-
-def overwritten(
-    node: Node,
-    cache: Tensor,
-    update: Tensor,
-    starts: Tensor | None,
-    axis: int,
-    circular: bool = False,
-) -> Tensor:
-    """Each position of the cache looks up whether the update covers it."""
-    rank, room, count = cache.shape.rank, cache.shape.lens[axis], update.shape.lens[axis]
-    if count == 0:
-        return cache
-    offsets = node.iota(room, rank - 1 - axis)
+    outer, (room, count) = cache.shape.lens[:axis], (x.shape.lens[axis] for x in (cache, update))
+    update = node.conform(update, [*outer, count, *cache.shape.lens[axis + 1 :]])
+    dtype = index_type(math.prod(outer) * room)
+    places = node.iota(count, 0, dtype)
     if starts:
-        offsets = node.sub(offsets, node.along(node.convert(starts, DType.I64), 0, rank))
-    if circular:
-        offsets = node.elementwise("mod", offsets, room)
-    covered = node.both(node.less(-1, offsets), node.less(offsets, count))
-    if count != 1:
-        sources = node.broadcast(node.clip(offsets, 0, count - 1), cache.shape.lens)
-        update = gather_elements(node, update, sources, axis=axis)
-    return node.where(covered, update, cache)
+        starts = node.elementwise("mod", starts, room) if mode == "circular" else starts
+        places = node.add(places, node.along(node.convert(starts, dtype), 0, axis + 1))
+    if mode == "circular":
+        places = node.elementwise("mod", places, room)
+    sequences = node.reshape(node.iota(math.prod(outer), 0, dtype), [*outer, 1])
+    rows = node.add(node.mul(sequences, room), places)
+    table = node.regroup(cache, 0, axis + 1)
+    return node.reshape(scatter_rows(node, table, rows, update), cache.shape.lens)
 
 
 @converter("OneHot")

@@ -47,11 +47,6 @@ def bias_add(node: Node, x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
     return node.add(x, bias, skip)
 
 
-def _with_sum(node: Node, result: Tensor, total: Tensor) -> tuple[Tensor | None, ...]:
-    supported(not node.wants(1) and not node.wants(2), "the training outputs are not supported")
-    return result, None, None, total
-
-
 @converter("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_normalization(
     node: Node,
@@ -62,10 +57,12 @@ def skip_layer_normalization(
     bias: Tensor | None = None,
     *,
     epsilon: float = 1e-12,
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor, ...]:
     total = _sum(node, x, bias, skip)
     normalized = node("layernorm", total, epsilon=epsilon)
-    return _with_sum(node, norms.scale_and_shift(node, normalized, scale, shift), total)
+    mean, variance = (node.convert(x, DType.F32) for x in norms.moments(node, total, [-1]))
+    factor = node("rsqrt", node.add(variance, epsilon))
+    return norms.scale_and_shift(node, normalized, scale, shift), mean, factor, total
 
 
 @converter("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
@@ -77,9 +74,10 @@ def skip_rms_normalization(
     bias: Tensor | None = None,
     *,
     epsilon: float = 1e-12,
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor, ...]:
     total = _sum(node, x, bias, skip)
-    return _with_sum(node, norms.rms_normalization(node, total, scale, epsilon=epsilon)[0], total)
+    result, factor = norms.rms_normalization(node, total, scale, epsilon=epsilon)
+    return result, node.splat(0, factor), factor, total
 
 
 @converter("EmbedLayerNormalization", domain=MICROSOFT)

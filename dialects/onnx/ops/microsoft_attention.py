@@ -5,39 +5,101 @@ from __future__ import annotations
 from operator import index
 from typing import Any
 
-from dotfuse.dialects.dims import equal, indicator, is_open, maximum, possibly
-from dotfuse.dialects.errors import InputError
+import numpy as np
+
+from dotfuse.dialects.dims import indicator, maximum, possibly
 from dotfuse.dialects.ir.dtypes import DType
-from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of, supported
+from dotfuse.dialects.ir.operator import require
+from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
 from dotfuse.dialects.onnx.ops.attention import (
-    after_past,
     as_bias,
     attend,
     key_distances,
     merge_heads,
     per_batch,
     rotary_embedding,
+    rotate,
     split_heads,
 )
-from dotfuse.dialects.onnx.ops.indexing import overwritten
+from dotfuse.dialects.onnx.ops.indexing import gather_elements
 from dotfuse.dialects.onnx.registry import MICROSOFT, converter
 
+_ROTARY_BASE = 10000.0
 
-def _unpadded_keys(node: Node, mask: Tensor, batch: int, keys: int) -> Tensor:
-    """A mask is given whole, as each row's end, or as the ends and then the starts."""
+
+def _unpadded_keys(node: Node, mask: Tensor, q: Tensor, keys: int, held: int) -> Tensor:
+    """A mask is given whole, as a corner of a larger one, or as each row's end.
+
+    After the ends may come the starts, or offsets that only a packed batch needs.
+    """
+    batch, _, tokens, _ = q.shape.lens
+    if mask.shape.rank == 4:
+        return node.less(0, node.part(node.part(mask, 2, held, tokens), 3, 0, keys))
     if mask.shape.rank > 1:
-        supported(mask.shape.rank <= 3, "a mask of rank 4 is not supported")
         return node.less(0, node.unsqueeze(mask, *range(1, 5 - mask.shape.rank)))
-    count = mask.shape.elements
-    parts = 1 if count == batch else 2 if count == 2 * batch else index(count) // index(batch)
-    supported(
-        parts in (1, 2) and count == parts * batch, "a mask for packed batches is not supported"
-    )
-    end, *start = (per_batch(node, x) for x in node.split(mask, 0, parts))
+    count, forms = mask.shape.elements, (batch, 2 * batch, 3 * batch + 2)
+    if count not in forms:
+        count, batch = index(count), index(batch)
+    require(count in forms, f"a mask of rank 1 must have one of the lengths {list(forms)}")
     positions = node.iota(keys, 0, DType.I32)
-    return node.both(
-        node.less(positions, end), *(node("not", node.less(positions, x)) for x in start)
-    )
+    before_end = node.less(positions, per_batch(node, node.part(mask, 0, 0, batch)))
+    if count != 2 * batch:
+        return before_end
+    starts = per_batch(node, node.part(mask, 0, batch, batch))
+    return node.both(before_end, node("not", node.less(positions, starts)))
+
+
+def _attend(
+    node: Node,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    score_bias: Tensor | None,
+    held: int,
+    *,
+    mask_filter_value: float,
+    scale: float,
+    unidirectional: int,
+    stages: list[Tensor] | None = None,
+) -> Tensor:
+    """The first `held` keys are those of the past."""
+    dtype, biases = q.shape.dtype, [score_bias] if score_bias else []
+    if mask:
+        unpadded = _unpadded_keys(node, mask, q, k.shape.lens[2], held)
+        biases += as_bias(node, [unpadded], dtype, max(mask_filter_value, dtype.limits[0]))
+    if unidirectional and possibly((tokens := q.shape.lens[2]) > 1):
+        later = maximum(k.shape.lens[2] - held - tokens, 0)
+        reach = 1 + later * indicator(tokens <= 1)  # A single query sees every key.
+        biases += as_bias(node, [node.less(key_distances(node, q, k, held), reach)], dtype)
+    return merge_heads(node, attend(node, q, k, v, biases, scale or None, stages=stages))
+
+
+def _rows_held(node: Node, past: Tensor | None, used: Tensor | None) -> int:
+    """A past that shares its buffer with the present has room to spare, and says what is `used`."""
+    if past is None or used is None:
+        return past.shape.lens[-2] if past else 0
+    return node.lengths(used)[0]
+
+
+def _extended(node: Node, past: Tensor | None, new: Tensor, held: int) -> Tensor:
+    return node.concat([node.part(past, -2, 0, held), new], -2) if past else new
+
+
+def _in_buffer(node: Node, rows: Tensor, past: Tensor) -> Tensor:
+    used = rows.shape.lens[-2]
+    require(used <= past.shape.lens[-2], "the shared buffer has no room for the new tokens")
+    return node.concat([rows, node.part(past, -2, used, past.shape.lens[-2] - used)], -2)
+
+
+def _from_beams(node: Node, past: Tensor, sources: Tensor) -> Tensor:
+    """`sources[i, j, t]` is the beam of sequence i in which its beam j finds token t."""
+    sequences, beams, _ = sources.shape.lens
+    grouped = node.regroup(past, 0, 1, [sequences, beams])
+    # Entries for tokens to come may hold anything.
+    sources = node.clip(node.unsqueeze(sources, 2, 4), 0, beams - 1)
+    chosen = gather_elements(node, grouped, node.broadcast(sources, grouped.shape.lens), axis=1)
+    return node.reshape(chosen, past.shape.lens)
 
 
 @converter("MultiHeadAttention", domain=MICROSOFT)
@@ -51,12 +113,14 @@ def multi_head_attention(
     score_bias: Tensor | None = None,
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
+    past_length: Tensor | None = None,
+    beams: Tensor | None = None,
     *,
     num_heads: int,
     mask_filter_value: float = -10000.0,
     scale: float = 0.0,
     unidirectional: int = 0,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     if k is None:
         q, k, v = (node.regroup(node.at(q, 3, i), 2, 2) for i in range(3))
     elif v is None:
@@ -70,18 +134,24 @@ def multi_head_attention(
             node.add(x, part) if x.shape.rank == 3 else x
             for x, part in zip((q, k, v), parts, strict=True)
         )
-    q, k, v = (split_heads(node, x, num_heads) for x in (q, k, v))
-    k, v = after_past(node, past_key, k), after_past(node, past_value, v)
-    dtype, biases = q.shape.dtype, [score_bias] if score_bias else []
-    if mask:
-        unpadded = _unpadded_keys(node, mask, q.shape.lens[0], k.shape.lens[2])
-        biases += as_bias(node, [unpadded], dtype, max(mask_filter_value, dtype.limits[0]))
-    if unidirectional and possibly((tokens := q.shape.lens[2]) > 1):
-        offset = past_key.shape.lens[2] if past_key else 0
-        later = maximum(k.shape.lens[2] - offset - tokens, 0)
-        reach = 1 + later * indicator(tokens <= 1)  # A single query sees every key.
-        biases += as_bias(node, [node.less(key_distances(node, q, k, offset), reach)], dtype)
-    return merge_heads(node, attend(node, q, k, v, biases, scale or None)), k, v
+    held, present, read = _rows_held(node, past_key, past_length), [], []
+    for past, x in ((past_key, k), (past_value, v)):
+        new = split_heads(node, x, num_heads)
+        rows = _extended(node, past, new, held)
+        present.append(_in_buffer(node, rows, past) if past and past_length else rows)
+        read.append(
+            _extended(node, _from_beams(node, past, beams), new, held) if past and beams else rows
+        )
+    stages: list[Tensor] = []
+    result = _attend(
+        node,
+        *(split_heads(node, q, num_heads), read[0], read[1], mask, score_bias, held),
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+        stages=stages if node.wants(3) else None,
+    )
+    return result, *present, *stages[2:3]
 
 
 @converter("Attention", domain=MICROSOFT)
@@ -93,23 +163,26 @@ def packed_attention(
     mask: Tensor | None = None,
     past: Tensor | None = None,
     score_bias: Tensor | None = None,
+    past_length: Tensor | None = None,
     *,
     num_heads: int,
     do_rotary: int = 0,
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: int = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, ...]:
     projected = node.add(node.matmul(x, weights), *([bias] if bias else []))
     return attend_to_projections(
         node,
-        *(node.split(projected, 2, qkv_hidden_sizes or 3), mask, past, score_bias),
+        *(node.split(projected, 2, qkv_hidden_sizes or 3), mask, past, score_bias, past_length),
         num_heads=num_heads,
         do_rotary=do_rotary,
         mask_filter_value=mask_filter_value,
         past_present_share_buffer=past_present_share_buffer,
+        rotary_embedding_dim=rotary_embedding_dim,
         scale=scale,
         unidirectional=unidirectional,
     )
@@ -120,21 +193,36 @@ def attend_to_projections(
     projections: list[Tensor],
     mask: Tensor | None,
     past: Tensor | None,
-    score_bias: Tensor | None,
+    score_bias: Tensor | None = None,
+    past_length: Tensor | None = None,
     *,
+    num_heads: int,
     do_rotary: int,
     past_present_share_buffer: int,
+    rotary_embedding_dim: int = 0,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
     """Attention whose past, and present, hold the keys and the values in one tensor."""
-    one_of("do_rotary", do_rotary, 0)
-    one_of("past_present_share_buffer", past_present_share_buffer, 0)
-    q, k, v = projections
-    keys, values = (past and node.at(past, 0, i) for i in range(2))
-    result, *present = multi_head_attention(
-        node, q, k, v, None, mask, score_bias, keys, values, **attributes
-    )
-    return (result, node.stack(present, 0)) if node.wants(1) else (result,)
+    is_shared = past is not None and bool(past_present_share_buffer)
+    require(past_length or not is_shared, "past_present_share_buffer needs past_sequence_length")
+    held = _rows_held(node, past, past_length if is_shared else None)
+    q, k, v = (split_heads(node, x, num_heads) for x in projections)
+    if do_rotary:
+        q, k = (_turned(node, x, held, rotary_embedding_dim or x.shape.lens[3]) for x in (q, k))
+    present = []
+    if past or node.wants(1):
+        rows = _extended(node, past, node.stack([k, v], 0), held)
+        k, v = (node.at(rows, 0, i) for i in range(2))
+        present.append(_in_buffer(node, rows, past) if past and is_shared else rows)
+    return _attend(node, q, k, v, mask, score_bias, held, **attributes), *present
+
+
+def _turned(node: Node, x: Tensor, first: int, features: int) -> Tensor:
+    """GPT-NeoX's rotary embedding, for tokens from the position `first` on."""
+    speeds = node.constant(_ROTARY_BASE ** (-np.arange(0, features, 2) / features), DType.F32)
+    angles = node.mul(node.along(node.count(first, x.shape.lens[2], DType.F32), 0, 2), speeds)
+    angles = node.reshape(angles, [1, x.shape.lens[2], features // 2])
+    return rotate(node, x, node("cos", angles), node("sin", angles), interleaved=0)
 
 
 @converter("RotaryEmbedding", domain=MICROSOFT)
@@ -164,74 +252,3 @@ def rotary(
         num_heads=heads,
         rotary_embedding_dim=turned,
     )
-
-
-@converter("GroupQueryAttention", domain=MICROSOFT, note="without sinks or a quantized cache")
-def group_query_attention(
-    node: Node,
-    q: Tensor,
-    k: Tensor | None = None,
-    v: Tensor | None = None,
-    past_key: Tensor | None = None,
-    past_value: Tensor | None = None,
-    last_keys: Tensor | None = None,
-    total_length: Tensor | None = None,
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-    positions: Tensor | None = None,
-    score_bias: Tensor | None = None,
-    *,
-    kv_num_heads: int,
-    num_heads: int,
-    do_rotary: int = 0,
-    local_window_size: int = -1,
-    qk_output: int = 0,
-    rotary_interleaved: int = 0,
-    scale: float = 0.0,
-    smooth_softmax: int = 0,
-    softcap: float = 0.0,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The cache may have room to spare: `last_keys` says how much of each row is in use."""
-    supported(smooth_softmax != 1, "smooth_softmax is not supported")
-    if last_keys is None or total_length is None:
-        raise InputError("it needs seqlens_k and total_sequence_length")
-    if k is None or v is None:
-        packed = split_heads(node, q, num_heads + 2 * kv_num_heads)
-        q, k, v = node.split(packed, 1, [num_heads, kv_num_heads, kv_num_heads])
-    else:
-        q = split_heads(node, q, num_heads)
-        k, v = (split_heads(node, x, kv_num_heads) for x in (k, v))
-    tokens, total = q.shape.lens[2], node.integer(total_length, "total sequence length")
-    ends = node.add(per_batch(node, last_keys), 1)
-    has_past = 1 - indicator(equal(tokens, total))  # A first prompt may be padded at its end.
-    starts = node.splat(0, ends) if has_past == 0 else node.sub(ends, tokens)
-    starts = node.mul(starts, has_past) if is_open(has_past) else starts
-    if do_rotary:
-        if cos is None or sin is None:
-            raise InputError("do_rotary needs cos_cache and sin_cache")
-        counted = node.add(node.reshape(starts, [-1, 1]), node.iota(tokens, 0, DType.I32))
-        q, k = (
-            rotary(node, x, positions or counted, cos, sin, interleaved=rotary_interleaved)
-            for x in (q, k)
-        )
-    k, v = (_cached(node, past, x, starts, total) for past, x in ((past_key, k), (past_value, v)))
-    distances = key_distances(node, q, k, starts)
-    allowed = [node.less(distances, 1), node.less(node.iota(k.shape.lens[2], 0, DType.I32), ends)]
-    if local_window_size >= 0:
-        allowed.append(node.less(-local_window_size, distances))
-    biases = as_bias(node, allowed, q.shape.dtype)
-    if score_bias:
-        biases.append(node.pad(score_bias, 3, 0, k.shape.lens[2] - score_bias.shape.lens[3]))
-    windowed = local_window_size >= 0
-    result = attend(
-        node, q, k, v, biases, scale or None, softcap=softcap, zero_masked_rows=windowed
-    )
-    return merge_heads(node, result), k, v
-
-
-def _cached(node: Node, past: Tensor | None, x: Tensor, starts: Tensor, total: int) -> Tensor:
-    """The part of the past that is in use, then the new tokens, then zeros."""
-    past = past or node.slice(x, 2, 0, 0)
-    room = node.pad(past, 2, 0, maximum(total - past.shape.lens[2], 0))
-    in_use = node.less(node.iota(room.shape.lens[2], 1, DType.I32), starts)
-    return overwritten(node, node.where(in_use, room, 0), x, node.reshape(starts, [-1]), axis=2)

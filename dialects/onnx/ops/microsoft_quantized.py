@@ -21,6 +21,7 @@ from dotfuse.dialects.onnx.ops.quantized import (
     requantize,
     spread,
 )
+from dotfuse.dialects.onnx.ops.recurrent import lstm
 from dotfuse.dialects.onnx.ops.windows import average_pool
 from dotfuse.dialects.onnx.registry import MICROSOFT, converter
 
@@ -224,7 +225,7 @@ def attention(
     projected = scaled_matmul(node, x, weights, x_scale, w_scale, x_zero, w_zero, bias)
     return attend_to_projections(
         node,
-        *(node.split(projected, 2, 3), mask, past, None),
+        *(node.split(projected, 2, 3), mask, past),
         num_heads=num_heads,
         do_rotary=do_rotary,
         mask_filter_value=mask_filter_value,
@@ -244,6 +245,23 @@ def embed(
     real = [dequantize(node, x, scale, zero) if x and scale else None for x, scale, zero in triples]
     inputs = [segments, *real, mask]
     return embed_layer_normalization(node, words, *inputs, epsilon=epsilon)[:2]
+
+
+@converter("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_lstm(
+    node: Node, x: Tensor, weights: Tensor, recurrence: Tensor, *others: Tensor, **attributes: Any
+) -> tuple[Tensor, ...]:
+    require(len(others) == 9 and all(others[5:]), "each weight needs a scale and a zero point")
+    matrices = []
+    for stored, parameters in ((weights, others[5:7]), (recurrence, others[7:])):
+        scale, zero = (node.reshape(p, [stored.shape.lens[0], 1, -1]) for p in parameters)
+        real = node.elementwise("dequantizelinear", stored, scale, zero)
+        matrices.append(node.move_axis(real, 1, 2))
+    return lstm(node, _rounded(node, x), *matrices, *others[:5], rounded=_rounded, **attributes)
+
+
+def _rounded(node: Node, x: Tensor) -> Tensor:
+    return dequantize(node, *dynamic_quantize(node, x))
 
 
 def _unpacked(node: Node, packed: Tensor, bits: int) -> Tensor:

@@ -65,6 +65,8 @@ class _Direction:
     bias: Tensor
     activations: Sequence[Activation]
     clip: float | None
+    rounded: Activation | None
+    """What the hidden state goes through before its product."""
 
     def gate(self, node: Node, which: int, *terms: Tensor) -> Tensor:
         total = node.add(*terms)
@@ -74,6 +76,7 @@ class _Direction:
     def recur(self, node: Node, hidden: Tensor, first: int = 0, last: int = 4) -> Tensor:
         """The recurrent term of a range of gates."""
         start, end = (gate * hidden.shape.lens[1] for gate in (first, last))
+        hidden = self.rounded(node, hidden) if self.rounded else hidden
         product = node.matmul(hidden, node.slice(self.recurrence, 1, start, end))
         return node.add(product, node.slice(self.bias, 0, start, end))
 
@@ -96,6 +99,7 @@ def _recurrent(
     direction: str = "forward",
     hidden_size: int = 0,
     layout: int = 0,
+    rounded: Activation | None = None,
 ) -> tuple[Tensor, ...]:
     one_of("direction", direction, "forward", "reverse", "bidirectional")
     x, weights, recurrence, bias, lengths = inputs
@@ -119,7 +123,7 @@ def _recurrent(
     for d, backward in enumerate(backwards):
         w, r = (node.transpose(node.at(m, 0, d), [1, 0]) for m in (weights, recurrence))
         input_bias, recurrent_bias = node.split(node.at(bias, 0, d), 0, 2)
-        own = _Direction(d, r, recurrent_bias, functions[d * len(defaults) :], clip)
+        own = _Direction(d, r, recurrent_bias, functions[d * len(defaults) :], clip, rounded)
         state = [node.at(s, 0, d) if s else node.full([batch, hidden], 0, dtype) for s in initial]
         projected = node.add(node.matmul(x, w), input_bias)
         columns.append(_sweep(node, cell, own, projected, state, lengths, backward))
