@@ -26,7 +26,7 @@ _CONVENTIONS = (
     (r"^([hc]|state)_?[nN]$", r"\1"),
 )
 """How exporters derive an input's name from that of the output which feeds it."""
-_FLAG = "use_cache_branch"
+FLAG = "use_cache_branch"
 
 
 def keep_state(program: Program, ties: Mapping[str, str] | None = None) -> None:
@@ -40,14 +40,14 @@ def keep_state(program: Program, ties: Mapping[str, str] | None = None) -> None:
     outputs = dict(zip(program.get_output_names(), program.get_output_shapes(), strict=True))
     ties = _by_convention(inputs, outputs) if ties is None else ties
     _check(ties, inputs, outputs)
-    flag = inputs.get(_FLAG)
+    flag = inputs.get(FLAG)
     has_flag = flag is not None and flag.dtype is DType.BOOL and flag.elements == 1
     state = tuple(ties.get(name, "") for name in outputs)
     if not isinstance(main.last.op, Return):
         last = main.last
         main.add_return(Builder(main).unpack(last) if last.shape.is_tuple else [last])
     main.replace_instruction(
-        main.last, Return(tuple(outputs), state, _FLAG * has_flag), *main.results
+        main.last, Return(tuple(outputs), state, FLAG * has_flag), *main.results
     )
 
 
@@ -106,6 +106,10 @@ class State(ABC):
     def capacity(self) -> int | None:
         """The greatest length that it may reach. With None, it grows as needed."""
         return self._capacity
+
+    @property
+    def _grows(self) -> bool:
+        return any(tensor.axis is not None for tensor in self._carried)
 
     @property
     @abstractmethod

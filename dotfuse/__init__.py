@@ -39,6 +39,7 @@ if typing.TYPE_CHECKING:
     from dotfuse.pipelines.compiler import compile as compile
     from dotfuse.pipelines.compiler import lower as lower
     from dotfuse.pipelines.compiler import read_stage as read_stage
+    from dotfuse.pipelines.passes.last_logits import keep_last_logits as keep_last_logits
     from dotfuse.pipelines.quantization import Precision as Precision
     from dotfuse.pipelines.quantization import quantize as quantize
     from dotfuse.pipelines.quantization import quantize_bf16 as quantize_bf16
@@ -50,6 +51,7 @@ if typing.TYPE_CHECKING:
     from dotfuse.runtime.arrays import DeviceArray as DeviceArray
     from dotfuse.runtime.executable import Executable as Executable
     from dotfuse.runtime.executable import load as load
+    from dotfuse.tools.generation.generate import generate as generate
     from dotfuse.tools.verification.verify import verify as verify
 
 __version__ = "0.1.0"
@@ -102,6 +104,8 @@ _LAZY = {
     "Executable": "runtime.executable",
     "load": "runtime.executable",
     "verify": "tools.verification.verify",
+    "generate": "tools.generation.generate",
+    "keep_last_logits": "pipelines.passes.last_logits",
     "Elementwise": "dialects.ops.elementwise",
 }
 

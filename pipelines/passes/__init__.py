@@ -15,6 +15,7 @@ from dotfuse.pipelines.passes.fusion.pointwise import FusePointwise
 from dotfuse.pipelines.passes.fusion.reduce import FuseReduce
 from dotfuse.pipelines.passes.fusion.remaining import WrapRemaining
 from dotfuse.pipelines.passes.fusion.roots import FuseMlir, WrapRoots
+from dotfuse.pipelines.passes.last_logits import KeepLastLogits
 from dotfuse.pipelines.passes.layout import channels_last
 from dotfuse.pipelines.passes.narrow_storage import narrow_storage
 from dotfuse.pipelines.passes.simplify import simplify, simplify_views
@@ -42,6 +43,7 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     split_reductions,
     narrow_storage,
     FpToDouble,
+    KeepLastLogits,
     FusePointwise,
     FuseMlir,
     WrapRoots,

@@ -31,6 +31,12 @@ class Console:
         self.end_phase()
         print(json.dumps(record, indent=2, allow_nan=False) if self.as_json else text, flush=True)
 
+    def stream(self, piece: str) -> None:
+        """A part of a result that is still growing. In JSON, only the whole is printed."""
+        if not self.as_json:
+            self.end_phase()
+            print(piece, end="", flush=True)
+
     def phase(self, name: str) -> None:
         """On a terminal, each phase takes the place of the last."""
         line = f"[{time.monotonic() - self._start:5.1f}s] {name}"

@@ -34,7 +34,7 @@ def build_parser() -> _Parser:
             name,
             help=summary,
             description=f"{summary[0].upper()}{summary[1:]}.",
-            usage=f"%(prog)s{' MODEL' if _model in groups else ''} [options]",
+            usage=f"%(prog)s{''.join(_OPERANDS.get(x, '') for x in groups)} [options]",
             allow_abbrev=False,
         )
         for add_flags in (*groups, _messages):
@@ -163,6 +163,22 @@ def _report(parser: _Parser) -> None:
                         help="by default, report.html")
 
 
+def _generate(parser: _Parser) -> None:
+    flag = parser.add_argument
+    flag("folder", metavar="FOLDER", type=_path, help="a model with its tokenizer, as on the Hub")
+    flag("--prompt", metavar="TEXT", required=True, help="the user's message, or a text to go on")
+    one = parser.add_mutually_exclusive_group().add_argument
+    one("--system", metavar="TEXT", help="the chat's system message")
+    one("--raw", action="store_true", help="do not apply the chat template")
+    flag("--variant", metavar="NAME", help="such as q4, for onnx/model_q4.onnx")
+    flag("--max-new-tokens", metavar="N", type=_count, help="256, unless the model says otherwise")
+    flag = parser.add_argument_group("sampling, if not as the model's settings say").add_argument
+    flag("--temperature", metavar="T", type=_amount, help="0 always takes the likeliest token")
+    flag("--top-k", metavar="K", type=_count, help="draw from the K likeliest tokens")
+    flag("--top-p", metavar="P", type=_amount, help="draw from the likeliest that add up to P")
+    flag("--seed", metavar="N", type=_count, help="repeat the same draws")
+
+
 def _ops(parser: _Parser) -> None:
     one = parser.add_mutually_exclusive_group().add_argument
     one("--onnx", action="store_true", help="only the ONNX operators")
@@ -176,9 +192,11 @@ def _cache(parser: _Parser) -> None:
 
 
 _Flags = Callable[[_Parser], None]
+_OPERANDS: dict[_Flags, str] = {_model: " MODEL", _generate: " FOLDER --prompt TEXT"}
 _COMMANDS: dict[str, tuple[str, *tuple[_Flags, ...]]] = {
     "compile": ("write a .vmfb", _compile, _model),
     "run": ("run a model or a .vmfb", _run, _model),
+    "generate": ("stream a language model's answer to a prompt", _generate, _target, _precision),
     "verify": ("compare a target with the numpy reference", _verify, _model),
     "read": ("print a model at one stage of compiling", _read, _model),
     "perf": ("time a model or a .vmfb, and each mlir_op", _timing, _model),

@@ -1,10 +1,9 @@
-"""What the shared flags ask for: the model, its inputs, the precision and the target."""
+"""What the shared flags ask for: the model and its inputs."""
 
 from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -14,7 +13,7 @@ import numpy as np
 from dotfuse.dialects.dims import Dim, Sizes, dims_in, is_open
 from dotfuse.dialects.dims.binding import Binder, SizeError
 from dotfuse.dialects.dims.choices import chosen_dims
-from dotfuse.dialects.errors import DeviceError, InputError
+from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.generate import generate_arguments
 from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.dialects.ir.dtypes import Array
@@ -23,7 +22,8 @@ from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.state import keep_state
-from dotfuse.tools.arrays import TENSOR_SUFFIXES, fit_inputs, input_files, read_arrays, read_inputs
+from dotfuse.tools.arrays import fit_inputs, input_files, read_inputs
+from dotfuse.tools.cli.compiling import PRECISION_FLAGS, PRECISION_OPTIONS, Compiling, sample_files
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cuts import trim
 from dotfuse.tools.models import Choices, companions_of, first_dims, kind_of, open_model
@@ -31,19 +31,15 @@ from dotfuse.tools.ranges import Range
 from dotfuse.tools.sweeps import sizes_near
 
 if TYPE_CHECKING:  # Running a .vmfb must not need the compiler.
-    from dotfuse.pipelines.quantization import Precision
-    from dotfuse.pipelines.targets import DeviceTarget, ReferenceTarget
     from dotfuse.runtime.executable import Executable
     from dotfuse.runtime.signature import Specialization
 
-_PRECISION_FLAGS = ("fp16", "bf16", "int8", "fp8", "int4_weights")
-_PRECISION_OPTIONS = ("calibration", "percentile", "block_size", "keep_float", "max_error")
 _MODEL_FLAGS = ("state", "trim", "apply_pass", "arch", "portable", "tuning")
 
 
-class Request:
+class Request(Compiling):
     def __init__(self, options: Namespace, console: Console) -> None:
-        self.options, self.console = options, console
+        super().__init__(options, console)
         self.is_compiled = kind_of(options.model) == "vmfb"
         self.input_shapes = _input_shapes(options.input_dim)
         self._given = read_inputs(options.input)
@@ -75,69 +71,13 @@ class Request:
         choices = [(x.get_parameter_shapes(), binder_of(x.get_main_module())) for x in programs]
         return programs[self._fitting(choices)]
 
-    def quantized(self, program: Program) -> Program:
-        """A copy at the precision that the flags ask for."""
-        from dotfuse.pipelines.quantization import quantize
-
-        copy, precision = program.copy(), self.precision(program)
-        if precision:
-            self.console.phase("quantizing")
-            target = self.target if precision.fp8 else None
-            if report := str(quantize(copy, precision, target)):
-                self.console.note(report)
-        return copy
-
-    def precision(self, program: Program) -> Precision:
-        from dotfuse.pipelines.quantization import Precision
-
-        options, files = self.options, _sample_files(self.options.calibration)
-        flags = {name: getattr(options, name) for name in _PRECISION_FLAGS}
-        if not any(flags.values()):
-            self._refuse(
-                _PRECISION_OPTIONS, "needs --fp16, --bf16, --int8, --fp8 or --int4-weights"
-            )
-        if options.block_size is not None:
-            flags["block_size"] = options.block_size
-        return Precision(
-            **flags,
-            calibration=_Samples(files, program.get_parameter_shapes()) if files else None,
-            percentile=options.percentile,
-            keep_float=options.keep_float,
-            max_error=options.max_error,
-        )
-
-    @cached_property
-    def target(self) -> DeviceTarget | ReferenceTarget:
-        from dotfuse.pipelines.targets import get_target
-        from dotfuse.runtime import devices
-
-        options, name = self.options, self.options.target
-        if options.gpu and not options.arch:
-            name = next((device.api for device in devices.probe() if device.api != "cpu"), None)
-            if name is None:
-                raise DeviceError(
-                    "no GPU was found; `dotfuse devices` says why, and --cpu needs none"
-                )
-        limit = {} if options.time_limit is None else {"time_limit": options.time_limit}
-        target = get_target(
-            name, arch=options.arch, portable=options.portable, tuning=options.tuning, **limit
-        )
-        self.console.note(f"target: {target}")
-        return target
-
-    def compile(self, programs: Sequence[Program], dump: Path | None = None) -> Executable:
-        from dotfuse.pipelines.compiler import compile
-
-        cache, progress = not self.options.no_cache, self.console.phase
-        return compile(programs, self.target, dump=dump, cache=cache, progress=progress)
-
     def load(self) -> Executable:
         """MODEL, which is a `.vmfb`."""
         from dotfuse.runtime.executable import load
 
         path, asked = self.options.model, self.options.target
         reason = f"is for compiling, and {path} is compiled already"
-        self._refuse((*_MODEL_FLAGS, *_PRECISION_FLAGS, *_PRECISION_OPTIONS), reason)
+        self._refuse((*_MODEL_FLAGS, *PRECISION_FLAGS, *PRECISION_OPTIONS), reason)
         executable = load(path)
         if not executable.dims:
             self._refuse(("dim", "batch"), f"{reason}, with no open dimension")
@@ -232,7 +172,7 @@ class Request:
             yield from (
                 (path, f"read by --{flag}") for path in input_files(getattr(options, flag, ()))
             )
-        yield from ((path, "read by --calibration") for path in _sample_files(options.calibration))
+        yield from ((path, "read by --calibration") for path in sample_files(options.calibration))
         for flag in ("tuning", "compiled"):
             if path := getattr(options, flag, None):
                 yield path, f"read by --{flag}"
@@ -269,27 +209,6 @@ class Request:
             f"the inputs have other shapes than the model takes: {'; or '.join(listed)}"
         )
 
-    def _refuse(self, flags: Sequence[str], reason: str) -> None:
-        for flag in flags:
-            if getattr(self.options, flag):
-                raise InputError(f"--{flag.replace('_', '-')} {reason}")
-
-
-@dataclass(frozen=True)
-class _Samples:
-    """Reads one file at a time, and can be read again."""
-
-    files: Sequence[Path]
-    shapes: Mapping[str, Shape]
-
-    def __iter__(self) -> Iterator[dict[str, Array]]:
-        for file in self.files:
-            arrays = read_arrays(file)
-            try:
-                yield bind_arguments(self.shapes, fit_inputs(arrays, self.shapes))
-            except InputError as error:
-                raise InputError(f"{file}: {error}") from error
-
 
 def _dims(flags: Sequence[tuple[str, list[int] | Range]]) -> dict[str, list[int] | Range]:
     """Sizes that are given for one name add up to a list."""
@@ -318,16 +237,6 @@ def _passes(names: Sequence[str]) -> list[Pass]:
     if unknown := [name for name in names if name not in PASSES]:
         raise InputError(f"unknown pass {unknown[0]!r}; use one of {', '.join(PASSES)}")
     return [PASSES[name]() for name in names]
-
-
-def _sample_files(paths: Sequence[Path]) -> list[Path]:
-    files: list[Path] = []
-    for path in paths:
-        inside = sorted(p for p in path.glob("[!.]*") if p.suffix.lower() in TENSOR_SUFFIXES)
-        if path.is_dir() and not inside:
-            raise InputError(f"the folder {path} holds no {', '.join(TENSOR_SUFFIXES)} file")
-        files += inside or [path]
-    return files
 
 
 def _input_shapes(words: Sequence[str]) -> dict[str, tuple[int, ...]]:

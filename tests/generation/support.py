@@ -1,0 +1,41 @@
+"""Small decoders, and the tokens that they should give."""
+
+import numpy as np
+
+import dotfuse as df
+from tests.state.support import step_inputs
+
+
+def greedy(program, prompt, count):
+    """By a whole pass over all tokens for each new one."""
+    tokens = list(prompt)
+    shapes = program.get_parameter_shapes()
+    past = {
+        name: np.zeros((1, shape.lens[1], 0, shape.lens[3]), np.float32)
+        for name, shape in shapes.items()
+        if name.startswith("past")
+    }
+    for _ in range(count):
+        logits = program.eval(step_inputs([tokens], 0) | past)[0]
+        tokens.append(int(logits[0, -1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def counter():
+    """Its likeliest token is the sum of the position, the slot and `shift`. It has 8 positions."""
+    batch, new = df.Dim(1, 4, name="batch"), df.Dim(1, 64, name="new")
+    program = df.Program()
+    main = program.get_main_module()
+    build, lens = df.Builder(main), [batch, new]
+    ids = main.add_parameter("input_ids", df.Shape("i32", lens))
+    positions = main.add_parameter("position_ids", df.Shape("i64", lens))
+    slots = main.add_parameter("cache_position", df.Shape("i32", [new]))
+    shift = main.add_parameter("shift", df.Shape("f32", [1]))
+    past = main.add_parameter("past", df.Shape("i32", [batch, df.Dim(name="held")]))
+    looked_up = build("gather", build.literal(np.arange(8, dtype=np.float32)), positions)
+    terms = build.elementwise("add", looked_up, build.convert(slots, df.DType.F32))
+    best = build.reshape(build.elementwise("add", terms, shift), [*lens, 1])
+    distances = build.elementwise("sub", build.literal(np.arange(24, dtype=np.float32)), best)
+    logits = build("neg", build("abs", distances))
+    main.add_return([logits, build("concat", past, ids, axis=1)], ["logits", "present"])
+    return program
