@@ -59,7 +59,8 @@ class Evaluated:
     @cached_property
     def _carried(self) -> tuple[Carried, ...]:
         main = self.program.get_main_module()
-        return functions_of(main)[0].carried if carried_by(main) else ()
+        own = {x.name for x in carried_by(main)}
+        return tuple(x for x in functions_of(main)[0].carried if x.name in own) if own else ()
 
 
 class HostState(State):

@@ -24,6 +24,7 @@ from dotfuse.dialects.ops.elementwise import Convert
 from dotfuse.dialects.ops.movement import Append, Concat
 from dotfuse.dialects.ops.nested import If
 from dotfuse.dialects.program import Program
+from dotfuse.pipelines.passes.caches import lay_out_by_arrival
 from dotfuse.pipelines.passes.matching import scalar_of
 from dotfuse.pipelines.pipeline import named_passes
 
@@ -92,6 +93,7 @@ def _simplified(main: Module) -> Module:
 def _tidied(main: Module) -> Module:
     """A copy with no idle view or settled branch between a carried tensor and its `concat`."""
     main = _simplified(main.copy(dims=narrowing(main)))
+    lay_out_by_arrival(main)
     return main.copy(dims=narrowing(main))
 
 

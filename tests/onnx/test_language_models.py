@@ -5,6 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 import dotfuse as df
+from dotfuse.pipelines.state import functions_of
 from tests.onnx.support import Fixed, peer, single_node, text_model
 from tests.support import assert_close
 
@@ -95,9 +96,35 @@ def test_grouped_attention_at_open_lengths(variant):
         assert_as_the_peer(model, steps(*plan), program.eval)
 
 
+@pytest.mark.slow
 def test_grouped_attention_when_compiled(target):
     model = grouped()
     assert_as_the_peer(model, steps(*UNEQUAL), df.compile(df.parse_onnx(model), target).run)
+
+
+def assert_with_a_state(model, target, prepare=None, tolerance=None):
+    program = df.parse_onnx(model)
+    df.keep_state(program)
+    if prepare:
+        prepare(program)
+    for function in functions_of(program.get_main_module()):
+        assert not any(tensor.is_copied for tensor in function.carried)
+    executable = df.compile(program, target)
+    for plan in (UNEQUAL, REWOUND):
+        state = executable.new_state(capacity=16)
+        for inputs, expected in fed_back(model, steps(*plan)):
+            (got,) = executable.run({name: inputs[name] for name in ("x", "mask")}, state=state)
+            assert_close(got, expected[0], tolerance)
+
+
+def test_a_state_only_appends_whatever_the_lengths_of_its_sequences(any_target):
+    assert_with_a_state(grouped(*VARIANTS["window"]), any_target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_with_a_state_in_f16(variant, target):
+    assert_with_a_state(grouped(*VARIANTS[variant]), target, df.quantize_fp16, 1e-2)
 
 
 def test_a_total_that_is_not_the_past_and_the_new_tokens_is_refused():
