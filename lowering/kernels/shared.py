@@ -38,7 +38,8 @@ class LocalBuffer(Buffer):
         else:
             self._memory = allocate_shared(kernel, storage_type(dtype), count)
 
-    def scalars(self) -> ir.Value:
+    def _view(self, element: ir.Type, width: int) -> ir.Value:
+        assert width == 1, "it holds scalars"
         return self._memory
 
 
