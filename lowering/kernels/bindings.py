@@ -81,7 +81,7 @@ class Bindings:
         self.kernel = kernel
         self._packings = packings
         self._sources = dict(sources)
-        self._constants = constants
+        self.constants = constants
         self._inputs: dict[Instruction, Buffer] = {}
         self._reads: dict[Hashable, tuple[Source | LiveSizes, Buffer]] = {}
         self._writes: dict[Tensor, Buffer] = {}
@@ -105,7 +105,7 @@ class Bindings:
         if isinstance(source, Tensor):
             return self.reading(source)
         buffer = Buffer(self.kernel, parameter.shape, writable=False)
-        if parameter in self._constants and parameter.shape.dtype in (DType.I4, DType.U4):
+        if parameter in self.constants and parameter.shape.dtype in (DType.I4, DType.U4):
             buffer = NibbleBuffer(self.kernel, parameter.shape)
             source = self._packings.setdefault(parameter, replace(source, repack=buffer.pack))
         elif self.kernel.starts_early and not self.is_constant(parameter):
@@ -132,10 +132,10 @@ class Bindings:
         return self._writes[tensor]
 
     def is_constant(self, parameter: Instruction) -> bool:
-        return parameter in self._constants or parameter in self._repacked.values()
+        return parameter in self.constants or parameter in self._repacked.values()
 
     def can_repack(self, value: Instruction) -> bool:
-        return constant_chain(value, self._constants) is not None
+        return constant_chain(value, self.constants) is not None
 
     def repack(
         self, value: Instruction, lens: Sequence[int], arrange: Repack, order: Hashable = None
@@ -144,15 +144,20 @@ class Bindings:
 
         Kernels of one job that ask for the same lengths and `order` share one packing.
         """
-        chain = constant_chain(value, self._constants)
+        chain = constant_chain(value, self.constants)
         if chain is None:
             return None
-        key = (value, tuple(lens), order)
-        if key not in self._repacked:
-            parameter = Instruction(Parameter("repacked", value.shape.with_lens(lens)))
-            source = self._sources[chain.parameter]
+        key, shape = (value, tuple(lens), order), value.shape.with_lens(lens)
+        return self.derive(chain.parameter, key, shape, lambda array: arrange(chain.apply(array)))
+
+    def derive(
+        self, constant: Instruction, key: Hashable, shape: Shape, make: Repack
+    ) -> Instruction:
+        """A new parameter that holds `make` of a constant one. A job has one for each key."""
+        if (key := (constant, key)) not in self._repacked:
+            parameter, source = Instruction(Parameter("repacked", shape)), self._sources[constant]
             assert isinstance(source, Argument)
-            packing = Argument(source.position, lambda array: arrange(chain.apply(array)))
+            packing = Argument(source.position, make)
             self._sources[parameter] = self._packings.setdefault(key, packing)
             self._repacked[key] = parameter
         return self._repacked[key]

@@ -27,6 +27,7 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import quick, serial, vectors, views
 from dotfuse.lowering.kernels.bindings import Bindings
 from dotfuse.lowering.kernels.cpu import functions as cpu_functions
+from dotfuse.lowering.kernels.cpu import panels
 from dotfuse.lowering.kernels.emitter import Unschedulable, Values
 from dotfuse.lowering.kernels.index import (
     Coordinates,
@@ -298,6 +299,8 @@ class Elements:
             (gather, "row", at[axis:end]),
             lambda: self.row_at(indices, at[axis:end], data.shape.lens[axis]),
         )
+        if self.kernel.on_cpu and panels.is_gathered_by_column(self.bindings, data, axis):
+            return panels.read_table(self.bindings, data, (*at[:axis], chosen))
         return self.value(data, (*at[:axis], chosen, *at[end:]))
 
     def row_at(self, indices: Instruction, at: Coordinates, length: int) -> Index:

@@ -53,6 +53,7 @@ def choose_blocking(
     cores: int,
     lens: tuple[int, int, int],
     window: tuple[int, ...],
+    width: int,
     *,
     stages_a: bool,
     stages_b: bool,
@@ -60,7 +61,7 @@ def choose_blocking(
 ) -> Blocking:
     """For a result of [batch, rows, columns], summed over the axes of a window."""
     (batch, rows, columns), size = lens, multiplier.factor.size
-    strips, width, depth = Strips(rows), multiplier.width(rows, columns), math.prod(window)
+    strips, depth = Strips(rows), math.prod(window)
     block, panel_count = depth, ceil_div(columns, width)
     if stages_a:
         most = _STAGED_BYTES // (max(width, 64) * size) if stages_b else _STRIP_DEPTH_BYTES // size
@@ -96,6 +97,12 @@ def choose_blocking(
             tall = -(-tall // 2)
         else:
             panels = _share(panel_count, panels - 1)
+
+
+def staged_depth(multiplier: Multiplier, depth: int) -> int:
+    """A dot's depth, filled up to whole blocks, if only its left operand is staged."""
+    block = _depth_block((depth,), _STRIP_DEPTH_BYTES // multiplier.factor.size, multiplier)
+    return ceil_div(depth, block) * block
 
 
 def _share(count: int, most: int) -> int:

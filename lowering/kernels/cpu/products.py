@@ -11,17 +11,18 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import vector
 
 from dotfuse.dialects.dims import ceil_div, divides, is_open, maximum, minimum, possibly, surely
-from dotfuse.dialects.ir.dtypes import Array, DType
-from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.movement import Pad
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.blocking import choose_blocking
+from dotfuse.lowering.kernels.cpu.panels import Panels
+from dotfuse.lowering.kernels.cpu.quantized import Decoder, Quantized
 from dotfuse.lowering.kernels.cpu.registers import UNROLL, Multiplier, Strips, multiply, transposed
 from dotfuse.lowering.kernels.cpu.scratch import (
     Scratch,
@@ -39,13 +40,12 @@ from dotfuse.lowering.kernels.index import (
     Guard,
     Index,
     Variable,
-    flatten,
     guards,
     lane_index,
     unflatten,
 )
 from dotfuse.lowering.kernels.problem import Operand, Product
-from dotfuse.lowering.kernels.views import Chain
+from dotfuse.lowering.kernels.views import Chain, constant_chain
 
 _FEWEST_STAGED_CHANNELS = 8
 
@@ -82,13 +82,17 @@ class _Product:
         self.window = b.value.shape.lens[1:] if is_convolution else (a.depth,)
         self.multiplier = multiplier = Multiplier.of(kernel.device, a.dtype, root.shape.dtype)
         self.strips = Strips(a.rows)
+        quantized = None if is_convolution else Quantized.of(b, elements.bindings.constants)
+        self.decoder = Decoder(elements, quantized) if quantized else None
         stages_b = not self._is_packable(b)
+        is_shared = not is_convolution and (quantized or not stages_b)
         stages_a = stages_b or not self._is_readable_in_place(a)
         self.blocking = blocking = choose_blocking(
             multiplier,
             kernel.device.compute_units,
             (a.batch, a.rows, b.rows),
             self.window,
+            multiplier.panel_width(b.rows) if is_shared else multiplier.width(a.rows, b.rows),
             stages_a=stages_a,
             stages_b=stages_b,
             b_size=b.dtype.size,
@@ -108,7 +112,7 @@ class _Product:
         self.sums = Scratch(kernel, multiplier.total, (held, height, blocking.columns))
         factors = partial(Scratch, kernel, multiplier.factor)
         self.staged_a = factors((height, blocking.depth)) if stages_a else None
-        self.b: Scratch | Instruction = factors(self.block_lens) if stages_b else self._packed()
+        self.b: Scratch | Panels = factors(self.block_lens) if stages_b else self._packed()
         self.batch = self.row_block = self.column_block = Index()
 
     def _is_packable(self, b: Operand) -> bool:
@@ -124,23 +128,19 @@ class _Product:
         thin = surely(self.window[-1] < _FEWEST_STAGED_CHANNELS)
         return a.dtype is self.multiplier.factor and (thin or not a.padded_axes)
 
-    def _packed(self) -> Instruction:
-        """The constant as the blocks that tasks read, each in the order that it is read."""
-        b, blocking, group = self.product.b, self.blocking, self.multiplier.group
-        lens = (b.batch * self.across * self.passes, *self.block_lens)
-        columns, depth = self.across * blocking.columns, self.passes * blocking.depth
-        cut = (b.batch, self.across, blocking.panels, blocking.width, self.passes, -1, group)
-
-        def arrange(array: Array) -> Array:
-            assert b.as_matrices is not None
-            matrices = b.as_matrices(array)
-            if (columns, depth) != (b.rows, b.depth):
-                matrices = np.pad(matrices, [(0, 0), (0, columns - b.rows), (0, depth - b.depth)])
-            return matrices.reshape(cut).transpose(0, 1, 4, 2, 5, 3, 6).reshape(lens)
-
-        packed = self.elements.bindings.repack(b.value, lens, arrange)
-        assert packed is not None
-        return packed
+    def _packed(self) -> Panels:
+        b, blocking, bindings = self.product.b, self.blocking, self.elements.bindings
+        chain, as_matrices = constant_chain(b.value, bindings.constants), b.as_matrices
+        assert chain is not None and as_matrices is not None
+        return Panels.pack(
+            bindings,
+            chain.parameter,
+            b.value,
+            lambda array: as_matrices(chain.apply(array)).swapaxes(1, 2),
+            Shape(b.dtype, (b.batch, self.passes * blocking.depth, b.rows)),
+            blocking.width,
+            self.multiplier.group,
+        )
 
     def emit(self) -> None:
         grid = (self.product.a.batch, self.down, self.across)
@@ -150,7 +150,9 @@ class _Product:
 
     def _pass(self, number: Index) -> None:
         """One block of the depth."""
-        if isinstance(self.b, Scratch):
+        if isinstance(self.b, Scratch) and self.decoder:
+            self._decode_b(self.decoder, self.b, number)
+        elif isinstance(self.b, Scratch):
             stage = self._stage_b_transposed if self._b_has_squares() else self._stage_b
             unless_zero(self.elements, self.product.a.depth, partial(stage, self.b, number))
         strip = partial(self._strip, number)
@@ -174,9 +176,7 @@ class _Product:
             repeat(kernel, strips.height, step)
 
         def tiles(height: int, a: Callable[[int, Index], ir.Value]) -> Values:
-            def tile(panel: Index, _: Index) -> None:
-                self._tile(number, local, slot, panel, height, a)
-
+            tile = partial(self._tile, number, local, slot, height, a)
             each_in_block(kernel, self.column_block, blocking.panels, panels, tile)
             return []
 
@@ -224,9 +224,10 @@ class _Product:
         number: Index,
         strip: Index,
         slot: Index,
-        panel: Index,
         height: int,
         a: Callable[[int, Index], ir.Value],
+        panel: Index,
+        among_all: Index,
     ) -> None:
         kernel, multiplier, width = self.kernel, self.multiplier, self.blocking.width
         lanes, group = multiplier.lanes, multiplier.group
@@ -242,15 +243,14 @@ class _Product:
             lambda: [zeros] * len(places),
             lambda: [self.sums.load(*at) for at in places],
         )
-        grid = (self.product.b.batch, self.across, self.passes)
-        block = flatten((self.batch, self.column_block, number), grid)
+        first = number * self.block_lens[1]
 
         def b(part: int, step: Index) -> ir.Value:
-            at = (panel, step, lane_index(lanes * group) + part * lanes * group)
+            place = lane_index(lanes * group) + part * lanes * group
             if isinstance(self.b, Scratch):
-                return self.b.load(*at)
-            value = self.elements.value(self.b, (block, *at))
-            return self.elements.convert(value, self.b.shape.dtype, multiplier.factor)
+                return self.b.load(panel, step, place)
+            value = self.b.read(self.batch, among_all, first + step, place)
+            return self.elements.convert(value, self.product.b.dtype, multiplier.factor)
 
         sums = multiply(
             kernel,
@@ -259,19 +259,20 @@ class _Product:
             self.window if self.staged_a is None else [self.steps],
             a,
             b,
-            lambda step: self._prefetch(block + 1, strip, panel, step),
+            partial(self._prefetch, number, strip, among_all),
         )
         for value, at in zip((value for row in sums for value in row), places, strict=True):
             self.sums.store(value, *at)
 
-    def _prefetch(self, block: Index, strip: Index, panel: Index, step: Index) -> None:
+    def _prefetch(self, number: Index, strip: Index, panel: Index, step: Index) -> None:
         """Spreads the loading of the next block from main memory over the work on this one."""
-        if isinstance(self.b, Scratch) or self.b.shape.lens[0] == 1:
+        if isinstance(self.b, Scratch) or self.product.b.batch * self.across * self.passes == 1:
             return
-        pace = ceil_div(self.block_lens[-1], maximum(self.blocking.strips, UNROLL))
-        done = flatten((strip, panel, step), (self.blocking.strips, *self.block_lens[:2]))
-        weights = self.elements.bindings.input(self.b)
-        prefetch(weights, block * math.prod(self.block_lens) + done * pace)
+        panels, steps, line = self.block_lens
+        wraps, following = divmod(number + 1, self.passes)
+        start = self.b.offset(self.batch, panel + wraps * panels, following * steps, Index())
+        pace = ceil_div(line, maximum(self.blocking.strips, UNROLL))
+        prefetch(self.b.buffer, start + (strip * steps + step) * pace)
 
     def _stage_a(self, staged: Scratch, number: Index, offset: Index, row: Index) -> None:
         depth, dtype = self.blocking.depth, self.multiplier.factor
@@ -350,6 +351,26 @@ class _Product:
             sweep(kernel, self.column_block, blocking.columns, b.rows, lanes, partial(copy, step))
 
         repeat(kernel, self.steps, one_step)
+
+    def _decode_b(self, decoder: Decoder, staged: Scratch, number: Index) -> None:
+        """Past the depth the last weights are repeated, to meet the left operand's zeros."""
+        kernel, blocking, lanes = self.kernel, self.blocking, self.multiplier.lanes
+        (_, panels, words, _), count = decoder.words.lens, blocking.depth // decoder.per_word
+
+        def decode(local: Index, panel: Index, word: Index, part: Index) -> None:
+            step, place = (number * count + word).confined(words), part * lanes + lane_index(lanes)
+            at = (self.batch, panel, step // decoder.words_per_block, place)
+            scale, origins = decoder.scale(*at), decoder.origins(*at)
+            for field, x in enumerate(decoder.centred(self.batch, panel, step, place, origins)):
+                staged.store((x * scale).value, local, word * decoder.per_word + field, place)
+
+        def one_panel(local: Index, panel: Index) -> None:
+            def one_line(word: Index) -> None:
+                repeat(kernel, blocking.width // lanes, partial(decode, local, panel, word))
+
+            repeat(kernel, count, one_line)
+
+        each_in_block(kernel, self.column_block, blocking.panels, panels, one_panel)
 
     def _b_has_squares(self) -> bool:
         """Whether whole vectors of it run along the depth, to be transposed in registers."""

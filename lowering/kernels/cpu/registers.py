@@ -73,6 +73,10 @@ class Multiplier:
         widths = [count * self.lanes for count in counts]
         return min(widths, key=lambda width: -(-columns // width) * (width + self.lanes / 4))
 
+    def panel_width(self, columns: int) -> int:
+        """The same for a dot's constant weights, whose one packing serves any number of rows."""
+        return self.width(_TALLEST, columns)
+
     def zeros(self, lanes: int) -> ir.Value:
         return vectors.zeros(vectors.with_lanes(storage_type(self.total), lanes))
 

@@ -8,7 +8,7 @@ from dotfuse.dialects.dims import is_open, possibly
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.networks import Attention
-from dotfuse.lowering.kernels.cpu import decoding, depthwise, thin, winograd
+from dotfuse.lowering.kernels.cpu import decoding, depthwise, streaming, thin, winograd
 from dotfuse.lowering.kernels.cpu.attention import emit_attention
 from dotfuse.lowering.kernels.cpu.products import emit_product
 from dotfuse.lowering.kernels.elements import Elements
@@ -23,6 +23,9 @@ def schedule_on_cpu(job: Job, root: Instruction) -> None:
     emits: tuple[Callable[[Elements, Instruction], None], ...]
     if not isinstance(root.op, Attention):
         is_thin, emits = thin.suits(root, job.constants), (thin.emit_thin, _emit_contraction)
+        if not possibly(is_thin > 0):
+            is_thin = streaming.suits(root, job.constants)
+            emits = (streaming.emit_streaming, _emit_contraction)
     elif root.shape.dtype is not DType.F64:
         is_thin, emits = decoding.suits(root), (decoding.emit_attention, emit_attention)
     else:

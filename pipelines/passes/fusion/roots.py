@@ -28,7 +28,13 @@ from dotfuse.pipelines.passes.fusion.criteria import (
 )
 from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS, MAX_STEPS, Group, Path, Sweep
 from dotfuse.pipelines.passes.fusion.outline import ModuleNames, in_order, outline
-from dotfuse.pipelines.passes.matching import origins, source_of, strides_through, view_chain
+from dotfuse.pipelines.passes.matching import (
+    is_constant,
+    origins,
+    source_of,
+    strides_through,
+    view_chain,
+)
 
 _ATTENTION_MATRICES = 3
 
@@ -103,7 +109,7 @@ def _grow(module: Module, accepts: Callable[[Sweep, Group, Instruction], bool]) 
     for instruction in module:
         group = sweep.visit(instruction)
         if instruction.op.has(Trait.ROOT):
-            extra = 2 if _int4_weights(instruction) else 0
+            extra = 2 if _has_quantized_weights(instruction) else 0
             sweep.start(instruction, reserved=len(instruction.inputs) + extra)
         elif group is None:
             continue
@@ -137,7 +143,7 @@ def _outline(
 def _operand_loader(root: Instruction, position: int) -> set[Instruction]:
     """The instructions through which a root reads one operand."""
     chain = view_chain(root.inputs[position])
-    if position == 1 and _int4_weights(root):
+    if position == 1 and _has_quantized_weights(root):
         chains = [view_chain(value) for value in chain[-1].inputs]
         scalars = {found[-1] for found in chains if is_scalar_literal(found[-1])}
         return {*chain, *scalars, *(view for found in chains for view in found[:-1])}
@@ -156,14 +162,18 @@ def _operand_loader(root: Instruction, position: int) -> set[Instruction]:
     return set()
 
 
-def _int4_weights(root: Instruction) -> bool:
-    """Whether a dot's second operand is only a dequantization of 4-bit values."""
+def _has_quantized_weights(root: Instruction) -> bool:
+    """Whether a dot's second operand is only a dequantization of 4-bit values or constant bytes."""
     if not isinstance(root.op, Dot):
         return False
     weights = source_of(root.inputs[1])
     match steps_of(weights):
         case [Instruction(DequantizeLinear(), [stored, *_])]:
-            return stored.shape.dtype in (DType.I4, DType.U4)
+            dtype = stored.shape.dtype
+            is_constant_byte = dtype in (DType.I8, DType.U8) and all(
+                map(is_constant, weights.inputs)
+            )
+            return is_constant_byte or dtype in (DType.I4, DType.U4)
     return False
 
 
