@@ -26,6 +26,7 @@ def optimization_passes(device: Device | None = None) -> list[Pass]:
     """From any valid program to primitives on tensors, in the form that kernels want."""
     on_gpu = device is not None and not device.can(Ability.HOST_CODE)
     early = [*named_passes("expand_caches"), *canonical_passes()]
+    early.append(PASSES["tie_tables"](narrow=not on_gpu))
     return early + named_passes(
         *("channels_last", *_TIDY),
         # Again, for the pads and scales that a transpose kept from their convolution.

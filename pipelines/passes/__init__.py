@@ -22,6 +22,7 @@ from dotfuse.pipelines.passes.simplify import simplify, simplify_views
 from dotfuse.pipelines.passes.simplify_qdq import rewrite_quantization, simplify_qdq
 from dotfuse.pipelines.passes.sink_reshapes import sink_reshapes
 from dotfuse.pipelines.passes.split_reductions import split_reductions
+from dotfuse.pipelines.passes.tables import TieTables
 
 _FACTORIES: tuple[Callable[..., Pass], ...] = (
     DeadCodeElimination,
@@ -39,6 +40,7 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     widen_thin_convolutions,
     sink_reshapes,
     shorten_concats,
+    TieTables,
     MergeDots,
     split_reductions,
     narrow_storage,

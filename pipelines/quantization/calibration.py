@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,12 @@ Sample: TypeAlias = Mapping[str, Any]
 # The top bits of an f32 number its bin, so bins are under 1% wide and need no range in advance.
 _DROPPED_BITS = 16
 _BINS = 1 << (31 - _DROPPED_BITS)
+
+
+class Watcher(Protocol):
+    value: Instruction
+
+    def observe(self, array: Array) -> None: ...
 
 
 class Statistics:
@@ -85,10 +91,10 @@ def checked_samples(main: Module, samples: Iterable[Sample]) -> Iterator[dict[st
 
 
 def calibrate(
-    main: Module, statistics: Iterable[Statistics], samples: Iterable[dict[str, Array]]
+    main: Module, statistics: Iterable[Watcher], samples: Iterable[dict[str, Array]]
 ) -> None:
     """Runs the reference on each sample, and shows each of the statistics its value."""
-    watchers: dict[Instruction, list[Statistics]] = {}
+    watchers: dict[Instruction, list[Watcher]] = {}
     for found in statistics:
         watchers.setdefault(found.value, []).append(found)
 

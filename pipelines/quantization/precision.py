@@ -13,7 +13,7 @@ from dotfuse.dialects.generate import generate_inputs
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.program import Program
 from dotfuse.pipelines.pipeline import canonical_passes, named_passes
-from dotfuse.pipelines.quantization import eight_bit
+from dotfuse.pipelines.quantization import eight_bit, int4
 from dotfuse.pipelines.quantization.budget import Change, Report, meet_budget
 from dotfuse.pipelines.quantization.calibration import (
     Sample,
@@ -21,7 +21,7 @@ from dotfuse.pipelines.quantization.calibration import (
 )
 from dotfuse.pipelines.quantization.epilogues import shorten_epilogues
 from dotfuse.pipelines.quantization.floats import NarrowFloats, narrowable
-from dotfuse.pipelines.quantization.int4 import DEFAULT_BLOCK_SIZE, Int4Weights, has_float_weights
+from dotfuse.pipelines.quantization.int4 import DEFAULT_BLOCK_SIZE, has_float_weights
 from dotfuse.pipelines.quantization.layers import (
     Exemptions,
     layer_name,
@@ -46,7 +46,7 @@ class Precision:
     fp8: bool = False
     int4_weights: bool = False
     calibration: Iterable[Sample] | None = None
-    """Sample inputs, read once: for the ranges of 8-bit types, and for `max_error`."""
+    """Sample inputs, read once: for the ranges of 8-bit types, 4-bit rounding and `max_error`."""
     percentile: float | None = None
     """The share of magnitudes that an 8-bit range covers, such as 99.99. None covers them all."""
     block_size: int = DEFAULT_BLOCK_SIZE
@@ -101,23 +101,25 @@ def quantize(program: Program, precision: Precision, target: object = None) -> R
     name_layers(program)
     main, calibrates = program.get_main_module(), precision.int8 or precision.fp8
     byte = DType.I8 if precision.int8 else _fp8_of(target)
-    if not calibrates and precision.max_error is None:
-        _lower(program, precision, byte, {})
+    fits_weights = precision.int4_weights and _has_samples(precision)
+    if not (calibrates or fits_weights) and precision.max_error is None:
+        _lower(program, precision, byte, {}, {})
         return Report()
 
     samples: Iterable[dict[str, Array]] = checked_samples(main, _samples(program, precision))
     samples = samples if precision.max_error is None else list(samples)
     statistics = eight_bit.measure(main, samples, precision.percentile) if calibrates else {}
+    moments = int4.measure(main, samples) if fits_weights else {}
 
     def without(kept: Collection[Change]) -> Program:
-        return _lower(program.copy(), precision, byte, statistics, kept)
+        return _lower(program.copy(), precision, byte, statistics, moments, kept)
 
     report = Report()
     if precision.max_error is not None:
         changes = _changes(program, precision)
         report = meet_budget(program, changes, without, list(samples), precision.max_error)
     kept = [Change(x.precision, x.layer) for x in report.kept]
-    _lower(program, precision, byte, statistics, kept)
+    _lower(program, precision, byte, statistics, moments, kept)
     return report
 
 
@@ -129,10 +131,14 @@ def _fp8_of(target: object) -> DType:
     return DType.F8E4M3FNUZ if fnuz else DType.F8E4M3FN
 
 
-def _samples(program: Program, precision: Precision) -> Iterable[Sample]:
+def _has_samples(precision: Precision) -> bool:
     given = precision.calibration
-    if given is not None and (not isinstance(given, Sequence) or given):
-        return given
+    return given is not None and (not isinstance(given, Sequence) or bool(given))
+
+
+def _samples(program: Program, precision: Precision) -> Iterable[Sample]:
+    if precision.calibration is not None and _has_samples(precision):
+        return precision.calibration
     warnings.warn(
         "no calibration data was given, so generated inputs stand in for it, and results on real "
         "inputs may be far off; give samples of real ones with --calibration",
@@ -161,6 +167,7 @@ def _lower(
     precision: Precision,
     byte: DType,
     statistics: eight_bit.Calibration,
+    moments: int4.Calibration,
     kept: Collection[Change] = (),
 ) -> Program:
     main = program.get_main_module()
@@ -174,7 +181,7 @@ def _lower(
             narrowing = NarrowFloats(_SIXTEEN_BIT[name], exemptions)
             program.apply([narrowing, *named_passes(_SHARE, "narrow_storage", _SHARE)])
         else:
-            program.apply([Int4Weights(precision.block_size, exemptions)])
+            int4.shrink_weights(program, precision.block_size, exemptions, moments)
     if precision.int8 or precision.fp8:
         program.apply([shorten_epilogues()])
     return program
@@ -221,7 +228,17 @@ def quantize_fp8(
 
 
 def quantize_int4_weights(
-    program: Program, *, block_size: int = DEFAULT_BLOCK_SIZE, keep_float: Sequence[str] = ()
+    program: Program,
+    *,
+    block_size: int = DEFAULT_BLOCK_SIZE,
+    keep_float: Sequence[str] = (),
+    calibration: Iterable[Sample] | None = None,
 ) -> None:
-    """Stores the constant weights of each dot in 4 bits, to be decoded as they are loaded."""
-    quantize(program, Precision(int4_weights=True, block_size=block_size, keep_float=keep_float))
+    """Stores the constant weights of each dot, and embeddings, in 4 bits.
+
+    It needs no calibration inputs, but rounds better with some.
+    """
+    chosen = Precision(
+        int4_weights=True, block_size=block_size, keep_float=keep_float, calibration=calibration
+    )
+    quantize(program, chosen)

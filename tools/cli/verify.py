@@ -83,5 +83,5 @@ def _save(reproducer: Reproducer, options: Namespace, flags: list[str]) -> str:
         flags += [f"--{name.replace('_', '-')}={value}"] if value else []
     kept = matching_patterns(reproducer.program, options.keep_float)
     flags += [f"--keep-float={pattern}" for pattern in kept]
-    flags += ["--calibration", inputs] if options.int8 or options.fp8 else []
+    flags += ["--calibration", inputs] if options.int8 or options.fp8 or options.calibration else []
     return shlex.join(["dotfuse", "verify", model, "--input", inputs, *flags])

@@ -155,7 +155,11 @@ class Checker:
 
     def quantized(self, program: Program, samples: Iterable[Mapping[str, Any]]) -> Program:
         copy, kept = program.copy(), matching_patterns(program, self.precision.keep_float)
-        precision = replace(self.precision, calibration=samples, keep_float=kept)
+        # 4-bit weights are fitted to any samples, so a compile that had none is given none.
+        needs_none = self.precision.int4_weights and self.precision.calibration is None
+        precision = replace(
+            self.precision, calibration=None if needs_none else samples, keep_float=kept
+        )
         quantize(copy, precision, self.target)
         return copy
 

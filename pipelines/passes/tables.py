@@ -1,0 +1,66 @@
+"""Storing once a table that is both gathered from and multiplied by, such as tied embeddings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ops.movement import Gather
+from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
+
+_COMPARED_ROWS = 256
+
+
+def table_of(value: Instruction) -> Array | None:
+    """The constant matrix of which this gathers rows, if it does."""
+    if not isinstance(value.op, Gather) or value.inputs[0].shape.rank != 2:
+        return None
+    return value.inputs[0].literal if value.op.axis in (0, -2) else None
+
+
+def tied_weights(table: Array, candidates: Iterable[Instruction]) -> Instruction | None:
+    """The literal that is the table's transpose bit for bit, whether or not they share memory."""
+    bits = table.view(f"u{table.itemsize}")
+    for weights in candidates:
+        if (array := weights.literal) is None or array.dtype != table.dtype:
+            continue
+        other = array.view(bits.dtype).T
+        pieces = (slice(row, row + _COMPARED_ROWS) for row in range(0, len(bits), _COMPARED_ROWS))
+        if other.shape == bits.shape and all(np.array_equal(bits[x], other[x]) for x in pieces):
+            return weights
+    return None
+
+
+def as_rows(build: Builder, columns: Instruction) -> Instruction:
+    """Gathered columns, with their first axis moved last."""
+    return build.transpose(columns, [*range(1, columns.shape.rank), 0])
+
+
+@dataclass(frozen=True)
+class TieTables:
+    """gather(table) -> transpose(gather(weights, axis=1)), if a dot has the transposed table."""
+
+    name = "tie_tables"
+    narrow: bool = True
+    """Whether 16-bit tables are rewritten too. A GPU's dots pack those as the table itself."""
+
+    def apply(self, module: Module) -> None:
+        if all(table_of(value) is None for value in module):
+            return
+        multiplied = [value.inputs[1] for value in module if value.name == "dot"]
+
+        @rule(Gather)
+        def gather_columns(root: Instruction, build: Builder) -> Replacement:
+            if (table := table_of(root)) is None or not (self.narrow or table.itemsize > 2):
+                return None
+            if (weights := tied_weights(table, multiplied)) is None:
+                return None
+            return as_rows(build, build("gather", build(weights.op), root.inputs[1], axis=1))
+
+        Rewrite(self.name, (gather_columns,), revisit=False).apply(module)
