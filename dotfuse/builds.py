@@ -48,10 +48,8 @@ class Build:
     """Whether it takes the key of random numbers."""
     can_submit: bool
     """False if the host must trim a result, or there is no device."""
-
-    @property
-    def is_pinned(self) -> bool:
-        return all(None not in pattern for pattern in self.patterns.values())
+    is_exact: bool = False
+    """Whether all that could be fixed was, so that no other build would take a call it refuses."""
 
     def fits(self, lens: Lengths, inputs: Mapping[str, AnyArray]) -> bool:
         return (
@@ -63,7 +61,8 @@ class Build:
 
 class Builds:
     """A call is served by the first of three builds that can: one with every dimension open, one
-    with those pinned whose sizes are needed, and one for just its shapes.
+    with those pinned whose sizes are needed, and one for just its shapes and for the values of
+    small inputs that decide a length.
 
     It warns once of each reason to pin. Unless it `opens`, it makes only the third kind.
     """
@@ -96,9 +95,9 @@ class Builds:
     ) -> Sequence[AnyArray]:
         """Gives numpy arrays, unless it `submits` and the results can stay on the device."""
         lens = {name: lens_of(name, x) for name, x in inputs.items()}
-        if (last := self._last) is not None and last[0] == lens:
-            return self._call(last[1], inputs, key, submits)
         try:
+            if (last := self._last) is not None and last[0] == lens:
+                return self._call(last[1], inputs, key, submits)
             build = self._recent.get(
                 lambda x: x.fits(lens, inputs), lambda: self._make(_on_host(inputs))
             )
@@ -106,7 +105,7 @@ class Builds:
         except SizeError as error:
             make = partial(self._make_refused, refusal=error)
             build = self._recent.get(
-                lambda x: x.is_pinned and x.fits(lens, inputs), lambda: make(_on_host(inputs))
+                lambda x: x.is_exact and x.fits(lens, inputs), lambda: make(_on_host(inputs))
             )
             results = self._call(build, inputs, key, submits)
         self._last = None if build.values else (lens, build)
@@ -151,7 +150,7 @@ class Builds:
     def _make(self, inputs: Inputs) -> Build:
         lens = {name: x.shape for name, x in inputs.items()}
         shapes_of_inputs(self._model.proto.graph, self._dims, lens)  # Raises if they cannot fit.
-        if not self._opens or not any(map(self._varies, inputs)):
+        if not self._opens:
             return self._make_pinned(inputs)
         try:
             return self._make_open(inputs)
@@ -161,7 +160,8 @@ class Builds:
             reason = str(error) if isinstance(error, DotfuseError) else repr(error)
         build = self._make_pinned(inputs)  # If this fails too, its error is the one to report.
         self._opens = False
-        self._announce("closed", f"compiles for each shape, since none can stay open: {reason}")
+        if build.values or any(map(self._varies, inputs)):
+            self._announce("closed", f"compiles for each shape, since none can stay open: {reason}")
         return build
 
     def _make_open(self, inputs: Inputs) -> Build:
@@ -193,7 +193,9 @@ class Builds:
             for dim, length in zip(self.declared[name].dims or (), array.shape, strict=False)
         ]
         sizes = {dim: n for dim, n in reversed(axes) if isinstance(dim, str) and dim in pinned}
-        program = parse_for_inputs(self._model, inputs, {**self._dims, **sizes}, whole)
+        program = parse_for_inputs(
+            self._model, inputs, {**self._dims, **sizes}, whole, specializes=False
+        )
         lens = {name: x.shape for name, x in inputs.items()}
         # A refusal need not wait for a compile.
         binder_of(program.get_main_module()).bind({**lens, KEY: KEY_SHAPE.lens})
@@ -216,7 +218,8 @@ class Builds:
 
     def _make_pinned(self, inputs: Inputs) -> Build:
         program = parse_for_inputs(self._model, inputs, self._dims)
-        return self._compile(program, inputs, {name: x.shape for name, x in inputs.items()})
+        build = self._compile(program, inputs, {name: x.shape for name, x in inputs.items()})
+        return replace(build, is_exact=True)
 
     def _compile(self, program: Program, inputs: Inputs, patterns: Mapping[str, Pattern]) -> Build:
         values = {name: inputs[name].tobytes() for name in _constants(program, inputs)}

@@ -142,8 +142,8 @@ def _parse(path: Path) -> Program:
 def _import(
     path: Path, choices: Choices, inputs: dict[str, Array], like: Specialization | None
 ) -> list[Program]:
-    from dotfuse.dialects.onnx import parse_onnx
     from dotfuse.dialects.onnx.constants import NeedsValuesError
+    from dotfuse.dialects.onnx.importer import translate
     from dotfuse.dialects.onnx.interface import Declared, required_inputs, shapes_of_inputs
     from dotfuse.dialects.onnx.model import Model
 
@@ -174,7 +174,7 @@ def _import(
     values: dict[str, Array] = {}
     while True:
         try:
-            return [parse_onnx(model, dims, shapes, input_values=values) for dims in combinations]
+            return [translate(model, dims, shapes, values, inputs.keys()) for dims in combinations]
         except NeedsValuesError as error:
             if missing := [name for name in error.inputs if name not in inputs]:
                 flags = " ".join(f"--input {name}=FILE" for name in missing)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from operator import index
 from typing import Any
 
@@ -51,10 +51,12 @@ class Constants:
     """Tracks the instructions that depend on no parameter, and computes them when asked.
 
     It contains those that are numbers. Of those that depend on open dimensions, it follows the
-    entries of the small ones.
+    entries of the small ones. It asks for the values of the `offered` inputs, if they are small and
+    decide a length, where it would otherwise let that be measured.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, offered: Collection[str] = ()) -> None:
+        self._offered = frozenset(offered)
         self.graph_inputs: dict[Instruction, str] = {}
         self.measures = Measures()
         self._static: set[Instruction] = set()
@@ -126,6 +128,13 @@ class Constants:
             x in self.graph_inputs and possibly(x.shape.elements <= MAX_SHAPE_INPUT_ELEMENTS)
             for x in _sources(value)
         )
+
+    def ask_for_inputs(self, value: Instruction, role: str) -> None:
+        """Raises if a value that is about to be measured should come from fixed inputs instead."""
+        if self._offered and self.could_know(value):
+            error = self._not_static(value, role)
+            if isinstance(error, NeedsValuesError) and self._offered.issuperset(error.inputs):
+                raise error
 
     def _dims_behind(self, value: Instruction) -> tuple[Dim, ...]:
         found = self._sized.get(value, Unknown(()))

@@ -15,6 +15,7 @@ import numpy as np
 
 from dotfuse.dialects.dims import (
     Dim,
+    NeedsNumberError,
     Open,
     ceil_div,
     dims_in,
@@ -70,6 +71,15 @@ class Ratio:
 
 def is_number(entry: object) -> bool:
     return not isinstance(entry, Open | Ratio | Unknown)
+
+
+def as_length(entry: Any) -> int:
+    """Rounded toward 0. An `Unknown` pins."""
+    if isinstance(entry, Unknown):
+        raise NeedsNumberError(dim.name for dim in entry.dims)
+    if isinstance(entry, Ratio):
+        return entry.whole()
+    return entry if isinstance(entry, Open) else int(entry)
 
 
 def dims_behind(entries: Iterable[object]) -> tuple[Dim, ...]:

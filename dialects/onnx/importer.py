@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from dotfuse.dialects.ir.interface import narrowing, requirements_of
 from dotfuse.dialects.ir.lengths import length_name
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import Shape
-from dotfuse.dialects.onnx.constants import NeedsValuesError
+from dotfuse.dialects.onnx.constants import Constants, NeedsValuesError
 from dotfuse.dialects.onnx.functions import opsets_of
 from dotfuse.dialects.onnx.graph import AlreadyRefusedError, Import, Refusal, Scope
 from dotfuse.dialects.onnx.interface import shapes_of_inputs
@@ -44,14 +44,24 @@ def parse_onnx(
 
     A symbolic dimension stays open, unless `dims` pins it to a number or `input_shapes` gives the
     whole shape of an input that has it. A `Dim` in `dims` gives its range and its typical size.
-    `input_values` turns inputs into constants, as those that decide a shape or an axis must be.
+    `input_values` turns inputs into constants, as those that decide an axis must be.
     `data_folder` holds the external data, if that is not beside the model's file.
     """
-    opened = Model.open(model, data_folder)
+    return translate(Model.open(model, data_folder), dims, input_shapes, input_values)
+
+
+def translate(
+    model: Model,
+    dims: Mapping[str, int | Dim] | None,
+    input_shapes: Mapping[str, Sequence[int]] | None,
+    input_values: Mapping[str, Any] | None,
+    offered: Collection[str] = (),
+) -> Program:
+    """`parse_onnx`, which asks for the values of `offered` inputs sooner than measure a length."""
     try:
-        return _translate(opened, dims or {}, input_shapes or {}, input_values or {})
+        return _translate(model, dims or {}, input_shapes or {}, input_values or {}, offered)
     except InputError as error:
-        error.args = (f"{opened.label}: {error}",)
+        error.args = (f"{model.label}: {error}",)
         raise
 
 
@@ -60,17 +70,20 @@ def parse_for_inputs(
     inputs: Mapping[str, Array],
     dims: Mapping[str, int | Dim] | None = None,
     whole: Iterable[str] | None = None,
+    *,
+    specializes: bool = True,
 ) -> Program:
-    """Imports a model for these inputs' shapes, and for the values of those that decide a shape.
+    """Imports a model for these inputs' shapes, and for the values of those that decide an axis.
 
-    An input whose value was needed is not a parameter of the program. With `whole`, only the
-    shapes of the inputs that it names are taken.
+    If it `specializes`, it also takes the values of small inputs that decide a length. An input
+    whose value was taken is not a parameter of the program. With `whole`, only the shapes of the
+    inputs that it names are taken.
     """
     shapes = {name: inputs[name].shape for name in (inputs if whole is None else whole)}
     values: dict[str, Array] = {}
     while True:
         try:
-            return parse_onnx(model, dims, shapes, input_values=values)
+            return translate(model, dims, shapes, values, inputs.keys() if specializes else ())
         except NeedsValuesError as error:
             if not inputs.keys() >= set(error.inputs):
                 raise
@@ -82,6 +95,7 @@ def _translate(
     dims: Mapping[str, int],
     input_shapes: Mapping[str, Sequence[int]],
     input_values: Mapping[str, Any],
+    offered: Collection[str],
 ) -> Program:
     """Each round imports with the ranges and the ties that the last one showed to be required."""
     fixed = {name: np.shape(value) for name, value in input_values.items()}
@@ -93,7 +107,7 @@ def _translate(
     for rounds_left in reversed(range(_MAX_ROUNDS)):
         main = Module("main")
         main.requirements = required
-        refusals = _convert_graph(model, main, shapes, constants)
+        refusals = _convert_graph(Import(model, Constants(offered)), main, shapes, constants)
         if not (rounds_left and (narrower := _narrowing(main))):
             break
         shapes = {name: shape.with_dims(narrower) for name, shape in shapes.items()}
@@ -117,9 +131,9 @@ def _narrowing(main: Module) -> dict[str, int]:
 
 
 def _convert_graph(
-    model: Model, main: Module, shapes: Mapping[str, Shape], constants: Mapping[str, Array]
+    shared: Import, main: Module, shapes: Mapping[str, Shape], constants: Mapping[str, Array]
 ) -> list[Refusal]:
-    graph, shared = model.proto.graph, Import(model)
+    model, graph = shared.model, shared.model.proto.graph
     scope = Scope(shared, main, opsets_of(model.proto.opset_import), site=Site(main))
     for name, shape in shapes.items():
         build = Node(main, shared.constants, [name])

@@ -14,7 +14,6 @@ import numpy as np
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.dims import (
     Dim,
-    NeedsNumberError,
     Open,
     is_open,
     maximum,
@@ -28,7 +27,7 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.onnx.constants import Constants, check_folded_size, is_small
-from dotfuse.dialects.onnx.entries import Ratio, Unknown
+from dotfuse.dialects.onnx.entries import Unknown, as_length
 from dotfuse.dialects.onnx.lengths import (
     common_lens,
     joint_lens,
@@ -121,12 +120,12 @@ class Node(Builder):
             return list(x or ())
         if x.shape.elements == 0:
             return []
-        return [_whole(entry) for entry in self.constants.entries(x, role).flat]
+        return [as_length(entry) for entry in self.constants.entries(x, role).flat]
 
     def integer(self, x: Tensor | int, role: str) -> int:
         if not isinstance(x, Instruction):
             return x
-        return _whole(self.constants.entries(x, role).item())
+        return as_length(self.constants.entries(x, role).item())
 
     def lengths(
         self,
@@ -178,7 +177,7 @@ class Node(Builder):
         if self.constants.is_free_of_data(source) and is_small(source):
             entry = self.constants.entries(source, "length").flat[position]
             if not isinstance(entry, Unknown):
-                return _whole(entry)
+                return as_length(entry)
         return self.constants.measures.recall(place, self.module)
 
     def folded(self, x: Tensor) -> Tensor:
@@ -416,11 +415,3 @@ class Node(Builder):
 def index_type(count: int) -> DType:
     """The cheapest type that indexes this many elements."""
     return DType.I32 if surely(count < 2**31) else DType.I64
-
-
-def _whole(entry: Any) -> int:
-    if isinstance(entry, Unknown):
-        raise NeedsNumberError(dim.name for dim in entry.dims)
-    if isinstance(entry, Ratio):
-        return entry.whole()
-    return entry if isinstance(entry, Open) else int(entry)

@@ -114,12 +114,12 @@ def test_one_error_names_every_dimension_that_needs_a_number():
 
 
 def test_values_are_asked_for_beside_numbers():
-    body = "a = Squeeze (x) b = Reshape (z, lens) y = Add (a, b)"
-    model = model_of("float[n] x, float[m] z, int64[1] lens", body)
+    body = "a = Squeeze (x) b = Unsqueeze (z, axes) y = Add (a, b)"
+    model = model_of("float[n] x, float[m] z, int64[1] axes", body)
     with pytest.raises(NeedsValuesError) as caught:
         df.parse_onnx(model)
-    assert caught.value.inputs == ("lens",)
-    assert list(df.parse_onnx(model, {"n": 1}, input_values={"lens": [-1]}).dims) == ["m"]
+    assert caught.value.inputs == ("axes",)
+    assert list(df.parse_onnx(model, {"n": 1}, input_values={"axes": [-1]}).dims) == ["m"]
 
 
 def test_a_branch_that_the_ranges_decide_is_inlined():
@@ -158,11 +158,11 @@ def test_shape_arithmetic(body):
     assert_as_if_fixed(model, n=range(8))
 
 
-def test_a_product_that_a_float_rounds_needs_the_number():
+def test_a_product_that_a_float_rounds_is_measured():
     body = """n = Shape (x) f = Cast <to = 1> (n) g = Mul (f, s) k = Cast <to = 7> (g)
         y = ConstantOfShape (k)"""
-    with pytest.raises(NeedsNumberError):
-        df.parse_onnx(model_of("float[n] x", body, "float s = {0.7}"))
+    program = df.parse_onnx(model_of("float[n] x", body, "float s = {0.7}"))
+    assert [len(program.eval({"x": np.zeros(n, "f")})[0]) for n in (0, 9, 10)] == [0, 6, 7]
 
 
 @pytest.mark.parametrize("step", ["i1", "i2", "m1", "m3"])

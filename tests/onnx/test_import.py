@@ -59,10 +59,14 @@ def test_dimensions_that_do_not_fit(dims, shapes, message):
         parse_onnx(BATCHED, dims, shapes)
 
 
-def test_an_input_that_decides_a_shape_must_be_fixed():
-    model, _ = single_node("Reshape", np.zeros(6, "f"), np.array([2, 3]))
-    with pytest.raises(UnsupportedError, match="shape depends on the value of input 'x1'"):
+def test_an_input_that_decides_an_axis_must_be_fixed():
+    model, _ = single_node("Unsqueeze", np.zeros(6, "f"), np.array([1]))
+    with pytest.raises(UnsupportedError, match="axes depends on the value of input 'x1'"):
         parse_onnx(model)
+
+
+def test_an_input_that_decides_a_shape_may_be_fixed():
+    model, _ = single_node("Reshape", np.zeros(6, "f"), np.array([2, 3]))
     program = parse_onnx(model, input_values={"x1": [3, 2]})
     assert list(program.get_parameter_shapes()) == ["x0"]
     assert program.get_output_shapes()[0].lens == (3, 2)

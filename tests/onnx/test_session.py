@@ -103,12 +103,13 @@ def test_a_child_that_is_forked_during_a_compile_can_compile(file, function, tmp
     python(FORK, tmp_path / "m.onnx", file, function, DOTFUSE_CACHE_DIR=str(tmp_path))
 
 
-def test_it_specializes_on_a_shape_but_never_on_data():
-    seen = []
-    session = InferenceSession(MODEL, target="ref", prepare=seen.append, keep=2)
-    for k, scale, compiles in [(1, 1, 1), (2, 1, 2), (1, -3, 2), (3, 1, 3), (1, 1, 3), (2, 1, 4)]:
-        feed = _feed(2, k)
-        _assert_as_peer(session, feed | {"x": feed["x"] * scale})
+def test_it_specializes_on_an_axis_but_never_on_data():
+    seen, model = [], text_model("g (float[2, 3, 4] x, int64 axis) => (y) { y = CumSum (x, axis) }")
+    session = InferenceSession(model, target="ref", prepare=seen.append, keep=2)
+    calls = [(0, 1, 1), (1, 1, 2), (0, -3, 2), (2, 1, 3), (0, 1, 3), (1, 1, 4)]
+    for axis, value, compiles in calls:
+        x = np.full((2, 3, 4), value, "f")
+        assert (session.run(None, {"x": x, "axis": axis})[0] == x.cumsum(axis)).all()
         assert len(seen) == compiles
 
 

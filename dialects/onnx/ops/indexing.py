@@ -10,6 +10,7 @@ from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
 from dotfuse.dialects.ir.shape import standard_strides
+from dotfuse.dialects.onnx.computed import sizes
 from dotfuse.dialects.onnx.extremes import extremes_of
 from dotfuse.dialects.onnx.lengths import require_equal, require_inside
 from dotfuse.dialects.onnx.node import (
@@ -195,7 +196,7 @@ def tensor_scatter(
 def one_hot(
     node: Node, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
 ) -> Tensor:
-    count = node.integer(depth, "depth")
+    (count,) = sizes(node, depth, "depth")
     indices = node.unsqueeze(node.convert(indices, DType.I64), axis)
     if node.opset >= 11:
         indices = node.where(node.less(indices, 0), node.add(indices, count), indices)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.onnx.computed import sizes
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor
 from dotfuse.dialects.onnx.ops.arithmetic import log_sum_exp
 from dotfuse.dialects.onnx.registry import converter
@@ -96,7 +97,7 @@ def top_k(
     largest: int = 1,
     sorted: int = 1,
 ) -> tuple[Tensor, ...]:
-    k = node.integer(count or k, "k")
+    (k,) = sizes(node, count or [k], "k")
     return tuple(node.unpack(node("topk", x, k=k, axis=x.shape.axis(axis), largest=bool(largest))))
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from operator import index
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from dotfuse.dialects.dims import common_factor, indicator, is_open, maximum, su
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import require
+from dotfuse.dialects.onnx import computed
 from dotfuse.dialects.onnx.constants import check_folded_size
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, index_type, one_of
 from dotfuse.dialects.onnx.ops.sampling import cubic_weight, linear_weight
@@ -33,13 +35,14 @@ class _Line(NamedTuple):
 
 @dataclass(frozen=True)
 class _Axis:
-    """Its scale is `above / below`."""
+    """Its scale is `above / below`, unless it has a `scale` that is computed from data."""
 
     axis: int
     old: int
     new: int
     above: int
     below: int
+    scale: Tensor | None = None
 
     def line(self, transformation: str) -> _Line:
         """For a crop, it runs from 0 to 1 across the region."""
@@ -62,12 +65,28 @@ class _Axis:
         return _Line(slope, offset, maximum(divisor, 1))
 
 
-def _by_scales(x: Tensor, axes: Ints, scales: Sequence[float]) -> list[_Axis]:
-    require(len(scales) == len(axes) and min(scales) > 0, f"it needs {len(axes)} positive scales")
-    lens = x.shape.lens
+def _by_scales(node: Node, x: Tensor, axes: Ints, given: Tensor) -> list[_Axis]:
+    """A computed scale that is not positive gives a negative length, which fails the call."""
+    complaint = f"it needs {len(axes)} positive scales"
+    require(given.shape.lens == (len(axes),), complaint)
+    if given not in node.constants:
+        node.constants.ask_for_inputs(given, "scales")
+    scales = [node.at(given, 0, i) for i in range(len(axes))]
+    known = [node.known(s, "scales").item() if s in node.constants else None for s in scales]
+    lens: list[int | Tensor] = []
+    for axis, scale, number in zip(axes, scales, known, strict=True):
+        if number is None:
+            new = node.convert(node.mul(x.shape.lens[axis], scale), DType.I64)
+            lens.append(node.where(node.less(0, scale), new, -1))
+        else:
+            require(number > 0, complaint)
+            lens.append(_scaled(x.shape.lens[axis], number))
+    rows = zip(axes, computed.measured(node, lens), scales, known, strict=True)
     return [
-        _Axis(axis, lens[axis], _scaled(lens[axis], scale), *scale.as_integer_ratio())
-        for axis, scale in zip(axes, scales, strict=True)
+        _Axis(axis, x.shape.lens[axis], new, *number.as_integer_ratio())
+        if number
+        else _Axis(axis, x.shape.lens[axis], new, new, x.shape.lens[axis], scale)
+        for axis, new, scale, number in rows
     ]
 
 
@@ -145,9 +164,12 @@ def resize(
     one_of("mode", mode, "nearest", "linear", "cubic")
     chosen, dtype = x.shape.axes(axes or range(x.shape.rank)), x.shape.dtype
     if scales and scales.shape.elements != 0:
-        plans = _by_scales(x, chosen, node.known(scales, "scales").tolist())
+        if antialias or nearest_mode == "simple":  # Which way it scales decides the method.
+            node.known(scales, "scales")
+        plans = _by_scales(node, x, chosen, scales)
     else:
-        plans = _by_sizes(x, chosen, node.ints(sizes, "sizes"), keep_aspect_ratio_policy)
+        ask = partial(computed.sizes, node) if keep_aspect_ratio_policy == "stretch" else node.ints
+        plans = _by_sizes(x, chosen, ask(sizes, "sizes"), keep_aspect_ratio_policy)
     if mode != "nearest":
         x = node.convert(x, DType.F64 if dtype is DType.F64 else DType.F32)
     outside = []
@@ -167,6 +189,8 @@ def resize(
             beyond = node("logical_or", node.less(sources, -slack), node.less(1 + slack, sources))
             outside.append(node.along(beyond, plan.axis, x.shape.rank))
             sources = node.mul(sources, plan.old - 1)
+        elif plan.scale and coordinate_transformation_mode != "align_corners":
+            sources = _scaled_sources(node, plan, plan.scale, coordinate_transformation_mode)
         elif plan.old == plan.new and plan.above == plan.below:
             continue
         else:
@@ -200,6 +224,20 @@ def _sources(node: Node, plan: _Axis, line: _Line) -> Tensor:
     check_folded_size(plan.new * 8)
     slope, offset, divisor = map(float, line)
     return node.constant((slope * np.arange(plan.new) + offset) / divisor, DType.F64)
+
+
+def _scaled_sources(node: Node, plan: _Axis, scale: Tensor, transformation: str) -> Tensor:
+    """The same for a scale that is computed from data, in its own type."""
+    steps = node.iota(plan.new, 0, scale.shape.dtype)
+    if transformation == "asymmetric":
+        return node.div(steps, scale)
+    centres = node.div(node.add(steps, 0.5), scale)
+    if transformation == "tf_half_pixel_for_nn":
+        return centres
+    if transformation == "half_pixel_symmetric":
+        centres = node.add(centres, node.mul(node.sub(plan.old, node.div(plan.new, scale)), 0.5))
+    is_still = transformation == "pytorch_half_pixel" and plan.new <= 1
+    return node.mul(node.sub(centres, 0.5), 1 - indicator(is_still))
 
 
 def _split(node: Node, sources: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dotfuse.dialects.dims import is_open, maximum
 from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.onnx import computed
 from dotfuse.dialects.onnx.lengths import require_equal
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
 from dotfuse.dialects.onnx.ops.indexing import flat_index, position
@@ -68,7 +69,7 @@ def _corners(
 
 @converter("AffineGrid", widen=True)
 def affine_grid(node: Node, theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
-    batch, _, *lens = node.ints(size, "size")
+    batch, _, *lens = computed.sizes(node, size, "size")
     rank, dtype = len(lens), theta.shape.dtype
     require_equal(theta.shape.lens, (batch, rank, rank + 1), f"{theta.shape} does not fit the size")
     theta = node.unsqueeze(theta, *range(1, rank + 1))

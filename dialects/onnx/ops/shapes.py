@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from operator import index
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,18 @@ from dotfuse.dialects.dims import (
     is_open,
     maximum,
     minimum,
-    possibly,
 )
 from dotfuse.dialects.ir.dtypes import Array, DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import make_op, require
+from dotfuse.dialects.onnx.computed import (
+    as_scalar,
+    integers,
+    limits_of,
+    measured,
+    signed_sizes,
+    sizes,
+)
 from dotfuse.dialects.onnx.constants import check_folded_size
 from dotfuse.dialects.onnx.entries import ratio_of, truncated
 from dotfuse.dialects.onnx.lengths import joint_lens
@@ -41,7 +48,7 @@ def constant(node: Node, **attributes: Any) -> Tensor:
 @converter("ConstantOfShape")
 def constant_of_shape(node: Node, shape: Tensor, *, value: Array | None = None) -> Tensor:
     scalar = np.zeros((), np.float32) if value is None else value.reshape(())
-    return node.broadcast(node.literal(scalar), node.ints(shape, "shape"))
+    return node.broadcast(node.literal(scalar), sizes(node, shape, "shape"))
 
 
 @converter("Range")
@@ -49,7 +56,8 @@ def arange(
     node: Node, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
 ) -> Tensor:
     if not all(x in node.constants for x in (start, limit, delta)):
-        return _open_range(node, start, limit, delta)
+        follows = all(_is_length(node, x) for x in (start, limit, delta))
+        return (_open_range if follows else _computed_range)(node, start, limit, delta)
     first, last, step = (node.known(x, "length").item() for x in (start, limit, delta))
     require(step, "delta cannot be 0")
     dtype = start.shape.dtype
@@ -58,20 +66,45 @@ def arange(
     return node.constant(first + np.arange(max(count, 0)) * step, dtype)
 
 
+def _is_length(node: Node, x: Tensor) -> bool:
+    """Whether a scalar is known to be a whole number at every size."""
+    if not x.shape.dtype.is_float:
+        return not isinstance(integers(node, x, "length")[0], Instruction)
+    if not node.constants.is_free_of_data(x):
+        node.constants.ask_for_inputs(x, "length")
+        return False
+    ratio = ratio_of(node.constants.entries(x, "length").item())
+    return ratio is not None and ratio.denominator == 1
+
+
 def _open_range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    """Floats that may not be whole numbers pin their dimensions."""
-    operands = (start, limit, delta)
-    ratios = [ratio_of(node.constants.entries(x, "length").item()) for x in operands]
-    if not all(ratio and ratio.denominator == 1 for ratio in ratios):
-        for x in operands:
-            node.known(x, "length")
-    first, last, step = (node.integer(x, "length") for x in operands)
+    first, last, step = (sizes(node, x, "length")[0] for x in (start, limit, delta))
     require(abs(step) > 0, "delta cannot be 0")
     distance = last - first if step >= 0 else first - last
     count = maximum(ceil_div(distance, abs(step)), 0)
     if step == 1:
         return node.count(first, count, start.shape.dtype)
     return node.convert(node.add(node.mul(node.iota(count), step), first), start.shape.dtype)
+
+
+def _computed_range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    """A delta of 0 gives a negative count, which fails the call."""
+    dtype = start.shape.dtype
+    wide = DType.F64 if dtype.is_float else DType.I64
+    first, last, step = (node.convert(node.reshape(x, ()), wide) for x in (start, limit, delta))
+    count = last if node.is_always(start, 0) else node.sub(last, first)
+    if dtype.is_float:
+        count = node.convert(node("ceil", node.div(count, step)), DType.I64)
+    elif not node.is_always(delta, 1):
+        count = node.div(node.sub(node.add(count, step), node("sign", step)), step)
+    count = count if limits_of(node, count).is_at_least(0) else node("relu", count)
+    require(not node.is_always(delta, 0), "delta cannot be 0")
+    if delta not in node.constants:
+        count = node.where(node.equal(step, 0), -1, count)
+    (length,) = measured(node, [count])
+    if start in node.constants and node.is_always(delta, 1) and not dtype.is_float:
+        return node.count(node.integer(start, "start"), length, dtype)
+    return node.convert(node.add(node.mul(node.iota(length, 0, wide), step), first), dtype)
 
 
 @converter("EyeLike")
@@ -103,11 +136,39 @@ def _viewed(node: Node, x: Tensor, op: str, **attributes: Any) -> Tensor:
 
 @converter("Reshape", since=5)
 def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    lens = node.ints(shape, "shape")
+    given = integers(node, shape, "shape")
+    if any(isinstance(n, Instruction) for n in given):
+        lens = measured(node, _resolved(node, x, given, bool(allowzero)))
+        allowzero = 1
+    else:
+        lens = measured(node, given)
     if -1 in lens:
         for length in filter(is_open, lens):  # One at a time, these narrow the ranges.
             require(length > 0, "-1 cannot be inferred beside a length of 0")
     return _viewed(node, x, "reshape", dims=lens, allow_zero=bool(allowzero))
+
+
+def _resolved(
+    node: Node, x: Tensor, given: Sequence[int | Tensor], allow_zero: bool
+) -> list[int | Tensor]:
+    """A computed shape, with the lengths that each 0 and a computed -1 stand for."""
+    lens = list(given)
+    for axis, old in enumerate(() if allow_zero else x.shape.lens[: len(lens)]):
+        n = lens[axis]
+        if isinstance(n, Instruction) and not limits_of(node, n).is_at_least(1):
+            lens[axis] = node.where(node.equal(n, 0), old, n)
+        elif not isinstance(n, Instruction) and n != old:
+            lens[axis] = n + old * indicator(equal(n, 0))
+    if -1 in lens:
+        return lens
+    product = node("neg", node.mul(*(as_scalar(node, n) for n in lens)))
+    inferred = node.where(node.less(0, product), node.div(x.shape.elements, product), -1)
+    return [
+        node.where(node.equal(n, -1), inferred, n)
+        if isinstance(n, Instruction) and not limits_of(node, n).is_at_least(0)
+        else n
+        for n in lens
+    ]
 
 
 @converter("Flatten")
@@ -138,12 +199,12 @@ def transpose(node: Node, x: Tensor, *, perm: Ints = ()) -> Tensor:
 
 @converter("Expand")
 def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
-    return node.broadcast(x, joint_lens(x.shape.lens, node.ints(shape, "shape")))
+    return node.broadcast(x, joint_lens(x.shape.lens, sizes(node, shape, "shape")))
 
 
 @converter("Tile", since=6)
 def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
-    counts = node.ints(repeats, "repeats")
+    counts = sizes(node, repeats, "repeats")
     require(len(counts) == x.shape.rank, f"it needs a count for each axis of {x.shape}")
     for axis, count in enumerate(counts):
         if count != 1:
@@ -179,47 +240,10 @@ def split(
     even = [maximum(0, minimum(most, length - piece * most)) for piece in range(len(node.wanted))]
     if is_open(length) and not (num_outputs or given or split):
         even = [length // count] * count  # Before opset 18, the pieces are equal.
-    sizes = node.ints(given or split, "sizes") or even
-    for condition in (equal(sum(sizes), length), *(size >= 0 for size in sizes)):
-        require(condition, f"{sizes} do not add up to {length}")
-    return tuple(node.split(x, axis, sizes))
-
-
-@converter("Slice")
-def slice_by_attributes(
-    node: Node, x: Tensor, *, starts: Ints, ends: Ints, axes: Ints | None = None
-) -> Tensor:
-    return strided_slice(node, x, starts, ends, axes)
-
-
-@converter("Slice", since=10)
-def strided_slice(
-    node: Node,
-    x: Tensor,
-    starts: Tensor | Ints,
-    ends: Tensor | Ints,
-    axes: Tensor | Ints | None = None,
-    steps: Tensor | None = None,
-) -> Tensor:
-    firsts, lasts = node.ints(starts, "starts"), node.ints(ends, "ends")
-    chosen = x.shape.axes(node.ints(axes, "axes") or range(len(firsts)))
-    strides = node.ints(steps, "steps") or [1] * len(firsts)
-    for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
-        require(step := index(step), "a step cannot be 0")
-        length = x.shape.lens[axis]
-        # Unlike Python, a backward slice that starts before the front still takes element 0.
-        if is_open(length, start, end):
-            if step < 0 and possibly(start < -length):
-                start = maximum(start + length * indicator(start < 0), 0)
-            x = node.slice(x, axis, start, end, step)
-            continue
-        kept = range(length)[max(start, -length) : end : step]
-        if len(kept) <= 1:
-            first = kept[0] if kept else 0
-            x = node.slice(x, axis, first, first + len(kept))
-        else:
-            x = node.slice(x, axis, kept.start, kept.stop if kept.stop >= 0 else -length - 1, step)
-    return x
+    pieces = sizes(node, given or split, "sizes") or even
+    for condition in (equal(sum(pieces), length), *(piece >= 0 for piece in pieces)):
+        require(condition, f"{pieces} do not add up to {length}")
+    return tuple(node.split(x, axis, pieces))
 
 
 @converter("Pad", since=2)
@@ -241,7 +265,7 @@ def pad(
 ) -> Tensor:
     one_of("mode", mode, "constant", "reflect", "edge", "wrap")
     chosen = x.shape.axes(node.ints(axes, "axes")) if axes else range(x.shape.rank)
-    widths = node.ints(pads, "pads")
+    widths = signed_sizes(node, pads, "pads")
     require(len(widths) == 2 * len(chosen), f"it needs {2 * len(chosen)} pads")
     sides = list(zip(chosen, widths, widths[len(chosen) :], strict=False))
     if mode == "constant":
@@ -292,7 +316,7 @@ def _pad_with(
 @converter("CenterCropPad")
 def center_crop_pad(node: Node, x: Tensor, shape: Tensor, *, axes: Ints = ()) -> Tensor:
     chosen = x.shape.axes(axes or range(x.shape.rank))
-    for axis, length in zip(chosen, node.ints(shape, "shape"), strict=True):
+    for axis, length in zip(chosen, sizes(node, shape, "shape"), strict=True):
         require(length >= 0, "a length cannot be negative")
         growth = length - x.shape.lens[axis]
         before = truncated(growth, 2)

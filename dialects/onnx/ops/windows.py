@@ -9,6 +9,7 @@ from typing import Any
 from dotfuse.dialects.dims import maximum
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.operator import make_op, require
+from dotfuse.dialects.onnx.computed import sizes
 from dotfuse.dialects.onnx.lengths import require_equal
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of, supported
 from dotfuse.dialects.onnx.ops.indexing import flat_index
@@ -244,7 +245,7 @@ def max_unpool(
     pads, strides, _ = window_geometry(x, kernel_shape, "NOTSET", pads, strides, ())
     spatial = zip(x.shape.lens[2:], strides, kernel_shape, pads, pads[len(strides) :], strict=False)
     lens = [*x.shape.lens[:2], *((n - 1) * s + k - a - b for n, s, k, a, b in spatial)]
-    lens = node.ints(output_shape, "output shape") or lens
+    lens = sizes(node, output_shape, "output shape") or lens
     zeros = node.full([math.prod(lens)], 0, x.shape.dtype)
     places, values = (node.reshape(operand, [x.shape.elements]) for operand in (indices, x))
     flat = node("scatter", zeros, places, values)
@@ -262,7 +263,7 @@ def columns_to_image(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    lens, taps = node.ints(image_shape, "image shape"), node.ints(block_shape, "block shape")
+    lens, taps = sizes(node, image_shape, "image shape"), node.ints(block_shape, "block shape")
     coordinates = window_coordinates(node, window_axes(lens, taps, pads, strides, dilations))
     inside = node.both(*(_is_inside(node, *pair) for pair in zip(coordinates, lens, strict=True)))
     pixels, batch = math.prod(lens), x.shape.lens[0]
