@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +13,7 @@ import numpy as np
 
 from dotfuse.dialects.dims import Dim, Sizes
 from dotfuse.dialects.dims.binding import check_requirements, out_of_range
-from dotfuse.dialects.dims.requirements import Requirement, Requirements
+from dotfuse.dialects.dims.requirements import Requirement, Requirements, needer
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
@@ -84,6 +85,8 @@ def _run(
         if isinstance(instruction.op, Parameter):
             value = arguments[instruction.op.parameter]
         else:
+            if module.measures:
+                _check_room(module, instruction)
             value = compute(instruction, [values[x] for x in instruction.inputs], context)
         if instruction in checks:
             _check(checks[instruction])
@@ -100,6 +103,18 @@ def _run(
 
 def _check(requirements: Requirements) -> None:
     check_requirements(starmap(Requirement, requirements.items()), _SIZES.get())
+
+
+def _check_room(module: Module, instruction: Instruction) -> None:
+    """A length from data may be any size, and a system that overcommits would kill the process."""
+    shape, sizes = instruction.shape, _SIZES.get()
+    definers = [] if shape.is_tuple else module.definers_of(shape.dims)
+    if definers and sizes[shape.bytes] > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        last = max(definers, key=lambda definer: definer.position)
+        raise InputError(
+            f"{needer(last.origin)} computed a length for which a tensor of "
+            f"{shape.with_dims(sizes.by_name)} does not fit in memory"
+        )
 
 
 def call(module: Module, inputs: Sequence[Array], context: object = None) -> list[Array]:
