@@ -113,7 +113,7 @@ def _check_room(module: Module, instruction: Instruction) -> None:
         last = max(definers, key=lambda definer: definer.position)
         raise InputError(
             f"{needer(last.origin)} computed a length for which a tensor of "
-            f"{shape.with_dims(sizes.by_name)} does not fit in memory"
+            f"{list(sizes.of(shape.lens))} does not fit in memory"
         )
 
 
