@@ -112,6 +112,10 @@ class State(ABC):
         return any(tensor.axis is not None for tensor in self._carried)
 
     @property
+    def _can_be_cut(self) -> bool:
+        return not any(map(_forgets, self._carried))
+
+    @property
     @abstractmethod
     def length(self) -> int:
         """How many positions it holds. That is always 0 if none of its tensors grows."""

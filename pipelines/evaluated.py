@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
@@ -32,7 +32,8 @@ class Evaluated:
     ) -> list[Array]:
         check_given(state, HostState if self._carried else None)
         if isinstance(state, HostState):
-            return state.call(self.program, inputs or {})
+            arguments = state.arguments(self.program, inputs or {})
+            return state.keep(self.program, arguments, self.program.eval(arguments))
         return self.program.eval(inputs)
 
     def new_state(self, capacity: int | None = None) -> State:
@@ -78,7 +79,8 @@ class HostState(State):
     def reset(self) -> None:
         self._arrays = {}
 
-    def call(self, program: Program, inputs: Mapping[str, Any]) -> list[Array]:
+    def arguments(self, program: Program, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs of a call, with what it holds."""
         main = program.get_main_module()
         carried, shapes, held = carried_by(main), ordinary_inputs(main), self._arrays
         shapes = {name: x for name, x in shapes.items() if name != KEY or KEY in inputs}
@@ -90,9 +92,15 @@ class HostState(State):
         arguments = {**inputs, **held}
         if flag := flag_of(main):
             arguments[flag] = np.full(program.get_parameter_shapes()[flag].lens, self.length > 0)
-        results = dict(zip(program.get_output_names(), program.eval(arguments), strict=True))
-        given_back = {x.name: results.pop(x.output) for x in carried}
-        held = {name: x if x.size else held[name] for name, x in given_back.items()}
+        return arguments
+
+    def keep(
+        self, program: Program, arguments: Mapping[str, Any], outputs: Sequence[Array]
+    ) -> list[Array]:
+        """Takes its tensors out of a call's outputs, and gives the rest."""
+        results = dict(zip(program.get_output_names(), outputs, strict=True))
+        given_back = {x.name: results.pop(x.output) for x in carried_by(program.get_main_module())}
+        held = {name: x if x.size else arguments[name] for name, x in given_back.items()}
         self._check_room(self._length_of(held))
         self._arrays = held
         return list(results.values())

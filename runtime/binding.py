@@ -107,7 +107,7 @@ class Entries:
                     raise
                 errors.append(error)
         if state is not None:  # It is the general function's, unless one is for an empty state.
-            is_for_empty = any(x.before.elements == 0 for x in self._specializations[-1].state)
+            is_for_empty = self._specializations[-1].is_for_empty_state
             raise errors[0 if is_for_empty and not state.lens else -1]
         asked = ", ".join(f"{name} {list(lens)}" for name, lens in given.items())
         raise SizeError(

@@ -125,6 +125,10 @@ class Specialization:
         return [*self.outputs, *(Output(x.output, x.stored(x.after)) for x in self.state)]
 
     @property
+    def is_for_empty_state(self) -> bool:
+        return any(tensor.before.elements == 0 for tensor in self.state)
+
+    @property
     def all_dims(self) -> tuple[Dim, ...]:
         return *self.dims, *self.inner_dims
 

@@ -1,4 +1,7 @@
-"""Measuring an executable. Every figure is in seconds, and `seconds` is the time to spend."""
+"""Measuring an executable. Every figure is in seconds, and `seconds` is the time to spend.
+
+A state keeps its length, but not its values.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,6 @@ import numpy as np
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.dialects.state import State
-from dotfuse.runtime.arrays import DeviceArray
 from dotfuse.runtime.binding import bind_inputs
 from dotfuse.runtime.executable import Executable
 from dotfuse.runtime.plan import Command, Invoke, Launch, Stage, each_step
@@ -57,19 +59,39 @@ def time_calls(call: Callable[[], object], seconds: float = 1.0) -> Timing:
     return Timing.of(_sample(call, seconds * 0.9, _MIN_CALLS))
 
 
-def host_to_host(executable: Executable, inputs: Mapping[str, Any], seconds: float = 1.0) -> Timing:
+def host_to_host(
+    executable: Executable,
+    inputs: Mapping[str, Any],
+    seconds: float = 1.0,
+    *,
+    state: State | None = None,
+) -> Timing:
     """`run`, from numpy arrays to numpy arrays."""
-    return time_calls(partial(executable.run, inputs), seconds)
+    return time_calls(_repeatable(executable.run, inputs, state), seconds)
 
 
-def latency(executable: Executable, inputs: Mapping[str, Any], seconds: float = 1.0) -> Timing:
+def latency(
+    executable: Executable,
+    inputs: Mapping[str, Any],
+    seconds: float = 1.0,
+    *,
+    state: State | None = None,
+) -> Timing:
     """One call in flight, with the inputs and outputs on the device."""
-    return time_calls(partial(_burst, executable, _on_device(executable, inputs), 1), seconds)
+    return time_calls(
+        partial(_burst, executable, _on_device(executable, inputs, state), 1), seconds
+    )
 
 
-def throughput(executable: Executable, inputs: Mapping[str, Any], seconds: float = 1.0) -> Timing:
+def throughput(
+    executable: Executable,
+    inputs: Mapping[str, Any],
+    seconds: float = 1.0,
+    *,
+    state: State | None = None,
+) -> Timing:
     """The time for each call when calls are queued without waiting, data on the device."""
-    burst = partial(_burst, executable, _on_device(executable, inputs))
+    burst = partial(_burst, executable, _on_device(executable, inputs, state))
     one = time_calls(partial(burst, 1), seconds / 20).median
     calls = max(2, round(min(_BURST_SECONDS, seconds / 10) / one))
     whole = time_calls(partial(burst, calls), seconds)
@@ -106,7 +128,7 @@ def kernel_times(
     """Each command of a call, in order, timed in a chain of copies of itself on its real inputs.
 
     That leaves out the cost of a call, and counts the gap between two dependent dispatches. Caches
-    are warmer than in a whole call. `only` picks commands by name. A state keeps its length.
+    are warmer than in a whole call. `only` picks commands by name.
     """
     inputs, own = executable._completed(inputs), cast("DeviceState | None", state)
     entry, loaded = executable._entries.select(inputs, own), executable._open()
@@ -198,12 +220,32 @@ def _sample(call: Callable[[], object], seconds: float, at_least: int) -> list[f
     return times
 
 
-def _on_device(executable: Executable, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
-    arrays = bind_arguments(executable._entries.select(inputs).input_shapes, inputs)
-    return {name: executable.to_device(array) for name, array in arrays.items()}
+def _repeatable(
+    call: Callable[..., object], inputs: Mapping[str, Any], state: State | None
+) -> Callable[[], object]:
+    """Each call finds the state at the length that it has now."""
+    if not isinstance(state, DeviceState):
+        return partial(call, inputs)
+    lens = state.lens
+
+    def rewound() -> None:
+        call(inputs, state=state)
+        state.lens = lens
+
+    return rewound
 
 
-def _burst(executable: Executable, inputs: Mapping[str, DeviceArray], calls: int) -> None:
+def _on_device(
+    executable: Executable, inputs: Mapping[str, Any], state: State | None
+) -> Callable[[], object]:
+    """What submits a call whose inputs are there already."""
+    entry = executable._entries.select(inputs, cast("DeviceState | None", state))
+    arrays = bind_arguments(entry.input_shapes, inputs)
+    placed = {name: executable.to_device(array) for name, array in arrays.items()}
+    return _repeatable(executable.submit, placed, state)
+
+
+def _burst(executable: Executable, submit: Callable[[], object], calls: int) -> None:
     for _ in range(calls):
-        executable.submit(inputs)
+        submit()
     executable.wait()

@@ -67,6 +67,8 @@ class Choices:
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     batch: int | None = None
     """The size of each input's first dimension, if that is symbolic and not otherwise chosen."""
+    are_inputs_examples: bool = False
+    """Whether other calls may have other shapes than the given inputs, which then pin nothing."""
 
     def combinations(
         self, path: Path, own: Mapping[str, Dim], firsts: Sequence[str]
@@ -161,7 +163,8 @@ def _import(
     if like is not None:
         whole = {x.name: x.shape.lens for x in like.inputs if not x.shape.is_open} | whole
         inherited = _dims_of(like, shaped) if like.dims else {}
-    if has_range or inherited or any(len(set(sizes)) > 1 for sizes in choices.dims.values()):
+    is_open_ended = has_range or inherited or choices.are_inputs_examples
+    if is_open_ended or any(len(set(sizes)) > 1 for sizes in choices.dims.values()):
         whole = {name: lens for name, lens in whole.items() if name not in shaped}
     shapes = {**choices.input_shapes, **whole}
     own = {dim.name: dim for dim in like.dims} if like else {}

@@ -5,12 +5,15 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import cast
 
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.state import State
 from dotfuse.runtime import timing
 from dotfuse.runtime.executable import Executable
 from dotfuse.runtime.signature import MlirOpRecord
+from dotfuse.runtime.state import DeviceState
 
 
 @dataclass(frozen=True)
@@ -42,18 +45,20 @@ class Profile:
     """Of the open dimensions."""
 
 
-def profile(executable: Executable, inputs: Mapping[str, Array], seconds: float) -> Profile:
+def profile(
+    executable: Executable, inputs: Mapping[str, Array], seconds: float, state: State | None = None
+) -> Profile:
     """Spends half of the time on whole calls, and half on the kernels."""
     calls = [
-        measure(executable, inputs, seconds / 6)
+        measure(executable, inputs, seconds / 6, state=state)
         for measure in (timing.host_to_host, timing.latency, timing.throughput)
     ]
     try:
-        kernels = timing.kernel_times(executable, inputs, seconds / 2)
+        kernels = timing.kernel_times(executable, inputs, seconds / 2, state=state)
     except UnsupportedError as error:
         warnings.warn(str(error), stacklevel=2)
         kernels = []
-    entry = executable._entries.select(inputs)
+    entry = executable._entries.select(inputs, cast("DeviceState | None", state))
     sizes, by_name = entry.sizes, {kernel.name: kernel.seconds for kernel in kernels}
     records = (
         replace(op, operations=sizes[op.operations], bytes=sizes[op.bytes])

@@ -1,9 +1,16 @@
 """Small decoders, and the tokens that they should give."""
 
+import functools
+
 import numpy as np
 
 import dotfuse as df
-from tests.state.support import step_inputs
+from tests.state.support import decoder, stateful, step_inputs
+
+
+@functools.cache
+def compiled(target):
+    return df.compile(stateful(decoder(layers=1)), target)
 
 
 def greedy(program, prompt, count):

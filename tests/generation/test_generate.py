@@ -1,6 +1,5 @@
 """`df.generate` gives the tokens that whole passes of the model, with no state, would."""
 
-import functools
 import itertools
 
 import numpy as np
@@ -8,16 +7,11 @@ import pytest
 
 import dotfuse as df
 from dotfuse.tools.generation import steps
-from tests.generation.support import counter, greedy
+from tests.generation.support import compiled, counter, greedy
 from tests.state.support import decoder, stateful
 from tests.support import require
 
 PROMPT, OTHER = [3, 1, 4, 1, 5], [9, 2]
-
-
-@functools.cache
-def compiled(target):
-    return df.compile(stateful(decoder(layers=1)), target)
 
 
 @pytest.fixture(params=["ref", "cpu", "vulkan", "cuda"])

@@ -23,6 +23,7 @@ from dotfuse.tools.generation.text import Tokenizer
 _NEW_TOKENS = 256
 _SAMPLING = {"temperature": (NUMBER, 1.0), "top_k": (COUNT, 50), "top_p": (NUMBER, None)}
 """With transformers' defaults, which a generation_config.json leaves out."""
+_POSITION_LIMITS = ("max_position_embeddings", "n_positions", "context_length")
 _NOT_APPLIED = {
     "num_beams": 1,
     "repetition_penalty": 1,
@@ -149,7 +150,7 @@ def _settings(
     if options.max_new_tokens == 0:
         raise InputError("--max-new-tokens is 0; give 1 or more")
     count = options.max_new_tokens or folder.setting("max_new_tokens", COUNT) or _NEW_TOKENS
-    limits = (folder.setting(name, COUNT) for name in ("max_position_embeddings", "n_positions"))
+    limits = (folder.setting(name, COUNT) for name in _POSITION_LIMITS)
     if limit := next(filter(None, limits), None):
         if length > limit:
             raise InputError(f"the prompt has {length} tokens, and the model takes up to {limit}")

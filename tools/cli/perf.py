@@ -2,41 +2,44 @@
 
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
+from typing import TypeAlias
 
+from dotfuse.dialects.dims import is_open, typical
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.state import State
 from dotfuse.runtime.executable import Executable
 from dotfuse.runtime.signature import Specialization, describe_fallbacks
 from dotfuse.tools.cli.console import Console, table
 from dotfuse.tools.cli.request import Request
 from dotfuse.tools.profile import OpTime, Profile, format_seconds, profile
 from dotfuse.tools.sizes import describe_sizes
+from dotfuse.tools.steps import Steps
 from dotfuse.tools.sweeps import sweep
+
+_Prepared: TypeAlias = tuple[Mapping[str, Array], State | None]
+_Call: TypeAlias = tuple[str, Callable[[], _Prepared]]
+"""A label, and what makes the call's inputs and state."""
+_FILLING_CHUNK = 512
 
 
 def run(options: Namespace, console: Console) -> None:
     request = Request(options, console)
     if request.is_compiled:
         executable = request.load()
-        entries = [request.entry_of(executable)]
     else:
         programs = [request.program] if options.input else request.programs
         executable = request.compile([request.quantized(program) for program in programs])
-        entries = list(executable.signature.specializations)
-    calls = [
-        (entry, sizes)
-        for entry in entries
-        for setting in request.settings_of(entry)
-        for sizes in sweep(entry, setting)
-    ]
+    is_stateful = bool(executable.signature.specializations[0].state)
+    calls = list((_stateful_calls if is_stateful else _calls_of)(request, executable))
     records, rows = [], []
-    for entry, sizes in calls:
-        label = _label(entry, entries, sizes)
+    for label, prepare in calls:
         console.phase(f"measuring at {label}" if label else "measuring")
-        inputs = request.inputs_for(entry, sizes)
-        measured = profile(executable, inputs, options.seconds / len(calls))
+        inputs, state = prepare()
+        measured = profile(executable, inputs, options.seconds / len(calls), state)
         records.append(_record(executable, measured, inputs))
         rows.append(_row(label, measured))
     fallbacks, device = executable.signature.fallbacks, executable.device.name
@@ -45,11 +48,49 @@ def run(options: Namespace, console: Console) -> None:
         heading = (f"a call on {device}", "host to host", "on the device", "several in flight")
         rates = ("dispatches", "TFLOP/s", "GB/s")
         text = table([(*heading, *rates), *rows], right=range(1, 7))
+        if is_stateful and measured.ops:
+            notes = [f"Each mlir_op at {label}:", _ops(measured), _roots(measured), *notes]
         console.result("\n\n".join([*notes, text]), {"sweep": records})
     else:
         sections = [_ops(measured), _roots(measured)] if measured.ops else []
         calls_table = _calls(measured, f"{device} at {label}" if label else device)
         console.result("\n\n".join([*sections, *notes, calls_table]), records[0])
+
+
+def _calls_of(request: Request, executable: Executable) -> Iterator[_Call]:
+    entries = executable.signature.specializations
+    entries = (request.entry_of(executable),) if request.is_compiled else entries
+
+    def prepare(entry: Specialization, sizes: Mapping[str, int]) -> _Prepared:
+        return request.inputs_for(entry, sizes), None
+
+    for entry in entries:
+        for setting in request.settings_of(entry):
+            for sizes in sweep(entry, setting):
+                yield _label(entry, entries, sizes), partial(prepare, entry, sizes)
+
+
+def _stateful_calls(request: Request, executable: Executable) -> Iterator[_Call]:
+    """The first call, and a single step at the state's typical length or at those asked for."""
+
+    def prepare(steps: Steps, length: int) -> _Prepared:
+        state, held = executable.new_state(steps.capacity), 0
+        while held < length:
+            step = steps.after(held, min(length - held, _FILLING_CHUNK))
+            executable.submit(step.inputs, state=state)
+            held += step.count
+        return (steps.after(held, 1) if held else steps.first()).inputs, state
+
+    firsts, singles = dict[str, Callable[[], _Prepared]](), dict[str, Callable[[], _Prepared]]()
+    for setting in request.settings_of(executable.signature.specializations[0]):
+        steps = request.steps_for(executable, setting)
+        count = steps.first().count
+        length = max(typical(setting[steps.past[0].name]), 1) if steps.past else count
+        others = {x: n for x, n in setting.items() if not is_open(n) and x not in steps.varying}
+        where = f", {describe_sizes(others)}" if others else ""
+        firsts[f"a first call of {count}{where}"] = partial(prepare, steps, 0)
+        singles[f"a step after {length}{where}"] = partial(prepare, steps, length)
+    yield from (firsts | singles).items()
 
 
 def _label(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from dotfuse.dialects.dims import Dim, Sizes, dims_in, is_open
+from dotfuse.dialects.dims import Dim, Sizes, dims_in, is_open, typical
 from dotfuse.dialects.dims.binding import Binder, SizeError
 from dotfuse.dialects.dims.choices import chosen_dims
 from dotfuse.dialects.errors import InputError
@@ -28,6 +28,7 @@ from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cuts import trim
 from dotfuse.tools.models import Choices, companions_of, first_dims, kind_of, open_model
 from dotfuse.tools.ranges import Range
+from dotfuse.tools.steps import Steps, describe_functions
 from dotfuse.tools.sweeps import sizes_near
 
 if TYPE_CHECKING:  # Running a .vmfb must not need the compiler.
@@ -43,7 +44,9 @@ class Request(Compiling):
         self.is_compiled = kind_of(options.model) == "vmfb"
         self.input_shapes = _input_shapes(options.input_dim)
         self._given = read_inputs(options.input)
-        self._choices = Choices(_dims(options.dim), self.input_shapes, options.batch)
+        self._choices = Choices(
+            _dims(options.dim), self.input_shapes, options.batch, bool(options.state)
+        )
 
     @cached_property
     def programs(self) -> list[Program]:
@@ -61,6 +64,9 @@ class Request(Compiling):
         options, entries = self.options, executable.signature.specializations
         if kind_of(options.model) != "onnx":
             return self.programs
+        if entries[0].state:  # Its functions serve one program, and the last takes any prompt.
+            self._choices.are_inputs_examples = True
+            return self._open(entries[-1] if entries[-1].is_for_empty_state else entries[0])
         if options.dim or options.batch or options.input_dim or options.input:
             is_one_open_function = len(entries) == 1 and entries[0].dims
             return self._open(entries[0]) if is_one_open_function else self.programs
@@ -107,6 +113,22 @@ class Request(Compiling):
         if self.options.trim:  # An input may have been trimmed away with its users.
             inputs = {name: array for name, array in inputs.items() if name in shapes}
         return inputs
+
+    def steps_for(self, model: Program | Executable, setting: Mapping[str, int] = {}) -> Steps:
+        """For a model that keeps a state. `setting` is one of `settings_of`."""
+        functions = (
+            describe_functions(model)
+            if isinstance(model, Program)
+            else model.signature.specializations
+        )
+        first = functions[-1] if functions[-1].is_for_empty_state else functions[0]
+        own = {dim.name: dim for dim in functions[0].dims}
+        given = fit_inputs(self._given, first.input_shapes)
+        pinned = {name: typical(x) for name, x in setting.items() if x != own.get(name)}
+        if self.options.fill0 or self.options.fill1:
+            inputs = Steps(functions, given, self.options.seed, pinned).first().inputs
+            given = self._given_inputs({name: Shape.of(x) for name, x in inputs.items()})
+        return Steps(functions, given, self.options.seed, pinned)
 
     def not_given(self, inputs: Mapping[str, Array]) -> list[str]:
         """The names of those that were generated."""

@@ -103,7 +103,7 @@ class _OnDevice(Engine):
         super().__init__(model)
         self._model, self._cache, self._queue = model, cache, model._open().queue
         functions = model.signature.specializations
-        if any(tensor.before.elements == 0 for tensor in functions[-1].state):
+        if functions[-1].is_for_empty_state:
             self.first_inputs = functions[-1].input_shapes
         self.index_limits = {
             x.name: x.index_limit

@@ -19,6 +19,14 @@ _DECODERS = (
 )
 """The files that make a decoder, in the order of preference."""
 _ENCODER = "encoder_model"
+_SETTINGS = (
+    ("generation_config.json", ""),
+    ("genai_config.json", "search"),
+    ("genai_config.json", "model"),
+    ("config.json", ""),
+    ("config.json", "text_config"),
+)
+"""Each file, with the object in it that holds settings."""
 
 
 @dataclass(frozen=True)
@@ -90,9 +98,10 @@ class Folder:
         return self._records[name]
 
     def setting(self, key: str, kind: Kind) -> Any:
-        """From generation_config.json or else config.json, or None."""
-        for name in ("generation_config.json", "config.json"):
-            if (value := self.record(name).get(key)) is not None:
+        """From the first of the configuration files that has it, or None."""
+        for name, section in _SETTINGS:
+            record = self.record(name).get(section) if section else self.record(name)
+            if isinstance(record, dict) and (value := record.get(key)) is not None:
                 if not kind.holds(value):
                     raise InputError(
                         f"{self.path / name} has {json.dumps(value)} for {key}; make it "

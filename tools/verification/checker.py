@@ -62,7 +62,7 @@ class Checker:
         except Exception as error:  # A user's pass may raise anything.
             if not catch:
                 raise
-            return [self._failure(WHOLE, error)]
+            return [self.failure(WHOLE, error)]
         names, right = built.get_output_names(), program.get_output_names()
         if names != right and sorted(names) == sorted(right):
             return [Check(WHOLE, error=_mismatch("outputs", names, right))]
@@ -101,10 +101,10 @@ class Checker:
     ) -> list[Check]:
         """The check against `want`. If that is from `outside` and the target differs from it, the
         check against the reference follows, which tells whose fault it is."""
-        checks = [self._compare(WHOLE, program, inputs, got, want, quantized)]
+        checks = [self.compare(WHOLE, program, inputs, got, want, quantized)]
         if outside and checks[0].differs:
             own = self.reference(program, inputs)
-            checks.append(self._compare(WHOLE, program, inputs, got, own, quantized))
+            checks.append(self.compare(WHOLE, program, inputs, got, own, quantized))
         return checks
 
     def part(
@@ -117,10 +117,10 @@ class Checker:
             quantized = self.quantized(program, [inputs])
             got = _run(self.build(quantized, cache=False), inputs)
         except Exception as error:
-            return self._failure(label, error)
+            return self.failure(label, error)
         if len(got) == len(want) and (self.precision.fp16 or self.precision.bf16):
             got = list(map(_with_wide_masks, got, want))
-        check = self._compare(label, program, inputs, got, want, lambda: quantized)
+        check = self.compare(label, program, inputs, got, want, lambda: quantized)
         named = zip(check.outputs, names, strict=False)
         return replace(check, outputs=tuple(replace(output, name=name) for output, name in named))
 
@@ -138,7 +138,7 @@ class Checker:
             fused.apply(target.graph_passes if isinstance(target, DeviceTarget) else target.passes)
         return tuple(op.modules[0].name for op in mlir_ops(fused) if set(nodes) & set(op.origin))
 
-    def _compare(
+    def compare(
         self,
         label: str,
         program: Program,
@@ -163,7 +163,7 @@ class Checker:
         quantize(copy, precision, self.target)
         return copy
 
-    def _failure(self, label: str, error: Exception) -> Check:
+    def failure(self, label: str, error: Exception) -> Check:
         if isinstance(error, DeviceError):  # If nothing runs, this program is not at fault.
             _run(self.build(parse_text("x = @param:x -> i32[1]\ny = add(x, x)")), {"x": [1]})
         return Check(label, error=str(error) if isinstance(error, DotfuseError) else repr(error))

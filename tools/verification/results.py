@@ -116,6 +116,8 @@ class Verification:
     """What gave the expected outputs, if not the reference."""
     sizes: tuple[Check, ...] = ()
     """For an open program, the check of the whole at each size."""
+    calls: tuple[Check, ...] = ()
+    """For a stateful program, the check of each call, up to the first that failed."""
 
     @property
     def passed(self) -> bool:
@@ -132,7 +134,7 @@ class Verification:
     def __str__(self) -> str:
         whole, *parts = self.checks
         failed = [check for check in parts if not check.passed]
-        lines = [str(whole), *self._size_lines()]
+        lines = [str(whole), *self._size_lines(), *self._call_lines()]
         lines += [f"FAILED: {check.label}: {check.complaint}" for check in failed]
         lines += [f"{len(parts) - len(failed)} of {len(parts)} parts passed"] if parts else []
         lines += [str(self.fault)] if self.fault else []
@@ -160,6 +162,14 @@ class Verification:
             )
         return [textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in lines]
 
+    def _call_lines(self) -> list[str]:
+        def worst(check: Check) -> float:
+            errors = (x.relative_error for x in check.outputs if not math.isnan(x.relative_error))
+            return max(errors, default=0)
+
+        others = (check for check in self.calls if check is not self.checks[0])
+        return [f"ok: {check.label}: relative error {worst(check):.3g}" for check in others]
+
     def to_json(self) -> dict[str, Any]:
         fault = self.fault and {
             "instruction": str(self.fault.instruction),
@@ -174,6 +184,7 @@ class Verification:
             "tolerances": dataclasses.asdict(self.tolerances),
             "checks": list(map(_check_json, self.checks)),
             **({"sizes": list(map(_check_json, self.sizes))} if self.sizes else {}),
+            **({"calls": list(map(_check_json, self.calls))} if self.calls else {}),
             "fault": fault,
             "notes": list(self.notes),
         }

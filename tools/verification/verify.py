@@ -14,11 +14,14 @@ from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.protocols import Target
+from dotfuse.dialects.ir.ties import carried_by
 from dotfuse.dialects.program import Program
+from dotfuse.dialects.state import keep_state
 from dotfuse.pipelines.quantization import Precision, quantize
 from dotfuse.pipelines.targets import get_target
 from dotfuse.runtime.executable import Executable, load
 from dotfuse.tools.sizes import narrowed, pinned_to
+from dotfuse.tools.verification.calls import Run, check_calls, stateless
 from dotfuse.tools.verification.checker import Checker
 from dotfuse.tools.verification.functions import Function, functions_for
 from dotfuse.tools.verification.judges import Against, judge_name
@@ -58,7 +61,8 @@ def verify(
     "onnxruntime", a file of saved outputs, or a dict of them. `options` are those of `get_target`.
 
     An open program is compiled once, and checked at several sizes of each dimension that the given
-    inputs do not decide. A search is made at the first size that fails.
+    inputs do not decide. A search is made at the first size that fails. A program that keeps a
+    state is checked over a run of calls instead, and a search is made in the first that fails.
     """
     precision = precision if precision is not None else Precision()
     _check_request(program, mode, precision, compiled)
@@ -67,21 +71,65 @@ def verify(
     tolerances = _tolerances(
         program, precision, rms=rms_tol, relative=rel_tol, atol=atol, rtol=rtol
     )
-    trials = Trials(program, inputs or {}, against, seed, progress)
-    if compiled is not None:
-        executable = compiled if isinstance(compiled, Executable) else load(compiled)
-        checker = Checker(get_target("ref"), tolerances, precision, ref_use_double, cache, progress)
-        result = _verify_compiled(checker, program, trials, executable)
+    executable = compiled if isinstance(compiled, Executable | None) else load(compiled)
+    if executable is not None:
+        target = get_target("ref")
+    elif target is None or isinstance(target, str):
+        target = get_target(target, **options)
+    elif options:
+        raise InputError(f"give {', '.join(options)} to get_target when you make the target")
+    checker = Checker(target, tolerances, precision, ref_use_double, cache, progress)
+    program = _with_ties_of(executable, program)
+    if carried_by(program.get_main_module()):
+        run = check_calls(checker, program, inputs or {}, executable, against, seed)
+        result = _explained(checker, program, run, executable, mode)
     else:
-        if target is None or isinstance(target, str):
-            target = get_target(target, **options)
-        elif options:
-            raise InputError(f"give {', '.join(options)} to get_target when you make the target")
-        checker = Checker(target, tolerances, precision, ref_use_double, cache, progress)
-        result = _verify(checker, program, trials, mode)
-    if program.dims:
-        result = replace(result, sizes=tuple(trials.checks), notes=(*trials.notes, *result.notes))
+        trials = Trials(program, inputs or {}, against, seed, progress)
+        if executable is None:
+            result = _verify(checker, program, trials, mode)
+        else:
+            result = _verify_compiled(checker, program, trials, executable)
+        if program.dims:
+            notes = (*trials.notes, *result.notes)
+            result = replace(result, sizes=tuple(trials.checks), notes=notes)
     return result if against is None else replace(result, against=judge_name(against))
+
+
+def _with_ties_of(executable: Executable | None, program: Program) -> Program:
+    """A file says which tensors it carries."""
+    if executable is None:
+        return program
+    if carried := executable.signature.specializations[0].state:
+        keep_state(program := program.copy(), {x.output: x.name for x in carried})
+    elif carried_by(program.get_main_module()):
+        raise InputError(
+            f"{executable!r} keeps no state; compile it with --state, or leave that out"
+        )
+    return program
+
+
+def _explained(
+    checker: Checker, program: Program, run: Run, executable: Executable | None, mode: Mode
+) -> Verification:
+    """A search repeats the call that failed with no state, on the tensors of the reference's."""
+    target = checker.target.name if executable is None else executable.signature.target
+    telling = run.checks[0] if run.checks[-1].passed else run.checks[-1]
+    result = Verification(target, checker.tolerances, (telling,), None, run.notes, calls=run.checks)
+    if executable is not None or (telling.passed and mode in ("whole", "bisect")):
+        return result
+    if mode == "whole":
+        advice = "To find where it starts, use --bisect (in Python, mode='bisect')."
+        return replace(result, notes=(*run.notes, advice))
+    plain = stateless(program, gives_state=True)
+    alone = _verify(checker, plain, Trials(plain, run.arguments, None, 0, checker.progress), mode)
+    notes = alone.notes
+    if alone.passed and not telling.passed:
+        notes += (
+            "That call passes alone, on the reference's state. So an earlier call stored something "
+            "wrong, errors add up over the calls, or the fault is in how the state is kept.",
+        )
+    checks = (telling, *alone.checks[1:])
+    return replace(result, checks=checks, fault=alone.fault, notes=(*run.notes, *notes))
 
 
 def _verify(checker: Checker, original: Program, trials: Trials, mode: Mode) -> Verification:
