@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 from dotfuse.dialects.dims import Sizes
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.memory import Launcher, Region
-from dotfuse.runtime.plan import Invoke, Operand, Plan, Stage
+from dotfuse.runtime.plan import Command, Invoke, Operand, Plan, Stage
 
 
 class Excerpt(NamedTuple):
@@ -21,6 +21,10 @@ class Excerpt(NamedTuple):
     """The position of the first in the plan's `commands`."""
     stages: Sequence[Stage]
     times: int = 1
+
+    @property
+    def commands(self) -> list[Command]:
+        return [command for stage in self.stages for command in stage.commands]
 
 
 class Runner(ABC):

@@ -122,7 +122,7 @@ class _Run:
         self._runner, self._excerpt = runner, excerpt
         self._uses: Counter[Hashable] = Counter()
         self.recordings: WeakKeyDictionary[object, dict[Hashable, _Recording]] = WeakKeyDictionary()
-        commands = [command for stage in excerpt.stages for command in stage.commands]
+        commands = excerpt.commands
         self._numbers = _open_ones(
             (*x.grid, *x.constants) if isinstance(x, Launch) else (x.size,) for x in commands
         )

@@ -157,7 +157,7 @@ class _Timer:
         self._share = seconds / max(1, len({getattr(x, "kernel", x) for x in known}))
 
     def time_run(self, run: Excerpt) -> None:
-        sizes, commands = self._call.sizes, (x for stage in run.stages for x in stage.commands)
+        sizes, commands = self._call.sizes, run.commands
         keys = {
             position: (x.kernel, sizes.of(x.constants))
             if isinstance(x, Launch)

@@ -33,9 +33,9 @@ class CudaRunner(DirectRunner):
 
     def issuer(self, excerpt: Excerpt) -> Callable[[Sequence[Region], Sizes], None]:
         entry = self._archive.signature.specialization(excerpt.function)
-        commands = [command for stage in excerpt.stages for command in stage.commands]
         slots = len(entry.arguments) + len(excerpt.plan.blocks)
-        return Stream(self._kernels, commands, self._constants_of(excerpt.plan), slots).issue
+        constants = self._constants_of(excerpt.plan)
+        return Stream(self._kernels, excerpt.commands, constants, slots).issue
 
     def _load(self, launches: Iterable[Launch]) -> None:
         self._kernels.load(launches)

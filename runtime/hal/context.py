@@ -46,8 +46,8 @@ class Context(Runner):
 
     def record(self, excerpt: Excerpt, slots: Sequence[Region], sizes: Sizes) -> Launcher:
         """The commands can run on any slots."""
-        name, plan, first, stages, times = excerpt
-        count = sum(len(stage.commands) for stage in stages)
+        name, plan, first, _, times = excerpt
+        count = len(excerpt.commands)
         if self._module.lookup_function(name + RECORD_SUFFIX):
             dims = sizes.of(self._signature.specialization(name).all_dims)
             recorded = self._invoke(name + RECORD_SUFFIX, [first, first + count, times, *dims])

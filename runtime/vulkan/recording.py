@@ -14,66 +14,70 @@ import numpy as np
 
 from dotfuse.dialects.dims import Sizes
 from dotfuse.runtime.memory import Region
-from dotfuse.runtime.plan import WORD, Copy, Fill, Launch, Place, Stage, working_stages
+from dotfuse.runtime.plan import WORD, Copy, Fill, Launch, Place
 from dotfuse.runtime.vulkan import api
 from dotfuse.runtime.vulkan.kernels import Pipeline, VulkanKernels
 from dotfuse.runtime.vulkan.queue import COMPUTE, TRANSFER, record_barrier, record_copy
-from dotfuse.runtime.vulkan.sets import Sets
+from dotfuse.runtime.vulkan.script import Script
 
 _SIMULTANEOUS_USE = api.BeginInfo(flags=0x4)
 _COMPUTE_PIPELINE = 1
 
-_Form: TypeAlias = tuple[Pipeline, tuple[int, ...], Any]
-"""A pipeline, a grid and push constants, which the like launches of a model's layers share."""
+_Sized: TypeAlias = tuple[Pipeline, tuple[int, ...], int, Any]
+"""A form at some sizes: its pipeline, its grid, and the bytes and values of its constants."""
 
 
 class Recording:
+    """A call at new sizes waits for this, so it makes few calls of Python for each launch."""
+
     def __init__(
-        self,
-        kernels: VulkanKernels,
-        sets: Sets,
-        stages: Sequence[Stage],
-        slots: Sequence[Region],
-        sizes: Sizes,
+        self, kernels: VulkanKernels, script: Script, slots: Sequence[Region], sizes: Sizes
     ) -> None:
-        self._kernels, self._slots = kernels, slots
+        self._kernels, self._slots, self._script = kernels, slots, script
         self._queue = queue = kernels.queue
         self._vk = queue.device.vk
         self._patterns: dict[int, Region] = {}
-        self._sets, self._sizes = sets, sizes
-        self._forms: dict[object, _Form] = {}
-        stages = working_stages(stages, sizes)
         self._commands = queue.device.new_commands()
         queue.free_with(self, partial(queue.device.free_commands, self._commands))
         api.check("vkBeginCommandBuffer", self._commands, byref(_SIMULTANEOUS_USE))
-        kinds = [*map(_pipeline_stages, stages), COMPUTE | TRANSFER]
-        for index, stage in enumerate(stages):
-            for launch in stage.launches:
-                self._launch(launch)
-            for fill in stage.fills:
+        forms, before = [self._sized(launch, sizes) for launch in script.examples], 0
+        for launches, rest in script.stages:
+            working = [(form, i, x) for n, i, x in launches if (form := forms[n])]
+            rest = rest.working(sizes) if rest.fills or rest.copies else rest
+            kind = COMPUTE * bool(working) | TRANSFER * bool(rest.fills or rest.copies)
+            if before and kind:
+                record_barrier(self._commands, before, kind)
+            before = kind or before
+            for launch in working:
+                self._launch(*launch)
+            for fill in rest.fills:
                 self._fill(fill)
-            for copy in stage.copies:
+            for copy in rest.copies:
                 self._copy(copy)
-            record_barrier(self._commands, kinds[index], kinds[index + 1])
+        if before:
+            record_barrier(self._commands, before, COMPUTE | TRANSFER)
         api.check("vkEndCommandBuffer", self._commands)
 
     def launch(self, slots: Sequence[Region]) -> None:
         """The slots are those that it was recorded on."""
         self._queue.execute(self._commands)
 
-    def _launch(self, launch: Launch) -> None:
-        key = launch.kernel, launch.grid, launch.constants
-        if key not in self._forms:
-            self._kernels.check_grid(launch, grid := self._sizes.of(launch.grid))
-            constants = api.array(c_uint32, self._sizes.of(launch.constants))
-            self._forms[key] = self._kernels.find(launch), grid, constants
-        vk, commands, (pipeline, grid, constants) = self._vk, self._commands, self._forms[key]
+    def _sized(self, launch: Launch, sizes: Sizes) -> _Sized | None:
+        """None if it has no work."""
+        if not all(grid := sizes.of(launch.grid)):
+            return None
+        self._kernels.check_grid(launch, grid)
+        constants = api.array(c_uint32, sizes.of(launch.constants))
+        return self._kernels.find(launch), grid, WORD * len(constants), constants
+
+    def _launch(self, form: _Sized, number: int, launch: Launch) -> None:
+        vk, commands, (pipeline, grid, size, constants) = self._vk, self._commands, form
         vk.vkCmdBindPipeline(commands, _COMPUTE_PIPELINE, pipeline.handle)
-        buffers = byref(self._sets.of(launch, self._slots))
+        buffers = self._script.set_of(number, launch, self._slots)
         vk.vkCmdBindDescriptorSets(
             commands, _COMPUTE_PIPELINE, pipeline.layout, 0, 1, buffers, 0, None
         )
-        if size := WORD * len(launch.constants):
+        if size:
             vk.vkCmdPushConstants(commands, pipeline.layout, api.COMPUTE_SHADER, 0, size, constants)
         vk.vkCmdDispatch(commands, *grid)
 
@@ -101,7 +105,3 @@ class Recording:
 
     def _region(self, place: Place, size: int) -> Region:
         return self._slots[place.slot].part(place.offset, size)
-
-
-def _pipeline_stages(stage: Stage) -> int:
-    return (COMPUTE if stage.launches else 0) | (TRANSFER if stage.fills or stage.copies else 0)

@@ -16,7 +16,7 @@ from dotfuse.runtime.runner import Excerpt
 from dotfuse.runtime.vulkan.kernels import VulkanKernels
 from dotfuse.runtime.vulkan.queue import VulkanQueue
 from dotfuse.runtime.vulkan.recording import Recording
-from dotfuse.runtime.vulkan.sets import Sets
+from dotfuse.runtime.vulkan.script import Script
 
 
 class VulkanRunner(DirectRunner):
@@ -25,16 +25,14 @@ class VulkanRunner(DirectRunner):
     def __init__(self, archive: Archive, queue: VulkanQueue) -> None:
         super().__init__(archive, queue)
         self._kernels = VulkanKernels(queue, archive.read_member)
-        self._sets: dict[object, Sets] = {}
+        self._scripts: dict[object, Script] = {}
 
     def record(self, excerpt: Excerpt, slots: Sequence[Region], sizes: Sizes) -> Launcher:
         slots = [*slots, *self._constants_of(excerpt.plan)]
-        launches = [launch for stage in excerpt.stages for launch in stage.launches]
-        key = excerpt.function, excerpt.first, len(launches)
-        if key not in self._sets or not self._sets[key].are_for(slots):
-            self._sets[key] = Sets(self._kernels, launches, slots)
-        stages = [*excerpt.stages] * excerpt.times
-        return Recording(self._kernels, self._sets[key], stages, slots, sizes).launch
+        key = excerpt.function, excerpt.first, len(excerpt.commands), excerpt.times
+        if key not in self._scripts or not self._scripts[key].is_for(slots):
+            self._scripts[key] = Script(self._kernels, [*excerpt.stages] * excerpt.times, slots)
+        return Recording(self._kernels, self._scripts[key], slots, sizes).launch
 
     def open_in_iree(self) -> Any:
         return create_hal_driver("vulkan").create_device(self._queue.found.ordinal + 1)

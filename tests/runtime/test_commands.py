@@ -11,7 +11,7 @@ from dotfuse.runtime.opening import open_queue
 from dotfuse.runtime.plan import Copy, Fill, Place, Stage
 from dotfuse.runtime.vulkan.kernels import VulkanKernels
 from dotfuse.runtime.vulkan.recording import Recording
-from dotfuse.runtime.vulkan.sets import Sets
+from dotfuse.runtime.vulkan.script import Script
 from tests.support import require
 
 
@@ -38,7 +38,7 @@ def test_fills_and_copies_touch_exactly_their_bytes(api):
             recorded = Graph(CudaKernels(queue, bytes), stages, slots, [], Sizes())
         else:
             kernels = VulkanKernels(queue, bytes)
-            recorded = Recording(kernels, Sets(kernels, [], slots), stages, slots, Sizes())
+            recorded = Recording(kernels, Script(kernels, stages, slots), slots, Sizes())
         recorded.launch(slots)
         download(queue, slots, arrays)
     np.testing.assert_array_equal(arrays, [filled, expected])
