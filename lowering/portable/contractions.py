@@ -130,10 +130,12 @@ def lower_convolution(group: Group, convolution: Instruction) -> Reader:
 def _sums(group: Group, root: Instruction, sums: ir.Value) -> Reader:
     """Reads the accumulators. A transposed epilogue is one that Vulkan's threads would race in.
 
-    With open lengths a GPU's dispatch has one loop nest, and so no epilogue.
+    With open lengths a GPU's dispatch has one loop nest, and so no epilogue. Nor has a CPU's
+    convolution, whose sums IREE would try to keep on the stack.
     """
     is_turned = any(isinstance(x.op, Transpose) and root.precedes(x) for x in root.module or ())
-    if is_turned or (group.is_open and not group.device.can(Ability.HOST_CODE)):
+    can_tile = group.device.can(Ability.HOST_CODE) and not isinstance(root.op, Convolution)
+    if is_turned or (group.is_open and not can_tile):
         sums = group.unfused(sums)
     return as_type(root.shape.dtype, Held(sums, sum_dtype(root.shape.dtype)))
 
@@ -177,8 +179,9 @@ def _operand(group: Group, value: Instruction) -> ir.Value:
         if has_matrix_instruction(device, DType.BF16):  # Which holds every fp8 value.
             element = (element.bits() >> 16).to_integer(16).bitcast(native_type(DType.BF16))
         (widened,) = loops.collect([element.value])
-    # Fused into a convolution, a GPU would widen the whole image into workgroup memory.
-    return widened if device.can(Ability.HOST_CODE) else apart(widened)
+    # Fused into a convolution, a GPU would widen the whole image into workgroup memory, and a CPU
+    # an open one onto its stack.
+    return widened if device.can(Ability.HOST_CODE) and not group.is_open else apart(widened)
 
 
 def has_matrix_instruction(device: Device, dtype: DType) -> bool:

@@ -244,3 +244,19 @@ def test_a_users_lowering_on_tensors_needs_the_sizes(portable):
     program = df.parse_text("x = @param:x -> f32[n,3]\ny = test_open_same(x)")
     with pytest.raises(NeedsNumberError, match=r"lowering of test_open_same .* the size of n"):
         df.compile(program, "cpu", portable=portable)
+
+
+CONVOLUTIONS = """
+    x = @param:x -> f32[b,3,3,n]
+    narrow = convert[target_type=bf16](x)
+    w = @literal{seed=1} -> bf16[3,3,1,4]
+    strided = convolution[padding={0,3,0,2},stride={3,3}](narrow, w)
+    rectified = relu(strided)
+    y = @param:y -> f8e4m3fn[3,8,n,1]
+    v = @literal{seed=2} -> f8e4m3fn[4,8,3,4]
+    padded = quant_convolution[padding={1,4,2,1}](y, v)
+    @return(rectified, padded)"""
+
+
+def test_a_cpu_keeps_no_open_image_of_a_convolution_on_its_stack():
+    assert_right_at(CONVOLUTIONS, "cpu", [{"b": 2, "n": 7}], portable=True)
