@@ -92,6 +92,16 @@ def test_winograd():
     assert "tensor<3x16x32x16xf32>" in lowered, "and at 4x4"
 
 
+def test_winograd_along_one_axis():
+    cases = Cases()
+    add_convolution(cases, "f32", (2, 131, 19), (21, 19, 3), padding=[2, 0])
+    add_convolution(cases, "f32", (1, 230, 16), (70, 16, 7), padding=[9, 9], dilation=[3])
+    assert_scheduled(cases, "cpu")
+    lowered = df.lower(cases.program, "cpu", arch="x86-64-v3").mlir
+    assert "tensor<2x8x19x16xf32>" in lowered, "the filters at 8 points"
+    assert "tensor<5x8x32x16xf32>" in lowered, "and in two pieces"
+
+
 def test_depthwise():
     cases = Cases()
     add_convolution(cases, "f32", (2, 5, 37, 11), (11, 1, 3, 3), padding=[1, 1], group=11)

@@ -40,8 +40,8 @@ def _emit_contraction(elements: Elements, root: Instruction) -> None:
     product = Product.of(root)
     if root.shape.dtype in (DType.I4, DType.U4):  # No tile of registers wraps its sums at 4 bits.
         emit_map(elements)
-    elif points := winograd.points_for(elements, product):
-        winograd.emit_convolution(elements, root, points)
+    elif tiling := winograd.tiling_for(elements, product):
+        winograd.emit_convolution(elements, root, tiling)
     elif not depthwise.is_depthwise(root):
         emit_product(elements, product)
     elif depthwise.fits_registers(root):
