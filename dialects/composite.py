@@ -25,15 +25,16 @@ class Composite(Operator):
     def infer(self, *inputs: Any, **extras: Any) -> Shape:
         fewest, most, _ = signature_of(type(self).expand)
         require(fewest <= len(inputs) + 1 <= most, f"takes {fewest - 1} input(s)")
-        expansion = self._expansion(inputs)
+        expansion = self.expansion(inputs)
         for condition in expansion.requirements:
             record(condition)
         return expansion.get_output_shapes()[0]
 
     def compute(self, *inputs: Any, **extras: Any) -> Array:
-        return call(self._expansion([Shape.of(x) for x in inputs]), inputs)[0]
+        return call(self.expansion([Shape.of(x) for x in inputs]), inputs)[0]
 
-    def _expansion(self, shapes: Sequence[Shape]) -> Module:
+    def expansion(self, shapes: Sequence[Shape]) -> Module:
+        """Its definition for inputs of these shapes."""
         module = Module(self.name)
         inputs = [module.add_parameter(parameter_name("x", i), s) for i, s in enumerate(shapes)]
         module.add_return([self.expand(Builder(module), *inputs)])

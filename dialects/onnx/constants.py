@@ -124,6 +124,8 @@ class Constants:
 
     def could_know(self, value: Instruction) -> bool:
         """Whether the value is static, or would be with some sizes and small inputs fixed."""
+        if value not in self._static and self.measures.among(*self._dims_around(value)):
+            return False
         return self.is_free_of_data(value) or all(
             x in self.graph_inputs and possibly(x.shape.elements <= MAX_SHAPE_INPUT_ELEMENTS)
             for x in _sources(value)
@@ -135,6 +137,11 @@ class Constants:
             error = self._not_static(value, role)
             if isinstance(error, NeedsValuesError) and self._offered.issuperset(error.inputs):
                 raise error
+
+    def _dims_around(self, value: Instruction) -> tuple[Dim, ...]:
+        if self.is_free_of_data(value):
+            return self._dims_behind(value)
+        return dims_in(dim for x in dependency_order([value]) for dim in dims_of(x.op))
 
     def _dims_behind(self, value: Instruction) -> tuple[Dim, ...]:
         found = self._sized.get(value, Unknown(()))

@@ -10,7 +10,7 @@ import onnx
 from dotfuse.dialects.dims import NeedsNumberError, dims_in, is_open
 from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.onnx.node import Bounded, Value
+from dotfuse.dialects.onnx.node import Packed, Value
 from dotfuse.dialects.onnx.tensors import type_code
 
 FunctionKey: TypeAlias = tuple[str, str, str]
@@ -87,8 +87,9 @@ def _type_of(x: Value, sizes: Mapping[str, int]) -> onnx.TypeProto:
         case Instruction():
             lens = [str(n) if is_open(n) else n for n in x.shape.with_dims(sizes).lens]
             return onnx.helper.make_tensor_type_proto(type_code(x.shape.dtype), lens)
-        case Bounded():
-            return onnx.helper.make_tensor_type_proto(type_code(x.padded.shape.dtype), None)
+        case Packed(element=element):
+            kind = onnx.helper.make_tensor_type_proto(type_code(element.dtype), None)
+            return onnx.helper.make_sequence_type_proto(kind)
         case [first, *_]:
             return onnx.helper.make_sequence_type_proto(_type_of(first, sizes))
     return onnx.TypeProto()

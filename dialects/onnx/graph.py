@@ -8,13 +8,13 @@ from typing import Any
 
 import onnx
 
+from dotfuse.dialects.dims import NeedsNumberError
 from dotfuse.dialects.dims.requirements import Recording
 from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import MAX_RANK
 from dotfuse.dialects.onnx import registry
-from dotfuse.dialects.onnx.bounded import apply_to_bounded, involves_bounded
 from dotfuse.dialects.onnx.constants import Constants, is_small
 from dotfuse.dialects.onnx.entries import Unknown
 from dotfuse.dialects.onnx.functions import (
@@ -32,7 +32,7 @@ from dotfuse.dialects.onnx.limits import (
     check_node_count,
 )
 from dotfuse.dialects.onnx.model import Model
-from dotfuse.dialects.onnx.node import Node, Value, supported
+from dotfuse.dialects.onnx.node import Node, Packed, Value, supported
 from dotfuse.dialects.onnx.order import label_of, running_order, subgraphs
 from dotfuse.dialects.onnx.sites import Site
 from dotfuse.dialects.onnx.tensors import StorageError
@@ -148,10 +148,17 @@ class Scope:
             pass
         except _MALFORMED as error:
             operator = f"{domain}.{proto.op_type}".lstrip(".")
-            refusal = Refusal(label, operator, opset, error)
+            refusal = Refusal(label, operator, opset, self._reason(error))
             self.shared.refusals.setdefault((label, operator), refusal)
         self.refused.update(proto.output)
         self._check_inside(proto, label)
+
+    def _reason(self, error: Exception) -> Exception:
+        """Pinning is no remedy where the number that a node needs is measured."""
+        measured = {dim.name for dim in self.shared.constants.measures.dims}
+        if isinstance(error, NeedsNumberError) and not measured.isdisjoint(error.dims):
+            return UnsupportedError("it needs to know beforehand a length that depends on data")
+        return error
 
     def _check_inside(self, proto: onnx.NodeProto, label: str) -> None:
         """Looks for more to refuse in the subgraphs, or the function, of a node that failed."""
@@ -202,10 +209,8 @@ class Scope:
         if not isinstance(method, registry.Converter):
             return self._call(proto, method, node, inputs)
         attributes = {name: scope._decode(a) for name, (a, scope) in given.items()}
-        if involves_bounded(proto.op_type, node, inputs):
-            return apply_to_bounded(proto.op_type, method, node, inputs, attributes)
         if not method.sequences:
-            supported(not any(isinstance(x, list) for x in inputs), "it takes no sequence")
+            supported(not any(isinstance(x, list | Packed) for x in inputs), "it takes no sequence")
         results = method.apply(node, inputs, attributes)
         if proto.op_type == "DequantizeLinear":  # Quantized weights stay as they are stored.
             return results

@@ -16,7 +16,6 @@ from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.interface import narrowing, requirements_of
-from dotfuse.dialects.ir.lengths import length_name
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.onnx.constants import Constants, NeedsValuesError
@@ -24,9 +23,10 @@ from dotfuse.dialects.onnx.functions import opsets_of
 from dotfuse.dialects.onnx.graph import AlreadyRefusedError, Import, Refusal, Scope
 from dotfuse.dialects.onnx.interface import shapes_of_inputs
 from dotfuse.dialects.onnx.model import Model, ModelSource
-from dotfuse.dialects.onnx.node import Bounded, Node, Value
+from dotfuse.dialects.onnx.node import Node, Value
+from dotfuse.dialects.onnx.padding import padded
 from dotfuse.dialects.onnx.sites import Site
-from dotfuse.dialects.onnx.submodules import remove_unused
+from dotfuse.dialects.onnx.submodules import remove_unused, tensors
 from dotfuse.dialects.program import Program, Source
 
 _MAX_ROUNDS = 8
@@ -107,7 +107,7 @@ def _translate(
     for rounds_left in reversed(range(_MAX_ROUNDS)):
         main = Module("main")
         main.requirements = required
-        refusals = _convert_graph(Import(model, Constants(offered)), main, shapes, constants)
+        main, refusals = _convert_graph(Import(model, Constants(offered)), main, shapes, constants)
         if not (rounds_left and (narrower := _narrowing(main))):
             break
         shapes = {name: shape.with_dims(narrower) for name, shape in shapes.items()}
@@ -132,7 +132,7 @@ def _narrowing(main: Module) -> dict[str, int]:
 
 def _convert_graph(
     shared: Import, main: Module, shapes: Mapping[str, Shape], constants: Mapping[str, Array]
-) -> list[Refusal]:
+) -> tuple[Module, list[Refusal]]:
     model, graph = shared.model, shared.model.proto.graph
     scope = Scope(shared, main, opsets_of(model.proto.opset_import), site=Site(main))
     for name, shape in shapes.items():
@@ -145,24 +145,20 @@ def _convert_graph(
     try:
         results = scope.run_graph(graph)
     except AlreadyRefusedError:
-        return list(shared.refusals.values())
-    _add_return(main, [info.name for info in graph.output], results)
+        return main, list(shared.refusals.values())
+    names = [info.name for info in graph.output]
+    main.add_return(_tensors(names, results), names)
     remove_unused(main)
-    return []
+    return padded(main, shared.constants.measures), []
 
 
-def _add_return(main: Module, names: Sequence[str], results: Sequence[Value]) -> None:
-    tensors, lengths = [], {}
+def _tensors(names: Sequence[str], results: Sequence[Value]) -> list[Instruction]:
     for name, result in zip(names, results, strict=True):
-        if isinstance(result, Bounded):
-            lengths[length_name(name, result.axis)] = result.length
-            result = result.padded
         if not isinstance(result, Instruction):
             raise UnsupportedError(
                 f"output '{name}' is a sequence or is absent; only tensors can be"
             )
-        tensors.append(result)
-    main.add_return([*tensors, *lengths.values()], [*names, *lengths])
+    return tensors(results, "outputs")
 
 
 def _summary(refusals: Sequence[Refusal]) -> InputError:

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from dotfuse.dialects.builder import broadcast_lens
-from dotfuse.dialects.dims import equal, indicator, is_open, maximum, minimum, possibly, surely
+from dotfuse.dialects.dims import equal, indicator, is_open, maximum, minimum, surely
 from dotfuse.dialects.ir.operator import require
-from dotfuse.dialects.ir.shape import Shape
 
 
 def require_equal(have: Sequence[int], want: Sequence[int], complaint: str) -> None:
@@ -20,14 +19,6 @@ def require_equal(have: Sequence[int], want: Sequence[int], complaint: str) -> N
 def require_inside(index: int, start: int, stop: int) -> None:
     for condition in (index >= start, index < stop):
         require(condition, f"index {index} is outside {start} to {stop - 1}")
-
-
-def are_same(some: Sequence[Shape], others: Sequence[Shape]) -> bool:
-    """It pins where the answer depends on the sizes."""
-    if [(x.dtype, x.rank) for x in some] != [(x.dtype, x.rank) for x in others]:
-        return False
-    tests = [t for a, b in zip(some, others, strict=True) for t in map(equal, a.lens, b.lens)]
-    return all(map(possibly, tests)) and all(tests)
 
 
 def common_lens(first: Sequence[int], *rest: Sequence[int]) -> list[int]:

@@ -4,12 +4,23 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from itertools import count
+from itertools import count, zip_longest
 from typing import TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.dims import MAX_LENGTH, Dim, dims_in, highest, typical
+from dotfuse.dialects.dims import (
+    MAX_LENGTH,
+    Dim,
+    Sizes,
+    dims_in,
+    equal,
+    highest,
+    maximum,
+    minimum,
+    possibly,
+    typical,
+)
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
@@ -24,12 +35,17 @@ Place: TypeAlias = tuple[Instruction, int]
 """A value, and the flat position of one of its entries."""
 
 _LONGEST_NAME = 24
+_SMALL_SIZES = 16
+"""Two lengths in the same dimensions are compared at these, to see whether one may stretch."""
 
 
 class Measures:
     def __init__(self) -> None:
-        self.bounds: dict[Dim, int | None] = {}
-        """Each measured dimension, with a length that it is sure not to exceed if one is known."""
+        self.dims: set[Dim] = set()
+        self.capacities: dict[Dim, int] = {}
+        """For a dimension that counts things which were found, how many were looked at."""
+        self._joined: dict[int, tuple[int, ...]] = {}
+        """For a length that measured ones broadcast to, those lengths."""
         self._lengths: dict[tuple[int, Hashable], int] = {}
         self._outer: dict[int, tuple[Module, Module]] = {}
         self._numbers: dict[Instruction, int] = {}
@@ -37,7 +53,7 @@ class Measures:
 
     def among(self, *lengths: int) -> frozenset[Dim]:
         """The measured dimensions that these lengths depend on."""
-        return frozenset(dim for dim in dims_in(lengths) if dim in self.bounds)
+        return frozenset(dim for dim in dims_in(lengths) if dim in self.dims)
 
     def new_dim(
         self,
@@ -50,7 +66,7 @@ class Measures:
         """It is named after the last part of its node's name."""
         stem = re.sub(r"\W+", "_", "".join(origin[:1]).rpartition("/")[2], flags=re.ASCII)
         stem = stem.lstrip("_0123456789")[:_LONGEST_NAME].rstrip("_").lower() or "length"
-        names = {*taken, *(dim.name for dim in self.bounds)}
+        names = {*taken, *(dim.name for dim in self.dims)}
         candidates = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
         name = next(name for name in candidates if name not in names)
         limit = MAX_LENGTH if most is None else max(min(highest(most), MAX_LENGTH), least)
@@ -59,8 +75,40 @@ class Measures:
         usual = None if usual is None else min(max(typical(usual), least), limit)
         dim = Dim(least, limit, usual).named(name)
         if isinstance(dim, Dim):
-            self.bounds[dim] = most
+            self.dims.add(dim)
         return dim
+
+    def forget(self, dims: Iterable[Dim]) -> None:
+        """For those of a module that was discarded."""
+        for dim in dims:
+            self.dims.discard(dim)
+            self.capacities.pop(dim, None)
+
+    def may_stretch(self, length: int, other: int) -> bool:
+        """Whether a length is measured, and may be 1 where the other is not."""
+        if length == other or other == 1 or not (dims := self.among(length)):
+            return False
+        if dims != self.among(other) or dims != set(dims_in([length, other])):
+            return possibly(equal(length, 1))
+        samples = (Sizes({dim.name: size for dim in dims}) for size in range(_SMALL_SIZES))
+        return any(sizes[length] == 1 != sizes[other] for sizes in samples)
+
+    def stretched(self, operands: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+        """The operands' lengths, once those that are measured have been broadcast."""
+        if not self.among(*(length for lens in operands for length in lens)):
+            return operands
+        columns = zip_longest(*map(reversed, operands), fillvalue=1)
+        return list(zip(*reversed([self._stretched(column) for column in columns]), strict=True))
+
+    def _stretched(self, column: Sequence[int]) -> list[int]:
+        rigid = [n != 1 and not any(self.may_stretch(n, other) for other in column) for n in column]
+        if any(rigid) or all(n == 1 for n in column):
+            return [n if stays else 1 for n, stays in zip(column, rigid, strict=True)]
+        parts = {part for n in column if n != 1 for part in self._joined.get(n, [n])}
+        ordered = tuple(sorted(parts, key=str))
+        joint = maximum(*ordered) * minimum(1, *ordered)
+        self._joined.setdefault(joint, ordered)
+        return [joint] * len(column)
 
     def note_nesting(self, inner: Module, outer: Module) -> None:
         if inner is not outer:
@@ -119,6 +167,16 @@ def source_of_entry(value: Instruction, position: int) -> Place:
         number = np.asarray(op.compute(*numbered, *constants)).flat[position]
         which, position = divmod(int(number), MAX_ENTRIES)
         value = sources[which]
+
+
+def elements_counted_by(value: Instruction) -> int | None:
+    """If it is the number of true elements in a mask, the size of that."""
+    while value.name in ("reshape", "convert") and value.shape.dtype.is_integer:
+        value = value.inputs[0]
+    if value.name != "reduce_sum" or value.inputs[0].name != "convert":
+        return None
+    mask = value.inputs[0].inputs[0].shape
+    return mask.elements if mask.dtype is DType.BOOL else None
 
 
 def _widens(source: DType, target: DType) -> bool:

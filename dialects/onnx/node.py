@@ -15,6 +15,7 @@ from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.dims import (
     Dim,
     Open,
+    equal,
     is_open,
     maximum,
     possibly,
@@ -25,7 +26,7 @@ from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
-from dotfuse.dialects.ir.operator import Operator
+from dotfuse.dialects.ir.operator import Operator, require
 from dotfuse.dialects.onnx.constants import Constants, check_folded_size, is_small
 from dotfuse.dialects.onnx.entries import Unknown, as_length
 from dotfuse.dialects.onnx.lengths import (
@@ -36,7 +37,7 @@ from dotfuse.dialects.onnx.lengths import (
     signed_bound,
     stretches,
 )
-from dotfuse.dialects.onnx.measures import Place, source_of_entry
+from dotfuse.dialects.onnx.measures import Place, elements_counted_by, source_of_entry
 from dotfuse.dialects.onnx.sites import Site
 from dotfuse.dialects.ops.movement import Concat
 from dotfuse.dialects.ops.views import kept_by
@@ -46,19 +47,28 @@ Ints: TypeAlias = Sequence[int]
 
 
 @dataclass(frozen=True)
-class Bounded:
-    """A tensor whose length along one axis is known only at run time.
+class Element:
+    """What the elements of a sequence share. A length is None if it may differ among them."""
 
-    `padded` has the largest length that it could have, and `length` is an i64 scalar.
-    """
-
-    padded: Tensor
-    axis: int
-    length: Tensor
+    dtype: DType
+    lens: tuple[int | None, ...]
 
 
-# A sequence is a list, and an optional is its content or None. Neither outlives the import.
-Value: TypeAlias = Tensor | Bounded | list[Tensor] | None
+@dataclass(frozen=True)
+class Packed:
+    """A sequence whose length may be known only at run time. See `packing`."""
+
+    values: Tensor
+    shapes: Tensor
+    element: Element
+
+    @property
+    def length(self) -> int:
+        return self.shapes.shape.lens[0]
+
+
+# Any other sequence is a list, and an optional is its content or None. None outlives the import.
+Value: TypeAlias = Tensor | list[Tensor] | Packed | None
 
 
 def supported(condition: object, complaint: str) -> None:
@@ -151,13 +161,18 @@ class Node(Builder):
         }
         counts, dims = [], []
         for (source, position), bound in unknown.values():
-            dim = self.new_dim(None if bound is None else bound - least, usual and usual - least)
+            counted = elements_counted_by(source)
+            bound = counted if bound is None else bound
+            typical = None if usual is None else usual - least
+            dim = self.new_dim(None if bound is None else bound - least, typical)
             measures.remember((source, position), self.module, dim + least)
             if isinstance(dim, Dim):
                 count = self.part(self.reshape(source, [source.shape.elements]), 0, position, 1)
                 count = self.convert(count, DType.I64)
                 counts.append(self.sub(count, least) if least else count)
                 dims.append(dim)
+                if bound is not None and (counted is not None or measures.among(bound)):
+                    measures.capacities[dim] = bound - least
         if dims:
             self("measure", self.concat(counts, 0), lengths=dims)
         for x in (*values, *(source for source, _ in places)):
@@ -166,6 +181,13 @@ class Node(Builder):
                 if None not in own:
                     self.constants.learn(x, cast(list[int], own))
         return cast(list[int], [self._known_length(place) for place in places])
+
+    def counted(self, count: Tensor, capacity: int) -> int:
+        """A number of things that were found among `capacity` of them, as a length."""
+        (length,) = self.lengths(count, most=capacity)
+        if isinstance(length, Dim) and self.constants.measures.among(length):
+            self.constants.measures.capacities.setdefault(length, capacity)
+        return length
 
     def new_dim(self, most: int | None = None, usual: int | None = None, least: int = 0) -> int:
         """A dimension for this node to define, or a number if it could have only one size."""
@@ -234,7 +256,7 @@ class Node(Builder):
         tensors = [x for x in inputs if isinstance(x, Instruction)]
         if not any(x.shape.is_open if isinstance(x, Instruction) else is_open(x) for x in inputs):
             return super().elementwise(op, *inputs)
-        lens, dtype = joint_lens(*(x.shape.lens for x in tensors)), tensors[-1].shape.dtype
+        lens, dtype = self.joint_lens(*(x.shape.lens for x in tensors)), tensors[-1].shape.dtype
         operands = (self.constant(x, dtype) if is_open(x) else x for x in inputs)
         return super().elementwise(
             op, *(self._stretchable(x, lens) if isinstance(x, Instruction) else x for x in operands)
@@ -245,8 +267,18 @@ class Node(Builder):
 
     def _stretchable(self, x: Tensor, lens: Ints) -> Tensor:
         for axis in range(-min(x.shape.rank, len(lens)), 0) if x.shape.is_open else ():
-            x = self.conform_axis(x, axis, 1) if stretches(x.shape.lens[axis], lens[axis]) else x
+            have, want = x.shape.lens[axis], lens[axis]
+            if self.constants.measures.may_stretch(have, want):
+                require(equal((have - 1) * (want - have), 0), f"{x.shape} does not fit {lens}")
+                places = self.iota(want, 0, DType.I32)
+                x = self.take(x, axis, self.elementwise("min", places, have - 1))
+            elif stretches(have, want):
+                x = self.conform_axis(x, axis, 1)
         return x
+
+    def joint_lens(self, *operands: Ints) -> tuple[int, ...]:
+        """What the operands broadcast to. A measured length may turn out to be 1, and stretch."""
+        return joint_lens(*self.constants.measures.stretched(operands))
 
     def add(self, *terms: Tensor | float) -> Tensor:
         return self.fold("add", terms)
@@ -408,7 +440,7 @@ class Node(Builder):
         if b.shape.rank == 2:
             product = self(op, self.regroup(a, 0, a.shape.rank - 1), b)
             return self.regroup(product, 0, 1, a.shape.lens[:-1])
-        batch = joint_lens(a.shape.lens[:-2], b.shape.lens[:-2])
+        batch = self.joint_lens(a.shape.lens[:-2], b.shape.lens[:-2])
         return self(op, *(self.broadcast(x, batch + x.shape.lens[-2:]) for x in (a, b)))
 
 

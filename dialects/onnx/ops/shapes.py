@@ -29,7 +29,6 @@ from dotfuse.dialects.onnx.computed import (
 )
 from dotfuse.dialects.onnx.constants import check_folded_size
 from dotfuse.dialects.onnx.entries import ratio_of, truncated
-from dotfuse.dialects.onnx.lengths import joint_lens
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, Value, index_type, one_of
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.tensors import element_type
@@ -199,7 +198,7 @@ def transpose(node: Node, x: Tensor, *, perm: Ints = ()) -> Tensor:
 
 @converter("Expand")
 def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
-    return node.broadcast(x, joint_lens(x.shape.lens, sizes(node, shape, "shape")))
+    return node.broadcast(x, node.joint_lens(x.shape.lens, sizes(node, shape, "shape")))
 
 
 @converter("Tile", since=6)
