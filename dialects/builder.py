@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
+from itertools import count, zip_longest
 from typing import Any
 
 import numpy as np
@@ -99,7 +99,12 @@ class Builder:
         return [self("get_tuple_elem", x, index=index) for index in range(len(x.shape.parts))]
 
     def inline(self, module: Module, inputs: Sequence[Instruction]) -> list[Instruction]:
-        """Copies a module's instructions here, applied to the inputs, and gives its results."""
+        """Copies a module's instructions here, applied to the inputs, and gives its results.
+
+        A dimension that it measures gets another name if its own is taken.
+        """
+        if measured := module.measured_dims:
+            module = module.copy(dims=_renamed(measured, self.module))
         values = dict(zip(module.bound_parameters, inputs, strict=True))
         self.module.requirements.update(module.requirements | self.module.requirements)
         for old in module:
@@ -108,6 +113,16 @@ class Builder:
                 values[old] = self(old.op, *operands, modules=old.modules)
                 values[old].origin = old.origin or self.origin
         return [values[result] for result in module.results]
+
+
+def _renamed(dims: Sequence[Dim], host: Module) -> dict[str, int]:
+    taken, renamed = {dim.name for dim in (*host.dims, *host.measured_dims)}, {}
+    names = taken | {dim.name for dim in dims}
+    for dim in (dim for dim in dims if dim.name in taken):
+        name = next(name for n in count(2) if (name := f"{dim.name}_{n}") not in names)
+        names.add(name)
+        renamed[dim.name] = dim.named(name)
+    return renamed
 
 
 @lenient

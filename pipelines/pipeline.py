@@ -40,5 +40,6 @@ def optimization_passes(device: Device | None = None) -> list[Pass]:
 def fusion_passes(device: Device | None = None) -> list[Pass]:
     """From an optimized program to one in which all that computes or moves data is an `mlir_op`."""
     return named_passes(
-        "fuse_pointwise", "fuse_mlir", "wrap_roots", "fuse_reduce", "wrap_remaining"
+        *("fuse_pointwise", "fuse_mlir", "wrap_roots", "fuse_reduce", "wrap_remaining"),
+        "gather_measures",
     )

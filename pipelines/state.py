@@ -22,10 +22,9 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.ties import Carried, carried_by, empty_lengths, flag_of, ordinary_inputs
 from dotfuse.dialects.ops.elementwise import Convert
 from dotfuse.dialects.ops.movement import Append, Concat
-from dotfuse.dialects.ops.nested import If
 from dotfuse.dialects.program import Program
 from dotfuse.pipelines.passes.caches import lay_out_by_arrival
-from dotfuse.pipelines.passes.matching import scalar_of
+from dotfuse.pipelines.passes.lengths import settled
 from dotfuse.pipelines.pipeline import named_passes
 
 
@@ -43,7 +42,7 @@ def functions_of(main: Module, *, appends: bool = True) -> list[Function]:
     Unless it `appends`, each call writes a growing tensor whole.
     """
     if not carried_by(main):
-        return [Function(main.copy(dims=narrowing(main)))]
+        return [Function(settled(main.copy(dims=narrowing(main))))]
     general, *first = map(_tidied, _by_flag(main.copy(dims=_named_sums(main))))
     axes = {x.name: _growing_axis(x) for x in _with_unchanged(general)}
     modules = [general, *_single_step(general, axes), *first]
@@ -69,11 +68,7 @@ def _told(main: Module, is_filled: bool) -> Module:
     assert flag is not None
     told.redirect(flag, told.add_literal(np.full(flag.shape.lens, is_filled)))
     told.remove_instruction(flag)
-    for value in _simplified(told):
-        if isinstance(value.op, If) and (condition := scalar_of(value.inputs[0])) is not None:
-            # With two equal branches, a copy settles the lengths on which they differed.
-            value.modules = (value.modules[0 if condition else 1],) * 2
-    return _simplified(told.copy())
+    return _simplified(settled(told))
 
 
 def _named_sums(main: Module) -> dict[str, int]:

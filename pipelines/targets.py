@@ -15,12 +15,13 @@ import numpy as np
 
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.device import APIS, Api, Device
+from dotfuse.dialects.dims import Dim, dims_in
 from dotfuse.dialects.errors import DeviceError, InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.module import Module
-from dotfuse.dialects.ir.operator import Operator
+from dotfuse.dialects.ir.operator import Measuring
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ir.ties import carried_by
@@ -243,11 +244,17 @@ def _architectures(arch: str | Sequence[str]) -> tuple[Device, ...]:
 
 
 @dataclass(frozen=True)
-class RunExecutable(Operator):
+class RunExecutable(Measuring):
     """A whole compiled program. Its inputs are the executable's, in order."""
 
     executable: Executable
     name = "run_executable"
+
+    @property
+    def defined(self) -> tuple[Dim, ...]:
+        shapes = self.executable.get_output_shapes()
+        bound = self.executable.dims
+        return dims_in(dim for shape in shapes for dim in shape.dims if dim.name not in bound)
 
     def infer(self, *inputs: Shape) -> Shape:
         return Shape.tuple_of(self.executable.get_output_shapes())

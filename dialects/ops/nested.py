@@ -173,9 +173,13 @@ class If(Measuring, name="if"):
     ) -> tuple[Array, ...]:
         branch = 0 if condition else 1
         results = call(modules[branch], inputs, context)
+        self.note_branch(modules, branch)
+        return tuple(results)
+
+    def note_branch(self, modules: Sequence[Module], branch: int) -> None:
+        """Tells the evaluator that this branch has run."""
         if self.lengths:
             assign({d: current_sizes()[n] for d, n in self.assigned(modules, branch).items()})
-        return tuple(results)
 
 
 @dataclass(frozen=True)
@@ -212,12 +216,16 @@ class Loop(Measuring, name="loop"):
         self, condition: Array, *inputs: Array, modules: Sequence[Module], context: object
     ) -> tuple[Array, ...]:
         carried, fixed = list(inputs[: self.carried]), inputs[self.carried :]
-        while True:
-            if self.lengths:
-                assign(self.assigned(modules, [Shape.of(x) for x in carried]))
-            if not condition:
-                return tuple(carried)
+        self.note_state(modules, carried)
+        while condition:
             condition, *carried = call(modules[0], [*carried, *fixed], context)
+            self.note_state(modules, carried)
+        return tuple(carried)
+
+    def note_state(self, modules: Sequence[Module], carried: Sequence[Array]) -> None:
+        """Tells the evaluator that these are now the carried values."""
+        if self.lengths:
+            assign(self.assigned(modules, [Shape.of(x) for x in carried]))
 
     def _state(self, modules: Sequence[Module]) -> list[Shape]:
         return [x.shape.standard() for x in _only(modules).bound_parameters[: self.carried]]

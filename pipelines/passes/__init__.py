@@ -17,6 +17,7 @@ from dotfuse.pipelines.passes.fusion.remaining import WrapRemaining
 from dotfuse.pipelines.passes.fusion.roots import FuseMlir, WrapRoots
 from dotfuse.pipelines.passes.last_logits import KeepLastLogits
 from dotfuse.pipelines.passes.layout import channels_last
+from dotfuse.pipelines.passes.lengths import GatherMeasures
 from dotfuse.pipelines.passes.narrow_storage import narrow_storage
 from dotfuse.pipelines.passes.simplify import simplify, simplify_views
 from dotfuse.pipelines.passes.simplify_qdq import rewrite_quantization, simplify_qdq
@@ -51,5 +52,6 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     WrapRoots,
     FuseReduce,
     WrapRemaining,
+    GatherMeasures,
 )
 PASSES: dict[str, Callable[..., Pass]] = {factory().name: factory for factory in _FACTORIES}

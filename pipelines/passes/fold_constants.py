@@ -131,7 +131,7 @@ def _is_too_large(root: Instruction) -> bool:
 def fold_branch(root: Instruction, build: Builder) -> Replacement:
     """if(constant) -> the branch that it takes"""
     condition = scalar_of(root.inputs[0])
-    if condition is None or any(module.measures for module in root.modules) or defined_by(root.op):
+    if condition is None or defined_by(root.op):  # See `lengths.settled`.
         return None
     taken = root.modules[0 if condition else 1]
     ensure_return(taken)

@@ -165,8 +165,8 @@ def outcomes(cases, target, is_open=False, **options):
         yield from _run_together(list(batch.values()), target, options)
 
 
-def assert_all_pass(cases, target):
-    found = list(outcomes(cases, target))
+def assert_all_pass(cases, target, **options):
+    found = list(outcomes(cases, target, **options))
     faults = [": ".join(outcome) for outcome in found if outcome[1] != "passed"]
     assert len(found) == len(cases) > 0 and not faults, "\n".join(faults)
 

@@ -13,10 +13,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from dotfuse.dialects.dims import Sizes
 from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.dialects.ir.builtins import Literal, Parameter
 from dotfuse.dialects.ir.dtypes import Array, DType
-from dotfuse.dialects.ir.evaluate import compute
+from dotfuse.dialects.ir.evaluate import at_sizes, compute
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.traits import Trait
@@ -52,7 +53,7 @@ def run_twin(
     `coarse_operands` holds what some instructions take in the reference at the precision.
     """
     arguments = bind_arguments(program.get_parameter_shapes(), inputs)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), at_sizes(Sizes()):
         tracer = _Tracer(precision, tolerances, program.context, coarse_operands)
         given = [tracer.given(arguments[name]) for name in sorted(arguments)]
         return tracer.call(program.get_main_module(), given)
@@ -101,12 +102,17 @@ class _Tracer:
             case Pointwise():
                 lens = inputs[0].exact.shape
                 return [_broadcast(x, lens) for x in self.call(found.modules[0], inputs)]
-            case If():
-                return self.call(found.modules[0 if inputs[0].exact else 1], inputs[1:])
-            case Loop(count):
+            case If() as op:
+                branch = 0 if inputs[0].exact else 1
+                results = self.call(found.modules[branch], inputs[1:])
+                op.note_branch(found.modules, branch)
+                return results
+            case Loop(count) as op:
                 condition, carried, fixed = inputs[0], inputs[1 : count + 1], inputs[count + 1 :]
+                op.note_state(found.modules, [x.exact for x in carried])
                 while condition.exact:
                     condition, *carried = self.call(found.modules[0], [*carried, *fixed])
+                    op.note_state(found.modules, [x.exact for x in carried])
                 return carried
             case ArgExtreme() | TopK():
                 return self._ties.choose(found, inputs[0])
