@@ -48,6 +48,7 @@ from dotfuse.dialects.ops.reductions import ArgExtreme, PrefixScanSum, Reduce, T
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 
 _ELEMENTWISE = {"+": "add", "*": "mul", "min": "min", "max": "max"}
+_LONG = (1 << 20, (1 << 20) + 1)
 
 
 class _NotPaddableError(Exception):
@@ -134,12 +135,18 @@ class _Padder:
         return bool(self._measures.among(*lengths))
 
     def _fixes_a_length(self, condition: Condition) -> bool:
-        """Whether it is like `n == 5`. Only a call that knows the length could refuse another."""
+        """Whether it is like `n == 5`. Only a call that knows the length could refuse another.
+
+        That two measured lengths agree, or that one is long enough, is taken on trust.
+        """
         dims = self._measures.among(condition.length)
-        at_zero = substitute(condition.length, {dim.name: 0 for dim in dims})
-        return (
-            condition.is_equality and not dims.isdisjoint(condition.length.atoms) and at_zero != 0
-        )
+
+        def holds_at(size: int) -> bool:
+            return substitute(condition.length, {dim.name: size for dim in dims}) == 0
+
+        if not (dims and condition.is_equality):
+            return False
+        return not (all(map(holds_at, _LONG)) or (len(dims) > 1 and holds_at(0)))
 
     def _room(self, length: int) -> int:
         return self._bound(length, True)

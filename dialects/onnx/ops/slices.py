@@ -88,6 +88,8 @@ def _computed_run(
         count = maximum(ceil_div(span, step), 0)
         return _Run(start, step, count, count)
     first, last = (_from_front(node, x, length, 0, length) for x in (start, end))
+    if not isinstance(start, Instruction) and low.is_at_least(0):
+        first = minimum(start, MAX_LENGTH)  # Beyond the end it needs no clamp: the count is 0.
     furthest = limits_of(node, last).high
     most = (length if furthest is None else furthest) - (
         0 if isinstance(first, Instruction) else first
