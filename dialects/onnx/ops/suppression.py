@@ -109,8 +109,8 @@ def _kept(
         found = inner.where(stays, best, _ABSENT)
         kept = scatter_rows(inner, inner.regroup(kept, 0, 3), places, found, "max")
         kept = inner.reshape(kept, lens)
-        pairs = _overlaps(inner, inner.where(stays, chosen, 0), inner.unsqueeze(edges, 2), overlap)
-        dropped = inner.reduce("any", pairs, [2], keep=False)
+        pairs = _overlaps(inner, inner.unsqueeze(edges, 2), inner.where(stays, chosen, 0), overlap)
+        dropped = inner.reduce("any", pairs, [3], keep=False)
         decided = inner("logical_or", dropped, inner.less(_ABSENT, kept))
         undecided = inner.where(decided, _ABSENT, undecided)
         return Step([undecided, kept], again=goes_on(inner, undecided, kept))
@@ -126,10 +126,10 @@ def _sure_to_stay(node: Node, boxes: Tensor, is_real: Tensor, overlap: Tensor | 
     way round. Each guess is closer, and the last holds none that should go.
     """
     block = is_real.shape.lens[2]
-    is_earlier = node.less(node.iota(block, 1, DType.I32), node.iota(block, 0, DType.I32))
+    is_earlier = node.less(node.iota(block, 0, DType.I32), node.iota(block, 1, DType.I32))
     hides, stays = node.both(_overlaps(node, boxes, boxes, overlap), is_earlier), is_real
     for _ in range(_GUESSES):
-        hidden = node.reduce("any", node.both(hides, node.unsqueeze(stays, 3)), [2], keep=False)
+        hidden = node.reduce("any", node.both(hides, node.unsqueeze(stays, 2)), [3], keep=False)
         stays = node.both(is_real, node("not", hidden))
     return stays
 
