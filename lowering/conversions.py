@@ -15,6 +15,8 @@ from dotfuse.lowering.types import register_type, storage_type
 
 # Around this f32, the last bit is worth 1.
 _WHOLE, _WHOLE_BITS = 1.5 * 2**23, 0x4B400000
+_LEAST_POWER_BITS = 1 << 22
+"""Those of 2^-127, as an f32."""
 
 
 def from_storage(x: Number, dtype: DType) -> Number:
@@ -24,8 +26,10 @@ def from_storage(x: Number, dtype: DType) -> Number:
         return x.to_float(ir.F32Type.get())
     if dtype is DType.BF16:
         return (x.unsigned.to_integer(32) << 16).bitcast(ir.F32Type.get())
+    if dtype is DType.F8E8M0:
+        return _decode_power(x.unsigned.to_integer(32))
     if dtype.is_narrow_float:
-        return _decode_fp8(x.unsigned.to_integer(32), dtype)
+        return _decode_byte(x.unsigned.to_integer(32), dtype)
     return wrap(x, dtype)
 
 
@@ -36,16 +40,19 @@ def to_storage(x: Number, dtype: DType) -> Number:
         return x.to_float(storage_type(dtype))
     if dtype is DType.BF16:
         return _round_off(x.bits().unsigned, 16).where(x.is_nan(), 0x7FC0).to_integer(16)
+    if dtype is DType.F8E8M0:
+        return _encode_power(x).to_integer(8)
     if dtype.is_narrow_float:
-        return _encode_fp8(x, dtype).to_integer(8)
-    return x & 15 if dtype in (DType.I4, DType.U4) else x
+        return _encode_byte(x, dtype).to_integer(8)
+    return x & (1 << dtype.bits) - 1 if dtype.bits < 8 else x
 
 
 def wrap(x: Number, dtype: DType) -> Number:
-    """Brings a byte back into the range of a 4-bit type. Other types are left alone."""
-    if dtype is DType.I4:
-        return ((x & 15) ^ 8) - 8
-    return x & 15 if dtype is DType.U4 else x
+    """Brings a byte back into the range of an integer of fewer bits. Others are left alone."""
+    if not dtype.is_integer or dtype.bits >= 8:
+        return x
+    low_bits, sign = x & (1 << dtype.bits) - 1, 1 << dtype.bits - 1
+    return low_bits if dtype.is_unsigned else (low_bits ^ sign) - sign
 
 
 def convert(x: Number, target: DType) -> Number:
@@ -95,35 +102,51 @@ def _round_off(bits: Number, count: int) -> Number:
     return (bits + (bits >> count & 1) + (1 << count - 1) - 1) >> count
 
 
-def _fp8_code(number: float, dtype: DType) -> int:
+def _code_of(number: float, dtype: DType) -> int:
     return int(np.float32(number).astype(dtype.numpy).view(np.uint8))
 
 
-def _decode_fp8(code: Number, dtype: DType) -> Number:
-    info, single = ml_dtypes.finfo(dtype.numpy), ir.F32Type.get()
-    magnitude = code & 0x7F
+def _decode_byte(code: Number, dtype: DType) -> Number:
+    """A float of at most 8 bits. Those of fewer have no NaN and no infinity."""
+    info, single, sign = ml_dtypes.finfo(dtype.numpy), ir.F32Type.get(), 1 << dtype.bits - 1
+    magnitude = code & sign - 1
     normal = ((magnitude << 23 - info.nmant) + (info.minexp + 126 << 23)).bitcast(single)
     subnormal = magnitude.to_float(single) * float(info.smallest_subnormal)
     result = normal.where(magnitude < 1 << info.nmant, subnormal)
-    if _fp8_code(math.nan, dtype) == 0x80:
-        return _with_sign_bit(result, code).where(code.equals(0x80), math.nan)
-    result = result.where(magnitude > _fp8_code(info.max, dtype), math.nan)
+
+    def signed(size: Number) -> Number:
+        return (size.bits() | (code & sign) << 32 - dtype.bits).bitcast(single)
+
+    if not dtype.is_fp8:
+        return signed(result)
+    if _code_of(math.nan, dtype) == sign:
+        return signed(result).where(code.equals(sign), math.nan)
+    result = result.where(magnitude > _code_of(info.max, dtype), math.nan)
     if dtype is DType.F8E5M2:
-        result = result.where(magnitude.equals(_fp8_code(math.inf, dtype)), math.inf)
-    return _with_sign_bit(result, code)
+        result = result.where(magnitude.equals(_code_of(math.inf, dtype)), math.inf)
+    return signed(result)
 
 
-def _with_sign_bit(magnitude: Number, code: Number) -> Number:
-    return (magnitude.bits() | (code & 0x80) << 24).bitcast(magnitude.element)
-
-
-def _encode_fp8(x: Number, dtype: DType) -> Number:
-    info, size = ml_dtypes.finfo(dtype.numpy), abs(x)
+def _encode_byte(x: Number, dtype: DType) -> Number:
+    info, size, sign = ml_dtypes.finfo(dtype.numpy), abs(x), 1 << dtype.bits - 1
     normal = _round_off(size.bits(), 23 - info.nmant) - (info.minexp + 126 << info.nmant)
     steps = (size * (1 / float(info.smallest_subnormal))).apply(math_ops.roundeven)
     code = normal.where(size < float(info.smallest_normal), steps.to_integer(32))
-    code = code.where(code > _fp8_code(info.max, dtype), _fp8_code(math.inf, dtype))
-    code = code.where(x.is_nan(), _fp8_code(math.nan, dtype))
-    signed: Number = code | x.bits() >> 24 & 0x80
-    has_negative_zero = _fp8_code(math.nan, dtype) != 0x80
+    code = code.where(code > _code_of(info.max, dtype), _code_of(math.inf, dtype))
+    code = code.where(x.is_nan(), _code_of(math.nan, dtype))
+    signed: Number = code | x.bits() >> 32 - dtype.bits & sign
+    has_negative_zero = _code_of(-0.0, dtype) == sign
     return signed if has_negative_zero else signed.where(code.equals(0), 0)
+
+
+def _decode_power(code: Number) -> Number:
+    """An `f8e8m0` is the exponent of an f32, but that its lowest is 2^-127 and its highest NaN."""
+    bits = (code << 23).where(code.equals(0), _LEAST_POWER_BITS)
+    return bits.bitcast(ir.F32Type.get()).where(code.equals(255), math.nan)
+
+
+def _encode_power(x: Number) -> Number:
+    """Ties go up. What is not positive and finite gives NaN."""
+    bits = x.bits()
+    code = ((bits + (1 << 22)) >> 23).where(bits <= _LEAST_POWER_BITS, 0)
+    return code.where((bits <= 0) | (bits >= x.like(math.inf).bits()), 255)

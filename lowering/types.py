@@ -26,7 +26,7 @@ def storage_dtype(dtype: DType) -> DType:
     """The type that a device must be able to store in order to hold this one.
 
     Only f16, f32 and f64 are stored as floats. Back ends differ on bf16 and fp8, so those are
-    stored as their bits, and bool and the 4-bit types take a byte each, as they do in numpy.
+    stored as their bits, and bool and types of fewer bits take a byte each, as they do in numpy.
     """
     return dtype if dtype in (DType.F16, DType.F32, DType.F64) else DType.of(f"i{8 * dtype.size}")
 

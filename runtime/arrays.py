@@ -15,7 +15,10 @@ from dotfuse.runtime.opening import open_queue
 from dotfuse.runtime.queues import Queue
 
 _BYTE = np.dtype(np.uint8)
-_HELD_AS = {DType.I4.numpy: np.dtype(np.int8), DType.U4.numpy: _BYTE}
+_HELD_AS = {
+    **dict.fromkeys((DType.I2.numpy, DType.I4.numpy), np.dtype(np.int8)),
+    **dict.fromkeys((DType.U2.numpy, DType.U4.numpy), _BYTE),
+}
 
 
 class DeviceArray:

@@ -209,7 +209,7 @@ def describe_copied(state: Sequence[Carried]) -> str:
 
 def needs_of(device: Device, types: set[DType]) -> Device:
     """The part of a device that a program of these element types can depend on."""
-    if any(dtype.is_float and dtype.size == 1 for dtype in types):
+    if any(dtype.is_fp8 for dtype in types):
         types = types | {DType.F16}  # fp8 is multiplied as f16.
     optional = {DType.F64, DType.F16, DType.BF16} - types
     shapes = tuple(shape for shape in device.matrix_shapes if shape.operand in types)

@@ -27,11 +27,17 @@ class DType(Enum):
     F8E4M3FNUZ = "f8e4m3fnuz"
     F8E5M2 = "f8e5m2"
     F8E5M2FNUZ = "f8e5m2fnuz"
+    F8E8M0 = "f8e8m0"
+    F6E2M3 = "f6e2m3"
+    F6E3M2 = "f6e3m2"
+    F4E2M1 = "f4e2m1"
+    I2 = "i2"
     I4 = "i4"
     I8 = "i8"
     I16 = "i16"
     I32 = "i32"
     I64 = "i64"
+    U2 = "u2"
     U4 = "u4"
     U8 = "u8"
     U16 = "u16"
@@ -64,8 +70,13 @@ class DType(Enum):
 
     @property
     def size(self) -> int:
-        """Bytes that one element takes in an array: a whole one for bool and the 4-bit types."""
+        """Bytes that one element takes in an array: a whole one for a type of fewer bits."""
         return self.numpy.itemsize
+
+    @property
+    def bits(self) -> int:
+        """Bits that a number takes when it is packed. A bool is not, and takes 8."""
+        return _FEW_BITS.get(self, 8 * self.size)
 
     @property
     def is_float(self) -> builtins.bool:
@@ -85,13 +96,18 @@ class DType(Enum):
         return self.is_float and self.size < 4
 
     @property
+    def is_fp8(self) -> builtins.bool:
+        """Whether this is an 8-bit float with a sign and a mantissa, unlike `f8e8m0`."""
+        return self.is_float and self.bits == 8 and self is not DType.F8E8M0
+
+    @property
     def limits(self) -> tuple[Any, Any]:
         """The lowest and highest finite values, as Python numbers."""
         if self is DType.BOOL:
             return False, True
         if self.is_float:
-            highest = float(ml_dtypes.finfo(self.numpy).max)
-            return -highest, highest
+            floats = ml_dtypes.finfo(self.numpy)
+            return float(floats.min), float(floats.max)
         info = ml_dtypes.iinfo(self.numpy)
         return int(info.min), int(info.max)
 
@@ -112,16 +128,27 @@ _ROWS: dict[DType, tuple[Any, str]] = {
     DType.F8E4M3FNUZ: (ml_dtypes.float8_e4m3fnuz, "fp8e4m3fnuz"),
     DType.F8E5M2: (ml_dtypes.float8_e5m2, "fp8e5m2"),
     DType.F8E5M2FNUZ: (ml_dtypes.float8_e5m2fnuz, "fp8e5m2fnuz"),
+    DType.F8E8M0: (ml_dtypes.float8_e8m0fnu, "fp8e8m0"),
+    DType.F6E2M3: (ml_dtypes.float6_e2m3fn, "fp6e2m3"),
+    DType.F6E3M2: (ml_dtypes.float6_e3m2fn, "fp6e3m2"),
+    DType.F4E2M1: (ml_dtypes.float4_e2m1fn, "fp4e2m1"),
+    DType.I2: (ml_dtypes.int2, "int2"),
     DType.I4: (ml_dtypes.int4, "int4"),
     DType.I8: (np.int8, "int8"),
     DType.I16: (np.int16, "int16"),
     DType.I32: (np.int32, "int32"),
     DType.I64: (np.int64, "int64"),
+    DType.U2: (ml_dtypes.uint2, "uint2"),
     DType.U4: (ml_dtypes.uint4, "uint4"),
     DType.U8: (np.uint8, "uint8"),
     DType.U16: (np.uint16, "uint16"),
     DType.U32: (np.uint32, "uint32"),
     DType.U64: (np.uint64, "uint64"),
+}
+_FEW_BITS = {
+    **dict.fromkeys((DType.I2, DType.U2), 2),
+    **dict.fromkeys((DType.I4, DType.U4, DType.F4E2M1), 4),
+    **dict.fromkeys((DType.F6E2M3, DType.F6E3M2), 6),
 }
 _NUMPY: dict[DType, np.dtype[Any]] = {
     dtype: np.dtype(scalar) for dtype, (scalar, _) in _ROWS.items()

@@ -30,6 +30,18 @@ def type_code(dtype: DType) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy))
 
 
+def _unpacked(packed: Array, bits: int) -> Array:
+    """A byte for each field of a stream of bytes, the lowest bits first."""
+    group = math.lcm(bits, 8) // 8
+    columns = np.pad(packed, (0, -packed.size % group)).reshape(-1, group).T
+    fields = np.empty((columns.shape[1], 8 * group // bits), np.uint8)
+    for number, field in enumerate(fields.T):
+        byte, shift = divmod(number * bits, 8)
+        spilled = columns[byte + 1] << 8 - shift if shift + bits > 8 else 0
+        field[:] = (columns[byte] >> shift | spilled) & (1 << bits) - 1
+    return fields.reshape(-1)
+
+
 def external_locations(message: Message) -> set[str]:
     """The files that the tensors anywhere in a model, or in a part of one, keep their data in."""
     if isinstance(message, onnx.TensorProto):
@@ -85,8 +97,7 @@ class Tensors:
     def _external(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, lens = entries.get("location", ""), tuple(tensor.dims)
-        packed = dtype in (DType.I4, DType.U4)
-        size = (math.prod(lens) + 1) // 2 if packed else math.prod(lens) * dtype.size
+        size = -(-math.prod(lens) * dtype.bits // 8)
         if not size:
             return np.empty(lens, dtype.numpy)
         start = int(entries.get("offset") or 0)
@@ -96,8 +107,8 @@ class Tensors:
                 f"the external data file '{location}' is too short for tensor '{tensor.name}'; "
                 "download or export it again"
             )
-        if packed:
-            content = np.stack([content & 15, content >> 4], -1).reshape(-1)[: math.prod(lens)]
+        if dtype.bits < 8:
+            content = _unpacked(content, dtype.bits)[: math.prod(lens)]
         return content.view(dtype.numpy).reshape(lens)
 
     def _map(self, location: str) -> Array:

@@ -223,8 +223,8 @@ class BitCast(Elementwise, name="bit_cast"):
     target_type: DType
 
     def infer(self, x: Shape) -> Shape:
-        partial_bytes = {x.dtype, self.target_type} & {DType.BOOL, DType.I4, DType.U4}
-        require(x.dtype.size == self.target_type.size and not partial_bytes, "widths differ")
+        has_bool = DType.BOOL in (x.dtype, self.target_type)
+        require(x.dtype.bits == self.target_type.bits and not has_bool, "widths differ")
         return x.with_dtype(self.target_type)
 
     def compute(self, x: Array) -> Array:

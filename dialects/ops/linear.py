@@ -21,6 +21,7 @@ class Contraction(Operator):
 
     def result_type(self, a: DType, b: DType) -> DType:
         require(a is b and a is not DType.BOOL, "operands must have one numeric type")
+        require(a.is_integer or a.is_fp8 or a.size > 1, f"is not defined on {a}; convert first")
         return a
 
     def _widen(self, x: Array) -> Array:
@@ -33,7 +34,7 @@ class QuantizedContraction(Contraction):
     def result_type(self, a: DType, b: DType) -> DType:
         if {a, b} <= {DType.I8, DType.U8}:
             return DType.I32
-        require(a is b and a.is_float and a.size == 1, "operands must be i8, u8 or one fp8 type")
+        require(a is b and a.is_fp8, "operands must be i8, u8 or one fp8 type")
         return DType.F32
 
     def _widen(self, x: Array) -> Array:

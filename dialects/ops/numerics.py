@@ -10,11 +10,11 @@ from dotfuse.dialects.ir.dtypes import Array, DType
 
 
 def for_arithmetic(x: Array) -> Array:
-    """The same values in a type that numpy computes with: f32 for narrow floats, 8 bits for 4."""
+    """The same values in a type that numpy computes with: f32 or i8, for narrower ones."""
     dtype = DType.of(x.dtype)
     if dtype.is_narrow_float:
         return x.astype(np.float32)
-    return x.astype(np.int8) if dtype in (DType.I4, DType.U4) else x
+    return x.astype(np.int8) if dtype.bits < 8 else x
 
 
 def for_summing(x: Array) -> Array:

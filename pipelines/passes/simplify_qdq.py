@@ -128,7 +128,7 @@ def quantize_product(root: Instruction, build: Builder) -> Replacement:
     if not surely(depth_of(root) > 0):
         return None  # The scale of an empty tensor may be NaN.
     integers = {a.dtype, b.dtype} <= {DType.I8, DType.U8} and sums_exactly(root)
-    fp8 = a.dtype is b.dtype and a.dtype.is_float and a.dtype.size == 1
+    fp8 = a.dtype is b.dtype and a.dtype.is_fp8
     if not integers and not (fp8 and not a.has_zero_point and not b.has_zero_point):
         return None
     op = QuantConvolution(**root.op.attributes()) if root.name == "convolution" else QuantDot()

@@ -85,6 +85,7 @@ def _types(handle: c_void_p, extensions: set[str]) -> frozenset[DType]:
     optional = [bfloat] if "VK_KHR_shader_bfloat16" in extensions else []
     chain = api.chain([core, storage16, storage8, small, *optional])
     api.loader().vkGetPhysicalDeviceFeatures2(handle, byref(chain))
+    bytes_or_less = (DType.I8, DType.U8, DType.I4, DType.U4, DType.I2, DType.U2)
     support = {
         (DType.F32, DType.I32, DType.U32): True,
         (DType.F64,): core.f64,
@@ -92,7 +93,7 @@ def _types(handle: c_void_p, extensions: set[str]) -> frozenset[DType]:
         (DType.F16,): small.f16 and storage16.buffers,
         (DType.BF16,): bfloat.bf16 and storage16.buffers,
         (DType.I16, DType.U16): core.i16 and storage16.buffers,
-        (DType.I8, DType.U8, DType.BOOL, DType.I4, DType.U4): small.i8 and storage8.buffers,
+        (DType.BOOL, *bytes_or_less): small.i8 and storage8.buffers,
     }
     return frozenset(dtype for group, supported in support.items() if supported for dtype in group)
 

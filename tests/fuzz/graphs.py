@@ -19,7 +19,9 @@ from dotfuse.tools.cuts import Cut, body, is_source, needed_by
 from tests.fuzz.rounding import Rejected, bound_error
 
 T = df.DType
-ALL_TYPES = tuple(dtype for dtype in T if dtype is not T.TUPLE)
+# An error bound says nothing of floats so coarse, so tests/lowering checks each of their values.
+_COARSE = (T.F8E8M0, T.F6E2M3, T.F6E3M2, T.F4E2M1)
+ALL_TYPES = tuple(dtype for dtype in T if dtype not in (T.TUPLE, *_COARSE))
 COMMON_TYPES = (T.F32, T.F32, T.F32, T.F16, T.F16, T.I32, T.I8, T.U8, T.I64, T.BOOL)
 LENGTHS = (1, 2, 3, 4, 5, 7, 8, 1, 2, 3, 13, 16, 17, 32, 33, 64, 65, 129)
 MAX_ELEMENTS = 1 << 14

@@ -63,7 +63,7 @@ def test_windows_line_ends_and_a_byte_order_mark_change_nothing():
 @pytest.mark.parametrize("dtype", TENSOR_TYPES, ids=str)
 def test_any_literal_round_trips_in_full(dtype, count):
     noise = np.random.default_rng(count).integers(0, 256, count * dtype.size, np.uint8)
-    mask = {df.DType.BOOL: 1, df.DType.I4: 15, df.DType.U4: 15}.get(dtype, 255)
+    mask = 1 if dtype is df.DType.BOOL else min(2**dtype.bits - 1, 255)
     program = holding((noise & mask).view(dtype.numpy))
     assert df.parse_text(format_program(program, full=True)) == program
 

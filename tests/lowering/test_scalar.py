@@ -103,7 +103,7 @@ def test_conversions_are_exact(target, sources):
 def test_every_narrow_float_and_every_tie_between_two(target):
     cases = Cases()
     for dtype in filter(lambda dtype: dtype.is_narrow_float, ALL_TYPES):
-        codes = np.arange(256**dtype.size).astype(f"u{dtype.size}").view(dtype.numpy)
+        codes = np.arange(2**dtype.bits).astype(f"u{dtype.size}").view(dtype.numpy)
         with np.errstate(all="ignore"):
             values = codes.astype(np.float32)
             normal = ~(np.abs(values) < 2e-38) | (values == 0)

@@ -12,8 +12,6 @@ from dotfuse.dialects.onnx import registry
 from tests.onnx.support import single_node
 
 INERT = {
-    "Cast.round_mode": "it applies only to float8e8m0, which is refused",
-    "CastLike.round_mode": "as for Cast",
     "EmbedLayerNormalization.mask_index_type": "it says only whether an output is wanted",
     "Gemm.broadcast": "it only permits a broadcast",
     "GroupQueryAttention.qk_output": "the output that it describes is refused",

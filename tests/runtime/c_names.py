@@ -196,7 +196,7 @@ CUDA = Api(
             **dict.fromkeys((DType.F16, DType.F32, DType.F64), C("kDLFloat")),
             DType.BF16: C("kDLBfloat"),
             DType.BOOL: C("kDLBool"),
-            **{x: C(f"kDLFloat8_{x.value[2:]}") for x in DType if x.value.startswith("f8")},
+            **{x: C(f"kDLFloat8_{x.value[2:]}") for x in DType if x.is_fp8},
         },
         "_PROGRAMMATIC_SERIALIZATION": C("CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"),
         **dict.fromkeys(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from functools import partial
 
+import numpy as np
+
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, one_of
@@ -139,32 +141,64 @@ def clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None =
     return node.elementwise("min", x, high) if high else x
 
 
-def cast_to(node: Node, x: Tensor, dtype: DType, saturate: int = 1) -> Tensor:
+def cast_to(
+    node: Node, x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up"
+) -> Tensor:
     source = x.shape.dtype
-    if saturate and dtype.is_float and dtype.size == 1 and source is not dtype:
-        wide = x if source is DType.F64 else node.convert(x, DType.F32)
-        x = node.clip(wide, *dtype.limits)
-    elif dtype in (DType.I4, DType.U4) and source.is_float:
+    if source is dtype:
+        return x
+    if dtype is DType.F8E8M0:
+        return _to_power_of_two(node, x, saturate, round_mode)
+    if saturate and dtype.is_fp8:
+        x = node.clip(_single_or_double(node, x), *dtype.limits)
+    elif dtype.is_integer and dtype.bits < 8 and source.is_float:
         x = node.convert(x, DType.I32)  # Out of range, the low bits stay.
     return node.convert(x, dtype)
 
 
+def _single_or_double(node: Node, x: Tensor) -> Tensor:
+    return x if x.shape.dtype is DType.F64 else node.convert(x, DType.F32)
+
+
+def _to_power_of_two(node: Node, x: Tensor, saturate: int, round_mode: str) -> Tensor:
+    """It works on the bits, since a GPU may take the lowest power for 0. The sign is ignored."""
+    one_of("round_mode", round_mode, "up", "down", "nearest")
+    x = _single_or_double(node, x)
+    words, digits = DType.of(f"i{x.shape.dtype.bits}"), np.finfo(x.shape.dtype.numpy).nmant
+
+    def bits_of(number: float) -> int:
+        return int(np.array(number, x.shape.dtype.numpy).view(words.numpy))
+
+    bits = node.elementwise("bitwise_and", node("bit_cast", x, target_type=words), words.limits[1])
+    least, most = map(bits_of, DType.F8E8M0.limits)
+    inside = node.clip(bits, least, most)
+    carry = {"up": (1 << digits) - 1, "nearest": 1 << digits - 1, "down": 0}[round_mode]
+    exponent = node.elementwise("shift_right", node.add(inside, carry), digits)
+    code = node.sub(exponent, (bits_of(1) >> digits) - 127)
+    # Below 2^-126 an f32 is subnormal, and its exponent no longer shows where it rounds.
+    second = {"up": least + 1, "nearest": bits_of(1.5 * 2.0**-127), "down": bits_of(2.0**-126)}
+    code = node.where(node.less(inside, second[round_mode]), 0, code)
+    is_number = node.less(bits, bits_of(math.inf) + 1) if saturate else node.equal(bits, inside)
+    code = node.convert(node.where(is_number, code, 255), DType.U8)
+    return node("bit_cast", code, target_type=DType.F8E8M0)
+
+
 @converter("Cast", since=6)
 def cast(node: Node, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return cast_to(node, x, element_type(to), saturate)
+    return cast_to(node, x, element_type(to), saturate, round_mode)
 
 
 @converter("CastLike")
 def cast_like(
     node: Node, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up"
 ) -> Tensor:
-    return cast_to(node, x, like.shape.dtype, saturate)
+    return cast_to(node, x, like.shape.dtype, saturate, round_mode)
 
 
 @converter("BitCast")
 def bit_cast(node: Node, x: Tensor, *, to: int) -> Tensor:
     dtype = element_type(to)
     types = {dtype, x.shape.dtype}
-    if types <= {DType.I4, DType.U4} or types <= {DType.BOOL, DType.I8, DType.U8}:
+    if types <= {DType.BOOL, DType.I8, DType.U8}:
         return node.convert(x, dtype)
     return node("bit_cast", x, target_type=dtype)

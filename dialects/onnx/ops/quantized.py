@@ -30,6 +30,11 @@ def spread(node: Node, parameter: Tensor, x: Tensor, axis: int, block_size: int 
     return node.conform(node.part(repeated, axis, 0, x.shape.lens[axis]), x.shape.lens)
 
 
+def _usable(node: Node, scale: Tensor) -> Tensor:
+    """Nothing can be computed in a type that holds only powers of two."""
+    return node.widen(scale) if scale.shape.dtype is DType.F8E8M0 else scale
+
+
 @converter("QuantizeLinear")
 @converter("QuantizeLinear", domain=MICROSOFT)
 def quantize(
@@ -45,6 +50,7 @@ def quantize(
     saturate: int = 1,
 ) -> Tensor:
     dtype = zero.shape.dtype if zero else element_type(output_dtype) if output_dtype else DType.U8
+    scale = _usable(node, scale)
     working = element_type(precision) if precision else scale.shape.dtype
     working = working if working.is_float else DType.F64
     x = node.convert(x, working)
@@ -71,6 +77,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
+    scale = _usable(node, scale)
     dtype = element_type(output_dtype) if output_dtype else scale.shape.dtype
     if dtype is not scale.shape.dtype:
         scale = node.widen(scale)

@@ -38,7 +38,7 @@ def schedule_on_cpu(job: Job, root: Instruction) -> None:
 
 def _emit_contraction(elements: Elements, root: Instruction) -> None:
     product = Product.of(root)
-    if root.shape.dtype in (DType.I4, DType.U4):  # No tile of registers wraps its sums at 4 bits.
+    if root.shape.dtype.bits < 8:  # No tile of registers wraps its sums at so few bits.
         emit_map(elements)
     elif tiling := winograd.tiling_for(elements, product):
         winograd.emit_convolution(elements, root, tiling)

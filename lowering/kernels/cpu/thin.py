@@ -11,7 +11,6 @@ from functools import partial
 from iree.compiler import ir
 
 from dotfuse.dialects.dims import ceil_div, indicator, is_open, maximum, possibly
-from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Dot
 from dotfuse.lowering.kernels import vectors
@@ -31,7 +30,7 @@ _TASK = 1 << 15
 
 def suits(root: Instruction, constants: Collection[Instruction]) -> int:
     """1 at the sizes that it suits. Constants are packed instead, unless they are the thin side."""
-    if not isinstance(root.op, Dot) or root.shape.dtype in (DType.I4, DType.U4):
+    if not isinstance(root.op, Dot) or root.shape.dtype.bits < 8:
         return 0
     product = Product.of(root)
     a, b = product.a, product.b
