@@ -105,7 +105,7 @@ class Bindings:
         if isinstance(source, Tensor):
             return self.reading(source)
         buffer = Buffer(self.kernel, parameter.shape, writable=False)
-        if parameter in self.constants and parameter.shape.dtype in (DType.I4, DType.U4):
+        if parameter in self.constants and parameter.shape.dtype.bits == 4:
             buffer = NibbleBuffer(self.kernel, parameter.shape)
             source = self._packings.setdefault(parameter, replace(source, repack=buffer.pack))
         elif self.kernel.starts_early and not self.is_constant(parameter):

@@ -11,6 +11,7 @@ from iree.compiler import ir
 from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.lowering.conversions import from_storage
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.buffers import Buffer
 from dotfuse.lowering.kernels.emitter import Kernel
@@ -24,6 +25,20 @@ _STORED_ORDER = (2, 0, 3, 1)
 _MANTISSA_BITS, _EXPONENT = 23, 0x7F800000
 
 
+def lowest_field(dtype: DType) -> int:
+    """What a field of zeros stands for. A float's field is its bits."""
+    return 0 if dtype.is_float else int(dtype.limits[0])
+
+
+def field_value(field: Number, dtype: DType) -> Number:
+    """The element that a field holds, in its register type."""
+    return (
+        from_storage(field, dtype)
+        if dtype.is_float
+        else (field + lowest_field(dtype)).to_integer(8)
+    )
+
+
 class NibbleBuffer(Buffer):
     """Each nibble is a distance from the type's lowest value, so none needs its sign extended.
 
@@ -33,12 +48,12 @@ class NibbleBuffer(Buffer):
 
     def __init__(self, kernel: Kernel, shape: Shape) -> None:
         super().__init__(kernel, Shape(DType.I32, [-(-shape.elements // 8)]), writable=False)
-        self._lowest = shape.dtype.limits[0]
+        self._lowest, self._held = lowest_field(shape.dtype), shape.dtype
         self._tiles = None if kernel.on_cpu else _tiles_of(shape)
 
     def pack(self, values: Array) -> Array:
-        distances = values.astype(np.int8) - self._lowest
-        nibbles = np.pad(distances.view(np.uint8).reshape(-1), (0, -values.size % 8))
+        distances = (values.view(np.uint8) & 15) ^ -self._lowest
+        nibbles = np.pad(distances.reshape(-1), (0, -values.size % 8))
         words = np.asarray(nibbles[::2] | nibbles[1::2] << 4).view("<i4")
         if self._tiles is None:
             return words
@@ -49,13 +64,16 @@ class NibbleBuffer(Buffer):
             shifted = self._whole_words(offset)
         else:
             shifted = vectors.by_lane(offset.lanes, lambda lane: self._nibble(offset.at_lane(lane)))
-        return ((Number(shifted) & 15) + self._lowest).to_integer(8).value
+        return field_value(Number(shifted) & 15, self._held).value
 
     def read_less(self, offset: Index, zero_point: ir.Value) -> ir.Value:
         """The elements less an f32 zero point, exactly, for one mask and one subtraction each.
 
         A nibble is left where it lies, in a float whose exponent makes its lowest bit worth 1.
         """
+        if self._held.is_float:
+            value, zero = map(Number, vectors.spread_together([self.read(offset), zero_point]))
+            return (value - zero).value
 
         def one(lane: int) -> ir.Value:
             number, place = divmod(offset.at_lane(lane), 8)

@@ -79,7 +79,7 @@ def narrowable(instruction: Instruction) -> bool:
 def _decodes_weights(instruction: Instruction) -> bool:
     """A dot reads 4-bit weights only if they decode straight to its own type."""
     dequantizes = isinstance(instruction.op, DequantizeLinear)
-    return dequantizes and instruction.inputs[0].shape.dtype in (DType.I4, DType.U4)
+    return dequantizes and instruction.inputs[0].shape.dtype.bits == 4
 
 
 def _is_given_bias(instruction: Instruction, position: int) -> bool:

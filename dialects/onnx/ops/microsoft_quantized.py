@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from dotfuse.dialects.errors import ShapeError
@@ -273,6 +274,12 @@ def _unpacked(node: Node, packed: Tensor, bits: int) -> Tensor:
     return node.convert(node.regroup(fields, -2, 2), DType.U4)
 
 
+def _by_block(node: Node, values: Tensor, columns: int, blocks: int, each: int = 1) -> Tensor:
+    """From a row for each column of the weights to [block, place in the block, column]."""
+    rows = node.slice(node.reshape(values, [columns, -1]), 1, 0, blocks * each)
+    return node.reshape(node.move_axis(rows, 0, 1), [blocks, each, columns])
+
+
 @converter("MatMulNBits", domain=MICROSOFT, note="without g_idx; accuracy_level is always 0")
 def blocked_matmul(
     node: Node,
@@ -294,14 +301,8 @@ def blocked_matmul(
     one_of("weight_prepacked", weight_prepacked, 0)
     supported(not groups, "g_idx is not supported; quantize without reordering activations")
     require(block_size > 0, "the block size must be positive")
-    blocks = -(-K // block_size)
-
-    def by_block(values: Tensor, each: int = 1) -> Tensor:
-        """From a row for each column of the weights to [block, place in the block, column]."""
-        rows = node.slice(node.reshape(values, [N, -1]), 1, 0, blocks * each)
-        return node.reshape(node.move_axis(rows, 0, 1), [blocks, each, N])
-
-    stored, scale = by_block(_unpacked(node, packed, bits), block_size), by_block(scales)
+    by_block = partial(_by_block, node, columns=N, blocks=-(-K // block_size))
+    stored, scale = by_block(_unpacked(node, packed, bits), each=block_size), by_block(scales)
     if zeros and zeros.shape.dtype.is_float:
         weights = node.mul(node.sub(node.convert(stored, x.shape.dtype), by_block(zeros)), scale)
     else:
@@ -330,6 +331,26 @@ def blocked_gather(
         data = _unpacked(node, data, bits)
         middle = node.constant(2 ** (bits - 1), data.shape.dtype)
         zeros = _unpacked(node, zeros, bits) if zeros else middle
+    axes = [data.shape.axis(axis) for axis in (gather_axis, quantize_axis)]
+    block_size = block_size or data.shape.lens[axes[1]]
+    is_table = data.shape.rank == 2 and axes == [0, 1] and data in node.constants
+    if is_table and scales.shape.elements * block_size == data.shape.elements:
+        return _gathered_columns(node, data, indices, scales, zeros)
     parameters = (spread(node, p, data, quantize_axis, block_size) for p in (scales, zeros) if p)
     gathered = (node.take(x, gather_axis, indices) for x in (data, *parameters))
     return node("dequantizelinear", *gathered)
+
+
+def _gathered_columns(
+    node: Node, data: Tensor, indices: Tensor, scales: Tensor, zeros: Tensor | None
+) -> Tensor:
+    """The table takes the form of MatMulNBits' weights, so that a tied one is stored once."""
+    (columns, depth), blocks = data.shape.lens, scales.shape.lens[1]
+    flat = node.reshape(indices, [indices.shape.elements])
+    gathered = (
+        node.take(_by_block(node, x, columns, blocks, each), 2, flat) if x.shape.rank else x
+        for x, each in ((data, depth // blocks), (scales, 1), (zeros, 1))
+        if x
+    )
+    decoded = node.regroup(node.elementwise("dequantizelinear", *gathered), 0, 2)
+    return node.reshape(node.move_axis(decoded, 0, 1), [*indices.shape.lens, depth])

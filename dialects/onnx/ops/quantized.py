@@ -81,6 +81,11 @@ def dequantize(
     dtype = element_type(output_dtype) if output_dtype else scale.shape.dtype
     if dtype is not scale.shape.dtype:
         scale = node.widen(scale)
+    if zero and x.shape.dtype.is_float and node.is_always(zero, 0):
+        zero = None
+    if x.shape.dtype.bits == 2:  # Kernels read weights of 4 bits packed.
+        nibble = DType.U4 if x.shape.dtype.is_unsigned else DType.I4
+        x, zero = node.convert(x, nibble), zero and node.convert(zero, nibble)
     parameters = (spread(node, p, x, axis, block_size) for p in (scale, zero) if p)
     return node.convert(node("dequantizelinear", x, *parameters), dtype)
 

@@ -112,3 +112,32 @@ def hamming_window(
 ) -> Tensor:
     coefficients = (alpha - beta, 2 * beta)
     return _window(coefficients, node, size, output_datatype=output_datatype, periodic=periodic)
+
+
+@converter("MelWeightMatrix")
+def mel_weight_matrix(
+    node: Node,
+    bands: Tensor,
+    dft_length: Tensor,
+    sample_rate: Tensor,
+    lowest: Tensor,
+    highest: Tensor,
+    *,
+    output_datatype: int = 1,
+) -> Tensor:
+    """Triangles whose corners are whole bins, evenly spaced in mels."""
+    given = (bands, dft_length, sample_rate, lowest, highest)
+    count, length, rate, *edges = (node.known(x, "filter bank").item() for x in given)
+    require(count >= 0 and length > 0 and rate > 0, "the sizes and the rate must be positive")
+    check_folded_size(8 * (count + 2) * (length // 2 + 1))
+    low, high = np.log1p(np.array(edges) / 700)
+    corners = (
+        (length + 1) * 700 * np.expm1(np.linspace(low, high, count + 2, endpoint=False)) // rate
+    )
+    require(corners.min() >= 0 and corners.max() <= length // 2 + 1, "an edge is out of range")
+    left, centre, right = corners[:-2], corners[1:-1], corners[2:]
+    bins = np.arange(length // 2 + 1)[:, None]
+    rising = (bins - left) / np.maximum(centre - left, 1)
+    falling = (right - bins) / np.maximum(right - centre, 1)
+    weights = np.where(bins == centre, 1, np.where(bins < centre, rising, falling).clip(0))
+    return node.constant(weights, element_type(output_datatype))

@@ -23,9 +23,10 @@ from dotfuse.lowering.kernels.buffers import Buffer
 from dotfuse.lowering.kernels.cpu.blocking import staged_depth
 from dotfuse.lowering.kernels.cpu.registers import Multiplier
 from dotfuse.lowering.kernels.index import Coordinates, Index, flatten, lanes_of
+from dotfuse.lowering.kernels.nibbles import field_value, lowest_field
 from dotfuse.lowering.number import Number
 
-FIELD_BITS = {DType.I4: 4, DType.U4: 4, DType.I8: 8, DType.U8: 8}
+FIELD_BITS = {DType.I4: 4, DType.U4: 4, DType.F4E2M1: 4, DType.I8: 8, DType.U8: 8}
 """The types of quantized weights, of which a 32-bit word holds several along the depth."""
 FLOATS = (DType.F32, DType.F16, DType.BF16)
 _FEWEST_GATHERED_COLUMNS = 256
@@ -118,7 +119,7 @@ def read_table(bindings: Bindings, table: Instruction, at: Coordinates) -> ir.Va
         if dtype not in FIELD_BITS:
             return panels.read(Index(), panel, k, place)
         distance = panels.field(FIELD_BITS[dtype], Index(), panel, k, place)
-        return (distance + dtype.limits[0]).to_integer(8).value
+        return field_value(distance, dtype).value
 
     return vectors.by_lane(lanes_of(at), one)
 
@@ -134,6 +135,6 @@ def _words(matrices: Array) -> Array:
     words = np.zeros((batch, ceil_div(depth * bits, 32), columns), np.uint32)
     for position in range(32 // bits):
         fields = matrices.view(np.uint8)[:, position :: 32 // bits]
-        distances = (fields & (1 << bits) - 1) ^ -int(dtype.limits[0])
+        distances = (fields & (1 << bits) - 1) ^ -lowest_field(dtype)
         words[:, : fields.shape[1]] |= distances.astype(np.uint32) << position * bits
     return words.view(np.int32)

@@ -19,6 +19,7 @@ from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.panels import FIELD_BITS, FLOATS, Panels
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.index import Index, Variable
+from dotfuse.lowering.kernels.nibbles import field_value
 from dotfuse.lowering.kernels.problem import Operand
 from dotfuse.lowering.kernels.views import Chain
 from dotfuse.lowering.number import Number
@@ -50,7 +51,8 @@ class Quantized:
         inputs, dtype = tuple(x for x in found if x is not None), decoded.inputs[0].shape.dtype
         if len(inputs) < len(found) or dtype not in FIELD_BITS or operand.value.shape.is_open:
             return None
-        if not isinstance(inputs[0], Chain) or inputs[0].broadcasts:
+        has_float_zero = dtype.is_float and len(inputs) > 2
+        if not isinstance(inputs[0], Chain) or inputs[0].broadcasts or has_float_zero:
             return None
         chains, word = [x for x in inputs[1:] if isinstance(x, Chain)], 32 // FIELD_BITS[dtype]
         for block in range(operand.depth // word * word, 0, -word):
@@ -138,6 +140,9 @@ class Decoder:
     ) -> Iterator[Number]:
         """The weights of one word, in order, less their zero point."""
         word = Number(self.words.read(batch, panel, step, place)).unsigned
+        if (dtype := self.weights.dtype).is_float:
+            yield from (field_value(word >> n & 15, dtype) for n in range(0, 32, self.bits))
+            return
         for half in (word, word >> _HALF):
             marked = half | _EXPONENT
             for shift, origin in zip(range(0, _HALF, self.bits), origins, strict=True):

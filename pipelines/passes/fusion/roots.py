@@ -173,7 +173,7 @@ def _has_quantized_weights(root: Instruction) -> bool:
             is_constant_byte = dtype in (DType.I8, DType.U8) and all(
                 map(is_constant, weights.inputs)
             )
-            return is_constant_byte or dtype in (DType.I4, DType.U4)
+            return is_constant_byte or dtype.bits == 4
     return False
 
 
