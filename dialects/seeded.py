@@ -44,7 +44,7 @@ def random_values(dtype: DType, count: int, seed: int) -> Array:
     if dtype.is_float:
         values = (bits.view("<i4") >> 8).astype(np.float32)
         values *= 2.0**-23
-        return np.asarray(values, dtype.numpy)
+        return np.asarray(abs(values) if dtype is DType.F8E8M0 else values, dtype.numpy)
     lowest, highest = dtype.limits
     lowest = max(int(lowest), -128)
     span = min(int(highest) - lowest + 1, 256)

@@ -37,12 +37,16 @@ class Kind(Flag):
     BOOL = auto()
     INTEGER = auto()
     FLOAT = auto()
+    POWER_OF_TWO = auto()
+    """`f8e8m0` has no zero and no sign, and its lowest value may be flushed. Nothing takes it."""
     NUMBER = INTEGER | FLOAT
     BITS = BOOL | INTEGER
     ANY = BOOL | INTEGER | FLOAT
 
     @staticmethod
     def of(dtype: DType) -> Kind:
+        if dtype is DType.F8E8M0:
+            return Kind.POWER_OF_TWO
         return Kind.FLOAT if dtype.is_float else Kind.INTEGER if dtype.is_integer else Kind.BOOL
 
 

@@ -134,6 +134,8 @@ class Scatter(Operator, name="scatter"):
     def infer(self, data: Shape, indices: Shape, updates: Shape) -> Shape:
         known = ("none", *_SCATTER_COMBINERS)
         require(self.reduction in known, f"the reduction must be one of {', '.join(known)}")
+        combines = self.reduction != "none"
+        require(not combines or data.dtype is not DType.F8E8M0, f"is not defined on {data.dtype}")
         require(indices.dtype.is_integer and indices.rank == 1, "indices must be an integer vector")
         if data.is_open or indices.is_open:  # Where it is fixed, the index is what is wrong.
             require(

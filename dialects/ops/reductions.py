@@ -56,6 +56,7 @@ class Reduce(Operator):
         return _REDUCTIONS[self.kind][0]
 
     def infer(self, x: Shape) -> Shape:
+        require(x.dtype is not DType.F8E8M0, f"is not defined on {x.dtype}")
         if self.kind not in ("max", "min"):
             logical = self.kind in ("all", "any")
             require(logical == (x.dtype is DType.BOOL), f"is not defined on {x.dtype}")
@@ -114,6 +115,7 @@ class PrefixScanSum(Operator, name="prefix_scan_sum"):
     reverse: bool = False
 
     def infer(self, x: Shape) -> Shape:
+        require(x.dtype is not DType.F8E8M0, f"is not defined on {x.dtype}")
         x.axis(self.axis)
         require(x.dtype is not DType.BOOL, "is not defined on bool")
         return x

@@ -10,7 +10,7 @@ from dotfuse.pipelines.compiler import compile, lower
 from tests.support import Cases, require
 
 REDUCTIONS = ("none", "add", "mul", "min", "max")
-TYPES = [dtype for dtype in DType if dtype is not DType.TUPLE]
+TYPES = [dtype for dtype in DType if dtype not in (DType.TUPLE, DType.F8E8M0)]
 
 
 def awkward(dtype, *lens, seed=0):

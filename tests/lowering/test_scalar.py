@@ -63,9 +63,10 @@ def tolerance(name, dtype):
 
 
 QUICK = [DType.F32, DType.I8]
+COMPUTED = [dtype for dtype in ALL_TYPES if dtype is not DType.F8E8M0]
 
 
-@pytest.mark.parametrize("dtype", [x if x in QUICK else slow(x) for x in ALL_TYPES], ids=str)
+@pytest.mark.parametrize("dtype", [x if x in QUICK else slow(x) for x in COMPUTED], ids=str)
 def test_every_row_of_the_table(target, dtype):
     cases = Cases()
     inputs = operands(cases, dtype)

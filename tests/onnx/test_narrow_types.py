@@ -110,3 +110,11 @@ def test_packed_formats_decode_as_onnx_defines(where):
         )
         cases.append(Case(name, model, feed, ReferenceEvaluator(model).run(None, feed), 1e-4, 1e-5))
     assert_all_pass(cases, where)
+
+
+@pytest.mark.parametrize(
+    "use", ["add(x, x)", "dot(x, x)", "reduce_sum[axes={0}](x)", "prefix_scan_sum[axis=0](x)"]
+)
+def test_powers_of_two_take_no_arithmetic(use):
+    with pytest.raises(df.InputError, match="is not defined on f8e8m0"):
+        df.parse_text(f"x = @param:x -> f8e8m0[2,2]\ny = {use}")
