@@ -56,7 +56,7 @@ class Entry:
         )
 
     def _fixed(self, shape: Shape) -> Shape:
-        return shape.with_lens(self.sizes.of(shape.lens)) if shape.is_open else shape
+        return Shape.unchecked(shape.dtype, self.sizes.of(shape.lens))
 
 
 class Entries:

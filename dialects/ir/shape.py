@@ -64,6 +64,18 @@ class Shape:
         return Shape(array.dtype, array.shape)
 
     @staticmethod
+    def unchecked(dtype: DType, lens: tuple[int, ...]) -> Shape:
+        """For plain numbers that are known to be valid, where a call cannot spare the time."""
+        shape, strides = object.__new__(Shape), [1] * len(lens)
+        for axis in range(len(lens) - 1, 0, -1):
+            strides[axis - 1] = strides[axis] * lens[axis]
+        object.__setattr__(shape, "dtype", dtype)
+        object.__setattr__(shape, "lens", lens)
+        object.__setattr__(shape, "strides", tuple(strides))
+        object.__setattr__(shape, "parts", ())
+        return shape
+
+    @staticmethod
     def tuple_of(parts: Iterable[Shape]) -> Shape:
         shape = Shape(DType.TUPLE)
         object.__setattr__(shape, "parts", tuple(parts))

@@ -84,11 +84,17 @@ def test_suppressed_tokens():
     assert list(df.generate(model, [7], 4, **options)) == [1, 2, 3, 6]
 
 
-def test_a_model_that_sees_its_padding_takes_no_unequal_prompts():
-    model, inputs = df.compile(stateful(counter()), "ref"), {"shift": [0]}
-    assert list(df.generate(model, [[7], [8]], 2, inputs=inputs)) == [[0, 0], [2, 2]]
-    with pytest.raises(df.InputError, match="padding before a prompt changes"):
-        df.generate(model, [[7], [8, 8]], inputs=inputs)
+def test_a_model_that_would_see_its_padding_gets_none():
+    program, prompts = decoder(layers=1), [PROMPT, OTHER, [8, 8, 7]]
+    main = program.get_main_module()
+    mask = main.get_parameter("attention_mask")
+    main.replace_instruction(mask, df.Builder(main, main.after(mask)).splat(1, mask))
+    model = df.compile(stateful(program), "ref")
+    options = {"begin_suppress_tokens": [expected(prompt, 1)[0] for prompt in prompts]}
+    with pytest.warns(UserWarning, match="padding before a prompt changes"):
+        rows = list(df.generate(model, prompts, 6, **options))
+    alone = [list(df.generate(model, prompt, 6, **options)) for prompt in prompts]
+    assert np.transpose(rows).tolist() == alone
 
 
 def test_logits_that_are_not_finite():

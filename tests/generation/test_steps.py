@@ -7,7 +7,7 @@ import dotfuse as df
 from dotfuse.runtime.state import DeviceState
 from tests.generation.support import compiled
 from tests.state.support import decoder, stateful, step_inputs
-from tests.tools.conftest import dotfuse  # noqa: F401
+from tests.tools.conftest import dotfuse as dotfuse
 from tests.tools.support import Plant
 
 RECURRENT = """
@@ -54,7 +54,7 @@ def test_a_search_names_the_node_in_the_call_that_fails():
     assert result.fault.instruction.origin == ("squash",)
 
 
-def test_commands(dotfuse):  # noqa: F811
+def test_commands(dotfuse):
     program, inputs = decoder(layers=1), step_inputs([[1, 2, 3]], 0)
     program.save("decoder.dfp")
     compiled("cpu").save("decoder.vmfb")

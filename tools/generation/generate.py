@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any, overload
@@ -69,7 +71,7 @@ def generate(
     is_growing = executable.new_state()._grows  # It raises if the model has no state.
     model = _model(engine, inputs or {})
     prompts, is_batch = _prompts(prompt_ids, model)
-    batch, vocabulary = Batch.of(prompts), model.decoder.vocabulary
+    batch, vocabulary = Batch.padded(prompts), model.decoder.vocabulary
     ends = set(_tokens("eos_token_id", eos_token_id, vocabulary))
     never = _tokens("suppress_tokens", suppress_tokens, vocabulary)
     not_first = _tokens("begin_suppress_tokens", begin_suppress_tokens, vocabulary)
@@ -83,15 +85,20 @@ def generate(
         _check_state(state, model, len(prompts))
     _check_room(state.length + length, limit)
     width = 0 if is_growing else _static_width(model, state)
-    if batch.pads.any():
-        _check_padding(model, batch, width)
+    if batch.pads.any() and not _skips_padding(model, batch, width):
+        warnings.warn(
+            "padding before a prompt changes this model's logits, so the longer prompts are read "
+            "one token at a time from where the shortest ends",
+            stacklevel=2,
+        )
+        batch = Batch.cut(prompts)
     steps = Steps(model, batch, state, width, sampling, (never + not_first, never))
     seed = int.from_bytes(os.urandom(8)) if seed is None else int(seed)
 
     def chosen() -> Iterator[Array]:
         """Where it helps, a step is queued before the token that it takes is read."""
         wait = steps.begin(seed)
-        for left in reversed(range(max_new_tokens)):
+        for left in reversed(range(max(batch.delays) + max_new_tokens)):
             is_ahead = is_kept or (engine.is_asynchronous and left and steps.length < limit)
             if not is_ahead:
                 yield wait()
@@ -101,14 +108,23 @@ def generate(
             if is_ahead:
                 yield earlier()
 
-    rows = _until_ended(chosen() if max_new_tokens else (), ends)
+    rows = _until_ended(_aligned(chosen(), batch.delays) if max_new_tokens else (), ends)
     return rows if is_batch else (token for (token,) in rows)
 
 
-def _until_ended(steps: Iterable[Array], ends: Set[int]) -> Iterator[list[int | None]]:
+def _aligned(steps: Iterable[Array], delays: Sequence[int]) -> Iterator[list[int]]:
+    """The first new token of every row, then the second, and so on."""
+    recent: deque[list[int]] = deque(maxlen=max(delays) + 1)
+    for chosen in steps:
+        recent.append(chosen.tolist())
+        if len(recent) == recent.maxlen:
+            yield [recent[delay][row] for row, delay in enumerate(delays)]
+
+
+def _until_ended(steps: Iterable[list[int]], ends: Set[int]) -> Iterator[list[int | None]]:
     ended: set[int] = set()
     for chosen in steps:
-        tokens = [None if row in ended else x for row, x in enumerate(chosen.tolist())]
+        tokens = [None if row in ended else x for row, x in enumerate(chosen)]
         if NO_TOKEN in tokens:
             raise InputError(
                 "the model's logits are not finite; if it is quantized, `dotfuse verify --state` "
@@ -202,8 +218,10 @@ def _static_width(model: Model, state: State) -> int:
     return (state.capacity or 0) if is_open(mask.lens[1]) else mask.lens[1]
 
 
-def _check_padding(model: Model, batch: Batch, width: int) -> None:
-    """Tries a few tokens with padding before them and without, since not every model skips it."""
+def _skips_padding(model: Model, batch: Batch, width: int) -> bool:
+    """Tries a few tokens with padding before them and without."""
+    if Role.MASK not in model.decoder.names:
+        return False
     rows = len(batch.pads)
     tokens = np.repeat(batch.tokens[batch.pads.argmin(), None, -2:], rows, 0)
     results = []
@@ -213,8 +231,4 @@ def _check_padding(model: Model, batch: Batch, width: int) -> None:
         values = model.engine.fetch(logits)().astype(np.float32)
         results.append(values - values.mean(-1, keepdims=True))
     plain, padded = results
-    if not np.linalg.norm(padded - plain) <= _PADDING_TOLERANCE * np.linalg.norm(plain):
-        raise InputError(
-            "padding before a prompt changes this model's logits, so it cannot take prompts of "
-            "unequal lengths together; give prompts of one length, or one at a time"
-        )
+    return bool(np.linalg.norm(padded - plain) <= _PADDING_TOLERANCE * np.linalg.norm(plain))

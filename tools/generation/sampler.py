@@ -95,7 +95,7 @@ class Sampler:
 
         logits = build.reshape(logits, (self.rows, -1))
         if self.has_bias:
-            bias = main.add_parameter("bias", Shape(DType.F32, self.logits.lens[-1:]))
+            bias = main.add_parameter("bias", Shape(DType.F32, logits.shape.lens))
             logits = apply("add", build.convert(logits, DType.F32), bias)
         slot, pads = apply("add", words(_SLOT, 1), 1), words(_PADS, self.rows)
         numbers = (words(place, 1, DType.F32) for place in (_TEMPERATURE, _TOP_P))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,9 +27,22 @@ class Batch:
     tokens: Array
     """A row for each prompt. Shorter ones are padded at the start."""
     pads: Array
+    rests: Sequence[Array] = ()
+    """Or else all are cut to one length, and these are their other tokens, which steps take."""
 
     @staticmethod
-    def of(prompts: Sequence[Array]) -> Batch:
+    def cut(prompts: Sequence[Array]) -> Batch:
+        length = min(map(len, prompts))
+        tokens = np.stack([prompt[:length] for prompt in prompts])
+        return Batch(tokens, np.zeros(len(prompts), np.int64), [x[length:] for x in prompts])
+
+    @property
+    def delays(self) -> list[int]:
+        """For each row, the steps before it has a new token."""
+        return list(map(len, self.rests)) or [0] * len(self.pads)
+
+    @staticmethod
+    def padded(prompts: Sequence[Array]) -> Batch:
         lengths = np.array([len(prompt) for prompt in prompts])
         pads = lengths.max() - lengths
         rows = [np.pad(prompt, (pad, 0)) for prompt, pad in zip(prompts, pads, strict=True)]
@@ -87,10 +100,10 @@ class Steps:
             sampling.method(decoder.vocabulary),
             tuple(types.items()),
             mask if width or batch.pads.any() else None,
-            any(map(len, suppressed)),
+            any(map(len, (*suppressed, *batch.rests))),
         )
         self._sample = self._engine.prepare(self._sampler)
-        self._biases = list(map(self._bias, suppressed)) if self._sampler.has_bias else []
+        self._biases = self._each_bias(*suppressed) if self._sampler.has_bias else iter(())
         self._inputs = dict(model.given)
         self._sampler_inputs: dict[str, Any] = {}
         self._results: list[Any] = []
@@ -117,8 +130,8 @@ class Steps:
             return self._choose(outputs[self._model.decoder.logits_position])
 
     def _choose(self, logits: Any) -> Callable[[], Array]:
-        if self._biases:
-            self._sampler_inputs["bias"] = self._biases.pop(0)
+        if (bias := next(self._biases, None)) is not None:
+            self._sampler_inputs["bias"] = self._engine.upload(bias)
         if Role.MASK in self._model.decoder.names:
             self._lengthen_mask()
         self._sample({**self._sampler_inputs, "logits": logits}, self._results)
@@ -135,10 +148,18 @@ class Steps:
             if self._sampler.mask is not None:
                 self._sampler_inputs["places"] = engine.upload(np.arange(size, dtype=np.int32))
                 self._results[1:] = [self._mask]
-        mask = engine.view(self._mask, 0, Shape(dtype, (rows, columns)))
+        mask = engine.view(self._mask, 0, Shape.unchecked(dtype, (rows, columns)))
         self._inputs[decoder.names[Role.MASK]] = mask
 
-    def _bias(self, suppressed: Sequence[int]) -> Any:
-        bias = np.zeros(self._model.decoder.vocabulary, np.float32)
-        bias[list(suppressed)] = -np.inf
-        return self._engine.upload(bias)
+    def _each_bias(self, not_first: Sequence[int], not_later: Sequence[int]) -> Iterator[Array]:
+        """What each step adds to the logits. The last one holds for all further steps."""
+        batch, delays = self._batch, self._batch.delays
+        for step in range(max(delays) + 2):
+            bias = np.zeros((len(delays), self._model.decoder.vocabulary), np.float32)
+            for row, delay in enumerate(delays):
+                if step < delay:
+                    bias[row] = -np.inf
+                    bias[row, batch.rests[row][step]] = 0
+                else:
+                    bias[row, list(not_first if step == delay else not_later)] = -np.inf
+            yield bias
