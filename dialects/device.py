@@ -37,6 +37,8 @@ class Ability(StrEnum):
     """PTX's `mma.sync` and `ldmatrix`."""
     WARPGROUP_MATRICES = auto()
     """PTX's `wgmma`."""
+    MATRIX_LANES = auto()
+    """Its cooperative matrices of 16 by 16 lie in a subgroup's lanes as those of `mma.sync` do."""
     EARLY_START = auto()
     """A kernel may start before the one ahead of it has ended, and wait for it itself."""
     PORTABLE_MATRICES = auto()

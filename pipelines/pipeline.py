@@ -25,9 +25,11 @@ def canonical_passes() -> list[Pass]:
 def optimization_passes(device: Device | None = None) -> list[Pass]:
     """From any valid program to primitives on tensors, in the form that kernels want."""
     on_gpu = device is not None and not device.can(Ability.HOST_CODE)
+    is_scheduled = device is not None and device.can(Ability.SCHEDULED_KERNELS)
     early = [*named_passes("expand_caches"), *canonical_passes()]
     early.append(PASSES["tie_tables"](narrow=not on_gpu))
     return early + named_passes(
+        *(["find_key_spans"] if is_scheduled else []),
         *("channels_last", *_TIDY),
         # Again, for the pads and scales that a transpose kept from their convolution.
         "fold_into_convolutions",

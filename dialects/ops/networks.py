@@ -139,6 +139,7 @@ class Attention(Composite, name="attention"):
 
     After v may come the bias, of any float type, and then, if there is a `fill`, the bool mask.
     Both are [..., M, N]. Unlike a bias, the mask hides a product that is NaN or infinite.
+    Last come the `spans`, if it has them.
     """
 
     traits = Trait.ROOT | Trait.MASKS
@@ -153,9 +154,16 @@ class Attention(Composite, name="attention"):
     """The bias is added inside the `where`, so that the mask hides it too."""
     scale_first: bool = False
     """q k^T may be beyond the range of f32, as long as scale * q k^T is not."""
+    spans: bool = False
+    """Three inputs of i32 [..., M, 1] promise this of each query, so that kernels can do less:
+    keys before the first number, and from the second on, have weights of 0, and nothing is hidden
+    or added from the first up to the third. The reference does not read them."""
+
+    def without_spans(self, inputs: Sequence[_T]) -> Sequence[_T]:
+        return inputs[:-3] if self.spans else inputs
 
     def bias_and_mask(self, inputs: Sequence[_T]) -> tuple[_T | None, _T | None]:
-        rest = list(inputs[3:])
+        rest = list(self.without_spans(inputs)[3:])
         mask = rest.pop() if rest and self.fill is not None else None
         return (rest[0] if rest else None), mask
 
@@ -175,8 +183,11 @@ class Attention(Composite, name="attention"):
     ) -> Instruction:
         rank, dtype = q.shape.rank, q.shape.dtype
         require(rank >= 2 and k.shape.dtype is v.shape.dtype is dtype, "needs matrices of one type")
-        masks = self.fill is not None
-        require(masks <= len(rest) <= masks + 1, f"takes {3 + masks} or {4 + masks} inputs")
+        fewest = (self.fill is not None) + 3 * self.spans
+        require(fewest <= len(rest) <= fewest + 1, f"takes {3 + fewest} or {4 + fewest} inputs")
+        if self.spans:
+            edge = q.shape.with_lens((*q.shape.lens[:-1], 1)).with_dtype(DType.I32)
+            require(all(x.shape.standard() == edge for x in rest[-3:]), f"spans must be {edge}")
         scores = self._scores(build, q, k, *self.bias_and_mask((q, k, v, *rest)))
         weights = Softmax(-1).expand(build, scores)
         if self.zero_nan_rows:

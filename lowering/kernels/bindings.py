@@ -65,6 +65,8 @@ class Launch:
     """An open length that is 1 at the sizes for which it runs, and 0 at the others."""
     is_class: bool = False
     """It is one of the size classes that compute its writes, of which one runs at any size."""
+    is_copy: bool = False
+    """It only copies its read to its write, so a plan may instead give both the same memory."""
 
 
 class Bindings:

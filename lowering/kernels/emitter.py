@@ -226,9 +226,15 @@ class Kernel:
         """`carried = body(i, carried)` for each i in `range(count)`."""
         if not is_open(count) and count <= 1:
             return body(Index(), list(carried)) if count == 1 else list(carried)
-        loop = scf.ForOp(self.constant(0), self.constant(count), self.constant(1), list(carried))
+        return self.until(Number(self.constant(count)), count, body, list(carried))
+
+    def until(
+        self, count: Number, most: int, body: Callable[[Index, Values], Values], carried: Values
+    ) -> Values:
+        """`loop`, for a count that the kernel computed. It may be negative."""
+        loop = scf.ForOp(self.constant(0), count.value, self.constant(1), carried)
         with self._inside(loop.body):
-            step = Index.of(Variable(count, loop.induction_variable))
+            step = Index.of(Variable(most, loop.induction_variable))
             scf.YieldOp(body(step, list(loop.inner_iter_args)))
         return list(loop.results)
 

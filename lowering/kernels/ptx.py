@@ -64,6 +64,15 @@ def copy_async(
     assembly(f"{text}, $2;", ["r", "l", "r"], [*operands, size])
 
 
+def prefetch(buffer: Buffer, word: Index) -> None:
+    """Draws a word into the second-level cache, which is right even while it is being written."""
+    kernel = buffer.kernel
+    base = kernel.once(buffer, lambda: memref.extract_aligned_pointer_as_index(buffer.scalars()))
+    address = arith.addi(base, arith.muli(kernel.subscript(word), kernel.subscript(Index(WORD))))
+    operand = arith.index_cast(ir.IntegerType.get_signless(64), address)
+    assembly("prefetch.global.L2 [$0];", ["l"], [operand])
+
+
 def commit_copies() -> None:
     assembly("cp.async.commit_group;")
 

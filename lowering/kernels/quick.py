@@ -41,17 +41,16 @@ def tolerant_values(module: Module) -> set[Instruction]:
 
 
 def exp(device: Device, x: Number) -> Number:
-    return _exp2(device, x * math.log2(math.e))
+    return exp2(device, x * math.log2(math.e))
 
 
-def _exp2(device: Device, x: Number) -> Number:
+def exp2(device: Device, x: Number) -> Number:
     if device.can(Ability.PTX):
         return _by_lane("ex2.approx.ftz", x)
-    natural = (x * math.log(2)).value
     if not device.can(Ability.SPIRV):
-        return Number(math_ops.exp(natural))
+        return Number(math_ops.exp((x * math.log(2)).value))
     # IREE would replace math.exp by a polynomial.
-    return Number(ir.Operation.create("spirv.GL.Exp", [natural.type], [natural]).result)
+    return Number(ir.Operation.create("spirv.GL.Exp2", [x.value.type], [x.value]).result)
 
 
 def _divide(device: Device, a: Number, b: Number) -> Number:
@@ -72,7 +71,7 @@ def _erf(device: Device, x: Number) -> Number:
     total = size.like(_LOG_ERFC[-1])
     for coefficient in reversed(_LOG_ERFC[:-1]):
         total = Number(math_ops.fma(total.value, size.value, size.like(coefficient).value))
-    result = (1 - _exp2(device, size * total)).with_sign_of(x)
+    result = (1 - exp2(device, size * total)).with_sign_of(x)
     return result.where(size < 1 / 128, x * (2 / math.sqrt(math.pi)))
 
 

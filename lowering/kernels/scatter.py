@@ -3,13 +3,18 @@
 So duplicates give the reference's result on every run, even in sums of floats. On a CPU, a task
 owns a block of rows and looks through all the indices. On a GPU, a thread owns a few elements of a
 row, and earlier launches find the updates that it needs.
+
+A few updates of a large tensor are a copy, and then launches that touch only the updated rows. The
+plan drops the copy wherever the old tensor is no longer needed.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeAlias
 
 from iree.compiler import ir
 
@@ -19,7 +24,9 @@ from dotfuse.dialects.dims import (
     highest,
     maximum,
     minimum,
+    possibly,
     surely,
+    typical,
 )
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
@@ -40,8 +47,14 @@ from dotfuse.lowering.kernels.sorting import sort
 from dotfuse.lowering.kernels.sorting.records import Record, key_of, place_of
 from dotfuse.lowering.number import Number
 
+_Write: TypeAlias = tuple[Number, Number]
+"""Whether a thread writes, and what."""
+
 _FEW_UPDATES = 16
 """Every thread of a GPU looks through this many in less time than a launch takes."""
+_FEW_IN_PLACE = 128
+"""The same, where only the threads of the updates look."""
+_ROWS_PER_UPDATE, _LARGE = 4, 1 << 12
 _UPDATES_IN_FLIGHT = 8
 _CPU_ELEMENTS_PER_TASK = 1 << 15
 _CPU_BATCH = 1024
@@ -51,7 +64,10 @@ _ELEMENTS_PER_INDEX = 2
 
 def emit_scatter(job: Job, root: Instruction) -> None:
     scatter = _Scatter(job, root)
-    if job.on_cpu:
+    if scatter.is_sparse:
+        scatter.copy_data()
+        scatter.in_place()
+    elif job.on_cpu:
         scatter.by_blocks()
     elif surely(scatter.count <= _FEW_UPDATES):
         scatter.by_searching()
@@ -70,9 +86,90 @@ class _Scatter:
         self.rows, self.count = root.shape.lens[0], self.indices.shape.elements
         self.width = math.prod(root.shape.lens[1:])
 
-    def by_blocks(self) -> None:
+    @property
+    def is_sparse(self) -> bool:
+        """Whether to update a copy in place."""
+        job, rows = self.job, typical(self.rows)
+        if job.on_cpu:
+            can_combine = not self.dtype.is_narrow_float
+        else:
+            can_combine = surely(self.count <= _FEW_IN_PLACE)
+        return (
+            self.data in job.sources
+            and self.data not in job.constants
+            and (self.combiner is None or can_combine)
+            and rows * typical(self.width) >= _LARGE
+            and typical(self.count) * _ROWS_PER_UPDATE <= rows
+        )
+
+    def copy_data(self) -> None:
+        size = self.data.shape.elements
+        lanes = common_factor(size, native_lanes(self.job.device))
+        with self._each("copy", size // lanes) as (elements, item):
+            at = item * lanes + lane_index(lanes)
+            elements.write([(0, at, elements.bindings.input(self.data).load(at))])
+        self.job.launches[-1] = replace(self.job.launches[-1], is_copy=True)
+
+    def in_place(self) -> None:
+        if self.job.on_cpu:
+            self.by_blocks(in_place=True)
+            return
+        if possibly(is_few := self.count <= _FEW_IN_PLACE):
+            self._write_updates(self._search_later, [is_few])
+        if possibly(is_many := self.count > _FEW_IN_PLACE):
+            last = Tensor(Shape(DType.I32, [self.rows]))
+            with self._each("clear", self.count, [is_many]) as (elements, update):
+                row = self._row(elements, update)
+                elements.bindings.writing(last).store(row, elements.kernel.constant(-1))
+            self._claim(last, [is_many])
+
+            def claimed(elements: Elements, update: Index, row: Index, column: Index) -> _Write:
+                is_last = Number(elements.bindings.reading(last).load(row)).equals(
+                    elements.kernel.numeric(update)
+                )
+                return is_last, self._read(elements, self.updates, update * self.width + column)
+
+            self._write_updates(claimed, [is_many])
+
+    def _search_later(self, elements: Elements, update: Index, row: Index, column: Index) -> _Write:
+        """Whether an update is the last of its row, and the row's value after it."""
+        kernel, own = elements.kernel, elements.kernel.numeric(update)
+
+        def step(number: Number, carried: list[Number]) -> list[Number]:
+            (last, *values), other = carried, kernel.index_of(number, self.count)
+            hits = kernel.numeric(self._row(elements, other)).equals(kernel.numeric(row))
+            if values:
+                values = kernel.changed_if(
+                    hits, values, lambda: [self._updated(elements, carried[1], other, column)]
+                )
+            return [last.where(hits, number), *values]
+
+        stop = kernel.numeric(self.count)
+        if self.combiner is None:
+            (last,) = kernel.between(own + 1, stop, step, [own])
+            return last.equals(own), self._read(
+                elements, self.updates, update * self.width + column
+            )
+        old = Number(elements.bindings.results[0].read(row * self.width + column))
+        last, value = kernel.between(own.like(0), stop, step, [own, old])
+        return last.equals(own), value
+
+    def _write_updates(
+        self, find: Callable[[Elements, Index, Index, Index], _Write], only_if: Sequence[bool]
+    ) -> None:
+        """A thread for each vector of each update, of which a row's last writes it."""
+        lanes = common_factor(self.width, native_lanes(self.job.device))
+        with self._each("update", self.count * self.width // lanes, only_if) as (elements, item):
+            update, vector = divmod(item, self.width // lanes)
+            row, column = self._row(elements, update), vector * lanes + lane_index(lanes)
+            writes, value = find(elements, update, row, column)
+            with elements.kernel.when(writes):
+                stored = scalar.narrow(value.value, self.dtype)
+                elements.write([(0, row * self.width + column, stored)])
+
+    def by_blocks(self, *, in_place: bool = False) -> None:
         """Narrow floats are combined in f32, in scratch, and rounded once."""
-        work = (self.rows + self.count) * self.width
+        work = (self.count if in_place else self.rows + self.count) * self.width
         worthwhile = work // maximum(_CPU_ELEMENTS_PER_TASK, _ELEMENTS_PER_INDEX * self.count)
         lanes, tasks = (
             native_lanes(self.job.device),
@@ -106,7 +203,8 @@ class _Scatter:
 
                 each_vector(kernel, self.width, lanes, combine)
 
-            each_in_own(lambda at: hold(at, self._read(elements, self.data, at).value))
+            if not in_place:
+                each_in_own(lambda at: hold(at, self._read(elements, self.data, at).value))
             if surely(block >= self.rows):
                 repeat(kernel, self.count, apply)
             else:
@@ -159,15 +257,7 @@ class _Scatter:
         with self._each("clear", last.shape.elements // lanes) as (elements, item):
             places = item * lanes + lane_index(lanes)
             elements.bindings.writing(last).store(places, elements.kernel.constant(-1))
-        with self._each("claim", self.count) as (elements, update):
-            kernel, row = elements.kernel, self._row(elements, update)
-            following = self._row(elements, (update + 1).confined(self.count))
-            # Atomics on one address wait in turn, so of a run for one row only the last tries.
-            ends_run = kernel.numeric(row).differs(kernel.numeric(following))
-            with kernel.when(
-                ends_run | kernel.numeric(update).equals(kernel.numeric(self.count - 1))
-            ):
-                elements.bindings.writing(last).raise_to(row, kernel.number(update))
+        self._claim(last)
 
         def element(elements: Elements, row: Index, column: Index) -> Number:
             kernel = elements.kernel
@@ -184,6 +274,17 @@ class _Scatter:
             )[0]
 
         self._write_rows(element)
+
+    def _claim(self, last: Tensor, only_if: Sequence[bool] = ()) -> None:
+        with self._each("claim", self.count, only_if) as (elements, update):
+            kernel, row = elements.kernel, self._row(elements, update)
+            following = self._row(elements, (update + 1).confined(self.count))
+            # Atomics on one address wait in turn, so of a run for one row only the last tries.
+            ends_run = kernel.numeric(row).differs(kernel.numeric(following))
+            with kernel.when(
+                ends_run | kernel.numeric(update).equals(kernel.numeric(self.count - 1))
+            ):
+                elements.bindings.writing(last).raise_to(row, kernel.number(update))
 
     def by_sorting(self) -> None:
         """Sorts the updates by row, and finds where those of each row start."""
@@ -231,8 +332,10 @@ class _Scatter:
         self._write_rows(element)
 
     @contextmanager
-    def _each(self, role: str, count: int) -> Iterator[tuple[Elements, Index]]:
-        with self.job.kernel(role) as elements, each_item(elements.kernel, count) as item:
+    def _each(
+        self, role: str, count: int, only_if: Sequence[bool] = ()
+    ) -> Iterator[tuple[Elements, Index]]:
+        with self.job.kernel(role, only_if) as elements, each_item(elements.kernel, count) as item:
             yield elements, item
 
     def _write_rows(self, element: Callable[[Elements, Index, Index], Number]) -> None:

@@ -1,49 +1,106 @@
-"""The arithmetic of attention that its kernels share, from products to weights."""
+"""The arithmetic of attention that its kernels share, from products to results."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
+from iree.compiler.dialects import math as math_ops
 
+from dotfuse.dialects.dims import divides
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.networks import Attention
-from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels import quick, vectors
+from dotfuse.lowering.kernels.cpu import functions as cpu_functions
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.index import Index, guards
-from dotfuse.lowering.kernels.problem import matrix_operand
+from dotfuse.lowering.kernels.heads import Heads
+from dotfuse.lowering.kernels.index import Guard, Index, guards
 from dotfuse.lowering.number import Number
+
+
+class Span(NamedTuple):
+    """The keys that some rows must visit, and those in which nothing is hidden or added."""
+
+    first: Number
+    stop: Number
+    plain_first: Number
+    plain_stop: Number
+
+    def joined(self, other: Span) -> Span:
+        edges = zip(SPAN_JOINS, self, other, strict=True)
+        return Span(*(Number(join(a.value, b.value)) for join, a, b in edges))
+
+    def is_plain(self, first: Number, count: Number | int) -> Number:
+        return (first >= self.plain_first) & (first + count <= self.plain_stop)
+
+
+SPAN_JOINS = (arith.minsi, arith.maxsi, arith.maxsi, arith.minsi)
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """All values are f32. `multiply_add` gives a * b + c in the device's cheapest way."""
+    """All floats are f32."""
 
     elements: Elements
-    root: Instruction
-    multiply_add: Callable[[Number, Number, Number], Number]
+    heads: Heads
 
     @property
     def op(self) -> Attention:
-        assert isinstance(self.root.op, Attention)
-        return self.root.op
+        return self.heads.op
 
     @property
     def query_factor(self) -> float:
         """What the kernel must multiply the queries by as it loads them."""
-        return self.op.split_scale(self.root.shape.dtype)[0]
+        return self.op.split_scale(self.heads.q.dtype)[0]
 
-    def scores(self, products: ir.Value, batch: Index, query: Index, key: Index) -> ir.Value:
+    @property
+    def scale(self) -> float:
+        """What is left for the products."""
+        return self.op.split_scale(self.heads.q.dtype)[1]
+
+    def multiply_add(self, a: Number, b: Number, c: Number) -> Number:
+        if self.elements.kernel.on_cpu:
+            return cpu_functions.multiply_add(a, b, c)
+        return Number(math_ops.fma(a.value, b.value, c.value))
+
+    def decay(self, x: Number) -> Number:
+        """exp(x), for x that is not positive."""
+        kernel = self.elements.kernel
+        return cpu_functions.decay(x) if kernel.on_cpu else quick.exp(kernel.device, x)
+
+    def span(self, batch: Index, rows: Sequence[Index]) -> Span:
+        """It lies within the keys whatever the inputs hold. Rows past the last repeat it."""
+        kernel, heads = self.elements.kernel, self.heads
+        zero, keys = kernel.numeric(0), kernel.numeric(heads.keys)
+        if not self.op.spans:
+            return Span(zero, keys, zero, zero)
+
+        def of_row(row: Index) -> Span:
+            at = heads.place(batch, row.confined(heads.rows), Index())
+            first, stop, plain_stop = (
+                Number(self.elements.value(edge, at))
+                .to_integer(keys.width)
+                .maximum(0)
+                .minimum(keys)
+                for edge in heads.root.inputs[-3:]
+            )
+            return Span(first, stop, first, plain_stop)
+
+        return reduce(Span.joined, map(of_row, rows))
+
+    def scores(self, products: ir.Value, batch: Index, row: Index, key: Index) -> ir.Value:
         op, scores = self.op, Number(products)
-        scale = scores.like(op.split_scale(self.root.shape.dtype)[1])
-        bias, mask = op.bias_and_mask(self.root.inputs)
+        scale = scores.like(self.scale)
+        bias, mask = op.bias_and_mask(self.heads.root.inputs)
 
         def read(value: Instruction, dtype: DType) -> Number:
-            at = matrix_operand(value, depth_is_last=True).place(batch, query, key)
+            at = self.heads.place(batch, row, key)
             found = self.elements.convert(self.elements.value(value, at), value.shape.dtype, dtype)
             return Number(vectors.spread(found, vectors.lanes_in(products)))
 
@@ -53,7 +110,14 @@ class Scoring:
             fill = scores.like(op.fill)
             hidden = fill if added is None or op.bias_first else fill + added
             scores = hidden.where(read(mask, DType.BOOL), scores)
-        return (scores if op.floor is None else scores.at_least(op.floor)).value
+        return self._floored(scores)
+
+    def plain_scores(self, products: ir.Value) -> ir.Value:
+        """Of keys in which nothing is hidden or added."""
+        return self._floored(Number(products) * self.scale)
+
+    def _floored(self, scores: Number) -> ir.Value:
+        return (scores if self.op.floor is None else scores.at_least(self.op.floor)).value
 
     def for_mixing(self, weight: ir.Value) -> ir.Value:
         """A weight, or the factor for earlier ones, as it goes into the sums of values.
@@ -68,11 +132,31 @@ class Scoring:
         """The factor for a row's sums, from the total of its weights. With no keys, it is 0."""
         number = Number(total)
         inverse = 1 / number
-        if has_keys := guards(Index(), self.root.inputs[1].shape.lens[-2]):
+        if has_keys := guards(Index(), self.heads.keys):
             inverse = number.like(0).where(Number(self.elements.kernel.holds(has_keys)), inverse)
         if self.op.zero_nan_rows:
             return number.like(0).where(number > 0, inverse).value
         return (inverse.where(number.equals(0), 0) if self.op.zero_masked_rows else inverse).value
+
+    def conclude(
+        self,
+        batch: Index,
+        row: Index,
+        columns: Index,
+        total: ir.Value,
+        sums: ir.Value,
+        conditions: tuple[Guard, ...] = (),
+    ) -> None:
+        """Writes some results of a row where the conditions hold. Columns may pass its end."""
+        elements, heads, lanes = self.elements, self.heads, columns.lanes
+        result = arith.mulf(sums, vectors.spread(self.normalizer(total), lanes))
+        parts = [(columns, result)]
+        if not (divides(lanes, heads.width) or columns.is_within(heads.width)):
+            parts = [(columns.at_lane(i), vectors.lane_of(result, i)) for i in range(lanes)]
+        for column, value in parts:
+            with elements.kernel.when(conditions + guards(column, heads.width)):
+                at = heads.place(batch, row, column.confined(heads.width))
+                elements.write(elements.finish(heads.root, at, value))
 
 
 def softmax_shift(highest: Number) -> Number:

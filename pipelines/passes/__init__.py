@@ -15,6 +15,7 @@ from dotfuse.pipelines.passes.fusion.pointwise import FusePointwise
 from dotfuse.pipelines.passes.fusion.reduce import FuseReduce
 from dotfuse.pipelines.passes.fusion.remaining import WrapRemaining
 from dotfuse.pipelines.passes.fusion.roots import FuseMlir, WrapRoots
+from dotfuse.pipelines.passes.key_spans import FindKeySpans
 from dotfuse.pipelines.passes.last_logits import KeepLastLogits
 from dotfuse.pipelines.passes.layout import channels_last
 from dotfuse.pipelines.passes.lengths import GatherMeasures
@@ -33,6 +34,7 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     simplify,
     simplify_views,
     fuse_attention,
+    FindKeySpans,
     fold_into_convolutions,
     collapse_dots,
     simplify_qdq,

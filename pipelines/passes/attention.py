@@ -13,7 +13,7 @@ from dotfuse.dialects.ir.module import Remark
 from dotfuse.dialects.ops.elementwise import Convert
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import Reduce
-from dotfuse.dialects.ops.views import MultiBroadcast, Reshape
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.pipelines.passes.expand_composites import ATTENTION_TYPES
 from dotfuse.pipelines.passes.matching import (
     either_order,
@@ -281,6 +281,24 @@ def drop_zero_bias(root: Instruction, build: Builder) -> Replacement:
     return build(root.op, *root.inputs[:3], *root.inputs[4:]) if has_zeros else None
 
 
+def _turned(value: Instruction) -> Instruction | None:
+    """x, of a transpose of its last two axes."""
+    rank = value.shape.rank
+    turn = Transpose((*range(rank - 2), rank - 1, rank - 2))
+    return value.inputs[0] if value.op == turn else None
+
+
+@rule(Attention)
+def cancel_turns_of_keys(root: Instruction, build: Builder) -> Replacement:
+    """attention(q, turn(reshape(turn(k))), ...) -> attention(q, reshape(k), ...)"""
+    q, k, *rest = root.inputs
+    regrouped = _turned(k)
+    if regrouped is None or not isinstance(regrouped.op, Reshape) or not _keeps_matrices(regrouped):
+        return None
+    keys = _turned(regrouped.inputs[0])
+    return keys and build(root.op, q, build.reshape(keys, k.shape.lens), *rest)
+
+
 @rule(Attention)
 def share_repeated_heads(root: Instruction, build: Builder) -> Replacement:
     """Keys and values repeated for a group of heads -> a batch axis along which they broadcast"""
@@ -295,5 +313,5 @@ def share_repeated_heads(root: Instruction, build: Builder) -> Replacement:
 
 
 def fuse_attention() -> Rewrite:
-    rules = (recognize_attention, absorb_operand_scale, drop_zero_bias, share_repeated_heads)
-    return Rewrite(_PASS, (*SIMPLIFYING_RULES, *rules))
+    rules = (recognize_attention, absorb_operand_scale, drop_zero_bias)
+    return Rewrite(_PASS, (*SIMPLIFYING_RULES, *rules, cancel_turns_of_keys, share_repeated_heads))

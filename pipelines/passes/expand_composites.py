@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.composite import Composite
@@ -40,6 +41,8 @@ def expand_composite(root: Instruction, build: Builder) -> Replacement:
     if isinstance(root.op, ExtendCache | CachePositions):
         return None
     if isinstance(root.op, Attention):
+        if root.op.spans:  # They are derived again once the mask has its final form.
+            return build(replace(root.op, spans=False), *root.op.without_spans(root.inputs))
         numbers = root.inputs if root.op.fill is None else root.inputs[:-1]
         shapes = [value.shape for value in numbers]
         if all(shape.dtype in ATTENTION_TYPES and shape.elements != 0 for shape in shapes):

@@ -196,6 +196,9 @@ class _Drafter:
         for launches in code.job.in_turns():
             reads = [bound(source) for launch in launches for source in launch.reads]
             writes, commands, first = list(map(bound, launches[0].writes)), [], 0
+            if launches[0].is_copy:
+                _copy_all(reads, writes, steps)
+                continue
             spans, written = [*reads, *writes], range(len(reads), len(reads) + len(writes))
             for launch in launches:
                 slots = [*range(first, first + len(launch.reads)), *written]

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dotfuse import DType
+from dotfuse import DType, parse_text
 from dotfuse.pipelines.compiler import compile, lower
-from tests.support import Cases, require
+from dotfuse.runtime.timing import dispatches, kernel_times
+from tests.support import Cases, require, slow
 
 REDUCTIONS = ("none", "add", "mul", "min", "max")
 TYPES = [dtype for dtype in DType if dtype not in (DType.TUPLE, DType.F8E8M0)]
@@ -90,6 +91,42 @@ def test_scatter(target):
     add_scatter(cases, normal(21, 3), some_rows(300, 21, np.int8), normal(300, 3), "add")
     add_scatter(cases, awkward("bf16", 4, 9), some_rows(7, 4), awkward("bf16", 7, 9), "max")
     assert_exact(cases, target)
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        [("f32", "none", 9), ("i32", "add", 9)],
+        slow(
+            [(x, how, n) for x in ("f16", "u8") for how in ("none", "max") for n in (1, 128, 140)]
+        ),
+    ],
+)
+def test_a_few_updates_of_a_large_tensor(target, kinds):
+    cases = Cases()
+    for dtype, reduction, count in kinds:
+        data, updates = awkward(dtype, 700, 6), awkward(dtype, count, 6, seed=1)
+        add_scatter(cases, data, some_rows(count, count // 3 + 1), updates, reduction)
+    assert_exact(cases, target)
+
+
+def test_a_scatter_updates_a_temporary_in_place(target):
+    program = parse_text("""
+        dim n[typical=8]
+        x = @param:x -> f32[600,8]
+        rows = @param:rows -> i64[n]
+        new = @param:new -> f32[n,8]
+        y = neg(x)
+        z = scatter(y, rows, new)
+        @return(z)""")
+    executable = compile(program, target)
+    for count in (0, 3, 200):
+        inputs = {"x": normal(600, 8), "rows": some_rows(count, 40), "new": normal(count, 8)}
+        np.testing.assert_array_equal(executable.run(inputs)[0], program.eval(inputs)[0])
+    inputs = {**inputs, "rows": inputs["rows"][:3], "new": inputs["new"][:3]}
+    if target != "rocm":
+        assert not kernel_times(executable, inputs, seconds=0, only=lambda name: name == "copy")
+        assert len(dispatches(executable, inputs=inputs)) == 2
 
 
 def test_cores_share_a_scatter_by_rows():

@@ -127,13 +127,17 @@ def test_heads_merged_into_the_batch_keep_the_mask_small():
     assert min(x.shape.elements for x in op.inputs) == 10
 
 
-def test_grouped_heads_are_not_copied():
+@pytest.mark.parametrize("turned_in_one_batch", [False, True])
+def test_grouped_heads_are_not_copied(turned_in_one_batch):
     net = Spelling()
     net.q = net.input(2, 6, 4, 8)
     net.k, net.v = (
         net.reshape(net.broadcast(net.reshape(x, (2, 3, 1, 5, d)), (2, 3, 2, 5, d)), (2, 6, 5, d))
         for x, d in ((net.k, 8), (net.v, 6))
     )
+    if turned_in_one_batch:
+        turned = net.transpose(net.reshape(net.k, (12, 5, 8)), (0, 2, 1))
+        net.k = net.transpose(net.reshape(turned, (2, 6, 8, 5)), (0, 1, 3, 2))
     assert roots(fused(net.finish(net.attend(SCORES["scaled and biased"])))) == ["attention"]
 
 

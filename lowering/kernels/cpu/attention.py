@@ -1,4 +1,4 @@
-"""Attention on a CPU, in one dispatch: a task walks the keys for a block of queries.
+"""Attention on a CPU: a task walks the keys for a block of queries.
 
 Both products are computed transposed, with a query in each lane. So the online softmax never looks
 across lanes, and keys and values are read an element at a time, in the layout that they have.
@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from dotfuse.dialects.dims import ceil_div, clamped, highest, is_open, maximum
+from dotfuse.dialects.dims import ceil_div, clamped, highest, is_open, maximum, possibly
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
-from dotfuse.lowering.kernels.cpu.functions import decay, multiply_add
+from dotfuse.lowering.kernels.cpu import decoding
+from dotfuse.lowering.kernels.cpu.functions import decay
 from dotfuse.lowering.kernels.cpu.registers import Multiplier, Strips, multiply, transposed
 from dotfuse.lowering.kernels.cpu.scratch import (
     STACK_BYTES,
@@ -29,10 +31,13 @@ from dotfuse.lowering.kernels.cpu.scratch import (
 )
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.emitter import Unschedulable, Values
+from dotfuse.lowering.kernels.emitter import Condition, Unschedulable, Values
+from dotfuse.lowering.kernels.heads import Heads
 from dotfuse.lowering.kernels.index import Index, guards, lane_index
-from dotfuse.lowering.kernels.problem import Operand, matrix_operand
-from dotfuse.lowering.kernels.scores import Scoring, softmax_shift
+from dotfuse.lowering.kernels.job import Job
+from dotfuse.lowering.kernels.partials import Partials
+from dotfuse.lowering.kernels.problem import Operand
+from dotfuse.lowering.kernels.scores import Scoring, Span, softmax_shift
 from dotfuse.lowering.number import Number
 
 F32 = DType.F32
@@ -42,16 +47,32 @@ _WIDEST_OPEN = 32
 """Queries in a panel, if their number is open. A few queries leave the rest of it idle."""
 
 
-def emit_attention(elements: Elements, root: Instruction) -> None:
-    _Attention(elements, root).emit()
+def schedule_attention(job: Job, root: Instruction) -> None:
+    if root.shape.dtype is DType.F64:
+        raise Unschedulable("the attention kernels compute in f32")
+    heads = Heads(root)
+    is_thin, splits = decoding.suits(heads), decoding.splits_for(job.device, heads)
+
+    def add(role: str, runs: bool, emit: Callable[[Elements], None]) -> None:
+        if possibly(runs):
+            with job.kernel(role if is_open(is_thin) else "", [runs]) as elements:
+                emit(elements)
+            job.launches[-1] = replace(job.launches[-1], is_class=True)
+
+    if possibly(is_thin > 0) and possibly(splits > 1):
+        partials = Partials(heads, splits, decoding.MOST_QUERIES * heads.group)
+        partials.schedule(job, is_thin, lambda x: decoding.Decoding(x, heads, partials).emit())
+    else:
+        add("thin", is_thin > 0, lambda x: decoding.Decoding(x, heads, None).emit())
+    add("tiled", is_thin < 1, lambda x: _Attention(x, heads).emit())
 
 
 class _Attention:
-    def __init__(self, elements: Elements, root: Instruction) -> None:
-        self.elements, self.kernel, self.root = elements, elements.kernel, root
-        self.q, self.k, self.v = (matrix_operand(x, depth_is_last=True) for x in root.inputs[:3])
+    def __init__(self, elements: Elements, heads: Heads) -> None:
+        self.elements, self.kernel, self.heads = elements, elements.kernel, heads
+        self.q, self.k, self.v = heads.q, heads.k, heads.v
         q, k, v, kernel = self.q, self.k, self.v, self.kernel
-        self.scoring = Scoring(elements, root, multiply_add)
+        self.scoring = Scoring(elements, heads)
         self.multiplier = Multiplier.of(kernel.device, F32, F32)
         line = max(highest(q.depth) + highest(v.depth), 1) * F32.size
         queries = min(highest(q.rows), _WIDEST_OPEN) if is_open(q.rows) else q.rows
@@ -75,23 +96,66 @@ class _Attention:
         self.scores = Scratch(kernel, F32, (self.block, width))
         self.factors = Scratch(kernel, F32, (width,))
         self.lane = lane_index(width)
+        if heads.op.spans:
+            self.spans = Scratch(kernel, DType.I64, (self.panels, len(Span._fields)))
 
     def emit(self) -> None:
         def each_panel(body: Callable[[Index, Index], object]) -> None:
             each_in_block(self.kernel, self.query_block, self.panels, self.all_panels, body)
 
         def one_block(block: Index) -> None:
-            self._stage(self.k, self.keys, block)
-            self._stage(self.v, self.values, block)
-            each_panel(partial(self._attend, block))
+            with self.kernel.when(self._reaches(span, block)):
+                self._stage(self.k, self.keys, block)
+                self._stage(self.v, self.values, block)
+                each_panel(partial(one_panel, block))
+
+        def one_panel(block: Index, panel: Index, number: Index) -> None:
+            with self.kernel.when(self._reaches(self._span_of(panel), block)):
+                self._attend(block, panel, number)
 
         query_blocks = ceil_div(self.all_panels, self.panels)
         with each_task(self.kernel, self.q.batch * query_blocks) as task:
             self.batch, self.query_block = divmod(task, query_blocks)
+            if self.heads.op.spans:  # Under a causal mask the last queries take longest.
+                last, number = map(self.kernel.numeric, (query_blocks - 1, self.query_block))
+                self.query_block = self.kernel.index_of(last - number, query_blocks)
+            span = self._find_spans()
             each_panel(self._begin)
             walk = partial(repeat, self.kernel, self.blocks, one_block)
             unless_zero(self.elements, self.k.rows, walk)
             each_panel(self._finish)
+
+    def _find_spans(self) -> Span | None:
+        """Stores that of each panel, and gives that of the whole task."""
+        if not self.heads.op.spans:
+            return None
+
+        def joined(count: int, span_of: Callable[[Index], Span]) -> Span:
+            def step(number: Index, edges: Values) -> Values:
+                return [x.value for x in span_of(number).joined(Span(*map(Number, edges)))]
+
+            keys, zero = map(self.kernel.constant, (self.k.rows, 0))
+            return Span(*map(Number, self.kernel.loop(count, step, [keys, zero, zero, keys])))
+
+        def of_panel(panel: Index) -> Span:
+            first = (self.query_block * self.panels + panel) * self.width
+            span = joined(self.width, lambda row: self.scoring.span(self.batch, [first + row]))
+            for i, edge in enumerate(span):
+                self.spans.store(edge.value, panel, Index(i))
+            return span
+
+        return joined(self.panels, of_panel)
+
+    def _span_of(self, panel: Index) -> Span | None:
+        if not self.heads.op.spans:
+            return None
+        return Span(*(Number(self.spans.load(panel, Index(i))) for i in range(len(Span._fields))))
+
+    def _reaches(self, span: Span | None, block: Index) -> Condition:
+        if span is None:
+            return ()
+        start, end = (self.kernel.numeric((block + i) * self.block) for i in (0, 1))
+        return (start < span.stop) & (end > span.first)
 
     def _read(self, operand: Operand, row: Index, k: Index) -> ir.Value:
         """Rows past the last repeat it."""
@@ -190,15 +254,30 @@ class _Attention:
         lane, before = self.lane, Number(self.peak.load(panel, self.lane))
         queries = (number * self.width + lane).confined(self.q.rows)
 
-        def score(key: Index, peak: Values) -> Values:
+        def masked(key: Index, products: ir.Value) -> ir.Value:
             position, count = block * self.block + key, self.k.rows
-            at = (self.batch, queries, position.confined(count))
-            value = self.scoring.scores(self.scores.load(key, lane), *at)
-            value = self.elements.masked(value, guards(position, count), -math.inf, F32)
-            self.scores.store(value, key, lane)
-            return [Number(peak[0]).at_least(Number(value)).value]
+            value = self.scoring.scores(products, self.batch, queries, position.confined(count))
+            return self.elements.masked(value, guards(position, count), -math.inf, F32)
 
-        peak = Number(self.kernel.loop(self.block, score, [before.value])[0])
+        def score_all(score: Callable[[Index, ir.Value], ir.Value]) -> Values:
+            def step(key: Index, peak: Values) -> Values:
+                value = score(key, self.scores.load(key, lane))
+                self.scores.store(value, key, lane)
+                return [Number(peak[0]).at_least(Number(value)).value]
+
+            return self.kernel.loop(self.block, step, [before.value])
+
+        if (span := self._span_of(panel)) is None:
+            (raised,) = score_all(masked)
+        else:
+            start, count = map(self.kernel.numeric, (block * self.block, self.block))
+            (raised,) = self.kernel.choose(
+                span.is_plain(start, count),
+                [before.value.type],
+                lambda: score_all(lambda _, products: self.scoring.plain_scores(products)),
+                lambda: score_all(masked),
+            )
+        peak = Number(raised)
         shift = softmax_shift(peak)
 
         def weigh(key: Index, total: Values) -> Values:
@@ -214,7 +293,6 @@ class _Attention:
 
     def _finish(self, panel: Index, number: Index) -> None:
         elements, lanes = self.elements, self.multiplier.lanes
-        place = matrix_operand(self.root, depth_is_last=True).place
         square = Scratch(self.kernel, F32, (lanes, lanes))
 
         def write(part: Index, group: Index) -> None:
@@ -231,8 +309,8 @@ class _Attention:
 
                 def one_row(i: Index, query: Index) -> None:
                     value = square.load(i, lane_index(columns.lanes))
-                    at = place(self.batch, query, columns)
-                    elements.write(elements.finish(self.root, at, value))
+                    at = self.heads.place(self.batch, query, columns)
+                    elements.write(elements.finish(self.heads.root, at, value))
 
                 each_in_block(self.kernel, group, lanes, self.q.rows, one_row)
 

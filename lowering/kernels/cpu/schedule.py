@@ -8,11 +8,10 @@ from dotfuse.dialects.dims import is_open, possibly
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.networks import Attention
-from dotfuse.lowering.kernels.cpu import decoding, depthwise, streaming, thin, winograd
-from dotfuse.lowering.kernels.cpu.attention import emit_attention
+from dotfuse.lowering.kernels.cpu import depthwise, streaming, thin, winograd
+from dotfuse.lowering.kernels.cpu.attention import schedule_attention
 from dotfuse.lowering.kernels.cpu.products import emit_product
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.maps import emit_map
 from dotfuse.lowering.kernels.problem import Product
@@ -21,15 +20,13 @@ from dotfuse.lowering.kernels.problem import Product
 def schedule_on_cpu(job: Job, root: Instruction) -> None:
     """One kernel serves every size, unless some sizes are too thin for a tile of registers."""
     emits: tuple[Callable[[Elements, Instruction], None], ...]
-    if not isinstance(root.op, Attention):
-        is_thin, emits = thin.suits(root, job.constants), (thin.emit_thin, _emit_contraction)
-        if not possibly(is_thin > 0):
-            is_thin = streaming.suits(root, job.constants)
-            emits = (streaming.emit_streaming, _emit_contraction)
-    elif root.shape.dtype is not DType.F64:
-        is_thin, emits = decoding.suits(root), (decoding.emit_attention, emit_attention)
-    else:
-        raise Unschedulable("the attention kernels compute in f32")
+    if isinstance(root.op, Attention):
+        schedule_attention(job, root)
+        return
+    is_thin, emits = thin.suits(root, job.constants), (thin.emit_thin, _emit_contraction)
+    if not possibly(is_thin > 0):
+        is_thin = streaming.suits(root, job.constants)
+        emits = (streaming.emit_streaming, _emit_contraction)
     for role, runs, emit in zip(("thin", "tiled"), (is_thin > 0, is_thin < 1), emits, strict=True):
         if possibly(runs):
             with job.kernel(role if is_open(is_thin) else "", [runs]) as elements:

@@ -15,7 +15,7 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import ptx, vectors
 from dotfuse.lowering.kernels.buffers import word_type
 from dotfuse.lowering.kernels.elements import Elements
-from dotfuse.lowering.kernels.emitter import Kernel, Values
+from dotfuse.lowering.kernels.emitter import Condition, Kernel, Values
 from dotfuse.lowering.kernels.gpu.units.base import Background
 from dotfuse.lowering.kernels.index import Guard, Index, guards, lane_index
 from dotfuse.lowering.kernels.problem import Operand
@@ -91,6 +91,13 @@ class Loader:
         for place, word in evaluated:
             self.shared.store(place, word)
 
+    def prefetch(self, step: Index) -> None:
+        """Draws the tile's words into the cache, which needs no wait for the kernel before."""
+        for _, row, k in self._slots(step):
+            if (raw := self._raw(row, k)) is not None:
+                with self.shared.kernel.when(raw[2]):
+                    ptx.prefetch(self.elements.bindings.input(raw[0]), raw[1])
+
     def _slots(self, step: Index) -> Iterator[tuple[Index, Index, Index]]:
         """For each of this thread's words: its place in the tile, and its first row and depth."""
         layout, threads = self.layout, self.shared.kernel.threads
@@ -158,11 +165,13 @@ def stream_tiles(
     first_word: int = 0,
     background: Background | None = None,
     last_apart: bool = False,
+    taken: Number | None = None,
 ) -> Values:
     """`carried = consume(step, tiles, carried)` for each step, while later tiles are loading.
 
     The tiles take `stages` turns in memory from `first_word`. There is at least one step.
     `last_apart` gives the last step its own code, so that the others need not guard against an end.
+    If the kernel computes how many steps are `taken`, then `steps` is the most that there can be.
     """
     kernel = loaders[0].shared.kernel
     stage_words = sum(loader.layout.words for loader in loaders)
@@ -179,9 +188,19 @@ def stream_tiles(
             if loader in chosen:
                 loader.begin(step, tile.start)
 
+    def loop(body: Callable[[Index, Values], Values], values: Values, short: int = 0) -> Values:
+        if taken is None:
+            return kernel.loop(steps - short, body, values)
+        return kernel.until(taken - short, steps, body, values)
+
+    def remains(step: Index) -> Condition:
+        return guards(step, steps) if taken is None else kernel.numeric(step) < taken
+
     def consume_last(values: Values) -> Values:
         last = Index(steps - 1)
-        if is_open(steps):  # As a variable, it makes no open length of each offset from it.
+        if taken is not None:
+            last = kernel.index_of(taken - 1, steps)
+        elif is_open(steps):  # As a variable, it makes no open length of each offset from it.
             last = kernel.index_of(kernel.numeric(last), steps)
         return consume(last, tiles(last), values)
 
@@ -200,7 +219,7 @@ def stream_tiles(
         for loader, words, tile in zip(loaders, fetched, tiles(Index()), strict=True):
             loader.commit(words, tile.start)
         kernel.barrier()
-        return consume_last(kernel.loop(steps - 1, prefetching, carried))
+        return consume_last(loop(prefetching, carried, short=1))
 
     most = highest(steps)
     ahead = most if most <= stages else stages - 1 - (background.lag if background else 0)
@@ -215,7 +234,7 @@ def stream_tiles(
         if background:
             values = consume(step, tiles(step), values)
         if ahead < most:
-            with kernel.when(guards(step + ahead, steps)):
+            with kernel.when(remains(step + ahead)):
                 begin((step + ahead).confined(steps), loaders)
         ptx.commit_copies()
         if background:
@@ -238,7 +257,7 @@ def stream_tiles(
     kernel.await_inputs()
     kernel.loop(ahead, starting)
     if not last_apart:
-        return kernel.loop(steps, copying, carried)
-    carried = kernel.loop(steps - 1, copying, carried)
+        return loop(copying, carried)
+    carried = loop(copying, carried, short=1)
     await_tiles()
     return consume_last(carried)

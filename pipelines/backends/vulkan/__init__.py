@@ -50,6 +50,10 @@ class Vulkan(Backend):
         found = {Ability.SCHEDULED_KERNELS, Ability.SPIRV}
         if device.subgroup_size <= _WIDEST_EMULATED_SUBGROUP:
             found.add(Ability.EMULATED)
+        # Cards before Ampere, which lack bf16, have other matrix instructions.
+        has_bf16 = any(shape.operand is DType.BF16 for shape in device.matrix_shapes)
+        if "nvidia_matrices" in device.features and has_bf16:
+            found.add(Ability.MATRIX_LANES)
         return found
 
     def executable_target(self, device: Device) -> str:

@@ -1,4 +1,4 @@
-"""Attention in one dispatch: a workgroup walks the keys for a block of queries.
+"""Attention on a GPU: a workgroup walks some keys for a block of rows.
 
 The softmax is online: each row keeps its running maximum and sum, and rescales what it has when
 the maximum rises, so the scores never reach device memory.
@@ -6,51 +6,71 @@ the maximum rises, so the scores never reach device memory.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 
-from dotfuse.dialects.dims import dims_in, highest, typical
+from dotfuse.dialects.dims import dims_in, highest, indicator, is_open, surely, typical
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering.kernels.classes import by_alignment, emit_classes
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Unschedulable
+from dotfuse.lowering.kernels.gpu.attention import few_rows
 from dotfuse.lowering.kernels.gpu.attention.in_registers import InRegisters
 from dotfuse.lowering.kernels.gpu.attention.plans import Plan, plans
+from dotfuse.lowering.kernels.gpu.attention.thin import Thin, ThinAttention
 from dotfuse.lowering.kernels.gpu.attention.through_memory import ThroughMemory
-from dotfuse.lowering.kernels.gpu.units.nvidia import MmaSync
+from dotfuse.lowering.kernels.heads import Heads
 from dotfuse.lowering.kernels.job import Job
-from dotfuse.lowering.kernels.problem import matrix_operand
+from dotfuse.lowering.kernels.partials import Partials
 
 
 def schedule_attention(job: Job, root: Instruction) -> None:
-    """The rows of a mask or a bias are read in vectors of four where their length allows."""
-    masked = [mask.shape.lens[-1] for mask in root.inputs[3:]]
+    heads = Heads(root)
+    if "subgroup_shuffle" not in job.device.features:
+        raise Unschedulable("the device has no shuffles")
+    if split := few_rows.split_for(job.device, heads):
+        is_split = indicator(heads.rows <= split.most_rows) * indicator(heads.keys > split.above)
+        partials = Partials(heads, split.count, split.most_rows)
+        partials.schedule(job, is_split, lambda x: _emit(x, heads, split.plan, partials))
+        if surely(is_split > 0):
+            return
+        job = replace(job, only_if=[*job.only_if, is_split < 1])
+    if thin := few_rows.whole_for(job.device, heads):
+        emit_classes(job, 0, thin, dict, lambda x, plan: _emit(x, heads, plan))
+        return
+    # A mask's rows are read in vectors of four where their length allows. With spans they are
+    # seldom read, and in a decoder's steps the choice would change at every token.
+    is_read = not heads.op.spans and (is_open(heads.queries) or heads.queries > 1)
+    masked = [heads.keys] if root.inputs[3:] and is_read else []
     for part, twin in by_alignment(job, root, masked, unit=4):
-        _schedule_classes(part, twin)
+        _schedule_classes(part, Heads(twin))
 
 
-def _schedule_classes(job: Job, root: Instruction) -> None:
+def _schedule_classes(job: Job, heads: Heads) -> None:
     """They go by the queries. Keys that vary apart from them are taken to be many."""
-    device = job.device
-    q, k = (matrix_operand(value, depth_is_last=True) for value in root.inputs[:2])
-    v = matrix_operand(root.inputs[2], depth_is_last=False)
-    keys_follow = set(dims_in([k.rows])) <= set(dims_in([q.rows]))
-    keys = k.rows if keys_follow else highest(k.rows)
+    keys_follow = set(dims_in([heads.keys])) <= set(dims_in([heads.queries]))
+    keys = heads.keys if keys_follow else highest(heads.keys)
 
-    def fitting(size_of: Callable[[int], int]) -> Iterator[Plan]:
-        found = plans(device, q, v, size_of(q.rows), size_of(keys))
-        return (plan for plan in found if plan.fits(device))
+    def fitting(size_of: Callable[[int], int]) -> list[Plan]:
+        return list(plans(job.device, heads, size_of(heads.rows), size_of(keys)))
 
-    favourite = next(fitting(typical), None)
-    if favourite is None or "subgroup_shuffle" not in device.features:
-        raise Unschedulable("the heads are too wide, or the device has no shuffles")
-    variants = [plan for plan in fitting(highest) if plan.unit is favourite.unit]
+    if not (preferred := fitting(typical)):
+        raise Unschedulable("the heads are too wide")
+    favourite = preferred[0]
+    variants = [plan for plan in fitting(highest) if plan.is_like(favourite)]
 
     def costs() -> dict[Plan, float]:
-        sizes = typical(q.rows), typical(keys)
-        return {plan: plan.cost(*sizes) for plan in variants}
+        sizes = typical(heads.batch), typical(heads.rows), typical(keys)
+        return {plan: plan.cost(job.device, *sizes) for plan in variants}
 
-    def emit(elements: Elements, plan: Plan) -> None:
-        kind = InRegisters if plan.unit is MmaSync else ThroughMemory
-        kind(elements, root, plan, q, k, v).emit()
+    emit_classes(job, heads.queries, favourite, costs, lambda x, plan: _emit(x, heads, plan))
 
-    emit_classes(job, q.rows, favourite, costs, emit)
+
+def _emit(
+    elements: Elements, heads: Heads, plan: Plan | Thin, partials: Partials | None = None
+) -> None:
+    if isinstance(plan, Thin):
+        ThinAttention(elements, heads, plan, partials).emit()
+    else:
+        kind = InRegisters if plan.in_registers else ThroughMemory
+        kind(elements, heads, plan, partials).emit()

@@ -1,129 +1,253 @@
-"""What both variants of attention share: the grid, the loaders and the online softmax."""
+"""What both tiled variants of attention share: the grid, the loaders and the online softmax."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from dataclasses import dataclass
+from functools import partial, reduce
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 from iree.compiler.dialects import math as math_ops
 
-from dotfuse.dialects.dims import ceil_div, is_open
+from dotfuse.dialects.dims import ceil_div, divides, is_open
 from dotfuse.dialects.ir.dtypes import DType
-from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import quick, vectors
-from dotfuse.lowering.kernels.elements import Elements
+from dotfuse.lowering.kernels.elements import Elements, Store
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.gpu.attention.plans import Plan
 from dotfuse.lowering.kernels.gpu.epilogue import Destination
-from dotfuse.lowering.kernels.gpu.staging import (
-    Loader,
-    Step,
-    stream_tiles,
-    tile_start,
-)
-from dotfuse.lowering.kernels.index import Index, guards, lane_index, unflatten
-from dotfuse.lowering.kernels.problem import Operand, matrix_operand
+from dotfuse.lowering.kernels.gpu.staging import Loader, Step, stream_tiles, tile_start
+from dotfuse.lowering.kernels.heads import Heads
+from dotfuse.lowering.kernels.index import Guard, Index, guards, lane_index, unflatten
+from dotfuse.lowering.kernels.partials import Partials
 from dotfuse.lowering.kernels.rows import shuffle_fold
-from dotfuse.lowering.kernels.scores import Scoring, softmax_shift
+from dotfuse.lowering.kernels.scores import SPAN_JOINS, Scoring, Span, softmax_shift
 from dotfuse.lowering.kernels.shared import Shared, Tile
 from dotfuse.lowering.number import Number
 
-
-def _fused_multiply_add(a: Number, b: Number, c: Number) -> Number:
-    return Number(math_ops.fma(a.value, b.value, c.value))
+_LOG2_E = math.log2(math.e)
+_BAND = 16
+"""So many heads advance together, whose keys then stay in the cache."""
 
 
 class OnlineSoftmax:
     def __init__(
-        self, elements: Elements, root: Instruction, plan: Plan, q: Operand, k: Operand, v: Operand
+        self, elements: Elements, heads: Heads, plan: Plan, partials: Partials | None
     ) -> None:
         self.elements, self.kernel = elements, elements.kernel
-        self.plan, self.scoring = plan, Scoring(elements, root, _fused_multiply_add)
-        self.query_count, self.key_count = q.rows, k.rows
-        rows, block = plan.scoring.m, plan.scoring.n
-        blocks = ceil_div(q.rows, rows)
-        workgroup, self.thread = self.kernel.launch(q.batch * blocks, plan.threads)
-        self.batch, number = unflatten(workgroup, (q.batch, blocks))
-        self.first_row = tile_start(self.kernel, number, rows, q.rows)
+        self.heads, self.plan, self.partials = heads, plan, partials
+        self.scoring = Scoring(elements, heads)
+        grid = (
+            partials.splits if partials else 1,
+            heads.batch * ceil_div(heads.rows, plan.scoring.m),
+            plan.strips,
+        )
+        workgroup, self.thread = self.kernel.launch(math.prod(grid), plan.threads, wait=False)
+        self.split, tile, strip = unflatten(workgroup, grid)
+        self.batch, self.first_row = self._tile(tile)
+        self.first_column = strip * plan.mixing.n
         self.shared = Shared(self.kernel, plan.words)
-        common = (elements, self.shared, self.thread)
-        self.query_loader = Loader(
-            *common,
-            q,
-            plan.queries,
-            self.batch,
-            lambda _: (self.first_row, Index()),
-            self.scoring.query_factor,
-        )
-        self.loaders = [
-            Loader(*common, k, plan.keys, self.batch, lambda step: (step * block, Index())),
-            Loader(*common, v, plan.values, self.batch, lambda step: (Index(), step * block)),
-        ]
         self.queries = Tile(plan.queries, Index())
-        place = matrix_operand(root, depth_is_last=True).place
-        self.destination = Destination(
-            elements,
-            root,
-            q.rows,
-            v.rows,
-            self.first_row,
-            Index(),
-            lambda row, column: place(self.batch, row, column),
+        self.blocks = ceil_div(heads.keys, plan.scoring.n)
+        self.span: Span | None = None
+        self.first_block: Number | None = None
+        area = elements, heads.root, heads.rows, heads.width, self.first_row, self.first_column
+        self.destination = (
+            _ToPartials(*area, lambda row, column: (self.batch, row, self.split, column), partials)
+            if partials
+            else Destination(*area, lambda row, column: heads.place(self.batch, row, column))
         )
+
+    def _tile(self, tile: Index) -> tuple[Index, Index]:
+        """Its batch and first row. Under a causal mask the last rows take longest, so go first."""
+        heads, rows = self.heads, self.plan.scoring.m
+        blocks = ceil_div(heads.rows, rows)
+        if not heads.op.spans:
+            batch, number = unflatten(tile, (heads.batch, blocks))
+            return batch, tile_start(self.kernel, number, rows, heads.rows)
+        band = max(n for n in range(1, _BAND + 1) if divides(n, heads.batch))
+        outer, number, inner = unflatten(tile, (heads.batch // band, blocks, band))
+        backwards = self.kernel.numeric(blocks - 1) - self.kernel.numeric(number)
+        return outer * band + inner, self.kernel.index_of(backwards, blocks) * rows
 
     def walk_keys(self, consume: Step, state: Values) -> Values:
-        return self.elements.unless_zero(self.key_count, lambda: self._walk(consume, state), state)
+        if self.heads.op.spans or not self.partials:
+            self.kernel.await_inputs()
+        state = self.elements.unless_zero(
+            self.heads.keys, partial(self._walk, consume, state), state
+        )
+        self.kernel.await_inputs()
+        return state
 
     def _walk(self, consume: Step, state: Values) -> Values:
-        plan = self.plan
-        self.query_loader.begin(Index(), self.queries.start)
-        steps, stages = ceil_div(self.key_count, plan.scoring.n), plan.scoring.stages
-        return stream_tiles(
-            self.loaders,
-            steps,
-            stages,
-            consume,
-            state,
-            first_word=plan.queries.words,
-            last_apart=is_open(steps),
-        )
+        kernel, heads, plan = self.kernel, self.heads, self.plan
+        common, factor = (self.elements, self.shared, self.thread), self.scoring.query_factor
+        corner = self.first_row, Index()
+        queries = Loader(*common, heads.q, plan.queries, self.batch, lambda _: corner, factor)
+        loaders = [
+            Loader(*common, heads.k, plan.keys, self.batch, lambda x: (self._key(x), Index())),
+            Loader(
+                *common,
+                heads.turned_v,
+                plan.values,
+                self.batch,
+                lambda step: (self.first_column, self._key(step)),
+            ),
+        ]
 
-    def scores(self, products: ir.Value, row: Index, step: Index, column: Index) -> ir.Value:
-        """A vector of scores. Those of keys past the last are -inf."""
-        lanes = vectors.lanes_in(products)
-        key = step * self.plan.scoring.n + column + lane_index(lanes)
-        query = (self.first_row + row).confined(self.query_count)
-        scores = self.scoring.scores(products, self.batch, query, key.confined(self.key_count))
-        return self.elements.masked(scores, guards(key, self.key_count), -math.inf, DType.F32)
+        def stream(taken: Number | None) -> Values:
+            if kernel.starts_early and self.partials and not heads.op.spans:
+                for loader in loaders:
+                    loader.prefetch(Index())
+            kernel.await_inputs()
+            queries.begin(Index(), self.queries.start)
+            is_ragged = is_open(self.blocks) or not divides(plan.scoring.n, heads.keys)
+            return stream_tiles(
+                loaders,
+                self.blocks,
+                plan.scoring.stages,
+                consume,
+                state,
+                first_word=plan.queries.words,
+                last_apart=taken is None and is_ragged,
+                taken=taken,
+            )
+
+        if not (heads.op.spans or self.partials):
+            return stream(None)
+        self.span, block = self._span_of_tile(), plan.scoring.n
+        first = self.span.first.unsigned / block
+        stop = (self.span.stop + (block - 1)).unsigned / block
+        first, stop = Number(first.value), Number(stop.value)
+        if self.partials:
+            first, stop = self.partials.share(kernel, first, stop, self.split, 1)
+        self.first_block, types = first, [value.type for value in state]
+        return kernel.choose(stop > first, types, lambda: stream(stop - first), state.copy)
+
+    def _span_of_tile(self) -> Span:
+        """Each subgroup finds it for itself."""
+        kernel, rows = self.kernel, self.plan.scoring.m
+        if not self.heads.op.spans:
+            return self.scoring.span(self.batch, ())
+        sharing = min(kernel.device.subgroup_size, 1 << rows.bit_length() - 1)
+        own = [(self.thread % sharing + i).confined(rows) for i in range(0, rows, sharing)]
+        span = self.scoring.span(self.batch, [self.first_row + row for row in own])
+        pairs = zip(span, SPAN_JOINS, strict=True)
+        return Span(*(Number(shuffle_fold(kernel, x.value, sharing, join)) for x, join in pairs))
+
+    def _key(self, step: Index) -> Index:
+        """The first of a step. Steps that are loaded but not taken may repeat the last block."""
+        kernel, first = self.kernel, self.first_block
+        if first is not None:
+            block = (first + kernel.numeric(step)).minimum(kernel.numeric(self.blocks - 1))
+            step = kernel.index_of(block, self.blocks)
+        return step * self.plan.scoring.n
+
+    def scores(
+        self, products: list[Values], rows: Sequence[Index], columns: Sequence[Index], step: Index
+    ) -> tuple[list[Values], Number | None]:
+        """The scores of a thread's vectors of products, and any factor that they still lack.
+
+        Those of keys past the last are -inf.
+        """
+        heads, scoring, start = self.heads, self.scoring, self._key(step)
+        keys = [start + column + lane_index(vectors.lanes_in(products[0][0])) for column in columns]
+        flat = [value for line in products for value in line]
+        places = [
+            ((self.first_row + row).confined(heads.rows), key) for row in rows for key in keys
+        ]
+        can_wait = scoring.scale > 0 and heads.op.floor is None
+
+        def ended(values: Values) -> Values:
+            return [
+                self.elements.masked(x, guards(key, heads.keys), -math.inf, DType.F32)
+                for x, (_, key) in zip(values, places, strict=True)
+            ]
+
+        def masked() -> Values:
+            return ended(
+                [
+                    scoring.scores(x, self.batch, row, key.confined(heads.keys))
+                    for x, (row, key) in zip(flat, places, strict=True)
+                ]
+            )
+
+        def plain() -> Values:
+            return flat if can_wait else list(map(scoring.plain_scores, flat))
+
+        unit = Number(scalar.constant(scoring.scale, DType.F32)) if can_wait else None
+        if self.span is not None and heads.op.spans:
+            is_plain = self.span.is_plain(self.kernel.numeric(start), self.plan.scoring.n)
+            found = self.kernel.choose(is_plain, [x.type for x in flat], plain, masked)
+            unit = unit and unit.like(1).where(is_plain, unit)
+        elif heads.root.inputs[3:]:
+            found, unit = masked(), None
+        else:
+            found = ended(plain())
+        return [found[i : i + len(keys)] for i in range(0, len(found), len(keys))], unit
 
     def advance(
-        self, scores: Sequence[ir.Value], row: Values, sharing: int
+        self, scores: Sequence[ir.Value], unit: Number | None, row: Values, sharing: int
     ) -> tuple[Values, ir.Value, ir.Value, ir.Value]:
         """One step of a row: its weights, the factor for what came before, its maximum and sum.
 
-        The sum covers only this thread's keys.
+        The sum covers only this thread's keys. Scores meet their maximum before any factor, since
+        what rounding leaves of a huge product could overflow as a power.
         """
-        highest, total = row
+        (highest, total), scoring = row, self.scoring
         device, lanes = self.kernel.device, vectors.lanes_in(scores[0])
-        local = vectors.fold(reduce(arith.maxnumf, scores), arith.maxnumf)
-        raised = arith.maxnumf(highest, shuffle_fold(self.kernel, local, sharing, arith.maxnumf))
-        shift = softmax_shift(Number(raised)).value
-        weights = [
-            quick.exp(device, Number(score) - Number(vectors.spread(shift, lanes))).value
-            for score in scores
-        ]
-        factor = quick.exp(device, Number(highest) - Number(shift)).value
-        added = vectors.fold(reduce(arith.addf, weights), arith.addf)
-        total, mixing = math_ops.fma(total, factor, added), self.scoring.for_mixing
-        return list(map(mixing, weights)), mixing(factor), raised, total
 
-    def normalizer(self, total: ir.Value, sharing: int) -> ir.Value:
-        return self.scoring.normalizer(shuffle_fold(self.kernel, total, sharing, arith.addf))
+        def spread(x: Number) -> Number:
+            return Number(vectors.spread(x.value, lanes))
+
+        local = vectors.fold(reduce(arith.maxnumf, scores), arith.maxnumf)
+        top = Number(shuffle_fold(self.kernel, local, sharing, arith.maxnumf))
+        scaled = top if unit is None else top * unit
+        raised = arith.maxnumf(highest, scaled.value)
+        shift = softmax_shift(Number(raised))
+        if unit is None:
+            powers = [(Number(score) - spread(shift)) * _LOG2_E for score in scores]
+        else:
+            parts = softmax_shift(top), unit * _LOG2_E, (scaled - shift) * _LOG2_E
+            base, slope, offset = map(spread, parts)
+            powers = [scoring.multiply_add(Number(x) - base, slope, offset) for x in scores]
+        weights = [quick.exp2(device, power).value for power in powers]
+        factor = scoring.decay(Number(highest) - shift).value
+        added = vectors.fold(reduce(arith.addf, weights), arith.addf)
+        return weights, scoring.for_mixing(factor), raised, math_ops.fma(total, factor, added)
+
+    def end_row(self, row: Index, highest: ir.Value, total: ir.Value, sharing: int) -> ir.Value:
+        """The factor for a row's sums. A split leaves them as they are, beside their total."""
+        total = shuffle_fold(self.kernel, total, sharing, arith.addf)
+        if self.partials is None:
+            return self.scoring.normalizer(total)
+        row += self.first_row
+        with self.kernel.when(guards(row, self.heads.rows) + guards(self.thread % sharing, 1)):
+            self.partials.store_row(self.elements, (self.batch, row, self.split), highest, total)
+        return scalar.constant(1, DType.F32)
 
     @staticmethod
     def initial_row() -> Values:
         return [scalar.constant(-math.inf, DType.F32), scalar.constant(0, DType.F32)]
+
+
+@dataclass(frozen=True)
+class _ToPartials(Destination):
+    """Takes a split's sums, which have no epilogue. `place` gives their place in the scratch."""
+
+    partials: Partials
+
+    def stores(
+        self, row: Index, column: Index, value: ir.Value
+    ) -> tuple[tuple[Guard, ...], list[Store]]:
+        row, column = self.first_row + row, self.first_column + column
+        conditions = guards(row, self.rows) + guards(column, self.columns)
+        return conditions, [(0, self.partials.offset(self.place(row, column)), value)]
+
+    def write(self, pending: list[tuple[tuple[Guard, ...], list[Store]]]) -> None:
+        for conditions, [(_, offset, value)] in pending:
+            with self.elements.kernel.when(conditions):
+                self.partials.buffer(self.elements).store(offset, value)

@@ -1,4 +1,4 @@
-"""Attention on CUDA's tensor cores."""
+"""Attention on NVIDIA's tensor cores, through CUDA or Vulkan."""
 
 from __future__ import annotations
 
@@ -6,58 +6,63 @@ from collections.abc import Sequence
 
 from iree.compiler.dialects import arith
 
-from dotfuse.lowering.kernels import ptx, vectors
+from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.gpu.attention.base import OnlineSoftmax
+from dotfuse.lowering.kernels.gpu.attention.chains import HELD, Chain
 from dotfuse.lowering.kernels.gpu.epilogue import drain
-from dotfuse.lowering.kernels.gpu.units.nvidia import MmaSync
 from dotfuse.lowering.kernels.index import Index
 from dotfuse.lowering.kernels.shared import Tile
 
+_SHARING = 4
+
 
 class InRegisters(OnlineSoftmax):
-    """mma.sync leaves the scores where the next product wants its weights, so they never move.
+    """The scores are left where the next product wants its weights, so they never move.
 
-    A thread holds parts of two rows, 8 apart, and shares each with three neighbours.
+    Of each row of fragments a thread holds parts of two rows, 8 apart, as pairs of neighbouring
+    columns. It shares each row with three other threads.
     """
 
     def emit(self) -> None:
-        plan = self.plan
-        scorer = MmaSync(self.shared, self.thread, plan.scoring, plan.fragment)
-        mixer = MmaSync(self.shared, self.thread, plan.mixing, plan.fragment)
-        top, left = scorer.first_row + scorer.member // 4, scorer.member % 4 * 2
+        plan, chain = self.plan, self.plan.unit
+        assert issubclass(chain, Chain)
+        scorer = chain(self.shared, self.thread, plan.scoring, plan.fragment)
+        mixer = chain(self.shared, self.thread, plan.mixing, plan.fragment)
+        warp, lane = divmod(scorer.member, 32)
+        top, left = scorer.first_row + warp * 16 + lane // _SHARING, lane % _SHARING * 2
+        rows = [top + i * plan.fragment.m + half for i in range(scorer.down) for half in (0, 8)]
+        columns = [left + first for first in range(0, plan.scoring.n, 8)]
+        held = 2 * len(rows)
+
+        def pair_at(row: int, column: int) -> slice:
+            first = row // 2 * scorer.across * HELD + column * 4 + row % 2 * 2
+            return slice(first, first + 2)
+
+        def scaled(sums: Values, factors: Values) -> Values:
+            each = mixer.across * HELD
+            return [arith.mulf(x, factors[i // each * 2 + i // 2 % 2]) for i, x in enumerate(sums)]
 
         def consume(step: Index, tiles: Sequence[Tile], state: Values) -> Values:
-            products = scorer.multiply(self.queries, tiles[0], scorer.zeros())
-            rows, factors, pairs = [], [], []
-            for half in range(2):
-                scores = [
-                    self.scores(
-                        vectors.pack(products[i : i + 2]), top + half * 8, step, left + i // 4 * 8
-                    )
-                    for i in range(half * 2, len(products), 4)
-                ]
-                weights, factor, *row = self.advance(
-                    scores, state[half * 2 : half * 2 + 2], sharing=4
-                )
-                rows += row
+            products = scorer.products(self.queries, tiles[0])
+            pairs = [
+                [vectors.pack(products[pair_at(i, j)]) for j in range(len(columns))]
+                for i in range(len(rows))
+            ]
+            scores, unit = self.scores(pairs, rows, columns, step)
+            weights, factors, running = list(products), [], []
+            for i, line in enumerate(scores):
+                found, factor, *row = self.advance(line, unit, state[2 * i : 2 * i + 2], _SHARING)
+                running += row
                 factors.append(factor)
-                pairs.append(
-                    [
-                        ptx.pack_pair(vectors.lane_of(w, 0), vectors.lane_of(w, 1), plan.fragment.a)
-                        for w in weights
-                    ]
-                )
-            sums = self._scaled(state[4:], factors)
-            for block in range(0, len(pairs[0]), 2):
-                fragment = [pairs[half][block + deeper] for deeper in range(2) for half in range(2)]
-                sums = mixer.multiply_registers([fragment], tiles[1], Index(block * 8), sums)
-            return rows + sums
+                for j, pair in enumerate(found):
+                    weights[pair_at(i, j)] = vectors.lane_of(pair, 0), vectors.lane_of(pair, 1)
+            sums, clears_nan = scaled(state[held:], factors), self.heads.op.zero_nan_rows
+            return running + mixer.mix(weights, tiles[1], sums, clears_nan=clears_nan)
 
-        state = self.walk_keys(consume, self.initial_row() * 2 + mixer.zeros())
-        sums = self._scaled(state[4:], [self.normalizer(total, 4) for total in state[1:4:2]])
-        drain(mixer, sums, plan.sums, self.thread, self.destination)
-
-    @staticmethod
-    def _scaled(sums: Values, factors: Values) -> Values:
-        return [arith.mulf(value, factors[i // 2 % 2]) for i, value in enumerate(sums)]
+        state = self.walk_keys(consume, self.initial_row() * len(rows) + mixer.zeros())
+        factors = [
+            self.end_row(row, *state[2 * i : 2 * i + 2], _SHARING) for i, row in enumerate(rows)
+        ]
+        factors = mixer.checked(factors, self.thread, plan.streamed_end)
+        drain(mixer, scaled(state[held:], factors), plan.sums, self.thread, self.destination)

@@ -8,9 +8,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.dims import ceil_div, highest
+from dotfuse.dialects.dims import ceil_div, highest, typical
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels.buffers import WORD
+from dotfuse.lowering.kernels.gpu.attention.chains import (
+    Chain,
+    CooperativeChain,
+    WarpChain,
+    WarpgroupChain,
+)
+from dotfuse.lowering.kernels.gpu.epilogue import scratch_layout
 from dotfuse.lowering.kernels.gpu.staging import (
     copies_asynchronously,
 )
@@ -18,14 +25,18 @@ from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
 from dotfuse.lowering.kernels.gpu.units.cooperative import Cooperative
 from dotfuse.lowering.kernels.gpu.units.fma import Fma
-from dotfuse.lowering.kernels.gpu.units.nvidia import MmaSync
-from dotfuse.lowering.kernels.problem import Operand
+from dotfuse.lowering.kernels.heads import Heads
 from dotfuse.lowering.kernels.shared import Layout, sums_layout
 
-_MAX_WIDTH = 256
+_WIDEST, _WIDEST_IN_STRIPS = 256, 512
+_LARGE_ROWS, _MANY_KEYS = 128, 256
+_LARGE: tuple[tuple[type[Unit], int, int], ...] = (
+    (WarpChain, 64, 2),
+    (CooperativeChain, 64, 1),
+)
 _START, _MARGIN = 1 << 14, 32
 """In scores, the time to start; in rows and keys, what a block's loads and barriers add to it."""
-_UNITS: tuple[type[Unit], ...] = (MmaSync, Cooperative, Fma)
+_UNITS: tuple[type[Unit], ...] = (WarpgroupChain, WarpChain, CooperativeChain, Cooperative, Fma)
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,15 @@ class Plan:
     fragment: Fragment
     scoring: Tiling
     mixing: Tiling
+    strips: int = 1
+    """The workgroups that share out the columns of very wide values, each finding the scores."""
+
+    @property
+    def in_registers(self) -> bool:
+        return issubclass(self.unit, Chain)
+
+    def is_like(self, other: Plan) -> bool:
+        return self.unit is other.unit or (self.in_registers and other.in_registers)
 
     @property
     def threads(self) -> int:
@@ -61,8 +81,9 @@ class Plan:
 
     @cached_property
     def sums(self) -> Layout:
-        widest = self.mixing.n if self.unit is MmaSync else max(self.scoring.n, self.mixing.n)
-        return sums_layout(self.scoring.m, widest, DType.F32)
+        if self.in_registers:
+            return scratch_layout(self.mixing, self.fragment, self.streamed_end)
+        return sums_layout(self.scoring.m, max(self.scoring.n, self.mixing.n), DType.F32)
 
     @property
     def streamed_end(self) -> int:
@@ -74,26 +95,31 @@ class Plan:
 
     @property
     def words(self) -> int:
-        if self.unit is MmaSync:
-            return max(self.streamed_end, self.sums.words)
+        if issubclass(self.unit, Chain):
+            return max(self.streamed_end + self.unit.checking_words, self.sums.words)
         return (
             self.streamed_end
             + self.sums.words
             + self.weights.words * (not self.weights_replace_keys)
         )
 
-    def cost(self, queries: int, keys: int) -> float:
+    def cost(self, device: Device, batch: int, rows: int, keys: int) -> float:
         """A rough time for one head, which counts the padding of its blocks."""
-        rows, block = self.scoring.m, self.scoring.n
-        steps = ceil_div(queries, rows) * ceil_div(keys, block)
-        return _START + steps * (rows + _MARGIN) * (block + _MARGIN)
+        height, block = self.scoring.m, self.scoring.n
+        steps = ceil_div(rows, height) * ceil_div(keys, block)
+        time = _START + steps * (height + _MARGIN) * (block + _MARGIN)
+        if height < _LARGE_ROWS:
+            return time * (0.9 if self.unit is WarpgroupChain else 1)
+        return time * (0.7 if _fills(device, batch, rows, keys) else 2)
 
     def fits(self, device: Device) -> bool:
         return (
             self.words * WORD <= device.workgroup_memory
             and self.threads <= device.max_workgroup_threads
             and self.threads % device.subgroup_size == 0
-            and (self.unit is MmaSync or self._rows_split_evenly(device))
+            and self.unit.accepts(self.scoring, self.queries, self.keys)
+            and self.unit.accepts(self.mixing, self.weights, self.values)
+            and (self.in_registers or self._rows_split_evenly(device))
         )
 
     def _rows_split_evenly(self, device: Device) -> bool:
@@ -102,21 +128,51 @@ class Plan:
         return not rest and all(share % sharing == 0 for share in shares)
 
 
-def plans(device: Device, q: Operand, v: Operand, queries: int, keys: int) -> Iterator[Plan]:
-    """From the most to the least preferred for so many queries and keys. Each suits any number."""
-    widths = highest(q.depth), highest(v.rows)
-    if q.dtype is DType.F64 or max(widths) > _MAX_WIDTH:
+def _fills(device: Device, batch: int, rows: int, keys: int) -> bool:
+    """Whether there is work enough for large blocks."""
+    blocks = batch * (rows // _LARGE_ROWS)
+    return keys >= _MANY_KEYS and blocks >= device.compute_units
+
+
+def plans(device: Device, heads: Heads, rows: int, keys: int) -> Iterator[Plan]:
+    """Those that fit, the best for so many rows and keys first. Each suits any number."""
+    if heads.q.dtype is DType.F64:
         return
-    depth, width = (ceil_div(length, 16) * 16 for length in widths)
     sizes = (16,) if device.can(Ability.EMULATED) else (64, 32, 16)
-    blocks = [size for size in sizes if size // 2 < max(keys, 16)]
-    for unit, block in itertools.product(_UNITS, blocks):
-        fragment = unit.fragment_for(device, q.dtype, q.dtype)
-        if fragment is None or 16 % fragment.k:
-            continue
-        stages = min(2, ceil_div(highest(v.depth), block)) if copies_asynchronously(device) else 1
-        for rows in (size for size in sizes if size // 2 < max(queries, 16)):
-            strips = 2 if device.can(Ability.EMULATED) else 1
-            grid = (16, 4) if unit is Fma else (rows // fragment.m, strips)
-            scoring = Tiling(unit.name, rows, block, depth, *grid, stages=stages)
-            yield Plan(unit, fragment, scoring, replace(scoring, n=width, k=block))
+    heights, blocks = ([size for size in sizes if size // 2 < max(n, 16)] for n in (rows, keys))
+    shapes = [(unit, *shape) for unit in _UNITS for shape in itertools.product(blocks, heights)]
+    found = (plan_with(device, heads, unit, height, block) for unit, block, height in shapes)
+    fitting = list(filter(None, found))
+    if fitting and _fills(device, typical(heads.batch), rows, keys):
+        for unit, block, down in _LARGE:
+            large = plan_with(device, heads, unit, _LARGE_ROWS, block, down)
+            if large and unit is fitting[0].unit and large.mixing.n * down <= 128:
+                yield large
+    yield from fitting
+
+
+def plan_with(
+    device: Device,
+    heads: Heads,
+    unit: type[Unit],
+    rows: int,
+    block: int,
+    down: int = 1,
+    stages: int = 0,
+) -> Plan | None:
+    """A group has `down` rows of fragments. Heads are padded to whole fragments."""
+    fragment = unit.fragment_for(device, heads.q.dtype, heads.q.dtype)
+    depth, width = (ceil_div(highest(n), 16) * 16 for n in (heads.q.depth, heads.width))
+    if fragment is None or 16 % fragment.k or rows % (fragment.m * down):
+        return None
+    if max(depth, width) > (_WIDEST_IN_STRIPS if issubclass(unit, Chain) else _WIDEST):
+        return None
+    strips = ceil_div(width, _WIDEST)
+    across = 2 if device.can(Ability.EMULATED) else 1
+    grid = (16, 4) if unit is Fma else (rows // (fragment.m * down), across)
+    stages = stages or (2 if copies_asynchronously(device) else 1)
+    stages = min(stages, ceil_div(highest(heads.keys), block))
+    scoring = Tiling(unit.name, rows, block, depth, *grid, stages=stages)
+    mixing = replace(scoring, n=ceil_div(width, 16 * strips) * 16, k=block)
+    plan = Plan(unit, fragment, scoring, mixing, strips)
+    return plan if plan.fits(device) else None

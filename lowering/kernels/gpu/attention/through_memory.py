@@ -47,8 +47,9 @@ class ThroughMemory(OnlineSoftmax):
         def consume(step: Index, tiles: Sequence[Tile], state: Values) -> Values:
             product(plan.scoring, self.queries, tiles[0])
             quads = [first + skip for first in key_words for skip in range(0, per_word, 4)]
-            scores = [self.scores(read(column), row, step, column) for column in quads]
-            weights, factor, *running = self.advance(scores, state[:2], sharing=sharing)
+            (scores,), unit = self.scores([list(map(read, quads))], [row], quads, step)
+            weights, factor, *running = self.advance(scores, unit, state[:2], sharing)
+            weights = list(map(self.scoring.for_mixing, weights))
             spare = spilled.start + plan.sums.words
             weighted = Tile(plan.weights, tiles[0].start if plan.weights_replace_keys else spare)
             for i, first in enumerate(key_words):
@@ -65,7 +66,7 @@ class ThroughMemory(OnlineSoftmax):
         state = self.walk_keys(
             consume, self.initial_row() + [scalar.constant(0, DType.F32, 4)] * len(columns)
         )
-        inverse = vectors.spread(self.normalizer(state[1], sharing), 4)
+        inverse = vectors.spread(self.end_row(row, state[0], state[1], sharing), 4)
         pending = []
         for sums, column in zip(state[2:], columns, strict=True):
             result = arith.mulf(sums, inverse)

@@ -39,7 +39,7 @@ class Cooperative(Unit):
 
     def zeros(self) -> Values:
         fragment = self.fragment
-        kind = _matrix(fragment.m, fragment.n, fragment.sums, "COp")
+        kind = matrix_of(fragment.m, fragment.n, fragment.sums, "COp")
         zero = gpu.subgroup_mma_constant_matrix(kind, scalar.constant(0, fragment.sums))
         return [zero] * (self.down * self.across)
 
@@ -47,8 +47,8 @@ class Cooperative(Unit):
         fragment = self.fragment
         if fragment.a is DType.BF16:
             self.kernel.mark(BF16_MATRICES)
-        left = _matrix(fragment.m, fragment.k, fragment.a, "AOp")
-        right = _matrix(fragment.k, fragment.n, fragment.b, "BOp")
+        left = matrix_of(fragment.m, fragment.k, fragment.a, "AOp")
+        right = matrix_of(fragment.k, fragment.n, fragment.b, "BOp")
 
         def one_depth(step: Coordinates, sums: Values) -> Values:
             k, sums = self.first_k + step[0] * fragment.k, list(sums)
@@ -92,6 +92,6 @@ class Cooperative(Unit):
         return ir.IntegerAttr.get(ir.IndexType.get(), tile.layout.pitch)
 
 
-def _matrix(rows: int, columns: int, dtype: DType, role: str) -> ir.Type:
+def matrix_of(rows: int, columns: int, dtype: DType, role: str) -> ir.Type:
     element = {DType.I8: "si8", DType.BF16: "f16"}.get(dtype, dtype)
     return ir.Type.parse(f'!gpu.mma_matrix<{rows}x{columns}x{element}, "{role}">')

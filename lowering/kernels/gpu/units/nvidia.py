@@ -109,7 +109,7 @@ class MmaSync(_TensorCores):
 
 
 # The upper half of a matrix descriptor: groups of eight lines 1024 bytes apart, 128-byte swizzle.
-_DESCRIPTOR_HIGH = 1 << 30 | PANEL * PANEL
+DESCRIPTOR_HIGH = 1 << 30 | PANEL * PANEL
 
 
 class Wgmma(_TensorCores):
@@ -140,7 +140,7 @@ class Wgmma(_TensorCores):
                 for name, tile, operand in (("a", a, 2 * count), ("b", b, 2 * count + 1)):
                     advance = tile.layout.word_holding(Index(), Index(depth)).offset
                     lines += [f"add.s32 low, ${operand}, {advance};"]
-                    lines += [f"mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"]
+                    lines += [f"mov.b64 {name}, {{low, {DESCRIPTOR_HIGH}}};"]
                 lines.append(self._instruction(a.layout, b.layout))
             declarations = ".reg .b64 a, b; .reg .b32 low; .reg .pred p; setp.eq.u32 p, 1, 1;"
             text = "\n".join(["{", declarations, *lines, "}"])
