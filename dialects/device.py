@@ -38,7 +38,7 @@ class Ability(StrEnum):
     WARPGROUP_MATRICES = auto()
     """PTX's `wgmma`."""
     MATRIX_LANES = auto()
-    """Its cooperative matrices of 16 by 16 lie in a subgroup's lanes as those of `mma.sync` do."""
+    """Its cooperative matrices of 16 by 16 give each lane the elements that `mma.sync` does."""
     EARLY_START = auto()
     """A kernel may start before the one ahead of it has ended, and wait for it itself."""
     PORTABLE_MATRICES = auto()

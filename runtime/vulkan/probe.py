@@ -25,6 +25,8 @@ _COMPONENT_TYPES = {
     1000141000: DType.BF16,
 }
 _USUAL_COMPUTE_UNITS = 32
+_NVIDIA_MATRICES = {"VK_NV_cooperative_matrix", "VK_KHR_cooperative_matrix"}
+"""Only NVIDIA's own driver has the first."""
 
 
 def find() -> list[Found]:
@@ -74,6 +76,7 @@ def _describe(handle: c_void_p, ordinal: int) -> Found | None:
         features=frozenset(
             [name for bit, name in _SUBGROUP_OPERATIONS.items() if subgroup.operations & bit]
             + [f"preserves_nan_{16 << i}" for i, does in enumerate(floats.preserves) if does]
+            + (["nvidia_matrices"] if extensions >= _NVIDIA_MATRICES else [])
         ),
     )
     return Found(device, _KINDS.get(properties.kind, Kind.OTHER_GPU), ordinal)

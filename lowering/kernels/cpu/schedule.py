@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from dotfuse.dialects.dims import is_open, possibly
-from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.lowering.kernels.cpu import depthwise, streaming, thin, winograd

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from dotfuse.dialects.device import Ability
 from dotfuse.dialects.dims import dims_in, highest, indicator, is_open, surely, typical
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering.kernels.classes import by_alignment, emit_classes
@@ -58,6 +59,8 @@ def _schedule_classes(job: Job, heads: Heads) -> None:
         raise Unschedulable("the heads are too wide")
     favourite = preferred[0]
     variants = [plan for plan in fitting(highest) if plan.is_like(favourite)]
+    if keys_follow and job.device.can(Ability.SPIRV):
+        variants += [replace(plan, is_short=True) for plan in variants]
 
     def costs() -> dict[Plan, float]:
         sizes = typical(heads.batch), typical(heads.rows), typical(keys)

@@ -42,7 +42,7 @@ class OnlineSoftmax:
         self.scoring = Scoring(elements, heads)
         grid = (
             partials.splits if partials else 1,
-            heads.batch * ceil_div(heads.rows, plan.scoring.m),
+            heads.batch * self._count(heads.rows, plan.scoring.m),
             plan.strips,
         )
         workgroup, self.thread = self.kernel.launch(math.prod(grid), plan.threads, wait=False)
@@ -51,7 +51,7 @@ class OnlineSoftmax:
         self.first_column = strip * plan.mixing.n
         self.shared = Shared(self.kernel, plan.words)
         self.queries = Tile(plan.queries, Index())
-        self.blocks = ceil_div(heads.keys, plan.scoring.n)
+        self.blocks = self._count(heads.keys, plan.scoring.n)
         self.span: Span | None = None
         self.first_block: Number | None = None
         area = elements, heads.root, heads.rows, heads.width, self.first_row, self.first_column
@@ -61,10 +61,14 @@ class OnlineSoftmax:
             else Destination(*area, lambda row, column: heads.place(self.batch, row, column))
         )
 
+    def _count(self, length: int, size: int) -> int:
+        """The blocks along a length. A size class that needs only one has no loop to enter."""
+        return 1 if self.kernel.is_sure(length <= size) else ceil_div(length, size)
+
     def _tile(self, tile: Index) -> tuple[Index, Index]:
         """Its batch and first row. Under a causal mask the last rows take longest, so go first."""
         heads, rows = self.heads, self.plan.scoring.m
-        blocks = ceil_div(heads.rows, rows)
+        blocks = self._count(heads.rows, rows)
         if not heads.op.spans:
             batch, number = unflatten(tile, (heads.batch, blocks))
             return batch, tile_start(self.kernel, number, rows, heads.rows)

@@ -31,8 +31,8 @@ from dotfuse.lowering.number import Number
 HELD = 8
 """The elements that a thread holds of a block of 16 by 16."""
 
-_SUM_ORDER = _WEIGHT_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
-"""For each of those elements, its number in a cooperative matrix."""
+_COOPERATIVE_ORDER = (0, 1, 4, 5, 2, 3, 6, 7)
+"""For each of those elements, its number in a cooperative matrix, which lists them row by row."""
 
 
 class Chain(Unit):
@@ -53,10 +53,6 @@ class Chain(Unit):
         """Each depth of 16, with the block there of each row of fragments."""
         blocks, deep = _runs(weights, HELD), self.tiling.k // 16
         return ((Index(j * 16), blocks[j::deep]) for j in range(deep))
-
-
-def _order(role: str) -> tuple[int, ...]:
-    return _SUM_ORDER if role == "COp" else _WEIGHT_ORDER
 
 
 def _runs(values: Values, length: int) -> list[Values]:
@@ -178,7 +174,7 @@ class CooperativeChain(Cooperative, Chain):
             matrix = gpu.subgroup_mma_load_matrix(
                 kind, self.shared.memory, [start], self._pitch(tile)
             )
-            for found, number in zip(self._scalars([matrix], role), expected, strict=True):
+            for found, number in zip(self._scalars([matrix]), expected, strict=True):
                 differences.append(Number(found).to_float(number.type).differs(Number(number)))
         is_wrong = reduce(operator.or_, differences)
         return [Number(factor).where(is_wrong, math.nan).value for factor in factors]
@@ -192,11 +188,11 @@ class CooperativeChain(Cooperative, Chain):
     def _matrix(self, block: Values, dtype: DType, role: str) -> ir.Value:
         kind = matrix_of(16, 16, dtype, role)
         matrix = gpu.subgroup_mma_constant_matrix(kind, arith.constant(block[0].type, 0.0))
-        for i, element in zip(_order(role), block, strict=True):
+        for i, element in zip(_COOPERATIVE_ORDER, block, strict=True):
             place = [self.kernel.subscript(Index(i))]
             matrix = gpu.subgroup_mma_insert_thread_local(kind, element, matrix, place)
         return matrix
 
-    def _scalars(self, matrices: Values, role: str = "COp") -> Values:
-        places = [[self.kernel.subscript(Index(i))] for i in _order(role)]
+    def _scalars(self, matrices: Values) -> Values:
+        places = [[self.kernel.subscript(Index(i))] for i in _COOPERATIVE_ORDER]
         return [gpu.subgroup_mma_extract_thread_local(x, at) for x in matrices for at in places]

@@ -24,7 +24,10 @@ from dotfuse.lowering.kernels.heads import Heads
 
 _THIN_ROWS, _MOST_ROWS = 8, 64
 _FEWEST_THIN_KEYS = 32
-_MOST_SPLITS, _FEWEST_IN_A_SPLIT = 48, 64
+_THREADS, _THREADS_ALONE = 128, 512
+_MOST_SPLITS, _MOST_THIN_SPLITS, _FEWEST_IN_A_SPLIT = 48, 33, 64
+_WHOLE_KEYS, _WHOLE_KEYS_IF_EARLY = 768, 256
+"""Up to so many keys, merging splits costs more than they save. An early start hides a launch."""
 _WAVES = 4
 """The workgroups that splitting gives each multiprocessor."""
 
@@ -35,22 +38,23 @@ class Split:
     count: int
     most_rows: int
     above: int
-    """Up to so many keys, a launch to merge the splits would cost more than they save."""
+    """It serves more keys than this."""
 
 
 def split_for(device: Device, heads: Heads) -> Split | None:
     """Its count does not depend on the keys, so that a decoder's grids stay as they are."""
-    above = 256 if device.can(Ability.EARLY_START) else 768
+    above = _WHOLE_KEYS_IF_EARLY if device.can(Ability.EARLY_START) else _WHOLE_KEYS
     most_rows = _MOST_ROWS // 2 if is_open(heads.rows) else _MOST_ROWS
     if lowest(heads.rows) > most_rows or not possibly(heads.keys > maximum(above, heads.queries)):
         return None
     rows = heads.group if is_open(heads.rows) else heads.rows
     tiled = next(plans(device, heads, rows, above), None)
     is_quicker = tiled is not None and tiled.unit is WarpChain
-    thin = _thin(device, heads, rows, 128) if rows <= _THIN_ROWS and not is_quicker else None
+    thin = _thin(device, heads, rows, _THREADS) if rows <= _THIN_ROWS and not is_quicker else None
     if (plan := thin or tiled) is None:
         return None
-    most = min(_MOST_SPLITS, ceil_div(highest(heads.keys), _FEWEST_IN_A_SPLIT))
+    most = _MOST_THIN_SPLITS if thin else _MOST_SPLITS
+    most = min(most, ceil_div(highest(heads.keys), _FEWEST_IN_A_SPLIT))
     count = clamped(_WAVES * device.compute_units // maximum(heads.batch, 1), 1, most)
     return None if surely(count < 2) else Split(plan, count, most_rows, above)
 
@@ -60,8 +64,8 @@ def whole_for(device: Device, heads: Heads) -> Thin | None:
     if highest(heads.rows) > _THIN_ROWS or highest(heads.keys) <= _FEWEST_THIN_KEYS:
         return None
     if typical(heads.batch * heads.rows) > device.compute_units:
-        return _thin(device, heads, highest(heads.rows), 128)
-    return _thin(device, heads, 1, 512)
+        return _thin(device, heads, highest(heads.rows), _THREADS)
+    return _thin(device, heads, 1, _THREADS_ALONE)
 
 
 def _thin(device: Device, heads: Heads, rows: int, threads: int) -> Thin | None:

@@ -29,13 +29,19 @@ from dotfuse.lowering.kernels.heads import Heads
 from dotfuse.lowering.kernels.shared import Layout, sums_layout
 
 _WIDEST, _WIDEST_IN_STRIPS = 256, 512
-_LARGE_ROWS, _MANY_KEYS = 128, 256
-_LARGE: tuple[tuple[type[Unit], int, int], ...] = (
-    (WarpChain, 64, 2),
-    (CooperativeChain, 64, 1),
-)
+"""Of heads. Strips need more workgroup memory than Vulkan gives."""
+_LARGE: dict[type[Unit], tuple[int, int, int]] = {
+    WarpgroupChain: (64, 128, 1),
+    WarpChain: (128, 64, 2),
+    CooperativeChain: (128, 64, 1),
+}
+"""For narrow heads and much work: a block's rows and keys, and a group's rows of fragments."""
+_NARROW, _MANY_KEYS, _ROWS_TO_FILL = 64, 256, 128
+_SIZES = (64, 32, 16)
 _START, _MARGIN = 1 << 14, 32
 """In scores, the time to start; in rows and keys, what a block's loads and barriers add to it."""
+_GAIN, _MISFIT = 0.7, 2
+"""The time of a plan that has an advantage, and of one outside the sizes that it is for."""
 _UNITS: tuple[type[Unit], ...] = (WarpgroupChain, WarpChain, CooperativeChain, Cooperative, Fma)
 
 
@@ -49,6 +55,8 @@ class Plan:
     mixing: Tiling
     strips: int = 1
     """The workgroups that share out the columns of very wide values, each finding the scores."""
+    is_short: bool = False
+    """It stands for a size class of its own, for the sizes that fit one block."""
 
     @property
     def in_registers(self) -> bool:
@@ -108,9 +116,11 @@ class Plan:
         height, block = self.scoring.m, self.scoring.n
         steps = ceil_div(rows, height) * ceil_div(keys, block)
         time = _START + steps * (height + _MARGIN) * (block + _MARGIN)
-        if height < _LARGE_ROWS:
-            return time * (0.9 if self.unit is WarpgroupChain else 1)
-        return time * (0.7 if _fills(device, batch, rows, keys) else 2)
+        if self.is_short:
+            return time * (_GAIN if steps == 1 else _MISFIT)
+        if max(height, block) > max(_SIZES):
+            time *= 1 if _fills(device, batch, rows, keys) else _MISFIT
+        return time * (_GAIN if self.unit is WarpgroupChain else 1)
 
     def fits(self, device: Device) -> bool:
         return (
@@ -130,7 +140,7 @@ class Plan:
 
 def _fills(device: Device, batch: int, rows: int, keys: int) -> bool:
     """Whether there is work enough for large blocks."""
-    blocks = batch * (rows // _LARGE_ROWS)
+    blocks = batch * (rows // _ROWS_TO_FILL)
     return keys >= _MANY_KEYS and blocks >= device.compute_units
 
 
@@ -138,40 +148,38 @@ def plans(device: Device, heads: Heads, rows: int, keys: int) -> Iterator[Plan]:
     """Those that fit, the best for so many rows and keys first. Each suits any number."""
     if heads.q.dtype is DType.F64:
         return
-    sizes = (16,) if device.can(Ability.EMULATED) else (64, 32, 16)
+    sizes = (16,) if device.can(Ability.EMULATED) else _SIZES
     heights, blocks = ([size for size in sizes if size // 2 < max(n, 16)] for n in (rows, keys))
     shapes = [(unit, *shape) for unit in _UNITS for shape in itertools.product(blocks, heights)]
-    found = (plan_with(device, heads, unit, height, block) for unit, block, height in shapes)
+    found = (_plan(device, heads, unit, height, block) for unit, block, height in shapes)
     fitting = list(filter(None, found))
-    if fitting and _fills(device, typical(heads.batch), rows, keys):
-        for unit, block, down in _LARGE:
-            large = plan_with(device, heads, unit, _LARGE_ROWS, block, down)
-            if large and unit is fitting[0].unit and large.mixing.n * down <= 128:
-                yield large
+    if fitting and (unit := fitting[0].unit) in _LARGE:
+        large = _plan(device, heads, unit, *_LARGE[unit])
+        is_narrow = max(fitting[0].scoring.k, fitting[0].mixing.n) <= _NARROW
+        if large and is_narrow and _fills(device, typical(heads.batch), rows, keys):
+            yield large
     yield from fitting
 
 
-def plan_with(
+def _plan(
     device: Device,
     heads: Heads,
     unit: type[Unit],
     rows: int,
     block: int,
     down: int = 1,
-    stages: int = 0,
 ) -> Plan | None:
     """A group has `down` rows of fragments. Heads are padded to whole fragments."""
     fragment = unit.fragment_for(device, heads.q.dtype, heads.q.dtype)
     depth, width = (ceil_div(highest(n), 16) * 16 for n in (heads.q.depth, heads.width))
     if fragment is None or 16 % fragment.k or rows % (fragment.m * down):
         return None
-    if max(depth, width) > (_WIDEST_IN_STRIPS if issubclass(unit, Chain) else _WIDEST):
+    if max(depth, width) > (_WIDEST_IN_STRIPS if unit in (WarpgroupChain, WarpChain) else _WIDEST):
         return None
     strips = ceil_div(width, _WIDEST)
     across = 2 if device.can(Ability.EMULATED) else 1
     grid = (16, 4) if unit is Fma else (rows // (fragment.m * down), across)
-    stages = stages or (2 if copies_asynchronously(device) else 1)
-    stages = min(stages, ceil_div(highest(heads.keys), block))
+    stages = min(2, ceil_div(highest(heads.keys), block)) if copies_asynchronously(device) else 1
     scoring = Tiling(unit.name, rows, block, depth, *grid, stages=stages)
     mixing = replace(scoring, n=ceil_div(width, 16 * strips) * 16, k=block)
     plan = Plan(unit, fragment, scoring, mixing, strips)
