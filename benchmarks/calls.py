@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Iterator
+from importlib.util import find_spec
 from json import loads
 from pathlib import Path
 from typing import Annotated
@@ -28,7 +29,10 @@ def calls(
     seconds: options.Seconds = 0.5,
     json: options.Json = None,
 ) -> None:
-    """Chains of tiny dots, and a branch, beside stock IREE calling `main` of the same file."""
+    """Chains of tiny dots, and a branch, beside stock IREE calling `main` of the same file.
+
+    With torch, also a chain through `torch.compile`, beside `submit` on the same executable.
+    """
     names, counts = (
         options.names("--targets", targets, _DRIVERS),
         options.counts("--lengths", lengths),
@@ -39,6 +43,10 @@ def calls(
             for length in counts:
                 yield _measure(f"chain of {length}", *_chain(length), target, folder, seconds)
             yield _measure("one if", *_branch(), target, folder, seconds)
+            if find_spec("torch") and target in ("cpu", "cuda"):
+                from benchmarks.torch_calls import measure_chain
+
+                yield from (measure_chain(length, target, seconds) for length in counts)
 
     with options.work_folder(None) as folder:
         try:

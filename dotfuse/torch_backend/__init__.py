@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from inspect import CO_VARARGS
 from pathlib import Path
 from typing import Any
 
@@ -94,11 +95,12 @@ def _origin() -> tuple[str, str]:
     """The function that torch is tracing, and why. torch has no public way to ask for either."""
     try:
         traced = torch._guards.TracingContext.get_traced_code()
-        code = next((x for x in traced if "_dynamo" not in Path(x.co_filename).parts), traced[0])
+        code = next((x for x in traced if not x.co_flags & CO_VARARGS), traced[0])  # No wrapper.
         failed_guard = torch._dynamo.utils.get_metrics_context()._metrics.get("recompile_reason")
     except (AttributeError, IndexError, TypeError):
         return "a graph", "torch has traced it"
-    label = f"{code.co_name} ({Path(code.co_filename).name}:{code.co_firstlineno})"
+    name = code.co_qualname.rpartition("<locals>.")[2]
+    label = f"{name} ({Path(code.co_filename).name}:{code.co_firstlineno})"
     if not failed_guard:
         return label, "this is its first call"
     guard = failed_guard.splitlines()[0].split(": ", 1)[-1].partition("#")[0].strip()

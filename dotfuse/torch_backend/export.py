@@ -69,7 +69,8 @@ def export(graph: Any, roles: Roles, arguments: Sequence[Any], wanted: Sequence[
             results, writes = _results_and_writes(program, inputs)
             operands = [write.operands for found in writes.values() for write in found]
             outputs = _return_only(program, [results, operands])
-            model = torch.onnx.export(program, verbose=False).model_proto if outputs else None
+            names = [f"{roles.names[i]} (argument {i})" for i in positions]
+            model = _onnx(program, names) if outputs else None
     except Exception as error:
         raise ExportError(error) from error
     roles = roles.passing(writes)
@@ -104,6 +105,10 @@ def _functional(graph: Any, roles: Roles, arguments: Sequence[Any], wanted: Sequ
     shapes = (opened,) if axes else None
     program = torch.export.export(module, tuple(examples.values()), dynamic_shapes=shapes)
     return program.run_decompositions(get_decompositions(_MISTRANSLATED))
+
+
+def _onnx(program: Any, names: Sequence[str]) -> Any:
+    return torch.onnx.export(program, input_names=names, verbose=False).model_proto
 
 
 def _example(tensor: Any) -> Any:

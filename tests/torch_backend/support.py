@@ -37,3 +37,19 @@ def language_model(family, **settings):
         family, initializer_range=0.3, **sizes, **tokens, **settings
     )
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def generated(torch, model, lengths, steps, target, **settings):
+    """Compares the tokens and logits of each prompt. Gives the programs after each prompt."""
+    settings |= {"max_new_tokens": steps, "min_new_tokens": steps, "do_sample": False}
+    settings |= {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
+    prompts = [torch.randint(3, 64, (1, n), device=model.device) for n in lengths]
+    eager, seen, after = copy.deepcopy(model), [], []
+    options = {"target": target, "prepare": seen.append}
+    model.forward = torch.compile(model.forward, backend="dotfuse", options=options, fullgraph=True)
+    for prompt in prompts:
+        got, want = (x.generate(prompt, disable_compile=True, **settings) for x in (model, eager))
+        assert got.sequences.tolist() == want.sequences.tolist()
+        torch.testing.assert_close(got.logits, want.logits, atol=1e-4, rtol=1e-4)
+        after.append(list(seen))
+    return after

@@ -2,26 +2,9 @@
 
 import pytest
 
-from tests.torch_backend.support import language_model, output_lens
+from tests.torch_backend.support import generated, language_model, output_lens
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*compiles")]
-
-
-def generated(torch, model, lengths, steps, target, **settings):
-    """Compares the tokens and logits of each prompt. Gives the programs after each prompt."""
-    settings |= {"max_new_tokens": steps, "min_new_tokens": steps, "do_sample": False}
-    settings |= {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
-    prompts = [torch.randint(3, 64, (1, n), device=model.device) for n in lengths]
-    eager = [model.generate(prompt, disable_compile=True, **settings) for prompt in prompts]
-    seen, after = [], []
-    options = {"target": target, "prepare": seen.append}
-    model.forward = torch.compile(model.forward, backend="dotfuse", options=options, fullgraph=True)
-    for prompt, want in zip(prompts, eager, strict=True):
-        got = model.generate(prompt, disable_compile=True, **settings)
-        assert got.sequences.tolist() == want.sequences.tolist()
-        torch.testing.assert_close(got.logits, want.logits, atol=1e-4, rtol=1e-4)
-        after.append(list(seen))
-    return after
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
