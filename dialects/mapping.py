@@ -43,6 +43,8 @@ class MappedFile(mmap.mmap):
     _is_safe: bool
     """Whether no write can reach the memory, because it is leased or is a copy."""
     _may_lease: bool
+    _descriptor = -1
+    """The file's, unless this is a copy in memory."""
 
     def __new__(cls, path: PathLike) -> Self:
         with Path(path).open("rb") as file:
@@ -105,7 +107,7 @@ class MappedFile(mmap.mmap):
 
     def keep_start(self, size: int) -> None:
         """Makes the first bytes private now, for a reader that cannot call `check` first."""
-        if sys.platform == "linux" and len(self) > LARGEST_READ:
+        if sys.platform == "linux" and self._descriptor >= 0:
             with os.fdopen(os.memfd_create("dotfuse"), "wb") as copy:
                 self._move_to(copy, min(size + -size % mmap.PAGESIZE, len(self)))
 

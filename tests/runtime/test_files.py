@@ -214,7 +214,8 @@ def test_large_weights_go_beside_the_file(target, tmp_path, monkeypatch):
         load(path)
 
 
-def test_a_pickled_executable_holds_its_files_and_opens_a_device_when_called(tmp_path):
+def test_a_pickled_executable_holds_its_files_and_opens_a_device_when_called(tmp_path, monkeypatch):
+    monkeypatch.setattr("dotfuse.dialects.mapping.LARGEST_READ", 0)  # As for a large model.
     path = Path(shutil.copy(Path(__file__).with_name("apart-v1.vmfb"), tmp_path))
     shutil.copy(Path(__file__).with_name("apart-v2.irpa"), path.with_suffix(".irpa"))
     pickled = pickle.dumps([load(path, threads=1), compiled_layers("cpu")])

@@ -84,11 +84,23 @@ def test_piper(tmp_path):
 
 RAY = """
 import runpy, sys, ray
-ray.init("local", num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1")
+ray.init("local", num_cpus=3, include_dashboard=False, object_store_memory=1 << 30)
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
 actors = ray._private.state.actors().values()
 print(len({x["Pid"] for x in actors if "Embedder" in x["ActorClassName"]}), "workers")
 """
+
+
+def on_this_machine_only(home):
+    """The environment in which Ray uses the loopback address alone.
+
+    Without that file in its home, Ray asks cloud metadata services where it is running.
+    """
+    from huggingface_hub.constants import HF_HOME
+
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    switches = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    return {"HOME": str(home), "HF_HOME": HF_HOME, **switches}
 
 
 @needs("ray", "pyarrow", "tokenizers")
@@ -100,7 +112,7 @@ def test_ray_data_embeds_a_corpus_on_two_workers_from_one_compile(tmp_path):
     texts = [f"{SENTENCES[i % 3]} Number {i}." for i in range(40)]
     (corpus := tmp_path / "corpus.txt").write_text("\n".join(texts))
     script, cache = ROOT / "examples" / "embed_corpus.py", tmp_path / "cache"
-    environment = {"DOTFUSE_CACHE_DIR": str(cache), "RAY_USAGE_STATS_ENABLED": "0"}
+    environment = {"DOTFUSE_CACHE_DIR": str(cache), **on_this_machine_only(tmp_path)}
     done = python("-c", RAY, script, corpus, tmp_path / "out", **environment)
     assert done.stdout.splitlines()[-1] == "2 workers"
     assert len(list(cache.rglob("*.vmfb"))) == 1
