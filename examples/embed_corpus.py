@@ -51,7 +51,7 @@ def main() -> None:
     program = df.parse_onnx(hf_hub_download(MODEL, "onnx/model.onnx"))
     with tempfile.TemporaryDirectory() as folder:
         df.compile(program, options.target, arch=options.arch).save(path := f"{folder}/model.vmfb")
-        executable = df.Executable(path, threads=1)  # Ray gives each worker one core.
+        executable = df.Executable(path, threads=1)  # The workers run side by side.
     tokenizer = Path(hf_hub_download(MODEL, "tokenizer.json")).read_text("utf-8")
 
     texts = ray.data.read_text(str(options.corpus.absolute()))
@@ -60,7 +60,7 @@ def main() -> None:
         fn_constructor_args=(executable, tokenizer),
         compute=ray.data.ActorPoolStrategy(size=options.workers),
         batch_size=BATCH,
-        num_cpus=1,
+        num_cpus=0.5,  # On a small machine, that leaves a core to read and write.
         num_gpus=int(options.target != "cpu"),
     )
     embedded.write_parquet(str(options.output.absolute()))

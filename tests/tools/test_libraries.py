@@ -84,7 +84,7 @@ def test_piper(tmp_path):
 
 RAY = """
 import runpy, sys, ray
-ray.init("local", num_cpus=3, include_dashboard=False, object_store_memory=1 << 30)
+ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=1 << 30)
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
 actors = ray._private.state.actors().values()
 print(len({x["Pid"] for x in actors if "Embedder" in x["ActorClassName"]}), "workers")

@@ -26,10 +26,10 @@ def output_lens(program):
     return [shape.lens for shape in program.get_output_shapes()]
 
 
-def language_model(family, **settings):
-    """Two tiny layers, with weights large enough that each token depends on those before it."""
+def language_model(family, layers=2, **settings):
+    """Tiny layers, with weights large enough that each token depends on those before it."""
     transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes = {"hidden_size": 16, "num_hidden_layers": layers, "num_attention_heads": 4}
     if family != "gpt2":
         sizes |= {"intermediate_size": 32, "num_key_value_heads": 2}
     tokens = {"vocab_size": 64, "bos_token_id": 1, "eos_token_id": 2}

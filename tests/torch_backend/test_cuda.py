@@ -99,6 +99,6 @@ def test_open_sizes_and_integers(torch):
 
 @pytest.mark.parametrize(("cache", "count"), [(None, 3), ("static", 2)])
 def test_generate(torch, cache, count):
-    model = language_model("llama").cuda()
+    model = language_model("llama", layers=1).cuda()
     [programs] = generated(torch, model, (5,), 12, None, cache_implementation=cache)
     assert len(programs) == count
