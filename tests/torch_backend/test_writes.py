@@ -24,6 +24,7 @@ def test_only_the_rows_that_change_are_computed_and_stored(torch):
         b[:, at] = rows + 1
         c[:, 5:7] = rows - 1
         c[1, 9] += 1
+        c.scatter_(1, at.view(1, 2, 1), rows)
         d[1].index_copy_(0, at, rows[0] * 3)
         return a.sum() + d.sum()
 
