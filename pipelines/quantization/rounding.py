@@ -46,7 +46,7 @@ class Feedback(NamedTuple):
     shares: Array
     """For each row, how much of every earlier one's error to add to it."""
     importance: Array
-    """For each row, the cost of the error that later rows cannot make up for."""
+    """For each row, the mean square of its input."""
 
 
 def feedback_for(moments: Moments) -> list[Feedback]:
@@ -59,8 +59,8 @@ def feedback_for(moments: Moments) -> list[Feedback]:
         damped = square.take(rising, 0).take(rising, 1)
         np.fill_diagonal(damped, damped.diagonal() * (1 + moments.doubt) + _LEAST_IMPORTANCE)
         factor = _cholesky(damped)[::-1, ::-1]
-        pivots = factor.diagonal()
-        found.append(Feedback(rising[::-1] + window.start, factor / pivots[:, None], pivots**2))
+        shares, importance = factor / factor.diagonal()[:, None], square.diagonal()[rising[::-1]]
+        found.append(Feedback(rising[::-1] + window.start, shares, importance + _LEAST_IMPORTANCE))
     return found
 
 
