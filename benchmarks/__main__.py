@@ -9,6 +9,7 @@ from benchmarks.models import models
 from benchmarks.scale import scale
 from benchmarks.shapes import shapes
 from benchmarks.sorts import sorts
+from benchmarks.tokens import tokens
 
 app = typer.Typer(
     help="dotfuse beside its peers, in one run, with every output checked.",
@@ -16,7 +17,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (models, dots, sorts, calls, cpu, shapes, scale):
+for command in (models, dots, sorts, calls, cpu, tokens, shapes, scale):
     app.command()(command)
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from dotfuse.pipelines.passes.tables import table_of
 _WIDEST = 2048
 """Channels that are related at most, which bounds the time and the memory for each weight."""
 _MOST_TABLE_ROWS = 1 << 14
-_DOUBT_OF_ESTIMATES, _LEAST_DOUBT, _DOUBT_OF_FEW_ROWS = 0.3, 0.05, 0.1
+_DOUBT_OF_ESTIMATES, _LEAST_DOUBT, _DOUBT_OF_FEW_ROWS = 0.5, 0.05, 0.1
 
 
 def windows_of(channels: int) -> list[slice]:

@@ -167,3 +167,12 @@ def test_a_budget_brings_minilm_to_cosine_99_with_most_dots_in_int8():
     cosines = (got * want).sum(1) / np.linalg.norm(got, axis=1) / np.linalg.norm(want, axis=1)
     print(f"\n{report}\nlowest cosine {cosines.min():.4f}")
     assert cosines.min() >= 0.99 and report.lowered > len(report.kept)
+
+
+@pytest.mark.parametrize(("calibrated", "most"), [(False, 0.24), (True, 0.2)])
+def test_int4_weights_keep_minilm_close(calibrated, most):
+    program = load("minilm")
+    dotfuse.quantize_int4_weights(program, calibration=samples("minilm")[0] if calibrated else None)
+    ours = error("minilm", outputs("minilm", dotfuse.compile(program, "cpu").run))
+    print(f"\nminilm with int4 weights{', calibrated' * calibrated}: {ours:.4f}")
+    assert ours <= most
