@@ -77,9 +77,23 @@ def narrowable(instruction: Instruction) -> bool:
 
 
 def _decodes_weights(instruction: Instruction) -> bool:
-    """A dot reads 4-bit weights only if they decode straight to its own type."""
-    dequantizes = isinstance(instruction.op, DequantizeLinear)
-    return dequantizes and instruction.inputs[0].shape.dtype.bits == 4
+    """A dot reads quantized weights only if they decode straight to its own type."""
+    if not isinstance(instruction.op, DequantizeLinear):
+        return False
+    dtype = instruction.inputs[0].shape.dtype
+    if dtype in (DType.I8, DType.U8) and all(map(is_constant, instruction.inputs)):
+        return _is_multiplied(instruction)
+    return dtype.bits == 4
+
+
+def _is_multiplied(value: Instruction) -> bool:
+    """Whether a dot has it, or a view of it, as its second operand."""
+    return any(
+        _is_multiplied(user)
+        if user.op.has(Trait.VIEW)
+        else user.name == "dot" and user.inputs[1] is value
+        for user in value.users
+    )
 
 
 def _is_given_bias(instruction: Instruction, position: int) -> bool:

@@ -4,13 +4,18 @@ import re
 
 import numpy as np
 import pytest
+from onnx import helper, numpy_helper
 
 import dotfuse as df
 from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.lowering.kernels.cpu.quantized import Quantized
+from dotfuse.lowering.kernels.problem import Product
+from dotfuse.lowering.kernels.schedule import constant_parameters
 from dotfuse.pipelines.backends import ARCHITECTURES
 from tests.kernels.support import assert_scheduled
 from tests.kernels.test_cpu import add_dot
 from tests.kernels.test_products import with_epilogue
+from tests.passes.support import fused, mlir_ops
 from tests.support import Cases, require
 
 
@@ -74,6 +79,61 @@ def test_a_weight_at_its_zero_point_is_exactly_zero(rows):
     cases.add("dot", cases.build("dot", cases.given(x), weights))
     (got,) = df.compile(cases.program, "cpu").run(cases.inputs)
     np.testing.assert_array_equal(got[0], (np.arange(16) - 9) * np.arange(1, 17))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("portable", [False, True])
+def test_8_bit_weights_on_every_target(target, portable):
+    cases = Cases()
+    add_blocked(cases, "u8", 1, 64, 2, 32)
+    add_product(cases, "by channel", 20, decoded(cases.build, "i8", (48, 40), (40,), "f16"))
+    cases.check(target, portable=portable)
+
+
+def weight_only(form):
+    """A model of 64 inputs and 24 outputs, as quantizers of weights write it."""
+    node, lens = helper.make_node, {"blocks": (2, 24), "nbits": (48,)}.get(form, (24,))
+    stored = {"rows": (24, 64), "nbits": (24, 2, 32)}.get(form, (64, 24))
+    nodes = {
+        "columns": [node("DequantizeLinear", "qsz", "w", axis=1), node("MatMul", "xw", "y")],
+        "rows": [node("DequantizeLinear", "qsz", "w", axis=0), node("Gemm", "xw", "y", transB=1)],
+        "blocks": [
+            node("DequantizeLinear", "qsz", "w", axis=0, block_size=32),
+            node("MatMul", "xw", "y"),
+        ],
+        "nbits": [
+            node(
+                "MatMulNBits",
+                "xqsz",
+                "y",
+                domain="com.microsoft",
+                K=64,
+                N=24,
+                bits=8,
+                block_size=32,
+            )
+        ],
+    }[form]
+    scale = np.random.default_rng(0).uniform(1e-3, 2e-3, lens).astype(np.float32)
+    arrays = map(
+        numpy_helper.from_array, (integers("u8", *stored), scale, integers("u8", *lens)), "qsz"
+    )
+    x, y = (helper.make_tensor_value_info(name, 1, [1, n]) for name, n in (("x", 64), ("y", 24)))
+    graph = helper.make_graph(nodes, form, [x], [y], list(arrays))
+    imports = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    return df.parse_onnx(helper.make_model(graph, opset_imports=imports))
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+@pytest.mark.parametrize(
+    ("form", "block"), [("columns", 64), ("rows", 64), ("blocks", 32), ("nbits", 32)]
+)
+def test_8_bit_weights_of_onnx_are_decoded_inside_the_dot(form, block, fp16):
+    df.quantize(program := weight_only(form), df.Precision(fp16=fp16))
+    op = mlir_ops(fused(program, tolerance=1e-2 if fp16 else 1e-5))[-1]
+    (dot,) = (value for value in op.modules[0] if value.name == "dot")
+    weights = Quantized.of(Product.of(dot).b, constant_parameters(op, op.modules[0]))
+    assert (weights.dtype, weights.block) == (DType.U8, block)
 
 
 @pytest.mark.slow

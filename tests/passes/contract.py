@@ -12,6 +12,8 @@ from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS
 
 OUTER = {"@param", "@literal", "@return", "reshape", "get_tuple_elem", "if", "loop", "mlir_op"}
 
+_QUANTIZED = (DType.I4, DType.U4, DType.I8, DType.U8)
+
 
 def assert_fused(program):
     names = [module.name for module in program.modules]
@@ -62,7 +64,7 @@ def _assert_root(body, steps, root):
     for loader in dependency_order([x for x in root.inputs if x not in generated]):
         decodes = loader.name == "dequantizelinear"
         assert not loader.inputs or loader.op.has(Trait.VIEW) or loader.name == "pad" or decodes
-        assert not decodes or loader.inputs[0].shape.dtype in (DType.I4, DType.U4)
+        assert not decodes or loader.inputs[0].shape.dtype in _QUANTIZED
     after = _after(steps, [root])
     assert all(isinstance(x.op, Elementwise | Reshape | Transpose) for x in after - {root})
     assert after.issuperset(body.results)

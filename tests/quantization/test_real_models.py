@@ -53,7 +53,7 @@ def _sentences():
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
     samples = []
     for sentence in SENTENCES:
         ids = np.zeros((1, TOKENS), np.int64)
