@@ -58,7 +58,7 @@ class NarrowFloats:
             if narrows:
                 for position, x in enumerate(inputs):
                     if x.shape.dtype in _WIDE and not _is_given_bias(root, position):
-                        inputs[position] = build.convert(x, self.dtype)
+                        inputs[position] = _converted(build, x, self.dtype)
             return build.convert(build(op, *inputs), root.shape.dtype)
 
         Rewrite(self.name, (narrow,), revisit=False).apply(module)
@@ -94,6 +94,12 @@ def _is_multiplied(value: Instruction) -> bool:
         else user.name == "dot" and user.inputs[1] is value
         for user in value.users
     )
+
+
+def _converted(build: Builder, value: Instruction, dtype: DType) -> Instruction:
+    """A constant is converted before its views, so that one that they repeat stays small."""
+    *views, source = view_chain(value) if is_constant(value) else [value]
+    return replay(build, views, build.convert(source, dtype))
 
 
 def _is_given_bias(instruction: Instruction, position: int) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from dotfuse.dialects.dims import is_open, possibly
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.networks import Attention
@@ -18,15 +16,14 @@ from dotfuse.lowering.kernels.problem import Product
 
 def schedule_on_cpu(job: Job, root: Instruction) -> None:
     """One kernel serves every size, unless some sizes are too thin for a tile of registers."""
-    emits: tuple[Callable[[Elements, Instruction], None], ...]
     if isinstance(root.op, Attention):
         schedule_attention(job, root)
         return
-    is_thin, emits = thin.suits(root, job.constants), (thin.emit_thin, _emit_contraction)
+    is_thin, emit_thin = thin.suits(root, job.constants), thin.emit_thin
     if not possibly(is_thin > 0):
-        is_thin = streaming.suits(root, job.constants)
-        emits = (streaming.emit_streaming, _emit_contraction)
-    for role, runs, emit in zip(("thin", "tiled"), (is_thin > 0, is_thin < 1), emits, strict=True):
+        is_thin, emit_thin = streaming.suits(root, job.constants), streaming.emit_streaming
+    kernels = (("thin", is_thin > 0, emit_thin), ("tiled", is_thin < 1, _emit_contraction))
+    for role, runs, emit in kernels:
         if possibly(runs):
             with job.kernel(role if is_open(is_thin) else "", [runs]) as elements:
                 emit(elements, root)
