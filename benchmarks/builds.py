@@ -9,10 +9,11 @@ import dotfuse as df
 from benchmarks.catalog import ModelCase
 from benchmarks.contest import Artifact, Entry
 from benchmarks.dot_cases import DotCase
+from benchmarks.measured_cases import MeasuredCase
 from benchmarks.sort_cases import SortCase
 from benchmarks.workers import Call
 
-Case = ModelCase | DotCase | SortCase
+Case = ModelCase | DotCase | SortCase | MeasuredCase
 
 TARGETS = ("cuda", "vulkan", "rocm", "cpu")
 TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "int8": 1e-1}
@@ -43,7 +44,7 @@ class Build:
     ) -> Entry:
         """Its rivals are the peers and, if it is tuned or not f16, the build that it improves."""
         path = case.file(self.name.replace(" ", "-") + ".vmfb")
-        needs = (case.onnx,) if isinstance(case, ModelCase) else ()
+        needs = (case.onnx,) if isinstance(case, ModelCase | MeasuredCase) else ()
         compiling = Call(f"{__name__}:compile_case", (case, self, path))
         plain = replace(self, tuning=None) if self.tuning else replace(self, precision="f16")
         return Entry(

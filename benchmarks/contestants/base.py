@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from benchmarks.measured_cases import MeasuredCase
 from benchmarks.results import Kernel, Measure, Times
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.timing import time_calls
@@ -51,6 +52,11 @@ def joined(outputs: Sequence[Array]) -> Array:
     if len(outputs) == 1:
         return outputs[0]
     return np.concatenate([x.ravel() for x in outputs if x.ndim])
+
+
+def comparison_for(case: object) -> Callable[[Sequence[Array]], Array]:
+    """From a call's outputs to what is compared with the case's reference."""
+    return case.compared if isinstance(case, MeasuredCase) else joined
 
 
 def _memory(field: str) -> int:

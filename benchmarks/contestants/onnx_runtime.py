@@ -5,7 +5,8 @@ from pathlib import Path
 import onnxruntime as ort
 
 from benchmarks.catalog import ModelCase
-from benchmarks.contestants.base import Contestant, joined
+from benchmarks.contestants.base import Contestant, comparison_for
+from benchmarks.measured_cases import MeasuredCase
 from benchmarks.sort_cases import SortCase
 from benchmarks.workers import Unavailable
 from dotfuse.dialects.files import write_atomically
@@ -16,13 +17,13 @@ _ERRORS_ONLY = 3
 
 class _Session(Contestant):
     def __init__(
-        self, case: ModelCase | SortCase, model: Path, options: ort.SessionOptions
+        self, case: ModelCase | SortCase | MeasuredCase, model: Path, options: ort.SessionOptions
     ) -> None:
         super().__init__()
         options.log_severity_level = _ERRORS_ONLY
         for name, size in case.dims.items() if isinstance(case, ModelCase) else ():
             options.add_free_dimension_override_by_name(name, size)
-        self._inputs = case.inputs()
+        self._inputs, self._compared = case.inputs(), comparison_for(case)
         self._session = ort.InferenceSession(model, options, enable_fallback=False)
 
     def output(self) -> Array:
@@ -30,11 +31,11 @@ class _Session(Contestant):
         return output
 
     def checked(self) -> Array:
-        return joined(self._session.run(None, self._inputs))
+        return self._compared(self._session.run(None, self._inputs))
 
 
 class Cpu(_Session):
-    def __init__(self, case: ModelCase | SortCase, threads: int) -> None:
+    def __init__(self, case: ModelCase | SortCase | MeasuredCase, threads: int) -> None:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         super().__init__(case, case.onnx.path, options)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.builds import Case
-from benchmarks.contestants.base import Contestant, Timer, joined
+from benchmarks.contestants.base import Contestant, Timer, comparison_for
 from benchmarks.results import Kernel, Measure
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime import timing
@@ -15,7 +15,7 @@ _PROFILE_SECONDS = 0.3
 
 class Loaded(Contestant):
     def __init__(self, case: Case, path: Path, threads: int | None, will_profile: bool) -> None:
-        self._inputs = case.inputs()
+        self._inputs, self._compared = case.inputs(), comparison_for(case)
         super().__init__()
         self._executable = load(path, threads=threads)
         self._api, self.device = self._executable.device.api, self._executable.device.name
@@ -30,7 +30,7 @@ class Loaded(Contestant):
         return self._executable.run(self._inputs)[0]
 
     def checked(self) -> Array:
-        return joined(self._executable.run(self._inputs))
+        return self._compared(self._executable.run(self._inputs))
 
     def timers(self) -> dict[Measure, Timer]:
         call = (self._executable, self._inputs)

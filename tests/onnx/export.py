@@ -13,8 +13,6 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 FOLDER = Path(os.environ.get("DOTFUSE_MODELS", Path(__file__).parents[2] / "build" / "models"))
 CACHE_LENGTH = 32
 
@@ -258,29 +256,21 @@ def whisper_decoder(path, small=False):
     _export_open(path, model, decode, inputs, ["states", "present"], small)
 
 
-def picture(height, width, seed=0):
-    """Overlapping coloured boxes with some noise, as [channel, row, column] from 0 to 1."""
-    random = np.random.default_rng(seed)
-    image = np.zeros((3, height, width))
-    for _ in range(24):
-        rows, columns = (slice(*sorted(random.integers(0, n, 2))) for n in (height, width))
-        image[:, rows, columns] = random.random((3, 1, 1))
-    return (0.9 * image + 0.1 * random.random(image.shape)).astype(np.float32)
-
-
 def _seeded_detector(name, spreads, image):
     """Each layer is scaled so that its results on the image have a spread of 1, or that in
     `spreads`. Scores then differ enough for some boxes, and not all, to pass each filter."""
     import torch
     from torchvision.models import detection
 
-    torch.manual_seed(0)
     model = getattr(detection, name)(weights=None, weights_backbone=None).eval()
     hooks = {}
 
     def rescale(path, layer, _, result):
         hooks[path].remove()
         wanted = next((spread for part, spread in spreads.items() if part in path), 1)
+        if "cls_score" in path:  # Else one class would win everywhere.
+            layer.bias -= result.mean(0)
+            result = result - result.mean(0)
         factor = wanted / result.std()
         for parameter in layer.parameters():
             parameter *= factor
@@ -298,7 +288,9 @@ def _detector(name, spreads, outputs, path):
     """With torchvision's own resizing and post-processing, for an image of any size."""
     import torch
 
-    image = torch.from_numpy(picture(240, 320))
+    torch.manual_seed(0)
+    patches = torch.rand(3, 12, 16).repeat_interleave(20, 1).repeat_interleave(20, 2)
+    image = 0.9 * patches + 0.1 * torch.rand(patches.shape)
     model, inputs = _seeded_detector(name, spreads, image), {"image": (image, _IMAGE)}
 
     def detect(x):
@@ -310,7 +302,7 @@ def _detector(name, spreads, outputs, path):
 
 _IMAGE = {1: "height", 2: "width"}
 _FOUND = ["boxes", "labels", "scores"]
-_RCNN_SPREADS = {"rpn.head.bbox_pred": 0.3, "cls_score": 1.0, "predictor.bbox_pred": 0.5}
+_RCNN_SPREADS = {"rpn.head.bbox_pred": 0.3, "cls_score": 0.8, "predictor.bbox_pred": 0.5}
 _DETECTORS = {
     "ssdlite": ("ssdlite320_mobilenet_v3_large", {}, _FOUND),
     "faster_rcnn": ("fasterrcnn_resnet50_fpn", _RCNN_SPREADS, _FOUND),
