@@ -105,7 +105,8 @@ def entries_of(value: Instruction, inputs: Sequence[Array]) -> Array | None:
         dtypes = [x.shape.dtype for x in value.inputs]
         rows = zip(*(x.flat for x in inputs), strict=True)
         return as_entries((_applied(op, row, dtypes, dtype) for row in rows), lens)
-    if isinstance(op, Reduce) and op.kind != "mean" and inputs[0].size and not dtype.is_float:
+    exact = ("min", "max") if dtype.is_float else ("min", "max", "sum", "prod", "any", "all")
+    if isinstance(op, Reduce) and op.kind in exact and inputs[0].size:
         combiner, axes = make_op(op.combiner), value.inputs[0].shape.axes(op.axes)
         groups = np.moveaxis(inputs[0], axes, range(len(axes))).reshape(-1, value.shape.elements)
 

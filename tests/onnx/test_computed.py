@@ -210,3 +210,22 @@ def test_a_session_takes_the_values_where_measuring_will_not_do(nodes, calls):
     with warnings.catch_warnings(action="ignore"):
         for feed in _feeds(model, _each(calls)):
             np.testing.assert_array_equal(session.run(None, feed), peer(model).run(None, feed))
+
+
+@pytest.mark.parametrize("node", ["GatherElements(x, i)", "ScatterElements(x, i, part)"])
+def test_indices_that_only_repeat_move_whole_rows(node):
+    nodes = f"""shape = Constant<value_ints = [2, 6]>() i = Expand(a, shape)
+        part = ConstantOfShape(shape) y = {node}"""
+    model = _model("int64[2, 1] a", nodes)
+    program, (feed,) = df.parse_onnx(model), _feeds(model, [[[[-1], [1]]]])
+    np.testing.assert_array_equal(program.eval(feed), peer(model).run(None, feed))
+    assert all(x.shape.elements <= 2 for x in program.get_main_module() if x.shape.dtype.is_integer)
+
+
+def test_a_padded_length_stays_simple():
+    nodes = """n = Shape<start = 1>(x) f = Cast<to = 1>(n) most = ReduceMax(f)
+        unit = Constant<value_float = 32.0>() units = Div(most, unit) whole = Ceil(units)
+        padded = Mul(whole, unit) long = Cast<to = 7>(padded) more = Sub(long, n)
+        pads = Concat<axis = 0>(a, a, a, more) y = Pad(x, pads)"""
+    program = df.parse_onnx(_model("int64[1] a", nodes, "4, n"), input_values={"a": [0]})
+    assert str(program.get_output_shapes()) == "[f32[4,32*((n+31)//32)]]"

@@ -21,6 +21,7 @@ from dotfuse.dialects.onnx.node import (
     one_of,
 )
 from dotfuse.dialects.onnx.registry import converter
+from dotfuse.dialects.ops.views import MultiBroadcast
 
 
 def position(node: Node, indices: Tensor, length: int, from_end: bool = True) -> Tensor:
@@ -65,6 +66,20 @@ def _element_positions(node: Node, data: Tensor, indices: Tensor, axis: int) -> 
     return flat_index(node, coordinates, data.shape.lens)
 
 
+def _whole_slices(node: Node, data: Tensor, indices: Tensor, axis: int) -> Tensor | None:
+    """The indices as a vector, if they only repeat one along all the other axes of the data."""
+    source, axis, rank = indices, data.shape.axis(axis), data.shape.rank
+    while isinstance(source.op, MultiBroadcast):
+        source = source.inputs[0]
+    if source is indices or indices.shape.rank != rank:
+        return None
+    lens = (1,) * (rank - source.shape.rank) + source.shape.lens
+    others = (i for i in range(rank) if i != axis)
+    if any(lens[i] != 1 or indices.shape.lens[i] != data.shape.lens[i] for i in others):
+        return None
+    return node.broadcast(node.reshape(source, [lens[axis]]), [indices.shape.lens[axis]])
+
+
 def _row_positions(node: Node, data: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
     """The data with its indexed axes merged, and the row that each tuple of indices names."""
     depth, outer = batch + index(indices.shape.lens[-1]), indices.shape.lens[:-1]
@@ -98,6 +113,8 @@ def gather(node: Node, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tenso
 
 @converter("GatherElements")
 def gather_elements(node: Node, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    if slices := _whole_slices(node, data, indices, axis):
+        return gather(node, data, slices, axis=axis)
     flat = node.regroup(data, 0, data.shape.rank)
     return node.take(flat, 0, _element_positions(node, data, indices, axis))
 
@@ -145,6 +162,10 @@ def scatter_elements(
     require_equal(
         updates.shape.lens, indices.shape.lens, "the updates and the indices differ in shape"
     )
+    if data.shape.axis(axis) == 0 and (rows := _whole_slices(node, data, indices, 0)):
+        return scatter_rows(
+            node, data, position(node, rows, data.shape.lens[0]), updates, reduction
+        )
     flat, positions = (
         node.regroup(data, 0, data.shape.rank),
         _element_positions(node, data, indices, axis),

@@ -18,6 +18,9 @@ from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.submodules import Step, repeat
 from dotfuse.dialects.ops.windows import window_axes
 
+_MOST_SAMPLES_AT_ONCE = 4
+"""Along each axis of a RoiAlign's bin."""
+
 
 class _Tap(NamedTuple):
     """A whole position along one axis, which may lie outside the image, and its weight."""
@@ -141,7 +144,10 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Tensor:
-    """A loop visits one sample of every bin at a time, since their number may depend on data."""
+    """A few samples for each bin are taken at once.
+
+    If they are many, or their number depends on data, a loop takes one of every bin at a time.
+    """
     default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
     transformation = coordinate_transformation_mode or default
     one_of("the transformation", transformation, "half_pixel", "output_half_pixel")
@@ -160,30 +166,52 @@ def roi_align(
         samples.append(node.constant(sampling_ratio, dtype) if sampling_ratio > 0 else adaptive)
     total = node.mul(*samples)
 
+    def sampled(inner: Node, numbers: Sequence[Tensor]) -> Tensor:
+        """Folds the samples that have these numbers along each axis."""
+        places = []
+        for axis, number in enumerate(numbers):
+            within = inner.div(inner.add(inner.convert(number, dtype), 0.5), samples[axis])
+            offset = inner.add(inner.iota(bins[axis], 1, dtype), within)
+            places.append(inner.add(starts[axis], inner.mul(offset, sizes[axis])))
+        terms = _weighted_corners(inner, x, batches, places)
+        return inner.reduce("sum" if mode == "avg" else "max", terms, [3], keep=False)
+
     def step(inner: Node, index: Tensor, state: list[Tensor]) -> Step:
         across = inner.convert(inner.elementwise("max", samples[1], 1), DType.I64)
-        sample = (inner.div(index, across), inner.elementwise("fmod", index, across))
-        taps = []
-        for axis, length in enumerate(x.shape.lens[2:]):
-            within = inner.div(inner.add(inner.convert(sample[axis], dtype), 0.5), samples[axis])
-            offset = inner.add(inner.iota(bins[axis], 1 - axis, dtype), within)
-            at = inner.add(starts[axis], inner.mul(offset, sizes[axis]))
-            near = inner.equal(inner.clip(at, -1, length), at)
-            taps.append(_taps(inner, inner.where(near, inner.clip(at, 0, length - 1), -2)))
-        corners = _corners(inner, x, inner.reshape(batches, [count, 1, 1]), taps)
-        value = inner.fold("add" if mode == "avg" else "max", [*corners, *state])
+        value = sampled(inner, [inner.div(index, across), inner.elementwise("fmod", index, across)])
+        value = inner("add" if mode == "avg" else "max", value, state[0])
         real = inner.less(inner.convert(index, dtype), total)
         return Step([inner.where(inner.unsqueeze(real, -1), value, state[0])])
 
-    steps: Tensor | int = sampling_ratio**2
-    if sampling_ratio <= 0:
-        steps = node.convert(node.reduce("max", total, range(3)), DType.I64)
-    nothing = node.full([count, *bins, x.shape.lens[1]], 0 if mode == "avg" else -math.inf, dtype)
-    (pooled,), total = repeat(node, steps, [nothing], step).state, node.unsqueeze(total, -1)
+    if 0 < sampling_ratio <= _MOST_SAMPLES_AT_ONCE:
+        pooled = sampled(node, [node.iota(sampling_ratio)] * 2)
+    else:
+        steps: Tensor | int = sampling_ratio**2
+        if sampling_ratio <= 0:
+            steps = node.convert(node.reduce("max", total, range(3)), DType.I64)
+        neutral = 0 if mode == "avg" else -math.inf
+        nothing = node.full([count, *bins, x.shape.lens[1]], neutral, dtype)
+        (pooled,) = repeat(node, steps, [nothing], step).state
+    total = node.unsqueeze(total, -1)
     pooled = node.where(
         node.less(0, total), node.div(pooled, total) if mode == "avg" else pooled, 0
     )
     return node.move_axis(pooled, -1, 1)
+
+
+def _weighted_corners(node: Node, x: Tensor, batches: Tensor, places: Sequence[Tensor]) -> Tensor:
+    """From [region, bin, sample] along each axis, to [region, row, column, corner, channel].
+
+    A sample within a pixel of the image moves to its edge, and one further out is 0.
+    """
+    taps = []
+    for axis, (at, length) in enumerate(zip(places, x.shape.lens[2:], strict=True)):
+        near = node.equal(node.clip(at, -1, length), at)
+        pair = _taps(node, node.where(near, node.clip(at, 0, length - 1), -2))
+        parts = (node.concat(both, 2) for both in zip(*pair, strict=True))
+        taps.append([_Tap(*(node.unsqueeze(part, 2 - axis, 4 - axis) for part in parts))])
+    (terms,) = _corners(node, x, node.along(batches, 0, 5), taps)
+    return node.regroup(terms, 3, 2)
 
 
 @converter("DeformConv", widen=True)

@@ -295,7 +295,7 @@ def _pad_sources(node: Node, length: int, before: int, after: int, mode: str) ->
 def _pad_with(
     node: Node, x: Tensor, sides: Sequence[tuple[int, int, int]], value: Tensor | None
 ) -> Tensor:
-    rank, pads = x.shape.rank, [0] * (2 * x.shape.rank)
+    rank, pads, old = x.shape.rank, [0] * (2 * x.shape.rank), x.shape.lens
     for axis, before, after in sides:
         pads[axis], pads[rank + axis] = maximum(before, 0), maximum(after, 0)
     grows = any(width != 0 for width in pads)
@@ -305,10 +305,8 @@ def _pad_with(
         inside = node("pad", node.full(x.shape.lens, True, DType.BOOL), pads=pads)
         x = node.where(inside, node("pad", x, pads=pads), node.reshape(value, ()))
     for axis, before, after in sides:
-        require(
-            x.shape.lens[axis] + minimum(before, 0) + minimum(after, 0) >= 0, "it crops too much"
-        )
-        x = node.pad(x, axis, minimum(before, 0), minimum(after, 0))
+        require((length := old[axis] + before + after) >= 0, "it crops too much")
+        x = node.part(x, axis, maximum(-before, 0), length)
     return x
 
 
