@@ -46,6 +46,11 @@ def picture(height: int, width: int) -> dict[str, Array]:
     return {"image": 0.9 * patches + 0.1 * random.random(patches.shape, np.float32)}
 
 
+def loudness(waveform: Array) -> Array:
+    """Of each of Kokoro's frames."""
+    return np.asarray(waveform.reshape(-1, _KOKORO_FRAME).std(1))
+
+
 @dataclass(frozen=True)
 class MeasuredCase:
     name: str
@@ -81,8 +86,7 @@ class MeasuredCase:
         Kokoro's phase turns on the last bit of its pitch, and boxes of nearly one score may swap.
         """
         if self.name == "kokoro":
-            loudness: Array = outputs[0].reshape(-1, _KOKORO_FRAME).std(1)
-            return loudness
+            return loudness(outputs[0])
         return outputs[0] if self.name == "piper" else outputs[2]
 
 
