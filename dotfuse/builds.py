@@ -19,7 +19,7 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.interface import binder_of
 from dotfuse.dialects.ir.keys import KEY, KEY_SHAPE, Keys
 from dotfuse.dialects.ir.protocols import Target
-from dotfuse.dialects.onnx.importer import parse_for_inputs
+from dotfuse.dialects.onnx.importer import check_inputs, parse_for_inputs
 from dotfuse.dialects.onnx.interface import Declared, required_inputs, shapes_of_inputs
 from dotfuse.dialects.onnx.model import Model
 from dotfuse.dialects.program import Program
@@ -80,6 +80,7 @@ class Builds:
     ) -> None:
         self._model, self.target, self._prepare = model, target, prepare
         self._dims, self._opens, self._threads = dict(dims), opens, threads
+        check_inputs(model)
         self.declared = {info.name: Declared.of(info) for info in model.proto.graph.input}
         self.required = {info.name for info in required_inputs(model.proto.graph)}
         self._recent = Recent[Build](keep)

@@ -145,11 +145,12 @@ def _import(
     path: Path, choices: Choices, inputs: dict[str, Array], like: Specialization | None
 ) -> list[Program]:
     from dotfuse.dialects.onnx.constants import NeedsValuesError
-    from dotfuse.dialects.onnx.importer import translate
+    from dotfuse.dialects.onnx.importer import check_inputs, translate
     from dotfuse.dialects.onnx.interface import Declared, required_inputs, shapes_of_inputs
     from dotfuse.dialects.onnx.model import Model
 
     model = Model.open(path)
+    check_inputs(model)
     declared = [Declared.of(info) for info in required_inputs(model.proto.graph)]
     if "" in inputs and len(declared) == 1:
         inputs[declared[0].name] = inputs.pop("")

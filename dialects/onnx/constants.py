@@ -31,7 +31,11 @@ MAX_SHAPE_INPUT_ELEMENTS = 64
 """An input with more elements is data, and is never specialized on."""
 
 
-class NeedsValuesError(UnsupportedError):
+class NeedsDataError(UnsupportedError):
+    """What must be known while importing depends on data."""
+
+
+class NeedsValuesError(NeedsDataError):
     """A shape or an axis depends on the values of these small inputs of the model."""
 
     def __init__(self, message: str, inputs: Iterable[str]) -> None:
@@ -149,9 +153,7 @@ class Constants:
 
     def _not_static(self, value: Instruction, role: str) -> UnsupportedError:
         if not self.could_know(value):
-            return UnsupportedError(
-                f"its {role} is computed from data, but must be known beforehand"
-            )
+            return NeedsDataError(f"its {role} is computed from data, but must be known beforehand")
         sources = (dim for x in _sources(value) for dim in x.shape.dims)
         if dims := self._dims_behind(value) or dims_in(sources):
             return NeedsNumberError(dim.name for dim in dims)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import onnx
@@ -35,6 +35,14 @@ def call_attributes(callee: onnx.FunctionProto | onnx.defs.OpSchema) -> list[onn
     return [a.default_value for a in callee.attributes.values() if a.default_value.type]
 
 
+def check_attributes(given: Iterable[str], known: Container[str]) -> None:
+    match [f"'{name}'" for name in given if name not in known]:
+        case [name]:
+            raise UnsupportedError(f"the attribute {name} is not supported")
+        case [_, *_] as names:
+            raise UnsupportedError(f"the attributes {', '.join(names)} are not supported")
+
+
 def standard_body(
     schema: Any,
     call: onnx.NodeProto,
@@ -43,9 +51,7 @@ def standard_body(
     opset: int,
 ) -> onnx.FunctionProto:
     """The function that defines an operator, for these attributes and types."""
-    for name in attributes:
-        if name not in schema.attributes:
-            raise UnsupportedError(f"the attribute '{name}' is not supported")
+    check_attributes(attributes, schema.attributes)
     if schema.has_function:
         version = _nearest(schema.function_opset_versions, opset)
         return _parsed(schema.get_function_with_opset_version(version))
@@ -58,7 +64,7 @@ def standard_body(
     version = _nearest(schema.context_dependent_function_opset_versions, opset)
 
     def body_at(sizes: Mapping[str, int]) -> Any:
-        types = [_type_of(x, sizes).SerializeToString() for x in inputs]
+        types = [type_of(x, sizes).SerializeToString() for x in inputs]
         build = schema.get_context_dependent_function_with_opset_version
         return build(version, resolved.SerializeToString(), types)
 
@@ -82,7 +88,7 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
-def _type_of(x: Value, sizes: Mapping[str, int]) -> onnx.TypeProto:
+def type_of(x: Value, sizes: Mapping[str, int]) -> onnx.TypeProto:
     match x:
         case Instruction():
             lens = [str(n) if is_open(n) else n for n in x.shape.with_dims(sizes).lens]
@@ -91,5 +97,5 @@ def _type_of(x: Value, sizes: Mapping[str, int]) -> onnx.TypeProto:
             kind = onnx.helper.make_tensor_type_proto(type_code(element.dtype), None)
             return onnx.helper.make_sequence_type_proto(kind)
         case [first, *_]:
-            return onnx.helper.make_sequence_type_proto(_type_of(first, sizes))
+            return onnx.helper.make_sequence_type_proto(type_of(first, sizes))
     return onnx.TypeProto()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import MAX_RANK
 from dotfuse.dialects.onnx import registry
-from dotfuse.dialects.onnx.constants import Constants, is_small
+from dotfuse.dialects.onnx.constants import Constants, NeedsDataError, is_small
 from dotfuse.dialects.onnx.entries import Unknown
 from dotfuse.dialects.onnx.functions import (
     FunctionKey,
@@ -33,8 +34,9 @@ from dotfuse.dialects.onnx.limits import (
 )
 from dotfuse.dialects.onnx.model import Model
 from dotfuse.dialects.onnx.node import Node, Packed, Value, supported
-from dotfuse.dialects.onnx.order import label_of, running_order, subgraphs
+from dotfuse.dialects.onnx.order import label_of, names_read, running_order, subgraphs
 from dotfuse.dialects.onnx.sites import Site
+from dotfuse.dialects.onnx.survey import Survey
 from dotfuse.dialects.onnx.tensors import StorageError
 
 # What converting a malformed node raises, such as one whose attribute has the wrong type or length.
@@ -70,6 +72,8 @@ class Import:
     refusals: dict[tuple[str, str], Refusal] = field(default_factory=dict)
     nodes_converted: int = 0
     checked_functions: set[FunctionKey] = field(default_factory=set)
+    survey: Survey | None = None
+    """Set if the model is already refused, and is imported again to find more causes."""
 
     def __post_init__(self) -> None:
         self.functions = local_functions(self.model.proto)
@@ -149,9 +153,31 @@ class Scope:
         except _MALFORMED as error:
             operator = f"{domain}.{proto.op_type}".lstrip(".")
             refusal = Refusal(label, operator, opset, self._reason(error))
-            self.shared.refusals.setdefault((label, operator), refusal)
-        self.refused.update(proto.output)
-        self._check_inside(proto, label)
+            if self._is_cause(proto, error):
+                self.shared.refusals.setdefault((label, operator), refusal)
+        if self.shared.survey is None:
+            self.refused.update(proto.output)
+            self._check_inside(proto, label)
+        else:
+            self.values |= self.shared.survey.outputs_of(proto, domain, opset, self._found(proto))
+
+    def _is_cause(self, proto: onnx.NodeProto, error: Exception) -> bool:
+        """An If or a Loop that fails on a refused value goes on to ask for its condition."""
+        if self.shared.survey is not None:
+            return self.shared.survey.is_cause(error)
+        asks = isinstance(error, NeedsNumberError | NeedsDataError)
+        return not (asks and any(map(self._is_refused, names_read(proto))))
+
+    def _is_refused(self, name: str) -> bool:
+        return name in self.refused or (self.outer is not None and self.outer._is_refused(name))
+
+    def _found(self, proto: onnx.NodeProto) -> dict[str, Value]:
+        """Those of a node's inputs that can be had."""
+        found = {}
+        for name in proto.input:
+            with suppress(InputError):
+                found[name] = self._lookup(name)
+        return found
 
     def _reason(self, error: Exception) -> Exception:
         """Pinning is no remedy where the number that a node needs is measured."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,13 @@ from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.onnx.constants import Constants, NeedsValuesError
 from dotfuse.dialects.onnx.functions import opsets_of
 from dotfuse.dialects.onnx.graph import AlreadyRefusedError, Import, Refusal, Scope
-from dotfuse.dialects.onnx.interface import shapes_of_inputs
+from dotfuse.dialects.onnx.interface import interface_faults, not_a_tensor, shapes_of_inputs
 from dotfuse.dialects.onnx.model import Model, ModelSource
 from dotfuse.dialects.onnx.node import Node, Value
 from dotfuse.dialects.onnx.padding import padded
 from dotfuse.dialects.onnx.sites import Site
 from dotfuse.dialects.onnx.submodules import remove_unused, tensors
+from dotfuse.dialects.onnx.survey import Survey
 from dotfuse.dialects.program import Program, Source
 
 _MAX_ROUNDS = 8
@@ -65,6 +67,12 @@ def translate(
         raise
 
 
+def check_inputs(model: Model) -> None:
+    """If an input is of a kind or a type that is refused, raises with the model's other causes."""
+    if interface_faults(model.proto.graph)[0]:
+        translate(model, None, None, None)
+
+
 def parse_for_inputs(
     model: Model,
     inputs: Mapping[str, Array],
@@ -99,9 +107,12 @@ def _translate(
 ) -> Program:
     """Each round imports with the ranges and the ties that the last one showed to be required."""
     fixed = {name: np.shape(value) for name, value in input_values.items()}
-    shapes = shapes_of_inputs(model.proto.graph, dims, {**input_shapes, **fixed})
+    unusable, _ = interface_faults(model.proto.graph)
+    shapes = shapes_of_inputs(model.proto.graph, dims, {**input_shapes, **fixed}, unusable.keys())
     constants = {
-        name: as_argument(name, shapes[name], value).copy() for name, value in input_values.items()
+        name: as_argument(name, shapes[name], value).copy()
+        for name, value in input_values.items()
+        if name not in unusable
     }
     required: Requirements = {}
     for rounds_left in reversed(range(_MAX_ROUNDS)):
@@ -114,8 +125,9 @@ def _translate(
         required = substituted(requirements_of(main), narrower) | limits_of_replaced(
             main.dims, narrower
         )
-    if refusals:
-        raise _summary(refusals) from refusals[0].error
+    if refusals or unusable:
+        cause = refusals[0].error if refusals else None
+        raise _refusal(model, refusals, shapes, constants) from cause
     program, folder = Program(main), model.tensors.folder
     is_beside = model.file is not None and folder == model.file.parent
     program.source = Source(model.file or model.proto, None if is_beside else folder, constants)
@@ -142,9 +154,16 @@ def _convert_graph(
         else:
             scope.values[name] = parameter = build(Parameter(name, shape))
             shared.constants.graph_inputs[parameter] = name
+    unusable = interface_faults(graph)[0].keys()
+    if shared.survey is None:
+        scope.refused.update(unusable)
+    else:
+        scope.values |= {name: shared.survey.stand_in(name) for name in unusable}
     try:
         results = scope.run_graph(graph)
     except AlreadyRefusedError:
+        results = None
+    if results is None or shared.survey is not None:
         return main, list(shared.refusals.values())
     names = [info.name for info in graph.output]
     main.add_return(_tensors(names, results), names)
@@ -155,10 +174,30 @@ def _convert_graph(
 def _tensors(names: Sequence[str], results: Sequence[Value]) -> list[Instruction]:
     for name, result in zip(names, results, strict=True):
         if not isinstance(result, Instruction):
-            raise UnsupportedError(
-                f"output '{name}' is a sequence or is absent; only tensors can be"
-            )
+            raise UnsupportedError(not_a_tensor(name))
     return tensors(results, "outputs")
+
+
+def _refusal(
+    model: Model,
+    refusals: list[Refusal],
+    shapes: Mapping[str, Shape],
+    constants: Mapping[str, Array],
+) -> InputError:
+    """Adds the causes that those nodes hid, unless pinning or fixing inputs is all they ask."""
+    inputs, outputs = interface_faults(model.proto.graph)
+    faults = [*inputs.values(), *outputs]
+    if faults or not all(
+        isinstance(x.error, NeedsNumberError | NeedsValuesError) for x in refusals
+    ):
+        known = {(x.node, x.operator): x for x in refusals}
+        shared = Import(model, refusals=known, survey=Survey(model.proto.graph))
+        with suppress(InputError):  # It may pass a limit that the first import did not reach.
+            _convert_graph(shared, Module("main"), shapes, constants)
+        refusals = list(shared.refusals.values())
+    if not faults:
+        return _summary(refusals)
+    return UnsupportedError("\n".join([*faults, *([str(_summary(refusals))] if refusals else [])]))
 
 
 def _summary(refusals: Sequence[Refusal]) -> InputError:

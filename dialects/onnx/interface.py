@@ -69,15 +69,34 @@ def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [info for info in graph.input if info.name not in defaults]
 
 
+def interface_faults(graph: onnx.GraphProto) -> tuple[dict[str, str], list[str]]:
+    """Why required inputs cannot be taken, by name, and why declared outputs cannot be given."""
+    inputs = {}
+    for info in required_inputs(graph):
+        try:
+            Declared.of(info)
+        except UnsupportedError as error:
+            inputs[info.name] = str(error)
+    sequences = (x.name for x in graph.output if x.type.HasField("sequence_type"))
+    return inputs, list(map(not_a_tensor, sequences))
+
+
+def not_a_tensor(output: str) -> str:
+    return f"output '{output}' is a sequence or is absent; only tensors can be"
+
+
 def shapes_of_inputs(
-    graph: onnx.GraphProto, dims: Mapping[str, int], input_shapes: Mapping[str, Sequence[int]]
+    graph: onnx.GraphProto,
+    dims: Mapping[str, int],
+    input_shapes: Mapping[str, Sequence[int]],
+    without: Set[str] = frozenset(),
 ) -> dict[str, Shape]:
     """The shape of each required input, and of each other one that `input_shapes` names."""
     required = [info.name for info in required_inputs(graph)]
-    wanted = {*required, *input_shapes}
+    wanted = {*required, *input_shapes} - without
     inputs = {info.name: Declared.of(info) for info in graph.input if info.name in wanted}
     for name in input_shapes:
-        if name not in inputs:
+        if name not in inputs and name not in without:
             raise InputError(f"there is no input '{name}'; the inputs are {', '.join(required)}")
     sizes = _sizes(list(inputs.values()), dims, input_shapes)
     shapes: dict[str, Shape] = {}

@@ -39,6 +39,7 @@ from dotfuse.dialects.onnx.lengths import (
 )
 from dotfuse.dialects.onnx.measures import Place, elements_counted_by, source_of_entry
 from dotfuse.dialects.onnx.sites import Site
+from dotfuse.dialects.onnx.tensors import UnknownValueError
 from dotfuse.dialects.ops.movement import Concat
 from dotfuse.dialects.ops.views import kept_by
 
@@ -78,7 +79,8 @@ def supported(condition: object, complaint: str) -> None:
 
 
 def one_of(name: str, value: object, *known: object) -> None:
-    supported(value in known, f"{name}={value!r} is not one of {', '.join(map(repr, known))}")
+    if value not in known:
+        raise UnknownValueError(f"{name}={value!r} is not one of {', '.join(map(repr, known))}")
 
 
 class Node(Builder):

@@ -16,6 +16,7 @@ import onnx
 
 from dotfuse.dialects.errors import InputError, UnsupportedError
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.onnx.functions import check_attributes
 from dotfuse.dialects.onnx.node import Node, Value
 
 NEWEST_OPSET = 29
@@ -41,9 +42,7 @@ class Converter:
         keywords = {p.name: p for p in self._parameters if p.kind is p.KEYWORD_ONLY}
         kinds = {p.kind for p in self._parameters}
         if inspect.Parameter.VAR_KEYWORD not in kinds:
-            for name in attributes:
-                if name not in keywords:
-                    raise UnsupportedError(f"the attribute '{name}' is not supported")
+            check_attributes(attributes, keywords)
         for name, keyword in keywords.items():
             if keyword.default is keyword.empty and name not in attributes:
                 raise InputError(f"the attribute '{name}' is missing")

@@ -16,6 +16,10 @@ from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.mapping import MappedFile
 
 
+class UnknownValueError(UnsupportedError):
+    """An element type or an attribute's value is not supported, whatever the node's inputs are."""
+
+
 def element_type(code: int) -> DType:
     """The type that a `TensorProto.DataType` number stands for."""
     try:
@@ -23,7 +27,7 @@ def element_type(code: int) -> DType:
     except (KeyError, UnsupportedError):
         known = code in onnx.TensorProto.DataType.values()
         name = onnx.TensorProto.DataType.Name(code).lower() if known else code
-        raise UnsupportedError(f"the element type {name} is not supported") from None
+        raise UnknownValueError(f"the element type {name} is not supported") from None
 
 
 def type_code(dtype: DType) -> int:
