@@ -163,7 +163,7 @@ def table_of_positions(g):
     x = ranked(g, Kind.NUMBER)
     axis, table = an_axis(g, x), g.fresh(x.shape.dtype, (40,), literal=True)
     n = x.shape.lens[axis]
-    rows = g.add("slice", table, axes=[0], starts=[0], ends=[n])
+    rows = g.add("slice", table, axes=[0], starts=[0], ends=[maximum(n, 0)])
     return g.add("add", x, along(g, spread(g, rows, (n,)), axis, x.shape.lens))
 
 
