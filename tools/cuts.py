@@ -14,7 +14,9 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.interface import add_size_parameters
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import defined_by
 from dotfuse.dialects.ir.structure import dependency_order
+from dotfuse.dialects.ops.nested import Measure
 from dotfuse.dialects.program import Program
 
 
@@ -66,13 +68,14 @@ class Cut:
     """Some instructions of a module as a program of their own, submodules included.
 
     Of the values that they take from outside, constants come along and the rest become parameters.
-    Open dimensions stay open.
+    Open dimensions stay open, and inputs bind those that were measured outside.
     """
 
     def __init__(self, instructions: Iterable[Instruction], results: Sequence[Instruction]) -> None:
         self.program = Program()
         self.results: list[Instruction] = []
-        """For each output, the instruction that it stands for. A tuple gives several."""
+        """For each output, the instruction that it stands for. A tuple gives several, and a
+        `measure` its counts."""
         self._module = self.program.get_main_module()
         self._copies: dict[Instruction, Instruction] = {}
         self._sources: dict[str, Instruction] = {}
@@ -82,6 +85,9 @@ class Cut:
         self._taken = {
             found.op.parameter for found in (*inside, *outside) if isinstance(found.op, Parameter)
         }
+        definers = sorted((x for x in outside if defined_by(x.op)), key=lambda x: x.position)
+        for value in definers:  # First, since the shapes of the others may mention their lengths.
+            self._bring(value)
         for value in outside:
             self._bring(value)
         for instruction in instructions:
@@ -91,6 +97,7 @@ class Cut:
             copy = self._copies[result]
             build = Builder(self._module, origin=copy.origin)
             parts = build.unpack(copy) if copy.shape.is_tuple else [copy]
+            parts = list(copy.inputs) if isinstance(copy.op, Measure) else parts
             outputs += parts
             self.results += [result] * len(parts)
         self._module.add_return(outputs)
@@ -113,7 +120,7 @@ class Cut:
         chain = [value]
         while chain[-1].op.output_alias() == 0 and len(chain[-1].inputs) == 1:
             chain.append(chain[-1].inputs[0])
-        if value.shape.is_tuple:
+        if value.shape.is_tuple or self._module.definers_of(value.shape.dims):
             for operand in value.inputs:
                 self._bring(operand)
             self._copy(value)

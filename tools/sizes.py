@@ -6,7 +6,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dotfuse.dialects.ir.arguments import lens_of
+from dotfuse.dialects.ir.arguments import bind_arguments, lens_of
+from dotfuse.dialects.ir.evaluate import current_sizes, evaluate
 from dotfuse.dialects.ir.interface import binder_of, narrowing
 from dotfuse.dialects.program import Program
 
@@ -26,6 +27,15 @@ def narrowed(program: Program) -> Program:
 def sizes_for(program: Program, inputs: Mapping[str, Any]) -> dict[str, int]:
     lens = {name: lens_of(name, value) for name, value in inputs.items()}
     return binder_of(program.get_main_module()).bind(lens).by_name if program.dims else {}
+
+
+def all_sizes_for(program: Program, inputs: Mapping[str, Any]) -> dict[str, int]:
+    """With the sizes that the reference measures, which takes a run of it if there are any."""
+    main, sizes = program.get_main_module(), sizes_for(program, inputs)
+    if main.measures:
+        arguments = bind_arguments(program.get_parameter_shapes(), inputs)
+        evaluate(main, arguments, program.context, lambda *_: sizes.update(current_sizes().by_name))
+    return sizes
 
 
 def pinned_to(program: Program, inputs: Mapping[str, Any]) -> Program:

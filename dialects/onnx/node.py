@@ -408,7 +408,7 @@ class Node(Builder):
         length = x.shape.lens[axis] + before + after
         pads[axis], pads[x.shape.rank + axis] = maximum(before, 0), maximum(after, 0)
         x = self("pad", x, pads=pads, value=value) if any(n != 0 for n in pads) else x
-        if is_open(length, before):
+        if is_open(length, before, after):
             return self.part(x, axis, maximum(-before, 0), length)
         return self.slice(x, axis, max(-before, 0), x.shape.lens[axis] + min(after, 0))
 

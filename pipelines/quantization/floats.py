@@ -41,6 +41,8 @@ class NarrowFloats:
     exemptions: Exemptions = field(default_factory=Exemptions)
 
     def apply(self, module: Module) -> None:
+        if _only_decides(module):
+            return
         exempt = self.exemptions.within(module)
         exempt |= _sensitive(module, self.dtype)
         decoded = _decoded(module)
@@ -62,6 +64,12 @@ class NarrowFloats:
             return build.convert(build(op, *inputs), root.shape.dtype)
 
         Rewrite(self.name, (narrow,), revisit=False).apply(module)
+
+
+def _only_decides(module: Module) -> bool:
+    """A branch or a body that compares floats and gives none has nothing to store in fewer bits."""
+    gives_floats = any(shape.dtype.is_float for shape in module.get_output_shapes())
+    return not (module.name == "main" or gives_floats or any(x.op.has(Trait.ROOT) for x in module))
 
 
 def narrowable(instruction: Instruction) -> bool:

@@ -56,7 +56,8 @@ def find_excuses(
     if precision:
         results = zip(quantized().eval(inputs), program.eval(inputs), strict=True)
         for i, (coarse, exact) in enumerate(results):
-            if coarse.shape == exact.shape == program.get_output_shapes()[i].lens:
+            shape = program.get_output_shapes()[i]  # An array that was trimmed is smaller.
+            if coarse.shape == exact.shape and (shape.is_open or exact.shape == shape.lens):
                 errors[i].append(_MARGIN * errors_between(coarse, exact))
     excuses = list(map(_excuse, doubts, errors))
     if precision:  # An unstable row may be calm in that reference, and wild on the target.

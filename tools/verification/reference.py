@@ -10,8 +10,9 @@ import numpy as np
 
 from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.dialects.ir.dtypes import Array, DType
-from dotfuse.dialects.ir.evaluate import evaluate
+from dotfuse.dialects.ir.evaluate import current_sizes, evaluate
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.operator import with_dims
 from dotfuse.dialects.ops.numerics import for_arithmetic
 from dotfuse.dialects.program import Program
 from dotfuse.tools.cuts import is_view
@@ -69,4 +70,5 @@ def _unrounded(instruction: Instruction, operands: list[Array]) -> Array:
     if instruction.name in ("convert", "bit_cast"):
         return operands[0].astype(np.float64)
     with np.errstate(all="ignore"):
-        return np.asarray(instruction.op.compute(*operands), np.float64)
+        op = with_dims(instruction.op, current_sizes().by_name)
+        return np.asarray(op.compute(*operands), np.float64)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.printer import Printer
 from dotfuse.dialects.program import Program
 from dotfuse.tools.cuts import Cut, body, is_source, is_view, live_values, needed_by
-from dotfuse.tools.sizes import sizes_for
+from dotfuse.tools.sizes import all_sizes_for
 from dotfuse.tools.verification.checker import Checker
 from dotfuse.tools.verification.reference import visit_values
 from dotfuse.tools.verification.results import Check, Reproducer
@@ -26,11 +27,14 @@ class Search:
         self.notes: list[str] = []
         self._checker, self._program, self._inputs = checker, program, inputs
         self._main = program.get_main_module()
-        self._sizes = sizes_for(program, inputs)
         self._names = Printer(self._main).names
         self._arguments = dict(
             zip(self._main.bound_parameters, (inputs[name] for name in sorted(inputs)), strict=True)
         )
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return all_sizes_for(self._program, self._inputs)
 
     def per_instruction(self, whole_fails: bool) -> Finding | None:
         """Each instruction alone, on the values that the reference gave it."""

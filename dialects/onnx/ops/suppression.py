@@ -6,7 +6,8 @@ sure to be kept, and drops all that these overlap. The first of a block is alway
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from dotfuse.dialects.dims import highest, maximum, minimum, surely, typical
 from dotfuse.dialects.ir.dtypes import DType
@@ -47,7 +48,8 @@ def non_max_suppression(
     if most is None or surely(limit <= 0) or scores.shape.elements == 0:
         return node.full([0, 3], 0, DType.I64)
     boxes, scores = (node.convert(x, DType.F32) for x in (boxes, scores))
-    edges = _edges(node, node.conform(boxes, [batches, count, 4]), center_point_box)
+    boxes = node.conform(boxes, [batches, count, 4])
+    edges = partial(_edges, boxes=boxes, is_centred=center_point_box)
     competes = node.less(threshold, scores) if threshold else node.equal(scores, scores)
     keys = node.where(competes, _sort_keys(node, scores), _ABSENT)
     kept = _kept(node, edges, keys, most, overlap or 0, _block_length(keys, limit))
@@ -84,7 +86,12 @@ def _block_length(keys: Tensor, limit: int) -> int:
 
 
 def _kept(
-    node: Node, edges: Tensor, keys: Tensor, most: Tensor, overlap: Tensor | float, block: int
+    node: Node,
+    edges_of: Callable[[Node], Tensor],
+    keys: Tensor,
+    most: Tensor,
+    overlap: Tensor | float,
+    block: int,
 ) -> Tensor:
     """The keys of the boxes that stay. Those after the best `most` of a class may be missing."""
     lens = batches, classes, count = keys.shape.lens
@@ -98,6 +105,7 @@ def _kept(
 
     def step(inner: Node, _: Tensor, state: list[Tensor]) -> Step:
         undecided, kept = state
+        edges = edges_of(inner)  # Inside the loop, no quantization narrows the areas.
         enough = inner.pad(undecided, 2, 0, maximum(block - count, 0), _ABSENT)
         best, picks = inner.unpack(inner("topk", enough, k=block, axis=2))
         picks = inner.elementwise("min", inner.convert(picks, dtype), count - 1)
