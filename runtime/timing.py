@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from dotfuse.dialects.dims import Sizes
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.dialects.state import State
@@ -115,6 +116,20 @@ def dispatches(
     if plan is None or not plan.is_straight:
         return None
     return [x.kernel for x in plan.commands if isinstance(x, Launch) and all(sizes.of(x.grid))]
+
+
+def final_sizes(
+    executable: Executable, inputs: Mapping[str, Any], *, state: State | None = None
+) -> Sizes:
+    """Those that a call ends with. If it measures any, this makes a call to see."""
+    inputs, own = executable._completed(inputs), cast("DeviceState | None", state)
+    entry, loaded = executable._entries.select(inputs, own), executable._open()
+    if not entry.specialization.inner_dims:
+        return entry.sizes
+    with (queue := loaded.queue):
+        storage = own and own.prepare(queue, entry.state_before, entry.state_after)
+        replay = loaded.call_of(entry.specialization)
+        return replay(bind_inputs(entry, inputs, queue), entry.sizes, storage)[1]
 
 
 def kernel_times(

@@ -59,7 +59,8 @@ def profile(
         warnings.warn(str(error), stacklevel=2)
         kernels = []
     entry = executable._entries.select(inputs, cast("DeviceState | None", state))
-    sizes, by_name = entry.sizes, {kernel.name: kernel.seconds for kernel in kernels}
+    sizes = timing.final_sizes(executable, inputs, state=state)
+    by_name = {kernel.name: kernel.seconds for kernel in kernels}
     records = (
         replace(op, operations=sizes[op.operations], bytes=sizes[op.bytes])
         for op in entry.specialization.mlir_ops
@@ -67,7 +68,7 @@ def profile(
     totals = ((op, sum(by_name.get(name, 0) for name in op.dispatches)) for op in records)
     ops = tuple(OpTime(op, total) for op, total in totals if total > 0)
     each = tuple(kernel.seconds for kernel in kernels)
-    return Profile(calls[0], calls[1], calls[2], ops, each, sizes.by_name)
+    return Profile(calls[0], calls[1], calls[2], ops, each, entry.sizes.by_name)
 
 
 def format_seconds(seconds: float) -> str:

@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from dotfuse.dialects.dims import Dim, Sizes
 from dotfuse.dialects.ir.arguments import bind_arguments, lens_of
 from dotfuse.dialects.ir.evaluate import current_sizes, evaluate
 from dotfuse.dialects.ir.interface import binder_of, narrowing
 from dotfuse.dialects.program import Program
+
+
+class Estimates(Sizes):
+    """Sizes with a guess for each measured dimension: that it grows as the inputs do."""
+
+    def __init__(self, sizes: Mapping[str, int], base: Mapping[str, int]) -> None:
+        """At the `base` sizes, a measured dimension has its typical size."""
+        super().__init__(sizes)
+        self._growth = math.prod(size / max(base[name], 1) for name, size in sizes.items())
+
+    def __missing__(self, length: int) -> int:
+        if isinstance(length, Dim) and length.name not in self.by_name:
+            return min(max(round(length.typical * self._growth), length.min), length.max)
+        return super().__missing__(length)
 
 
 def describe_sizes(sizes: Mapping[str, int]) -> str:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from dotfuse.dialects.dims import Dim, Sizes
 from dotfuse.dialects.dims.binding import SizeError
-from dotfuse.tools.sizes import farthest
+from dotfuse.tools.sizes import Estimates, farthest
 
 if TYPE_CHECKING:
     from dotfuse.runtime.signature import Specialization
@@ -46,10 +46,10 @@ def sweep(entry: Specialization, setting: Mapping[str, int]) -> list[dict[str, i
 
 def _along(entry: Specialization, dim: Dim, base: Mapping[str, int]) -> Iterator[dict[str, int]]:
     work = [x.shape.bytes for x in entry.inputs] + [x.operations + x.bytes for x in entry.mlir_ops]
-    middle, typical_work = base[dim.name], sum(Sizes(base).of(work))
+    middle, typical_work = base[dim.name], sum(Estimates(base, base).of(work))
 
     def at(size: int) -> Sizes:
-        return Sizes({**base, dim.name: size})
+        return Estimates({**base, dim.name: size}, base)
 
     def meets_bounds(size: int) -> bool:
         conditions = (x.condition for x in entry.requirements if not x.condition.is_equality)

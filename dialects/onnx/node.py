@@ -380,6 +380,12 @@ class Node(Builder):
             self.slice(x, axis, maximum(start, 0), maximum(end, 0), step), axis, count
         )
 
+    def leading(self, x: Tensor, count: int) -> Tensor:
+        """The first rows. There are that many, though the ranges may not prove it."""
+        if surely(count <= x.shape.lens[0]):
+            return self.slice(x, 0, 0, count)
+        return self.take(x, 0, self.iota(count, 0, DType.I32))
+
     def flip(self, x: Tensor, axis: int) -> Tensor:
         return self.slice(x, axis, -1, -x.shape.lens[axis] - 1, -1)
 

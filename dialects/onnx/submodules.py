@@ -202,8 +202,8 @@ class _Loop:
             return lambda final: final[position]
         stack = self._carry(node.full([maximum(rows, 1), *shape.lens], 0, shape.dtype))
         self._given.append(body("scatter", stack, body.reshape(counter, [1]), body.unsqueeze(x, 0)))
-        return lambda final: node.slice(
-            final[position], 0, 0, node.counted(final[0], rows) if may_stop else rows
+        return lambda final: node.leading(
+            final[position], node.counted(final[0], rows) if may_stop else rows
         )
 
     def _stack_of_unknown_shape(self, x: Tensor) -> Callable[[list[Tensor]], Tensor]:

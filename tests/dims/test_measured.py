@@ -1,6 +1,7 @@
 """Dimensions that `measure`, `if` and `loop` define."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,9 @@ import pytest
 import dotfuse as df
 from dotfuse.dialects.errors import CompilerError, InputError
 from dotfuse.dialects.ir.interface import checks_of, narrowing
+from dotfuse.pipelines.passes.lengths import settled
 from dotfuse.pipelines.pipeline import fusion_passes, named_passes, optimization_passes
+from dotfuse.runtime.timing import final_sizes
 from tests.dims.measured import BRANCH, LOOP, MEASURE, inputs_for
 from tests.support import assert_close
 
@@ -123,3 +126,78 @@ def test_branches_that_come_to_agree_lose_their_dimension():
     assert [x.lens for x in pinned.get_output_shapes()] == [(4,), (4,)]
     y, _ = program.with_dims({"rows": 2}).eval({"x": np.float32([1, 2]), "flag": False})
     assert y.shape == (4,)
+
+
+@PROGRAMS
+def test_constants_settle_what_they_decide(text):
+    text = text.replace("k = @param:k", "k = @literal{5}").replace("@param:flag", "@literal{false}")
+    program = df.parse_text(text)
+    known = df.Program(settled(program.get_main_module()))
+    assert bool(known.get_main_module().measured_dims) == ("loop" in text)
+    inputs = inputs_for(program, 5)
+    for got, want in zip(known.eval(inputs), program.eval(inputs), strict=True):
+        assert_close(got, want)
+
+
+def test_measures_that_are_ready_together_stand_side_by_side():
+    program = df.parse_text("""
+        dim n
+        dim m
+        dim total
+        k = @param:k -> i64[1]
+        a = measure[lengths={n}](k)
+        first = iota[length=n]()
+        sum = reduce_sum[axes={0}](first)
+        b = measure[lengths={total}](sum)
+        twice = add(k, k)
+        c = measure[lengths={m}](twice)
+        second = iota[length=m+total]()
+    """)
+    program.apply(named_passes("gather_measures"))
+    names = [x.name for x in program.get_main_module()]
+    assert names == ["@param", "add", "measure", "measure", "iota", "reduce_sum", "measure", "iota"]
+    assert program.eval({"k": [3]})[0].shape == (9,)
+
+
+def test_a_module_that_is_inlined_twice_measures_twice():
+    inner, program = df.parse_text(MEASURE).get_main_module(), df.Program()
+    main, (k, x) = program.get_main_module(), inner.bound_parameters
+    build, x = df.Builder(main), main.add_parameter("x", x.shape)
+    main.add_return([build.inline(inner, [main.add_parameter(n, k.shape), x])[1] for n in "jk"])
+    results = program.eval({"x": np.zeros((1, 8), np.float32), "j": [2], "k": [7]})
+    assert [len(x) for x in results] == [2, 7]
+
+
+@PROGRAMS
+@pytest.mark.parametrize("mode", ["per_instruction", "reduce"])
+def test_every_part_can_be_verified(text, mode):
+    program = df.parse_text(text)
+    precision = df.Precision(fp16=True)
+    result = df.verify(program, "ref", inputs_for(program, 3), mode=mode, precision=precision)
+    assert result.passed and len(result.checks) > 2
+
+
+def test_a_search_finds_a_fault_after_a_measure():
+    @dataclass
+    class Spoil:
+        name = "spoil"
+
+        def apply(self, module):
+            for x in (x for x in module if x.name == "reduce_sum"):
+                x.replace(df.make_op("reduce_max", axes=[1]))
+
+    target = SimpleNamespace(name="spoilt", passes=[Spoil()], context=None)
+    program = df.parse_text(MEASURE)
+    result = df.verify(program, target, inputs_for(program, 3), mode="bisect")
+    assert result.fault.instruction is find(program, "reduce_sum")
+
+
+def test_a_compiled_program_is_evaluated_verified_and_profiled():
+    program = df.parse_text(MEASURE).with_dims({"rows": df.Dim(1, 4)})
+    assert len(df.verify(program, "cpu", {"k": [3]}).sizes) > 1
+    inputs, compiled = inputs_for(program, 5), program.copy()
+    compiled.compile(df.get_target("cpu"))
+    assert list(compiled.dims) == ["rows"]
+    for got, want in zip(compiled.eval(inputs), program.eval(inputs), strict=True):
+        assert_close(got, want)
+    assert final_sizes(df.compile(program, "cpu"), inputs).by_name == {"rows": 3, "n": 5}

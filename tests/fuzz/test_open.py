@@ -9,6 +9,7 @@ import pytest
 import dotfuse as df
 from dotfuse.dialects.ir.interface import narrowing
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
+from tests.fuzz.measuring import measured_case_of
 from tests.fuzz.open_rules import open_case_of
 from tests.fuzz.test_compiled import BATCH, assert_agree
 from tests.fuzz.test_graphs import assert_round_trips
@@ -16,9 +17,9 @@ from tests.passes.contract import assert_fused
 from tests.passes.support import GPU
 
 
-def assert_passes_keep_results(seed):
+def assert_passes_keep_results(seed, case_of=open_case_of):
     """A compile narrows the ranges first, and a quantization does not, so both are tried."""
-    case = open_case_of(seed)
+    case = case_of(seed)
     main = case.program.get_main_module()
     program = df.Program(main.copy(dims=narrowing(main) if seed % 3 else {}))
     program.apply([*optimization_passes(GPU if seed % 2 else None), *fusion_passes()])
@@ -61,3 +62,22 @@ def test_many_open_graphs_agree_with_the_reference(target, first):
     portable = first % (3 * BATCH) == 0
     chosen = df.get_target(target, portable=portable)
     assert_agree(range(first, first + BATCH), chosen, open_case_of)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_passes_keep_the_results_of_some_measured_graphs(seed):
+    assert_passes_keep_results(seed, measured_case_of)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 3000, BATCH))
+def test_passes_keep_the_results_of_many_measured_graphs(first):
+    for seed in range(first, first + BATCH):
+        assert_passes_keep_results(seed, measured_case_of)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 3000, BATCH))
+def test_many_measured_graphs_agree_with_the_reference(target, first):
+    chosen = df.get_target(target, portable=first % (3 * BATCH) == 0)
+    assert_agree(range(first, first + BATCH), chosen, measured_case_of)

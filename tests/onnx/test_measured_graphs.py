@@ -214,3 +214,35 @@ def test_suppression_takes_any_number_of_boxes(sizes):
         (want,) = peer(model).run(None, inputs)
         for dims in ({}, {"count": count}):
             np.testing.assert_array_equal(df.parse_onnx(model, dims).eval(inputs)[0], want)
+
+
+def test_half_precision_does_not_overflow_the_areas_of_boxes():
+    boxes = np.float32([[[0, 0, 900, 900], [0, 0, 900, 880], [0, 0, 300, 300]]])
+    limits = Fixed([9]), Fixed([0.5], np.float32)
+    model, inputs = single_node("NonMaxSuppression", boxes, np.float32([[[3, 2, 1]]]), *limits)
+    df.quantize_fp16(program := df.parse_onnx(model))
+    assert program.eval(inputs)[0][:, 2].tolist() == [0, 2]
+
+
+@pytest.mark.slow
+def test_padded_models_compile_for_a_target_that_takes_no_open_dimension():
+    models = [*map(model_of, PADDED), suppression(0, 2, 3, 150, 7, 2.5)[0]]
+    for model in models:
+        program = df.parse_onnx(model)
+        program = df.parse_onnx(model, dict.fromkeys(program.dims, 150))
+        assert (
+            df.compile(program, "rocm", arch="gfx942").get_output_names()
+            == program.get_output_names()
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"portable": True}], ids=["kernels", "portable"])
+def test_compiled_suppression_takes_any_number_of_boxes(target, options):
+    for counts, dims in (((0, 1, 20, 700), {}), ((700,), {"count": 700})):
+        cases = [suppression(count, 2, 2, count, 600, 2.5) for count in counts]
+        executable = df.compile(df.parse_onnx(cases[0][0], dims), target, **options)
+        for model, inputs in cases:
+            np.testing.assert_array_equal(
+                executable.run(inputs)[0], peer(model).run(None, inputs)[0]
+            )

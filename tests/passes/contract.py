@@ -10,7 +10,17 @@ from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS
 
-OUTER = {"@param", "@literal", "@return", "reshape", "get_tuple_elem", "if", "loop", "mlir_op"}
+OUTER = {
+    "@param",
+    "@literal",
+    "@return",
+    "reshape",
+    "get_tuple_elem",
+    "if",
+    "loop",
+    "measure",
+    "mlir_op",
+}
 
 _QUANTIZED = (DType.I4, DType.U4, DType.I8, DType.U8)
 

@@ -18,7 +18,7 @@ from dotfuse.dialects.dims.requirements import strongest
 from dotfuse.dialects.ir.interface import requirements_of
 from dotfuse.dialects.program import Program
 from dotfuse.tools.cuts import body, is_view
-from dotfuse.tools.sizes import farthest
+from dotfuse.tools.sizes import Estimates, farthest
 
 Point: TypeAlias = dict[str, int]
 """A size for each dimension."""
@@ -98,7 +98,7 @@ class Coverage:
     def _tile_edges(self, line: Point, dim: Dim) -> list[Edge]:
         """Where an axis of a grid first steps, once its launch has turned on."""
         running, (low, high) = self._running(line, dim), self._span(line, dim)
-        at = functools.cache(lambda size: Sizes(line | {dim.name: size}))
+        at = functools.cache(lambda size: Estimates(line | {dim.name: size}, self._base))
 
         def last_before_step(axis: int, start: int, end: int) -> int:
             return farthest(start, end, lambda size: at(size)[axis] == at(start)[axis])
@@ -130,7 +130,7 @@ class Coverage:
 
         @functools.cache
         def running(size: int) -> frozenset[int]:
-            sizes = Sizes(line | {dim.name: size})
+            sizes = Estimates(line | {dim.name: size}, self._base)
             return frozenset(i for i, grid in enumerate(self._grids) if all(sizes.of(grid)))
 
         return running
@@ -172,10 +172,10 @@ class Coverage:
         return max(rule[0] * self._typical_work, rule[1])
 
     def _largest_tensor(self, point: Point) -> int:
-        return max(Sizes(point).of(self._elements), default=0)
+        return max(Estimates(point, self._base).of(self._elements), default=0)
 
     def _work(self, point: Point) -> int:
-        sizes = Sizes(point)
+        sizes = Estimates(point, self._base)
 
         def total(counts: Mapping[int, int]) -> int:
             return sum(sizes[length] * times for length, times in counts.items())

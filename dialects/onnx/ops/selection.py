@@ -26,7 +26,7 @@ def true_positions(node: Node, mask: Tensor) -> Tensor:
     slots = node("prefix_scan_sum", ones, exclusive=True)
     positions = node.where(mask, node.iota(size, 0, dtype), 0)
     packed = node("scatter", node.full([size], 0, dtype), slots, positions)
-    return node.slice(packed, 0, 0, node.counted(node.reduce("sum", ones, [0]), size))
+    return node.leading(packed, node.counted(node.reduce("sum", ones, [0]), size))
 
 
 def coordinates(node: Node, positions: Tensor, lens: Ints) -> list[Tensor]:
@@ -99,5 +99,5 @@ def unique(
         seen = _stable_order(node, node.where(node.less(starts, size), firsts, size))
         firsts, counts = node.take(firsts, 0, seen), node.take(counts, 0, seen)
         inverse = node.take(node("scatter", zeros, seen, places), 0, inverse)
-    firsts, counts = (node.slice(values, 0, 0, count) for values in (firsts, counts))
+    firsts, counts = (node.leading(values, count) for values in (firsts, counts))
     return node.take(x, axis, firsts), firsts, inverse, counts

@@ -6,6 +6,7 @@ sure to be kept, and drops all that these overlap. The first of a block is alway
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -17,8 +18,6 @@ from dotfuse.dialects.onnx.ops.selection import NOTE, coordinates, true_position
 from dotfuse.dialects.onnx.registry import converter
 from dotfuse.dialects.onnx.submodules import Step, repeat
 
-_ABSENT = -(2**31)
-"""The key of a box that is not among those in question. It is below that of any score."""
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 512
 _PAIRS_A_TRIP = 1 << 23
 """Comparing this many pairs of boxes takes much longer than the rest of a trip."""
@@ -51,11 +50,12 @@ def non_max_suppression(
     boxes = node.conform(boxes, [batches, count, 4])
     edges = partial(_edges, boxes=boxes, is_centred=center_point_box)
     competes = node.less(threshold, scores) if threshold else node.equal(scores, scores)
-    keys = node.where(competes, _sort_keys(node, scores), _ABSENT)
-    kept = _kept(node, edges, keys, most, overlap or 0, _block_length(keys, limit))
-    best, picks = node.unpack(node("topk", kept, k=limit, axis=2))
+    scores = node.elementwise("max", scores, DType.F32.limits[0])  # So -inf can mean "no box".
+    block = _block_length(scores, limit)
+    kept = _kept(node, edges, scores, competes, most, overlap or 0, block)
+    best, picks = node.unpack(node("topk", node.where(kept, scores, -math.inf), k=limit, axis=2))
     positions = true_positions(
-        node, node.both(node.less(_ABSENT, best), node.less(node.iota(limit), most))
+        node, node.both(node.less(-math.inf, best), node.less(node.iota(limit), most))
     )
     batch, kind, _ = coordinates(node, positions, [batches, classes, limit])
     return node.stack([batch, kind, node.take(node.regroup(picks, 0, 3), 0, positions)], 1)
@@ -73,58 +73,53 @@ def _edges(node: Node, boxes: Tensor, is_centred: int) -> Tensor:
     return node.concat([low, high, node.mul(*node.split(sides, 0, 2))], 0)
 
 
-def _sort_keys(node: Node, scores: Tensor) -> Tensor:
-    """Integers in the order of the scores, with room below that of -inf."""
-    bits = node("bit_cast", scores, target_type=DType.I32)
-    return node.where(node.less(bits, 0), node.sub(_ABSENT, bits), bits)
-
-
-def _block_length(keys: Tensor, limit: int) -> int:
-    affordable = _PAIRS_A_TRIP // max(typical(keys.shape.elements), 1)
+def _block_length(scores: Tensor, limit: int) -> int:
+    affordable = _PAIRS_A_TRIP // max(typical(scores.shape.elements), 1)
     length = 1 << max(min(affordable, 2 * highest(limit)), _SMALLEST_BLOCK).bit_length() - 1
-    return min(length, _LARGEST_BLOCK, highest(keys.shape.lens[2]))
+    return min(length, _LARGEST_BLOCK, highest(scores.shape.lens[2]))
 
 
 def _kept(
     node: Node,
     edges_of: Callable[[Node], Tensor],
-    keys: Tensor,
+    scores: Tensor,
+    competes: Tensor,
     most: Tensor,
     overlap: Tensor | float,
     block: int,
 ) -> Tensor:
-    """The keys of the boxes that stay. Those after the best `most` of a class may be missing."""
-    lens = batches, classes, count = keys.shape.lens
-    dtype = index_type(keys.shape.elements)
+    """Whether each box stays. Those after the best `most` of a class may be left out."""
+    lens = batches, classes, count = scores.shape.lens
+    dtype = index_type(scores.shape.elements)
 
     def goes_on(inner: Node, undecided: Tensor, kept: Tensor) -> Tensor:
-        best = inner.reduce("max", undecided, [2])
-        better = inner.reduce("sum", inner.convert(inner.less(best, kept), DType.I32), [2])
-        wanted = inner.less(inner.convert(better, most.shape.dtype), most)
-        return inner.reduce("any", inner.both(inner.less(_ABSENT, best), wanted), range(3))
+        best = inner.reduce("max", inner.where(undecided, scores, -math.inf), [2])
+        is_better = inner.convert(inner.both(kept, inner.less(best, scores)), DType.I32)
+        better = inner.convert(inner.reduce("sum", is_better, [2]), most.shape.dtype)
+        wanted = inner.both(inner.less(-math.inf, best), inner.less(better, most))
+        return inner.reduce("any", wanted, range(3))
 
     def step(inner: Node, _: Tensor, state: list[Tensor]) -> Step:
         undecided, kept = state
         edges = edges_of(inner)  # Inside the loop, no quantization narrows the areas.
-        enough = inner.pad(undecided, 2, 0, maximum(block - count, 0), _ABSENT)
-        best, picks = inner.unpack(inner("topk", enough, k=block, axis=2))
+        keys = inner.where(undecided, scores, -math.inf)
+        keys = inner.pad(keys, 2, 0, maximum(block - count, 0), -math.inf)
+        best, picks = inner.unpack(inner("topk", keys, k=block, axis=2))
         picks = inner.elementwise("min", inner.convert(picks, dtype), count - 1)
         batch, kind = inner.iota(batches, 2, dtype), inner.iota(classes, 1, dtype)
         rows = flat_index(inner, [batch, picks], [batches, count])
         chosen = inner.take(inner.regroup(edges, 1, 2), 1, rows)
-        stays = _sure_to_stay(inner, chosen, inner.less(_ABSENT, best), overlap)
+        stays = _sure_to_stay(inner, chosen, inner.less(-math.inf, best), overlap)
         places = flat_index(inner, [batch, kind, picks], lens)
-        found = inner.where(stays, best, _ABSENT)
-        kept = scatter_rows(inner, inner.regroup(kept, 0, 3), places, found, "max")
+        kept = scatter_rows(inner, inner.regroup(kept, 0, 3), places, stays, "max")
         kept = inner.reshape(kept, lens)
         pairs = _overlaps(inner, inner.unsqueeze(edges, 2), inner.where(stays, chosen, 0), overlap)
-        dropped = inner.reduce("any", pairs, [3], keep=False)
-        decided = inner("logical_or", dropped, inner.less(_ABSENT, kept))
-        undecided = inner.where(decided, _ABSENT, undecided)
+        decided = inner("logical_or", inner.reduce("any", pairs, [3], keep=False), kept)
+        undecided = inner.both(undecided, inner("not", decided))
         return Step([undecided, kept], again=goes_on(inner, undecided, kept))
 
-    none = node.full(lens, _ABSENT, DType.I32)
-    return repeat(node, None, [keys, none], step, goes_on(node, keys, none)).state[1]
+    state = [competes, node.full(lens, False, DType.BOOL)]
+    return repeat(node, None, state, step, node.reduce("any", competes, range(3))).state[1]
 
 
 def _sure_to_stay(node: Node, boxes: Tensor, is_real: Tensor, overlap: Tensor | float) -> Tensor:
