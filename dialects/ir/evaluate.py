@@ -108,7 +108,8 @@ def _check(requirements: Requirements) -> None:
 def _check_room(module: Module, instruction: Instruction) -> None:
     """A length from data may be any size, and a system that overcommits would kill the process."""
     shape, sizes = instruction.shape, _SIZES.get()
-    definers = [] if shape.is_tuple else module.definers_of(shape.dims)
+    is_new = not any(x.shape.is_tuple for x in (instruction, *instruction.inputs))
+    definers = module.definers_of(shape.dims) if is_new else []
     if definers and sizes[shape.bytes] > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         last = max(definers, key=lambda definer: definer.position)
         raise InputError(

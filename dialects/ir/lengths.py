@@ -1,4 +1,4 @@
-"""Results whose length depends on the data, such as those of ONNX's NonZero.
+"""Results that are padded, since their length depends on the data.
 
 Such a result has its largest possible shape in the program, and a later result, an i64 scalar
 named by `length_name`, says how much of one axis is real.

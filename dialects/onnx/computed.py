@@ -16,7 +16,7 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.onnx.constants import is_small
 from dotfuse.dialects.onnx.entries import Unknown, as_entries, as_length, entries_of
-from dotfuse.dialects.onnx.measures import Place, source_of_entry
+from dotfuse.dialects.onnx.measures import Place, elements_counted_by, source_of_entry
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor
 from dotfuse.dialects.ops.movement import Concat, Gather, Iota
 from dotfuse.dialects.ops.reductions import ArgExtreme, Reduce
@@ -44,7 +44,8 @@ def integers(node: Node, x: Tensor | Ints | None, role: str) -> list[int | Tenso
     if not isinstance(x, Instruction) or x.shape.elements == 0 or not is_small(x):
         return [*node.ints(x, role)]
     found = _Entries(node).of(x)
-    if any(isinstance(entry, Unknown) for entry in found.flat):
+    unknown = (source_of_entry(x, i)[0] for i, n in enumerate(found.flat) if isinstance(n, Unknown))
+    if any(elements_counted_by(source) is None for source in unknown):  # A count can be padded.
         node.constants.ask_for_inputs(x, role)
     return [
         node.convert(node.at(node.reshape(x, [found.size]), 0, i), DType.I64)
