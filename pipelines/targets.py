@@ -6,7 +6,7 @@ What needs MLIR is imported where it is used: loading that takes longer than a h
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -73,6 +73,15 @@ class ReferenceTarget:
 
 
 @dataclass(frozen=True)
+class Preparation:
+    """Slow work on a program before its compile, which a hit in the cache spares too."""
+
+    apply: Callable[[Program], Program]
+    key: str
+    """All that the result depends on, besides the program and the target."""
+
+
+@dataclass(frozen=True)
 class DeviceTarget:
     settings: Settings
     extra_passes: Sequence[Pass] = ()
@@ -134,9 +143,10 @@ class DeviceTarget:
         dump: PathLike | None = None,
         cache: bool | Cache = True,
         progress: Progress = silently,
+        preparation: Preparation | None = None,
     ) -> Executable:
         """One file for the programs, from the cache if it is there. Every compile comes here."""
-        executable = self._executable(programs, dump, cache, progress)
+        executable = self._executable(programs, dump, cache, progress, preparation)
         if fallbacks := executable.signature.fallbacks:
             warnings.warn(describe_fallbacks(fallbacks), stacklevel=3)
         if copied := describe_copied(executable.signature.specializations[0].state):
@@ -149,23 +159,31 @@ class DeviceTarget:
         dump: PathLike | None,
         cache: bool | Cache,
         progress: Progress,
+        preparation: Preparation | None,
     ) -> Executable:
+        def prepared() -> Sequence[Program]:
+            return list(map(preparation.apply, programs)) if preparation else programs
+
         settings, store, key = self.settings, Cache.default() if cache is True else cache, None
         if store and store.limit and dump is None and not self.extra_passes:
             progress("looking in the cache")
             tuning = {kernel: dict(choices) for kernel, choices in settings.tuning.items()}
-            key = cache_key(programs, settings.devices, [settings.portable, tuning])
+            key = cache_key(
+                programs,
+                settings.devices,
+                [settings.portable, tuning, preparation and preparation.key],
+            )
         if not store or key is None:
             from dotfuse.pipelines.iree.dumps import Dump
             from dotfuse.pipelines.iree.executables import build_executable
 
             folder = None if dump is None else Dump(dump)
-            return build_executable(self.lower(programs, folder, progress), folder, progress)
+            return build_executable(self.lower(prepared(), folder, progress), folder, progress)
 
         def write(path: Path) -> None:
             from dotfuse.pipelines.iree.executables import build_file
 
-            build_file(self.lower(programs, None, progress), path, None, progress)
+            build_file(self.lower(prepared(), None, progress), path, None, progress)
 
         def open_file(path: Path) -> Executable:
             return open_executable(path, settings)

@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import onnx
 
 import dotfuse as df
 from tests.state.support import decoder, stateful, step_inputs
@@ -46,3 +47,25 @@ def counter():
     logits = build("neg", build("abs", distances))
     main.add_return([logits, build("concat", past, ids, axis=1)], ["logits", "present"])
     return program
+
+
+def summing_static_cache():
+    """Its next token is the sum of all that its mask shows, modulo 11. It has 8 slots."""
+    model = onnx.parser.parse_model("""<ir_version: 11, opset_import: ["": 24]>
+    g (int64[1, new] input_ids, float[1, 8] attention_mask, int64[1] write_indices,
+        float[1, 8, 1] past) => (float[1, 11] logits, float[1, 8, 1] present) {
+        last = Constant<value_ints = [2]>()
+        numbers = Cast<to = 1>(input_ids)
+        rows = Unsqueeze(numbers, last)
+        present = TensorScatter(past, rows, write_indices)
+        held = Squeeze(present, last)
+        shown = Mul(held, attention_mask)
+        total = ReduceSum(shown)
+        eleven = Constant<value_float = 11.0>()
+        best = Mod<fmod = 1>(total, eleven)
+        all = Constant<value_floats = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10.]>()
+        distance = Sub(all, best)
+        size = Abs(distance)
+        logits = Neg(size)
+    }""")
+    return df.parse_onnx(model)

@@ -8,6 +8,7 @@ import pytest
 from dotfuse.tools.generation.folder import Folder
 from dotfuse.tools.generation.text import Tokenizer
 from tests.generation.folders import ANSWER, END, START, echo, speller
+from tests.support import slow
 from tests.tools.conftest import dotfuse as dotfuse
 
 pytest.importorskip("tokenizers")
@@ -24,7 +25,9 @@ def change(file, **settings):
 
 
 def test_it_streams_the_answer_and_reports_its_speed(dotfuse, folder):
-    outcome = dotfuse("generate hub --prompt Hi --cpu")
+    assert "quantizing" in dotfuse("generate hub --prompt Hi --cpu --fp16").err
+    outcome = dotfuse("generate hub --prompt Hi --cpu --fp16")
+    assert "quantizing" not in outcome.err
     assert outcome.out == f"{ANSWER}\n"
     assert "10 tokens of prompt" in outcome.err
     assert "9 new, at" in outcome.err
@@ -78,7 +81,7 @@ def test_variants(dotfuse, folder):
     assert dotfuse("generate hub --ref --prompt Hi").out == "four\n"
 
 
-@pytest.mark.parametrize("target", ["ref", "cpu"])
+@pytest.mark.parametrize("target", ["ref", slow("cpu")])
 def test_an_encoder_with_a_pair_of_decoders(dotfuse, target):
     echo(Path("pair"))
     assert dotfuse(f"generate pair --{target} --prompt 'écho</s>..'").out == "écho\n"

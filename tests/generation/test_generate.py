@@ -7,9 +7,9 @@ import pytest
 
 import dotfuse as df
 from dotfuse.tools.generation import steps
-from tests.generation.support import compiled, counter, greedy
+from tests.generation.support import compiled, counter, greedy, summing_static_cache
 from tests.state.support import decoder, stateful
-from tests.support import require
+from tests.support import require, slow
 
 PROMPT, OTHER = [3, 1, 4, 1, 5], [9, 2]
 
@@ -57,6 +57,29 @@ def test_a_state_holds_what_was_yielded_and_goes_on(model):
     with pytest.raises(df.InputError, match="the state is full"):
         list(df.generate(model, OTHER, 30, state=state))
     assert state.length == 32
+
+
+def test_a_state_that_changes_between_tokens_is_an_error():
+    state = compiled("ref").new_state()
+    tokens = df.generate(compiled("ref"), PROMPT, state=state)
+    next(tokens)
+    state.truncate(2)
+    with pytest.raises(df.InputError, match="the state was changed"):
+        next(tokens)
+
+
+@pytest.mark.parametrize("target", ["ref", slow("cpu"), slow("vulkan")])
+def test_a_static_cache(target):
+    model, tokens = df.compile(stateful(summing_static_cache()), target), [3, 1]
+    for _ in range(7):
+        tokens.append(sum(tokens) % 11)
+    generated = df.generate(model, tokens[:2], 100)
+    assert list(itertools.islice(generated, 7)) == tokens[2:]
+    with pytest.raises(df.InputError, match="the model has 8 positions"):
+        next(generated)
+    with pytest.raises(df.InputError, match="a static cache does not tell"):
+        df.generate(model, [1], state=model.new_state())
+    assert df.verify(stateful(summing_static_cache()), target, {"input_ids": [[1, 2]]}).passed
 
 
 def test_a_seed_repeats_its_draws():

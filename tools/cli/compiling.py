@@ -84,6 +84,21 @@ class Compiling:
         cache, progress = not self.options.no_cache, self.console.phase
         return compile(programs, self.target, dump=dump, cache=cache, progress=progress)
 
+    def compile_quantized(self, program: Program) -> Executable:
+        """A hit in the cache spares the quantization too, unless that depends on samples."""
+        from dotfuse.pipelines.targets import DeviceTarget, Preparation
+
+        precision, target = self.precision(program), self.target
+        is_sampled = precision.int8 or precision.fp8 or precision.max_error or precision.calibration
+        if is_sampled or not isinstance(target, DeviceTarget):
+            return self.compile([self.quantized(program)])
+        return target.compile(
+            [program],
+            cache=not self.options.no_cache,
+            progress=self.console.phase,
+            preparation=Preparation(self.quantized, repr(precision)) if precision else None,
+        )
+
     def _refuse(self, flags: Sequence[str], reason: str) -> None:
         for flag in flags:
             if getattr(self.options, flag):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ import numpy as np
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.program import Program
+from dotfuse.runtime.executable import Executable
 from dotfuse.tools.cli.compiling import Compiling
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.generation.choice import Sampling
@@ -56,9 +58,9 @@ def run(options: Namespace, console: Console) -> None:
     console.phase(f"reading {' and '.join(map(str, export.decoder))}")
     decoder = import_decoder(export.decoder)
     names = decoder.get_parameter_shapes()
-    model, further, encoding = compiling.compile([compiling.quantized(decoder)]), {}, 0.0
+    model, further, encoding = _compiled(compiling, decoder, encoder), {}, 0.0
     if encoder is not None:
-        compiled = compiling.compile([compiling.quantized(encoder)])
+        compiled = _compiled(compiling, encoder, decoder)
         began = time.perf_counter()
         hidden, mask = compiled.run(encoder_inputs)[0], np.ones((1, len(prompt)), np.int64)
         encoding = time.perf_counter() - began
@@ -89,6 +91,18 @@ def run(options: Namespace, console: Console) -> None:
         f"{len(prompt)} tokens of prompt in {record['seconds_to_first_token']:.3g} s, and "
         f"{len(tokens.seen)} new{rate}" + "; that is the limit of new tokens" * is_cut
     )
+
+
+def _compiled(compiling: Compiling, program: Program, other: Program | None) -> Executable:
+    """It passes over the patterns of `--keep-float` that only the other program matches."""
+    if other is not None and (patterns := compiling.options.keep_float):
+        from dotfuse.tools.verification.checker import matching_patterns  # It loads MLIR.
+
+        foreign = {*matching_patterns(other, patterns)} - {*matching_patterns(program, patterns)}
+        compiling = copy.copy(compiling)
+        own = [pattern for pattern in patterns if pattern not in foreign]
+        compiling.options = Namespace(**vars(compiling.options) | {"keep_float": own})
+    return compiling.compile_quantized(program)
 
 
 class _Timed:

@@ -91,7 +91,9 @@ class Folder:
             try:
                 record = {} if text is None else json.loads(text)
             except (ValueError, RecursionError) as error:
-                raise InputError(f"{file} is not JSON ({error}); download it again") from error
+                raise InputError(
+                    f"{file} is not JSON ({error}); correct it, or download it again"
+                ) from error
             if not isinstance(record, dict):
                 raise InputError(f"{file} does not hold a JSON object; download it again")
             self._records[name] = record

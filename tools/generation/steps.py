@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dotfuse.dialects.dims import highest
+from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.state import State
@@ -109,11 +110,13 @@ class Steps:
         self._results: list[Any] = []
         self._mask: Any = None
         self._mask_columns = 0
+        self._held = state.length
         self.length = state.length + batch.tokens.shape[1]
         """The slots that are filled, once the prompts are read."""
 
     def begin(self, seed: int) -> Callable[[], Array]:
         engine, sampler, batch = self._engine, self._sampler, self._batch
+        self._check_state()
         first = sampler.first_cursor(self._sampling, seed, self.length, batch.pads, self._width)
         cursor = engine.upload(first)
         for role, place in sampler.arguments().items():
@@ -124,12 +127,20 @@ class Steps:
 
     def advance(self) -> Callable[[], Array]:
         """The model takes the tokens that were chosen last."""
+        self._check_state()
         with self._engine.together():
             outputs = self._engine.call(self._inputs, self._state)
             self.length += 1
             return self._choose(outputs[self._model.decoder.logits_position])
 
+    def _check_state(self) -> None:
+        if self._state.length != self._held:
+            raise InputError(
+                "the state was changed while generate was using it; call generate again"
+            )
+
     def _choose(self, logits: Any) -> Callable[[], Array]:
+        self._held = self._state.length
         if (bias := next(self._biases, None)) is not None:
             self._sampler_inputs["bias"] = self._engine.upload(bias)
         if Role.MASK in self._model.decoder.names:
