@@ -18,6 +18,7 @@ import numpy as np
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike, open_atomically
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.copying import contiguous
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
@@ -87,7 +88,7 @@ def _pieces(main: Module) -> Iterator[bytes | memoryview]:
     header = _HEADER.pack(MAGIC, VERSION, zlib.crc32(text), len(text), start + end + _CHECKSUM.size)
     yield (header + text).ljust(start, b"\0")
     for _, weight in weights.values():
-        yield np.ascontiguousarray(weight).reshape(-1).view(np.uint8).data
+        yield contiguous(weight).reshape(-1).view(np.uint8).data
         yield bytes(_aligned(weight.nbytes) - weight.nbytes)
 
 

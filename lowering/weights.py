@@ -12,6 +12,7 @@ import numpy as np
 from iree.compiler import ir
 
 from dotfuse.dialects.errors import CompilerError
+from dotfuse.dialects.ir.copying import contiguous
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering.types import storage_dtype, tensor_type
@@ -42,7 +43,7 @@ class Weights:
         weakref.finalize(self, self._spool.close)
 
     def add(self, array: Array) -> Weight:
-        shape, data = Shape.of(array), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        shape, data = Shape.of(array), contiguous(array).reshape(-1).view(np.uint8).data
         digest = hashlib.sha256(storage_dtype(shape.dtype).value.encode())
         digest.update(data)
         key = digest.hexdigest()[:32]

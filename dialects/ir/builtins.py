@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from dotfuse.dialects.ir.copying import contiguous
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ir.shape import Shape
@@ -43,7 +44,7 @@ class Literal(Operator, name="@literal"):
     @cached_property
     def digest(self) -> bytes:
         """A hash of every byte."""
-        flat = np.ascontiguousarray(self.value).reshape(-1)
+        flat = contiguous(self.value).reshape(-1)
         return hashlib.sha256(flat.view(np.uint8).data).digest()
 
     @cached_property

@@ -9,6 +9,7 @@ import numpy as np
 from iree.compiler import ir
 
 from dotfuse.dialects.dims import is_open
+from dotfuse.dialects.ir.copying import contiguous
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering.conversions import from_storage
@@ -52,9 +53,10 @@ class NibbleBuffer(Buffer):
         self._tiles = None if kernel.on_cpu else _tiles_of(shape)
 
     def pack(self, values: Array) -> Array:
-        distances = (values.view(np.uint8) & 15) ^ -self._lowest
-        nibbles = np.pad(distances.reshape(-1), (0, -values.size % 8))
-        words = np.asarray(nibbles[::2] | nibbles[1::2] << 4).view("<i4")
+        nibbles = contiguous(values).view(np.uint8).reshape(-1)
+        pairs = (np.pad(nibbles, (0, -values.size % 8)) if values.size % 8 else nibbles).view("<u2")
+        stored = (pairs & 0x0F | pairs >> 4 & 0xF0).astype(np.uint8)
+        words = (stored ^ 0x88 if self._lowest else stored).view("<i4")
         if self._tiles is None:
             return words
         return words.reshape(self._tiles).transpose(_STORED_ORDER).reshape(-1)

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 import dotfuse as df
+from dotfuse import Shape
 from dotfuse.dialects.files import open_atomically, write_atomically
+from dotfuse.dialects.ir.copying import contiguous
 from dotfuse.dialects.program import format_program
+from dotfuse.dialects.seeded import generate_argument
 from tests.ir.test_text import CANONICAL, TENSOR_TYPES, holding
 
 VERSION_1 = Path(__file__).parent / "data" / "version1.dfp"
@@ -116,3 +119,11 @@ def test_a_link_is_written_through(tmp_path):
     write_atomically(tmp_path / "link", b"data")
     assert (tmp_path / "link").is_symlink()
     assert (tmp_path / "real").read_bytes() == b"data"
+
+
+@pytest.mark.parametrize("dtype", ["f16", "u4", "f32"])
+def test_a_transposed_weight_is_copied_in_tiles(dtype):
+    array = np.moveaxis(generate_argument(Shape(dtype, [300, 9, 31]), seed=0), 0, -1)
+    copied = contiguous(array)
+    assert copied.flags.c_contiguous and copied.dtype == array.dtype
+    np.testing.assert_array_equal(copied, array)
