@@ -5,6 +5,8 @@ from __future__ import annotations
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.pipelines.passes import PASSES
+from dotfuse.pipelines.passes.dots import MergeDots
+from dotfuse.pipelines.passes.fusion.roots import FuseMlir, WrapRoots
 
 _TIDY = ("simplify", "eliminate_common_subexpression")
 
@@ -28,20 +30,30 @@ def optimization_passes(device: Device | None = None) -> list[Pass]:
     is_scheduled = device is not None and device.can(Ability.SCHEDULED_KERNELS)
     early = [*named_passes("expand_caches"), *canonical_passes()]
     early.append(PASSES["tie_tables"](narrow=not on_gpu))
-    return early + named_passes(
+    early += named_passes(
         *(["find_key_spans"] if is_scheduled else []),
         *("channels_last", *_TIDY),
         # Again, for the pads and scales that a transpose kept from their convolution.
         "fold_into_convolutions",
         *(["widen_thin_convolutions"] if on_gpu else []),
         *("sink_reshapes", "shorten_concats", "eliminate_common_subexpression"),
-        *("merge_dots", "split_reductions", "narrow_storage", "eliminate_common_subexpression"),
     )
+    return [
+        *early,
+        MergeDots(for_gpu=has_gpu_kernels(device)),
+        *named_passes("split_reductions", "narrow_storage", "eliminate_common_subexpression"),
+    ]
 
 
 def fusion_passes(device: Device | None = None) -> list[Pass]:
     """From an optimized program to one in which all that computes or moves data is an `mlir_op`."""
-    return named_passes(
-        *("fuse_pointwise", "fuse_mlir", "wrap_roots", "fuse_reduce", "wrap_remaining"),
-        "gather_measures",
-    )
+    for_gpu = has_gpu_kernels(device)
+    roots: list[Pass] = [FuseMlir(for_gpu=for_gpu), WrapRoots(for_gpu=for_gpu)]
+    others = named_passes("fuse_reduce", "wrap_remaining", "gather_measures")
+    return [*named_passes("fuse_pointwise"), *roots, *others]
+
+
+def has_gpu_kernels(device: Device | None) -> bool:
+    if device is None:
+        return False
+    return device.can(Ability.SCHEDULED_KERNELS) and not device.can(Ability.HOST_CODE)

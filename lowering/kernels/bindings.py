@@ -136,6 +136,9 @@ class Bindings:
     def is_constant(self, parameter: Instruction) -> bool:
         return parameter in self.constants or parameter in self._repacked.values()
 
+    def constant_buffers(self) -> list[Buffer]:
+        return [buffer for x, buffer in self._inputs.items() if self.is_constant(x)]
+
     def can_repack(self, value: Instruction) -> bool:
         return constant_chain(value, self.constants) is not None
 

@@ -92,7 +92,7 @@ def emit_classes(
     favourite: Variant,
     costs: Callable[[], Mapping[Variant, float]],
     emit: Callable[[Elements, Variant], None],
-) -> None:
+) -> list[SizeClass[Variant]]:
     """Adds a launch for each of `size_classes`, of which one runs at any size."""
     price = _EMULATED_PRICE if job.device.can(Ability.EMULATED) else _PRICE
     classes = size_classes(length, favourite, costs, price)
@@ -106,6 +106,7 @@ def emit_classes(
             emit(elements, each.variant)
         job.launches[-1] = replace(job.launches[-1], is_class=True)
         least = None if each.most is None else each.most + 1
+    return classes
 
 
 def size_classes(

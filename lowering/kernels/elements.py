@@ -141,9 +141,13 @@ class Elements:
         for number, result in enumerate(self.module.results):
             if result.shape.elements == count:
                 at = places[result] if result in places else unflatten(position, result.shape.lens)
-                stored = scalar.narrow(self.value(result, at), result.shape.dtype)
-                stores.append((number, flatten(at, result.shape.lens), stored))
+                stores.append(self.store_of(number, at))
         return stores
+
+    def store_of(self, number: int, at: Coordinates) -> Store:
+        result = self.module.results[number]
+        stored = scalar.narrow(self.value(result, at), result.shape.dtype)
+        return number, flatten(at, result.shape.lens), stored
 
     def write(self, stores: Sequence[Store]) -> None:
         for number, offset, value in stores:
@@ -217,8 +221,10 @@ class Elements:
                 return self.value(
                     inputs[0], views.read_by(instruction, at) if source is None else source
                 )
-            case DequantizeLinear() if (weights := self._from_nibbles(instruction, at)) is not None:
-                return weights
+            case DequantizeLinear() if (
+                less := self.nibbles_less_zero(instruction, at)
+            ) is not None:
+                return self.apply("mul", DType.F32, less, self.value(inputs[1], at))
             case Elementwise():
                 operands = [self.value(value, at) for value in inputs]
                 if instruction in self._tolerant and op.name in quick.FUNCTIONS:
@@ -249,8 +255,8 @@ class Elements:
             lambda lane: (self.kernel.numeric(index.at_lane(lane)).to_integer(width) + start).value,
         )
 
-    def _from_nibbles(self, dequantize: Instruction, at: Coordinates) -> ir.Value | None:
-        """A GPU's cheaper way to dequantize a 4-bit constant, if that is what this is."""
+    def nibbles_less_zero(self, dequantize: Instruction, at: Coordinates) -> ir.Value | None:
+        """A GPU's cheaper way to dequantize, all but the scale, if this is a 4-bit constant."""
         stored, scale, *zero_point = dequantize.inputs
         chain = views.Chain.ending_at(stored)
         if self.kernel.on_cpu or chain is None or scale.shape.dtype is DType.F64:
@@ -263,7 +269,7 @@ class Elements:
             zero = self.convert(self.value(zero_point[0], at), stored.shape.dtype, DType.F32)
         if vectors.lanes_in(zero) > offset.lanes:
             return None
-        return self.apply("mul", DType.F32, buffer.read_less(offset, zero), self.value(scale, at))
+        return buffer.read_less(offset, zero)
 
     def _concat(self, concat: Instruction, axis: int, at: Coordinates) -> ir.Value:
         lanes, parts = lanes_of(at), concat.inputs

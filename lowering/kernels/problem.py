@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.lowering.kernels.bindings import Bindings, Repack
 from dotfuse.lowering.kernels.buffers import WORD
+from dotfuse.lowering.kernels.cuts import Cut
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.index import (
     Coordinates,
@@ -130,6 +132,17 @@ class Product:
     def lengths(self) -> tuple[int, int, int, int]:
         """Its batch, m, n and k."""
         return self.a.batch, self.a.rows, self.b.rows, self.a.depth
+
+    @cached_property
+    def cut(self) -> Cut | None:
+        """How its epilogue takes the columns apart, if it does."""
+        return Cut.of(self.root, self.root.module or ())
+
+    def in_tile_order(self, b: Operand, width: int) -> Operand:
+        """B, or a packing of it, with its rows in the order that tiles of this width take them."""
+        if (cut := self.cut) is None:
+            return b
+        return replace(b, place=lambda batch, n, k: b.place(batch, cut.column_at(n, width), k))
 
     @staticmethod
     def of(root: Instruction) -> Product:

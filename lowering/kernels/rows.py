@@ -51,13 +51,16 @@ def shuffle_fold(
     kernel: Kernel, value: ir.Value, sharing: int, combine: Callable[[ir.Value, ir.Value], ir.Value]
 ) -> ir.Value:
     """Folds a scalar over each `sharing` neighbouring threads of a subgroup; all get the result."""
-    i32 = ir.IntegerType.get_signless(32)
-    width = arith.constant(i32, kernel.device.subgroup_size)
-    mode = ir.Attribute.parse("#gpu.shuffle_mode<xor>")
     for bit in range(sharing.bit_length() - 1):
-        other = gpu.ShuffleOp(value, arith.constant(i32, 1 << bit), width, mode).results[0]
-        value = combine(value, other)
+        value = combine(value, shuffled(kernel, value, 1 << bit))
     return value
+
+
+def shuffled(kernel: Kernel, value: ir.Value, bits: int) -> ir.Value:
+    """The scalar of the thread whose place in the subgroup differs in these bits."""
+    i32, mode = ir.IntegerType.get_signless(32), ir.Attribute.parse("#gpu.shuffle_mode<xor>")
+    width = arith.constant(i32, kernel.device.subgroup_size)
+    return gpu.ShuffleOp(value, arith.constant(i32, bits), width, mode).results[0]
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,16 @@ def schedule_rows(job: Job) -> None:
     else:
         work = math.prod(filter(is_open, (domain.rows, domain.length)))
         emit_classes(job, work, _threads_per_row(job.device, domain), costs, emit)
+
+
+def supply_row(
+    elements: Elements, reductions: list[Instruction], row: Index, thread: Index
+) -> None:
+    """The whole workgroup makes some reductions over one row, for what it evaluates afterwards."""
+    domain, threads = _domain(reductions[0]), elements.kernel.threads
+    rows = _Rows(elements, domain, reductions, threads)
+    rows.threads, rows.member = threads, thread
+    rows.supply(row)
 
 
 def _domain(reduction: Instruction) -> _Domain:
@@ -185,10 +198,7 @@ class _Rows:
     def _row(self, number: Index) -> Values:
         elements, domain = self.elements, self.domain
         row = number.confined(self.rows) * self.row_lanes + lane_index(self.row_lanes)
-        head = domain.at(row, Index())
-        for reduction in self.reductions:
-            elements.supply(reduction, head, self._reduce(reduction, row))
-        seeds = dict.fromkeys(self.reductions, head)
+        seeds = self.supply(row)
         if domain.length != 1:
             self._write_full(row, seeds)
         stores = elements.stores(row, domain.rows, elements.follow(seeds))
@@ -196,6 +206,13 @@ class _Rows:
             with self.kernel.when(guards(self.member, 1)):
                 elements.write(stores)
         return []
+
+    def supply(self, row: Index) -> dict[Instruction, Coordinates]:
+        """Makes the reductions of a row, and gives the place of each."""
+        head = self.domain.at(row, Index())
+        for reduction in self.reductions:
+            self.elements.supply(reduction, head, self._reduce(reduction, row))
+        return dict.fromkeys(self.reductions, head)
 
     def _column(self, step: Index) -> Index:
         """Past the row's end for the last step of some threads, if `sharing` does not divide it."""

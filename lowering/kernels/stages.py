@@ -29,15 +29,8 @@ def stages(job: Job) -> Iterator[Job]:
     unwritten = dict(zip(job.results, module.results, strict=True))
 
     def stage(value: Instruction, results: Sequence[Tensor]) -> Job:
-        body, bound = _computing(value, stored, module.name)
-        return replace(
-            job,
-            module=body,
-            sources={parameter: stored[x] for x, parameter in bound.items()},
-            results=results,
-            constants={parameter for x, parameter in bound.items() if x in constants},
-            name=f"{job.name}_stage{len(job.launches)}",
-        )
+        so_far = replace(job, sources=stored, constants=constants)
+        return part_of(so_far, value, results, f"{job.name}_stage{len(job.launches)}")
 
     for value in filter(_is_stored, module):
         results = [tensor for tensor, result in unwritten.items() if result is value][:1]
@@ -50,6 +43,19 @@ def stages(job: Job) -> Iterator[Job]:
         )
     for tensor, result in unwritten.items():
         yield stage(result, [tensor])
+
+
+def part_of(job: Job, value: Instruction, results: Sequence[Tensor], name: str) -> Job:
+    """A job that computes one value from this one's sources, and adds its launches to it."""
+    body, bound = _computing(value, job.sources, job.module.name)
+    return replace(
+        job,
+        module=body,
+        sources={parameter: job.sources[x] for x, parameter in bound.items()},
+        results=results,
+        constants={parameter for x, parameter in bound.items() if x in job.constants},
+        name=name,
+    )
 
 
 def _is_stored(value: Instruction) -> bool:

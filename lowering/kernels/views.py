@@ -43,6 +43,13 @@ def shown_by(view: Instruction, at: Coordinates) -> Coordinates | None:
     return None
 
 
+def source_of(value: Instruction) -> Instruction:
+    """What it is a view of, or else itself."""
+    while value.op.has(Trait.VIEW):
+        value = value.inputs[0]
+    return value
+
+
 def within(at: Coordinates, lens: tuple[int, ...]) -> tuple[Guard, ...]:
     return tuple(guard for index, n in zip(at, lens, strict=True) for guard in guards(index, n))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,16 +13,21 @@ from dotfuse.dialects.ir.builtins import Return
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module, Remark
+from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ir.structure import operator_key
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Dot
 from dotfuse.dialects.ops.networks import Attention
-from dotfuse.dialects.ops.views import Reshape, Slice
+from dotfuse.dialects.ops.reductions import Reduce
+from dotfuse.dialects.ops.views import Reshape, Slice, Transpose
+from dotfuse.lowering.kernels.cuts import GRANULE
 from dotfuse.pipelines.passes.cleanup import ensure_return, erase_if_dead
 from dotfuse.pipelines.passes.matching import (
     constant_along,
     constant_of,
+    is_broadcast,
+    is_constant,
     origins,
     reshaped_strides,
     strides_through,
@@ -51,8 +56,26 @@ def collapse_batch(root: Instruction, build: Builder) -> Replacement:
     return build.reshape(build(root.op, build.reshape(a, rows), matrix), root.shape.lens)
 
 
+@rule("dot")
+def outer_product(root: Instruction, build: Builder) -> Replacement:
+    """dot(column, row) -> mul(broadcast(column), broadcast(row)), as for rotary angles"""
+    a, b = root.inputs
+    is_outer = a.shape.lens[-1] == 1 and root.shape.dtype.is_float
+    return build.elementwise("mul", a, b) if is_outer and not is_constant(b) else None
+
+
+@rule(Transpose)
+def transpose_outer_product(root: Instruction, build: Builder) -> Replacement:
+    """transpose(mul(broadcast(a), broadcast(b))) -> the mul of the transposed broadcasts"""
+    (x,) = root.inputs
+    if x.name != "mul" or x.user_count > 1 or not all(map(is_broadcast, x.inputs)):
+        return None
+    return build(x.op, *(build(root.op, factor) for factor in x.inputs))
+
+
 def collapse_dots() -> Rewrite:
-    return Rewrite("collapse_dots", (*SIMPLIFYING_RULES, collapse_batch))
+    rules = outer_product, transpose_outer_product, collapse_batch
+    return Rewrite("collapse_dots", (*SIMPLIFYING_RULES, *rules))
 
 
 @dataclass(frozen=True)
@@ -106,12 +129,29 @@ class _Projection:
 
     def is_read_in_place(self) -> bool:
         """Whether the value is stored as it is, so that nothing is lost by making it a slice."""
-        readers = list(self.value.users)
-        for reader in readers:
-            if reader.op.has(Trait.REARRANGES) and len(readers) < 4 * _MAX_TAIL:
-                readers += reader.users
+        readers = self._readers(lambda op: op.has(Trait.REARRANGES))
         returned = any(isinstance(reader.op, Return) for reader in readers)
         return not returned and any(isinstance(x.op, Attention | Dot | Slice) for x in readers)
+
+    def is_only_moved(self) -> bool:
+        """Whether it is copied as it is, as into a cache. A GPU's dot can store such a slice."""
+        readers = self._readers(lambda op: op.has(Trait.REARRANGES))
+        return not any(isinstance(x.op, Elementwise | Reduce | Return) for x in readers)
+
+    def meets(self, other: _Projection) -> bool:
+        """Whether arithmetic joins their values column by column, as a gate does."""
+        width = self.dot.shape.lens[1]
+        if width != other.dot.shape.lens[1] or width % GRANULE:
+            return False
+        mine, theirs = (x._readers(lambda op: isinstance(op, Elementwise)) for x in (self, other))
+        return any(isinstance(x.op, Elementwise) for x in set(mine).intersection(theirs))
+
+    def _readers(self, looks_past: Callable[[Operator], bool]) -> list[Instruction]:
+        readers = list(self.value.users)
+        for reader in readers:
+            if looks_past(reader.op) and len(readers) < 4 * _MAX_TAIL:
+                readers += reader.users
+        return readers
 
     def aligned(self, model: Sequence[_Step]) -> list[_Step | None] | None:
         """This tail, with a gap for each optional step of a longer one that it lacks."""
@@ -129,9 +169,13 @@ class _Projection:
 
 @dataclass(frozen=True)
 class MergeDots:
-    """Dots of one matrix by several constants, such as Q, K and V, become one dot and slices."""
+    """Dots of one matrix by several constants, such as Q, K and V, become one dot and slices.
+
+    `for_gpu` merges more, since there a dot's epilogue takes the slices and what follows them.
+    """
 
     name = "merge_dots"
+    for_gpu: bool = False
 
     def apply(self, module: Module) -> None:
         ensure_return(module)
@@ -143,9 +187,16 @@ class MergeDots:
                     outline = tuple((array.dtype, array.shape[:-1]) for array in arrays)
                     siblings.setdefault((found.name, a, outline), []).append(found)
         for dots in siblings.values():
-            projections = [p for p in map(_Projection.of, dots) if p.is_read_in_place()]
-            for start in range(0, len(projections), _MOST_MERGED):
-                self._merge(module, projections[start : start + _MOST_MERGED])
+            for projections in self._sets(list(map(_Projection.of, dots))):
+                self._merge(module, projections)
+
+    def _sets(self, siblings: list[_Projection]) -> list[list[_Projection]]:
+        if self.for_gpu and len(siblings) == 2 and siblings[0].meets(siblings[1]):
+            return [siblings]
+        sliced = [
+            x for x in siblings if x.is_read_in_place() or (self.for_gpu and x.is_only_moved())
+        ]
+        return [sliced[i : i + _MOST_MERGED] for i in range(0, len(sliced), _MOST_MERGED)]
 
     def _merge(self, module: Module, candidates: list[_Projection]) -> None:
         model = max((found.tail for found in candidates), key=len)

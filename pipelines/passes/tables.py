@@ -11,7 +11,9 @@ from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ops.elementwise import DequantizeLinear
 from dotfuse.dialects.ops.movement import Gather
+from dotfuse.dialects.ops.views import Reshape
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 
 _COMPARED_ROWS = 256
@@ -25,16 +27,27 @@ def table_of(value: Instruction) -> Array | None:
 
 
 def tied_weights(table: Array, candidates: Iterable[Instruction]) -> Instruction | None:
-    """The literal that is the table's transpose bit for bit, whether or not they share memory."""
+    """The literal that is the table's transpose bit for bit, whether or not they share memory.
+
+    Its depth may be cut into blocks.
+    """
     bits = table.view(f"u{table.itemsize}")
     for weights in candidates:
         if (array := weights.literal) is None or array.dtype != table.dtype:
             continue
-        other = array.view(bits.dtype).T
+        if array.shape[-1:] != bits.shape[:1] or array.size != bits.size:
+            continue
+        other = np.moveaxis(array.view(bits.dtype), -1, 0)
         pieces = (slice(row, row + _COMPARED_ROWS) for row in range(0, len(bits), _COMPARED_ROWS))
-        if other.shape == bits.shape and all(np.array_equal(bits[x], other[x]) for x in pieces):
+        if all(np.array_equal(bits[x].ravel(), other[x].ravel()) for x in pieces):
             return weights
     return None
+
+
+def _stored(weights: Instruction) -> Instruction:
+    """The codes of weights that are dequantized, or else the weights."""
+    decoded = weights.inputs[0] if isinstance(weights.op, Reshape) else weights
+    return decoded.inputs[0] if isinstance(decoded.op, DequantizeLinear) else weights
 
 
 def as_rows(build: Builder, columns: Instruction) -> Instruction:
@@ -53,14 +66,16 @@ class TieTables:
     def apply(self, module: Module) -> None:
         if all(table_of(value) is None for value in module):
             return
-        multiplied = [value.inputs[1] for value in module if value.name == "dot"]
+        multiplied = [_stored(value.inputs[1]) for value in module if value.name == "dot"]
 
         @rule(Gather)
         def gather_columns(root: Instruction, build: Builder) -> Replacement:
-            if (table := table_of(root)) is None or not (self.narrow or table.itemsize > 2):
+            if (table := table_of(root)) is None or not (self.narrow or table.itemsize != 2):
                 return None
             if (weights := tied_weights(table, multiplied)) is None:
                 return None
-            return as_rows(build, build("gather", build(weights.op), root.inputs[1], axis=1))
+            axis, lens = weights.shape.rank - 1, root.shape.lens
+            columns = build("gather", build(weights.op), root.inputs[1], axis=axis)
+            return as_rows(build, build.reshape(columns, lens[-1:] + lens[:-1]))
 
         Rewrite(self.name, (gather_columns,), revisit=False).apply(module)

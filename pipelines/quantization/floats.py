@@ -19,10 +19,10 @@ from dotfuse.dialects.ops.elementwise import (
     DequantizeLinear,
     Elementwise,
 )
-from dotfuse.dialects.ops.movement import Pad
+from dotfuse.dialects.ops.movement import Concat, Pad
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import Reduce
-from dotfuse.dialects.ops.views import MultiBroadcast, Reshape
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.pipelines.passes.matching import is_constant, replay, source_of, view_chain
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 from dotfuse.pipelines.quantization.layers import Exemptions, layer_roots, made_from_sizes
@@ -30,6 +30,7 @@ from dotfuse.pipelines.quantization.layers import Exemptions, layer_roots, made_
 _WIDE = (DType.F32, DType.F64)
 _STANDS_FOR_INFINITY = 1e9
 _TAKES_MASKS = Trait.MASKS | Trait.MOVES
+_DECODING = (Elementwise, MultiBroadcast, Reshape, Transpose, Concat)
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ def _decoded(module: Module) -> set[Instruction]:
     found = made_from_sizes(module)
     for instruction in module:
         ends = any(isinstance(user.op, Reduce) for user in instruction.users)
-        if isinstance(instruction.op, Elementwise | MultiBroadcast | Reshape) and not ends:
+        if isinstance(instruction.op, _DECODING) and not ends:
             floats = [
                 x for x in instruction.inputs if x.shape.dtype.is_float and not is_constant(x)
             ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.device import Device
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.program import Program
@@ -13,10 +13,6 @@ from dotfuse.pipelines.lowered import mlir_ops
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
 
 
-def has_tilings(device: Device) -> bool:
-    return device.can(Ability.SCHEDULED_KERNELS) and not device.can(Ability.HOST_CODE)
-
-
 def tunable_ops(program: Program, device: Device) -> dict[Problem, Instruction]:
     """For each distinct tiled product in the fused program, one `mlir_op` that holds it."""
     fused = program.copy()
@@ -24,8 +20,9 @@ def tunable_ops(program: Program, device: Device) -> dict[Problem, Instruction]:
     found: dict[Problem, Instruction] = {}
     for op in mlir_ops(fused):
         module = at_typical_sizes(op.modules[0])
-        if (product := tiled_product(module)) is not None and not is_thin(product):
-            found.setdefault(Problem.of(product, constant_parameters(op, module)), op)
+        product, constants = tiled_product(module), constant_parameters(op, module)
+        if product is not None and not is_thin(product, constants):
+            found.setdefault(Problem.of(product, constants), op)
     return found
 
 

@@ -4,8 +4,9 @@ from argparse import Namespace
 from dataclasses import asdict, astuple
 
 from dotfuse.dialects.errors import InputError
+from dotfuse.pipelines.pipeline import has_gpu_kernels
 from dotfuse.pipelines.targets import DeviceTarget
-from dotfuse.pipelines.tuning.problems import has_tilings, tunable_ops
+from dotfuse.pipelines.tuning.problems import tunable_ops
 from dotfuse.pipelines.tuning.record import add_tilings, default_record, read_tuning
 from dotfuse.pipelines.tuning.search import Outcome, Search
 from dotfuse.pipelines.tuning.trials import Subject
@@ -24,7 +25,7 @@ def run(options: Namespace, console: Console) -> None:
     if options.arch or options.portable:
         raise InputError("tune measures scheduled kernels on a device; drop --arch and --portable")
     target = request.target
-    if not isinstance(target, DeviceTarget) or not has_tilings(target.device):
+    if not isinstance(target, DeviceTarget) or not has_gpu_kernels(target.device):
         raise InputError(f"{target.name} has no tilings to tune; give --target cuda or vulkan")
     if path == default_record():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -8,25 +8,32 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
+from typing import TypeAlias
 
 from iree.compiler import ir
 from iree.compiler.dialects import vector
 
 from dotfuse.dialects.dims import divides, highest
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.lowering.kernels import vectors
+from dotfuse.lowering.kernels.cuts import Cut
 from dotfuse.lowering.kernels.elements import Elements, Store
-from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.emitter import Unschedulable, Values
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
 from dotfuse.lowering.kernels.index import Coordinates, Guard, Index, guards, lane_index
+from dotfuse.lowering.kernels.problem import Product
 from dotfuse.lowering.kernels.shared import Layout, Tile, sums_layout
 from dotfuse.lowering.types import register_type
 
 _IN_FLIGHT = 4
 """Vectors whose loads a thread issues before it stores any."""
+
+Pending: TypeAlias = tuple[tuple[Guard, ...], list[Store]]
+"""Stores, and the guards under which they may be made."""
 
 
 @dataclass(frozen=True)
@@ -41,19 +48,99 @@ class Destination:
     first_column: Index
     place: Callable[[Index, Index], Coordinates]
 
-    def stores(
-        self, row: Index, column: Index, value: ir.Value
-    ) -> tuple[tuple[Guard, ...], list[Store]]:
-        """The epilogue of a place in the tile, and the guards under which it may be written."""
-        row, column = self.first_row + row, self.first_column + column
+    @property
+    def sides(self) -> int:
+        """How many columns are finished together. Such a set is a slot of the tile."""
+        return 1
+
+    def columns_of(self, slot: Index) -> list[Index]:
+        return [slot]
+
+    def each_section(self, finish: Callable[[Destination], object]) -> None:
+        """Emits what finishes the tile, once for each part that has results of its own."""
+        finish(self)
+
+    def stores(self, row: Index, slot: Index, *values: ir.Value) -> Pending:
+        """The epilogue of a place in the tile, given the root's value in each of its columns."""
+        row, column = self.first_row + row, self.first_column + slot
         at = self.place(row.confined(self.rows), column.confined(self.columns))
         conditions = guards(row, self.rows) + guards(column, self.columns)
-        return conditions, self.elements.finish(self.root, at, value)
+        return conditions, self.elements.finish(self.root, at, values[0])
 
-    def write(self, pending: list[tuple[tuple[Guard, ...], list[Store]]]) -> None:
+    def write(self, pending: list[Pending]) -> None:
         for conditions, stores in pending:
             with self.elements.kernel.when(conditions):
                 self.elements.write(stores)
+
+
+@dataclass(frozen=True)
+class CutDestination(Destination):
+    """Its tile holds `width` columns in the order of `Cut.column_at`."""
+
+    cut: Cut
+    width: int
+    section: range = range(0)
+
+    @property
+    def sides(self) -> int:
+        return self.cut.sides
+
+    def columns_of(self, slot: Index) -> list[Index]:
+        run = self.cut.run_in(self.width)
+        number, within = divmod(slot, run)
+        return [(number * self.sides + side) * run + within for side in range(self.sides)]
+
+    def each_section(self, finish: Callable[[Destination], object]) -> None:
+        for section in self.cut.sections:
+            last = self.first_column + self.width - 1
+            overlaps = guards(last - section.start, len(section) + self.width - 1)
+            with self.elements.kernel.when(overlaps):
+                finish(replace(self, section=section))
+
+    def stores(self, row: Index, slot: Index, *values: ir.Value) -> Pending:
+        elements, cut, section = self.elements, self.cut, self.section
+        row, count = self.first_row + row, len(section) // self.sides
+        slot = self.first_column // self.sides + slot - section.start // self.sides
+        period, within = divmod(slot.confined(count), cut.distance)
+        columns = cut.partners(
+            section, self._opaque(period, count // cut.distance), self._opaque(within, cut.distance)
+        )
+        inside = self._opaque(row.confined(self.rows), self.rows)
+        seeds = [(inside, column) for column in columns]
+        if (places := cut.trace(seeds)) is None:
+            raise Unschedulable("the epilogue reads columns that are not partners")
+        for at, value in zip(seeds, values, strict=True):
+            elements.supply(self.root, at, value)
+        for view in (step for step in cut.steps if step.op.has(Trait.VIEW)):
+            for at, source in places[view].items():
+                elements.supply(view, at, elements.value(view.inputs[0], source))
+        if any(result not in places for result in elements.module.results):
+            raise Unschedulable("a result is not computed from the dot")
+        stores = [
+            elements.store_of(number, at)
+            for number, result in enumerate(elements.module.results)
+            for at in places[result]
+        ]
+        return guards(row, self.rows) + guards(slot, count), stores
+
+    def _opaque(self, index: Index, extent: int) -> Index:
+        """As a plain variable, so that indices simplify just as when the cut was found."""
+        kernel, lanes = self.elements.kernel, index.lanes
+        number = kernel.index_of(kernel.numeric(index.at_lane(0) // lanes), extent // lanes)
+        return number * lanes + lane_index(lanes)
+
+
+def destination_of(
+    elements: Elements, product: Product, corner: tuple[Index, Index, Index], width: int
+) -> Destination:
+    """For the tile that starts at a batch, a row and a column."""
+    batch, *start = corner
+    lens, place = (product.a.rows, product.b.rows), partial(product.place, batch)
+    if product.cut is None:
+        return Destination(elements, product.root, *lens, start[0], start[1], place)
+    return CutDestination(
+        elements, product.root, *lens, start[0], start[1], place, product.cut, width
+    )
 
 
 def scratch_layout(tiling: Tiling, fragment: Fragment, words: int) -> Layout:
@@ -77,7 +164,7 @@ def drain(unit: Unit, sums: Values, scratch: Layout, thread: Index, to: Destinat
             unit.kernel.barrier()
             unit.spill(sums, tile, range(first, first + count))
             unit.kernel.barrier()
-            _write_scratch(unit, tile, thread, first * fragment.m, to)
+            to.each_section(partial(_write_scratch, unit, tile, thread, first * fragment.m))
 
 
 def _write_scratch(unit: Unit, tile: Tile, thread: Index, skipped: int, to: Destination) -> None:
@@ -86,7 +173,7 @@ def _write_scratch(unit: Unit, tile: Tile, thread: Index, skipped: int, to: Dest
     band_lines = lines // tiling.groups_m
     needed = min(lines, highest(to.rows)) if band_lines == tiling.group_m else lines
     lanes = 4 if divides(4, to.columns) else 1
-    per_line = min(tiling.n, highest(to.columns)) // lanes
+    per_line = min(tiling.n, highest(to.columns)) // (lanes * to.sides)
     total = needed * per_line
     rounds = -(-total // kernel.threads)
     together = math.gcd(rounds, kernel.unroll(_IN_FLIGHT))
@@ -98,18 +185,21 @@ def _write_scratch(unit: Unit, tile: Tile, thread: Index, skipped: int, to: Dest
         dynamic = [ir.ShapedType.get_dynamic_size()]
         return vector.extract(quad, [kernel.subscript(column % 4)], dynamic)
 
+    def sum_at(line: Index, column: Index) -> ir.Value:
+        slices = [read(line + k * lines, column) for k in range(tiling.groups_k)]
+        value = reduce(partial(to.elements.apply, "add", dtype), slices)
+        wraps = dtype.is_integer  # A plain dot of narrow integers does.
+        return to.elements.convert(value, dtype, to.root.shape.dtype) if wraps else value
+
     def some_rounds(step: Index, _: Values) -> Values:
         pending = []
         for offset in range(together):
             slot = (step * together + offset) * kernel.threads + thread
             line, number = divmod(slot.confined(total), per_line)
-            slices = [read(line + k * lines, number * lanes) for k in range(tiling.groups_k)]
-            value = reduce(partial(to.elements.apply, "add", dtype), slices)
-            if dtype.is_integer:  # A plain dot of narrow integers wraps.
-                value = to.elements.convert(value, dtype, to.root.shape.dtype)
+            values = [sum_at(line, column) for column in to.columns_of(number * lanes)]
             band, row = divmod(line, band_lines)
             column = number * lanes + lane_index(lanes)
-            conditions, stores = to.stores(band * tiling.group_m + row + skipped, column, value)
+            conditions, stores = to.stores(band * tiling.group_m + row + skipped, column, *values)
             pending.append((conditions + guards(slot, total), stores))
         to.write(pending)
         return []

@@ -73,7 +73,7 @@ class Problem:
             _runs(a, constants),
             _runs(b, constants),
             windowed=bool(a.padded_axes),
-            epilogue_bytes=sum(x.shape.dtype.size for x in moved),
+            epilogue_bytes=max(sum(x.shape.dtype.size for x in moved), 2 if product.cut else 0),
             epilogue_ops=sum(_cost_of(found) for found in after - {root}),
             has_open_depth=is_open(a.depth),
         )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dotfuse.dialects.dims import ceil_div, is_open
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel, Values
-from dotfuse.lowering.kernels.gpu.epilogue import Destination, drain
+from dotfuse.lowering.kernels.gpu.epilogue import destination_of, drain
 from dotfuse.lowering.kernels.gpu.plans import Plan, Problem
 from dotfuse.lowering.kernels.gpu.staging import Loader, stream_tiles, tile_start
 from dotfuse.lowering.kernels.index import Coordinates, Index, unflatten
@@ -31,15 +31,16 @@ def emit_product(elements: Elements, product: Product, plan: Plan) -> None:
     unit = plan.unit(shared, thread, tiling, plan.fragment)
 
     def loader(operand: Operand, layout: Layout, first: Index) -> Loader:
-        packed = operand.repacked(elements.bindings, layout.along_depth)
         return Loader(
-            elements, shared, thread, packed, layout, batch, lambda step: (first, step * tiling.k)
+            elements, shared, thread, operand, layout, batch, lambda step: (first, step * tiling.k)
         )
 
     def multiply(step: Index, tiles: Sequence[Tile], sums: Values) -> Values:
         return unit.multiply(tiles[0], tiles[1], sums)
 
-    loaders = [loader(product.a, plan.a, first_row), loader(product.b, plan.b, first_column)]
+    a = product.a.repacked(elements.bindings, plan.a.along_depth)
+    b = product.in_tile_order(product.b.repacked(elements.bindings, plan.b.along_depth), tiling.n)
+    loaders = [loader(a, plan.a, first_row), loader(b, plan.b, first_column)]
     zeros = unit.zeros()
 
     def walk_depth() -> Values:
@@ -49,15 +50,7 @@ def emit_product(elements: Elements, product: Product, plan: Plan) -> None:
 
     sums = elements.unless_zero(depth, walk_depth, zeros)
     kernel.await_inputs()
-    destination = Destination(
-        elements,
-        product.root,
-        rows,
-        columns,
-        first_row,
-        first_column,
-        lambda row, column: product.place(batch, row, column),
-    )
+    destination = destination_of(elements, product, (batch, first_row, first_column), tiling.n)
     drain(unit, sums, plan.scratch, thread, destination)
 
 

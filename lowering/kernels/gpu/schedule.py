@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dims import divides, highest, is_open, possibly, typical
+from dotfuse.dialects.dims import divides, highest, is_open, typical
+from dotfuse.dialects.ir.builtins import Parameter
+from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.lowering.kernels.bindings import Tensor
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.classes import by_alignment, emit_classes
 from dotfuse.lowering.kernels.elements import Elements
@@ -15,9 +19,13 @@ from dotfuse.lowering.kernels.gpu import thin
 from dotfuse.lowering.kernels.gpu.costs import candidates_for, ranked_tilings
 from dotfuse.lowering.kernels.gpu.plans import Problem, plan_with
 from dotfuse.lowering.kernels.gpu.products import emit_product
+from dotfuse.lowering.kernels.gpu.thin.plans import reductions_before
 from dotfuse.lowering.kernels.gpu.tiling import Tiling, Tuning
 from dotfuse.lowering.kernels.job import Job
-from dotfuse.lowering.kernels.problem import Product
+from dotfuse.lowering.kernels.limits import THIN_ROWS
+from dotfuse.lowering.kernels.problem import Product, matrix_operand
+from dotfuse.lowering.kernels.rows import schedule_rows
+from dotfuse.lowering.kernels.stages import part_of
 from dotfuse.lowering.kernels.views import Chain
 
 _MEASURED = 0.85
@@ -40,9 +48,15 @@ def schedule_product(job: Job, product: Product, tuning: Tuning) -> bool:
 
 def _schedule_classes(job: Job, product: Product, tuning: Tuning) -> bool:
     device, rows = job.device, product.a.rows
-    problem = Problem.of(product, job.constants)
+    may_be_thin = thin.may_be_thin(product, job.constants)
+    prologue, tiled = _apart_from_norm(job, product)
+    problem = Problem.of(tiled, job.constants)
+
+    def is_thin() -> bool:
+        return may_be_thin and typical(rows) <= THIN_ROWS
+
     favourite: Tiling | thin.Thin
-    if thin.is_thin(product):
+    if is_thin():
         favourite = thin.Thin(max(typical(rows), 1))
     elif tiling := _best_tiling(problem, device, tuning, job.module.name):
         favourite = tiling
@@ -50,7 +64,7 @@ def _schedule_classes(job: Job, product: Product, tuning: Tuning) -> bool:
         return False
 
     def costs() -> Mapping[Tiling | thin.Thin, float]:
-        if thin.is_thin(product):
+        if is_thin():
             return dict(thin.costs(max(typical(rows), 1)).items())
         sample = problem.sized(product, typical)
         times = candidates_for(problem.sized(product, highest), device).ranked(sample, _WORST)
@@ -64,12 +78,32 @@ def _schedule_classes(job: Job, product: Product, tuning: Tuning) -> bool:
         else:
             chosen = plan_with(problem.sized(product, typical), device, variant)
             assert chosen is not None
-            emit_product(elements, product, chosen)
+            emit_product(elements, tiled, chosen)
 
-    may_be_thin = is_open(rows) and thin.suits(product) and possibly(rows <= thin.MAX_ROWS)
+    if prologue is not None:
+        job = replace(job, sources={**job.sources, tiled.a.value: prologue.results[0]})
     work = math.prod(filter(is_open, product.lengths))
-    emit_classes(job, rows if may_be_thin else work, favourite, costs, emit)
+    first = len(job.launches)
+    classes = emit_classes(
+        job, rows if may_be_thin and is_open(rows) else work, favourite, costs, emit
+    )
+    if prologue is not None and isinstance(classes[-1].variant, Tiling):
+        edges = [x.most for x in classes if isinstance(x.variant, thin.Thin) and x.most]
+        products = job.launches[first:]
+        del job.launches[first:]
+        schedule_rows(replace(prologue, only_if=[*job.only_if, *(rows > n for n in edges[-1:])]))
+        job.launches.extend(products)
     return True
+
+
+def _apart_from_norm(job: Job, product: Product) -> tuple[Job | None, Product]:
+    """For tiles, which take no norm: a job that stores A, and the product that reads that."""
+    if not reductions_before(product):
+        return None, product
+    a = product.a.value
+    stored = Instruction(Parameter("normalized", a.shape.standard()))
+    prologue = part_of(job, a, [Tensor(stored.shape)], f"{job.name}_norm")
+    return prologue, replace(product, a=matrix_operand(stored, depth_is_last=True))
 
 
 def _best_tiling(problem: Problem, device: Device, tuning: Tuning, name: str) -> Tiling | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -12,6 +13,7 @@ from dotfuse.dialects.ir.operator import Operator
 from dotfuse.dialects.ops.nested import MlirOp, Pointwise
 from dotfuse.pipelines.passes.cleanup import erase_if_dead
 from dotfuse.pipelines.passes.expand_composites import inline_pointwise
+from dotfuse.pipelines.passes.fusion.criteria import is_free
 from dotfuse.pipelines.passes.fusion.group import Group
 from dotfuse.pipelines.passes.matching import origins
 
@@ -65,10 +67,13 @@ class _Body:
         return build(old.op, *inputs)
 
     def copy_operand(self, value: Instruction, inside: Collection[Instruction]) -> Instruction:
-        """`inside` is a small tree, so the recursion is shallow."""
-        if value not in inside:
-            return self.bind(value, "y")
-        return self.copy(value, [self.copy_operand(x, inside) for x in value.inputs])
+        """`inside` is small, so the recursion is shallow."""
+
+        @functools.cache
+        def copied(x: Instruction) -> Instruction:
+            return self.copy(x, list(map(copied, x.inputs))) if x in inside else self.bind(x, "y")
+
+        return copied(value)
 
 
 def outline(
@@ -100,7 +105,8 @@ def outline(
     body.module.add_return([values[result] for result in results])
 
     computed = (member for member in members if member.inputs and member not in group.copies)
-    build = Builder(module, module.after(members[-1]), origins([group.root, *computed]))
+    loading = (x for part in operands for x in in_order(part) if x.inputs and not is_free(x))
+    build = Builder(module, module.after(members[-1]), origins([group.root, *computed, *loading]))
     arguments = [body.arguments[parameter] for parameter in sorted(body.arguments)]
     fused = build(MlirOp(op), *arguments, modules=[body.module])
     for old, new in zip(results, build.unpack(fused) or [fused], strict=True):

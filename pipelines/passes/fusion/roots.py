@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
+from dotfuse.dialects.dims import typical
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module, Remark
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import DequantizeLinear
 from dotfuse.dialects.ops.linear import Convolution, Dot
-from dotfuse.dialects.ops.movement import Pad
-from dotfuse.dialects.ops.nested import Pointwise
+from dotfuse.dialects.ops.movement import Concat, Pad
+from dotfuse.dialects.ops.nested import MlirOp, Pointwise
 from dotfuse.dialects.ops.networks import Attention
-from dotfuse.dialects.ops.views import MultiBroadcast, Reshape
+from dotfuse.dialects.ops.reductions import Reduce
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice
 from dotfuse.dialects.ops.windows import Pooling
+from dotfuse.lowering.kernels.cuts import Cut, derived_from, is_cuttable
+from dotfuse.lowering.kernels.limits import THIN_ROWS, THIN_TYPES
 from dotfuse.pipelines.passes.cleanup import ensure_return, explicit_return, remove_dead_code
 from dotfuse.pipelines.passes.fusion.criteria import (
     generator_of,
@@ -27,6 +32,7 @@ from dotfuse.pipelines.passes.fusion.criteria import (
     steps_of,
 )
 from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS, MAX_STEPS, Group, Path, Sweep
+from dotfuse.pipelines.passes.fusion.norms import norm_before
 from dotfuse.pipelines.passes.fusion.outline import ModuleNames, in_order, outline
 from dotfuse.pipelines.passes.matching import (
     is_constant,
@@ -38,17 +44,21 @@ from dotfuse.pipelines.passes.matching import (
 
 _ATTENTION_MATRICES = 3
 
+_Accepts: TypeAlias = Callable[[Sweep, Group, Instruction], bool]
+
 
 @dataclass(frozen=True)
 class FuseMlir:
     """Joins a root and the `pointwise` instructions after it into one `mlir_op`.
 
     A `pointwise` that reads several roots joins the last. With `enable_extra` off, only
-    convolutions are roots.
+    convolutions are roots. `for_gpu` adds what only the GPU's kernels take: the norm before a dot
+    of a few rows, and epilogues that cut a dot's columns apart.
     """
 
     name = "fuse_mlir"
     enable_extra: bool = True
+    for_gpu: bool = False
 
     def apply(self, module: Module) -> None:
         with explicit_return(module):
@@ -64,14 +74,15 @@ class FuseMlir:
             return reason is None
 
         names = ModuleNames(module)
-        for group in _grow(module, accepts):
+        for group in _grow(module, accepts, self.for_gpu):
             epilogue = [member for member in group.members if is_pointwise(member)]
             if epilogue:
                 first = epilogue[0]
                 message = f"{group.root.name} takes {_summary(epilogue)}"
                 parameters = sorted(first.modules[0].get_parameter_shapes())
                 input_names = dict(zip(first.inputs, parameters, strict=True))
-                fused = _outline(module, group, names.after(first.modules[0]), input_names)
+                name = names.after(first.modules[0])
+                fused = _outline(module, group, name, input_names, self.for_gpu)
                 message += f" into {fused.modules[0].name}"
                 module.remarks.append(Remark(self.name, True, message, fused.origin))
         module.restore_order()
@@ -93,18 +104,36 @@ class WrapRoots:
     """Gives each root that is still alone an `mlir_op` of its own, with the views around it."""
 
     name = "wrap_roots"
+    for_gpu: bool = False
 
     def apply(self, module: Module) -> None:
         ensure_return(module)
         remove_dead_code(module)
         names = ModuleNames(module)
-        for group in _grow(module, lambda *_: False):
-            _outline(module, group, names.for_group(group.root.name), {})
+        for group in _grow(module, lambda *_: False, self.for_gpu):
+            _outline(module, group, names.for_group(group.root.name), {}, self.for_gpu)
         module.restore_order()
 
 
-def _grow(module: Module, accepts: Callable[[Sweep, Group, Instruction], bool]) -> Iterator[Group]:
-    """Each root with its epilogue. A group is settled only once the earlier ones are outlined."""
+def _grow(module: Module, accepts: _Accepts, for_gpu: bool) -> Iterator[Group]:
+    """Each root with its epilogue. A group is settled only once the earlier ones are outlined.
+
+    A dot first tries to take its slices, and starts again without them if that does not pay.
+    """
+    cutting = {x for x in module if for_gpu and is_cuttable(x) and x.shape.dtype.size <= 4}
+    remarks = len(module.remarks)
+    while True:
+        groups = _sweep(module, accepts, cutting)
+        if not (spoiled := {group.root for group in groups if _cuts_in_vain(group)}):
+            break
+        cutting -= spoiled
+        del module.remarks[remarks:]
+    for group in groups:
+        group.choose_results()
+        yield group
+
+
+def _sweep(module: Module, accepts: _Accepts, cutting: set[Instruction]) -> list[Group]:
     sweep = Sweep()
     for instruction in module:
         group = sweep.visit(instruction)
@@ -113,20 +142,38 @@ def _grow(module: Module, accepts: Callable[[Sweep, Group, Instruction], bool]) 
             sweep.start(instruction, reserved=len(instruction.inputs) + extra)
         elif group is None:
             continue
-        elif instruction.op.has(Trait.REARRANGES):
+        elif instruction.op.has(Trait.REARRANGES) or (
+            group.root in cutting and _cuts_or_joins(group, instruction)
+        ):
             if sweep.is_ready(group, instruction) and group.has_room(instruction):
                 sweep.join(group, instruction)
         else:
             gathered = isinstance(instruction.op, Pointwise) and is_pointwise(instruction)
             if gathered and accepts(sweep, group, instruction):
                 sweep.join(group, instruction)
-    for group in sweep.groups:
-        group.choose_results()
-        yield group
+    return sweep.groups
+
+
+def _cuts_or_joins(group: Group, instruction: Instruction) -> bool:
+    if isinstance(instruction.op, Concat):
+        is_cut = any(isinstance(member.op, Slice) for member in group.members)
+        return is_cut and all(part in group.members for part in instruction.inputs)
+    return isinstance(instruction.op, Slice)
+
+
+def _cuts_in_vain(group: Group) -> bool:
+    """Whether it holds slices that no kernel takes, or that later kernels would read in place."""
+    slices = [member for member in group.members if isinstance(member.op, Slice)]
+    parts = {x for found in slices for x in (found, *derived_from(found, group.members))}
+    readers = (user for part in parts for user in part.users if user not in parts)
+    in_place = all(part.op.has(Trait.VIEW) for part in parts) and all(
+        x.op.has(Trait.ROOT) or isinstance(x.op, Pointwise | Reduce | MlirOp) for x in readers
+    )
+    return bool(slices) and (in_place or Cut.of(group.root, group.members) is None)
 
 
 def _outline(
-    module: Module, group: Group, name: str, input_names: dict[Instruction, str]
+    module: Module, group: Group, name: str, input_names: dict[Instruction, str], for_gpu: bool
 ) -> Instruction:
     def allows(value: Instruction, paths: set[Path]) -> bool:
         in_place = all(isinstance(x.op, MultiBroadcast | Reshape) for path in paths for x in path)
@@ -134,10 +181,22 @@ def _outline(
 
     # A name follows its input back through the views that move inside.
     input_names = {source_of(value): wanted for value, wanted in input_names.items()}
-    group.absorb(allows)
     root = group.root
+    norm = _reserved_norm(group) if for_gpu and _is_thin(root) else set()
+    group.absorb(allows)
     operands = [_operand_loader(root, position) for position in range(len(root.inputs))]
+    operands[0] = norm or operands[0]
     return outline(module, group, name, root.op, operands, input_names)
+
+
+def _reserved_norm(group: Group) -> set[Instruction]:
+    """The norm before a dot, if the group has bindings left for it, which this sets aside."""
+    norm = norm_before(group.root)
+    extra = len({x for step in norm for x in step.inputs} - norm) - 1
+    if not norm or group.reserved + extra + len(group.inputs) + len(group.results) > MAX_BINDINGS:
+        return set()
+    group.reserved += extra
+    return norm
 
 
 def _operand_loader(root: Instruction, position: int) -> set[Instruction]:
@@ -175,6 +234,14 @@ def _has_quantized_weights(root: Instruction) -> bool:
             )
             return is_constant_byte or dtype.bits == 4
     return False
+
+
+def _is_thin(root: Instruction) -> bool:
+    """Whether it is a dot of floats that usually has a few rows, by weights."""
+    if not isinstance(root.op, Dot) or root.shape.rank != 2 or root.shape.dtype not in THIN_TYPES:
+        return False
+    has_weights = _has_quantized_weights(root) or is_constant(root.inputs[1])
+    return has_weights and typical(root.shape.lens[0]) <= THIN_ROWS
 
 
 def _summary(pointwise: list[Instruction]) -> str:
