@@ -4,6 +4,7 @@ import typer
 
 from benchmarks.calls import calls
 from benchmarks.cpu import cpu
+from benchmarks.decode import decode
 from benchmarks.dots import dots
 from benchmarks.measured import measured
 from benchmarks.models import models
@@ -18,7 +19,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (models, dots, sorts, calls, cpu, tokens, shapes, measured, scale):
+for command in (models, decode, dots, sorts, calls, cpu, tokens, shapes, measured, scale):
     app.command()(command)
 
 if __name__ == "__main__":

@@ -77,3 +77,12 @@ def test_a_bad_flag_is_named(command, flag):
     outcome = CliRunner().invoke(app, command.split())
     assert outcome.exit_code == 2
     assert flag.lstrip("-") in outcome.output
+
+
+@pytest.mark.slow
+def test_decode_checks_and_times_a_tiny_llama(tmp_path):
+    pytest.importorskip("torch")
+    flags = "--context 20 --capacities 100,200 --targets cpu --peers none --profile"
+    for result in run(tmp_path, f"decode --model tiny {flags}"):
+        assert 0 < result["error"] < 1e-2 and result["prefill"] > 0 and len(result["tokens"]) == 2
+        assert result["kernels"]["step"]
