@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from inspect import CO_VARARGS
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -94,14 +95,21 @@ class _Graph:
 def _origin() -> tuple[str, str]:
     """The function that torch is tracing, and why. torch has no public way to ask for either."""
     try:
-        traced = torch._guards.TracingContext.get_traced_code()
-        code = next((x for x in traced if not x.co_flags & CO_VARARGS), traced[0])  # No wrapper.
+        label = _label_of(torch._guards.TracingContext.get_traced_code())
         failed_guard = torch._dynamo.utils.get_metrics_context()._metrics.get("recompile_reason")
-    except (AttributeError, IndexError, TypeError):
+    except (AttributeError, TypeError):
         return "a graph", "torch has traced it"
-    name = code.co_qualname.rpartition("<locals>.")[2]
-    label = f"{name} ({Path(code.co_filename).name}:{code.co_firstlineno})"
     if not failed_guard:
         return label, "this is its first call"
     guard = failed_guard.splitlines()[0].split(": ", 1)[-1].partition("#")[0].strip()
     return label, f"torch traced it again when this check failed: {guard}"
+
+
+def _label_of(traced: Sequence[CodeType]) -> str:
+    """The outermost function that is neither torch's own nor a wrapper, which takes `*args`."""
+    for code in traced:
+        file = Path(code.co_filename)
+        if not code.co_flags & CO_VARARGS and not file.is_relative_to(Path(torch.__file__).parent):
+            name = code.co_qualname.rpartition("<locals>.")[2]
+            return f"{name} ({file.name}:{code.co_firstlineno})"
+    return "a module of torch's"
