@@ -111,7 +111,7 @@ def card_of(tensors: Sequence[Any]) -> Device | None:
     if index is None:
         return None
     devices.best("cuda")
-    return devices.probe("cuda")[index]
+    return devices.probe("cuda")[int(index)]
 
 
 def to_numpy(tensor: Any) -> Array:

@@ -4,6 +4,8 @@ import copy
 
 import pytest
 
+from tests.support import relative_error
+
 
 def compiles(torch, function, calls, **options):
     """Checks the results of each call, and what it leaves in its arguments and the model.
@@ -50,6 +52,7 @@ def generated(torch, model, lengths, steps, target, **settings):
     for prompt in prompts:
         got, want = (x.generate(prompt, disable_compile=True, **settings) for x in (model, eager))
         assert got.sequences.tolist() == want.sequences.tolist()
-        torch.testing.assert_close(got.logits, want.logits, atol=1e-4, rtol=1e-4)
+        for ours, theirs in zip(got.logits, want.logits, strict=True):
+            assert relative_error(ours.cpu(), theirs.cpu()) < 1e-4
         after.append(list(seen))
     return after
