@@ -26,7 +26,7 @@ from dotfuse.lowering.appends import appends_by_producer, copier_of
 from dotfuse.lowering.context import new_context
 from dotfuse.lowering.kernels.bindings import Argument
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
-from dotfuse.lowering.kernels.job import MAX_SHORT_ELEMENTS, Job
+from dotfuse.lowering.kernels.job import MAX_SHORT_ELEMENTS, Job, is_never_addressed
 from dotfuse.lowering.kernels.library import KernelLibrary
 from dotfuse.lowering.portable.function import Function, emit_function
 from dotfuse.lowering.tensors import location_of, parts_of
@@ -198,10 +198,17 @@ def index_limits(module: Module, assembly: Assembly) -> Requirements:
     """
     limits: Requirements = {}
     groups = (group for value in module for group in value.modules if group.bypass)
+    exempt = {
+        x
+        for value in module
+        if isinstance(code := assembly.code.get(value), Scheduled) and not code.job.is_staged
+        for x in filter(is_never_addressed, value.modules[0])
+    }
     for value in (*module, *(x for group in groups for inner in group.walk() for x in inner)):
         if isinstance(code := assembly.code.get(value), Portable):
             limits = dict.fromkeys(code.function.limits, value.origin) | limits
-        for shape in () if assembly.device.can(Ability.HOST_CODE) else parts_of(value.shape):
+        is_free = assembly.device.can(Ability.HOST_CODE) or value in exempt
+        for shape in () if is_free else parts_of(value.shape):
             if isinstance(limit := shape.elements <= MAX_SHORT_ELEMENTS, Condition):
                 limits.setdefault(limit, value.origin)
     return limits

@@ -13,6 +13,8 @@ from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.dims import indicator, lowest
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ops.networks import Attention
+from dotfuse.dialects.ops.views import MultiBroadcast
 from dotfuse.lowering.kernels.bindings import Argument, Bindings, Launch, Source, Tensor
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel
@@ -22,9 +24,16 @@ MAX_SHORT_ELEMENTS = 1 << 30
 """What a GPU's usual indices reach. A call must keep each open tensor within it."""
 
 
+def is_never_addressed(value: Instruction) -> bool:
+    """Whether it is a broadcast that only attention reads, by coordinates, so any size will do."""
+    is_spread = isinstance(value.op, MultiBroadcast)
+    return is_spread and all(isinstance(user.op, Attention) for user in value.users)
+
+
 def needs_long_indices(value: Instruction) -> bool:
     """Whether it has too many elements for a GPU's usual indices of 32 bits."""
-    return any(lowest(shape.elements) > MAX_SHORT_ELEMENTS for shape in parts_of(value.shape))
+    is_long = any(lowest(shape.elements) > MAX_SHORT_ELEMENTS for shape in parts_of(value.shape))
+    return is_long and not is_never_addressed(value)
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,15 @@ class Job:
     @property
     def on_cpu(self) -> bool:
         return self.device.can(Ability.HOST_CODE)
+
+    @property
+    def stage_prefix(self) -> str:
+        """What the names of its kernels begin with, if it is cut into stages."""
+        return f"{self.name}_stage"
+
+    @property
+    def is_staged(self) -> bool:
+        return any(launch.symbol.startswith(self.stage_prefix) for launch in self.launches)
 
     @contextmanager
     def kernel(self, role: str = "", only_if: Sequence[bool] = ()) -> Iterator[Elements]:

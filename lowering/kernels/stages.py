@@ -30,7 +30,7 @@ def stages(job: Job) -> Iterator[Job]:
 
     def stage(value: Instruction, results: Sequence[Tensor]) -> Job:
         so_far = replace(job, sources=stored, constants=constants)
-        return part_of(so_far, value, results, f"{job.name}_stage{len(job.launches)}")
+        return part_of(so_far, value, results, f"{job.stage_prefix}{len(job.launches)}")
 
     for value in filter(_is_stored, module):
         results = [tensor for tensor, result in unwritten.items() if result is value][:1]

@@ -1,9 +1,14 @@
 """Attention that splits its keys, shares them among heads, or skips those that a mask hides."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import dotfuse as df
+from dotfuse.dialects.dims import Sizes
+from dotfuse.lowering.assembly import index_limits
+from dotfuse.pipelines.backends.gpu import matrices
 from dotfuse.runtime.timing import dispatches
 from tests.kernels.masks import LOWEST, MASKS, Masked
 from tests.kernels.support import assert_scheduled
@@ -57,12 +62,12 @@ def test_masks_keep_their_meaning_across_splits(target, dtype, rows):
     assert_scheduled(cases, target)
 
 
-def growing_cache(dtype, batch, new):
+def growing_cache(dtype, batch, new, width=32):
     """Keys and values lie with their growing axis outermost, as a state keeps them."""
     program, keys = df.Program(), df.Dim(name="past") + new
     build = df.Builder(main := program.get_main_module())
-    q = main.add_parameter("q", df.Shape(dtype, [batch, 2, 3, new, 32]))
-    k, v = (main.add_parameter(x, df.Shape(dtype, [keys, batch, 2, 32])) for x in "kv")
+    q = main.add_parameter("q", df.Shape(dtype, [batch, 2, 3, new, width]))
+    k, v = (main.add_parameter(x, df.Shape(dtype, [keys, batch, 2, width])) for x in "kv")
     k, v = (build.transpose(x, [1, 2, 0, 3]) for x in (k, v))
     key, first = build("iota", length=keys), build("iota", length=new, start=keys - new)
     later = build.elementwise("less", build.reshape(first, [new, 1]), key)
@@ -171,3 +176,28 @@ def test_the_unused_part_of_a_cache_is_not_read(target, queries):
     (want,) = cases.program.eval(cases.inputs)
     cases.inputs["x2"][:, :, 256:] = np.nan
     assert_close(df.compile(cases.program, target).run(cases.inputs)[0], want)
+
+
+def test_what_heads_share_counts_once_against_the_reach_of_indices():
+    lowered = df.lower(growing_cache("f16", 1, df.Dim(name="new")), arch="sm_90")
+    limits = index_limits(lowered.program.get_main_module(), lowered.assembly)
+
+    def allows(tokens):
+        return all(Sizes({"past": 0, "new": tokens})[limit.length] >= 0 for limit in limits)
+
+    assert allows(1 << 15) and not allows(1 << 16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "probed"])
+def test_kernels_for_tensor_cores_compile_without_a_card(arch):
+    options = {"arch": arch}
+    if arch == "probed":
+        card = df.get_target(arch="ampere").device
+        shapes = (*card.matrix_shapes, *matrices(16, df.DType.BF16))
+        card = replace(card, features=card.features | {"nvidia_matrices"}, matrix_shapes=shapes)
+        options = {"target": "vulkan", "device": card}
+    program = growing_cache("f16", 1, df.Dim(name="new"), width=64)
+    sign = {"sm_80": "mma.sync", "sm_90": "wgmma", "probed": "insert_thread_local"}[arch]
+    assert sign in df.lower(program, **options).mlir
+    df.compile(program, **options)
