@@ -14,12 +14,12 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dims import ceil_div, clamped, highest, indicator, maximum
+from dotfuse.dialects.dims import ceil_div, clamped, highest, indicator, is_open, maximum
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.cpu.registers import Multiplier
-from dotfuse.lowering.kernels.cpu.scratch import Scratch, each_vector
+from dotfuse.lowering.kernels.cpu.scratch import Scratch, each_vector, prefetch
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.cpu.thin import inner_product
 from dotfuse.lowering.kernels.elements import Elements
@@ -29,6 +29,7 @@ from dotfuse.lowering.kernels.index import Index, guards, lane_index, unflatten
 from dotfuse.lowering.kernels.partials import Partials
 from dotfuse.lowering.kernels.problem import Operand
 from dotfuse.lowering.kernels.scores import Scoring, softmax_shift
+from dotfuse.lowering.kernels.views import Chain
 from dotfuse.lowering.number import Number
 
 F32 = DType.F32
@@ -38,6 +39,7 @@ _MOST_ROWS = 4
 _BLOCK = 64
 """The keys between two steps of the online softmax, and the fewest in a split."""
 _MOST_SPLITS = 16
+_AHEAD, _LINE_BYTES = 32, 64
 
 
 def suits(heads: Heads) -> int:
@@ -149,6 +151,8 @@ class Decoding:
 
     def _score(self, local: Index, key: Index, peaks: Values) -> Values:
         heads, raised = self.heads, []
+        self._prefetch(heads.v, key)
+        self._prefetch(heads.k, (key + _AHEAD).confined(heads.keys))
         for i, (row, peak) in enumerate(zip(self.rows, peaks, strict=True)):
 
             def factors(k: Index, i: int = i) -> tuple[ir.Value, ir.Value]:
@@ -159,6 +163,15 @@ class Decoding:
             self.scores.store(score, Index(i), local)
             raised.append(Number(peak).at_least(Number(score)).value)
         return raised
+
+    def _prefetch(self, operand: Operand, key: Index) -> None:
+        """A head's rows may lie far apart, where the processor does not foresee them."""
+        chain = Chain.ending_at(operand.value)
+        if chain is None or is_open(operand.depth):
+            return
+        for column in range(0, min(operand.depth, _WIDEST), _LINE_BYTES // operand.dtype.size):
+            offset, _ = chain.locate(operand.place(self.batch, key, Index(column)))
+            prefetch(self.elements.bindings.input(chain.parameter), offset)
 
     def _weigh(
         self, local: Index, peak: ir.Value, before: ir.Value, total: ir.Value
