@@ -36,7 +36,7 @@ class Span(NamedTuple):
         edges = zip(SPAN_JOINS, self, other, strict=True)
         return Span(*(Number(join(a.value, b.value)) for join, a, b in edges))
 
-    def is_plain(self, first: Number, count: Number | int) -> Number:
+    def is_plain(self, first: Number, count: Number | float) -> Number:
         return (first >= self.plain_first) & (first + count <= self.plain_stop)
 
 

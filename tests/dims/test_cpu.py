@@ -91,13 +91,13 @@ def test_open_queries_and_keys(dtype):
         cases.check("bmnk", [(*sample, 5 * i) for i, sample in enumerate(few + many)])
 
 
-def test_one_kernel_serves_packed_weights_and_two_serve_attention():
+def test_one_kernel_serves_packed_weights_and_three_serve_attention():
     cases = OpenCases()
     cases.dot("f32", (M, 64), (64, 64), constant=True)
     cases.attention("f32", B, M, N, 8, 8)
     mlir = df.lower(cases.program, "cpu", arch="x86-64-v4").mlir
     roles = re.findall(r"func.func @kernel\d+_(\w+)", mlir)
-    assert sorted(roles) == ["attention_0_thin", "attention_1_tiled", "dot"]
+    assert sorted(roles) == ["attention_0_splits", "attention_1_merge", "attention_2_tiled", "dot"]
 
 
 def test_a_clamped_length_shows_its_bounds():

@@ -117,8 +117,8 @@ class _Attention:
         with each_task(self.kernel, self.q.batch * query_blocks) as task:
             self.batch, self.query_block = divmod(task, query_blocks)
             if self.heads.op.spans:  # Under a causal mask the last queries take longest.
-                last, number = map(self.kernel.numeric, (query_blocks - 1, self.query_block))
-                self.query_block = self.kernel.index_of(last - number, query_blocks)
+                backwards = self.kernel.numeric(Index(query_blocks - 1) - self.query_block)
+                self.query_block = self.kernel.index_of(backwards, query_blocks)
             span = self._find_spans()
             each_panel(self._begin)
             walk = partial(repeat, self.kernel, self.blocks, one_block)
@@ -270,7 +270,7 @@ class _Attention:
         if (span := self._span_of(panel)) is None:
             (raised,) = score_all(masked)
         else:
-            start, count = map(self.kernel.numeric, (block * self.block, self.block))
+            start, count = self.kernel.numeric(block * self.block), self.kernel.numeric(self.block)
             (raised,) = self.kernel.choose(
                 span.is_plain(start, count),
                 [before.value.type],

@@ -14,7 +14,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dims import ceil_div, clamped, highest, indicator, is_open, maximum
+from dotfuse.dialects.dims import ceil_div, clamped, highest, indicator, is_open, maximum, surely
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
@@ -52,7 +52,7 @@ def suits(heads: Heads) -> int:
 
 def splits_for(device: Device, heads: Heads) -> int:
     """Enough to give each core a few tasks."""
-    if device.compute_units == 1:
+    if device.compute_units == 1 or surely(heads.keys <= heads.queries):
         return 1
     most = min(_MOST_SPLITS, ceil_div(highest(heads.keys), _BLOCK))
     return clamped(4 * device.compute_units // maximum(heads.batch, 1), 1, max(most, 1))

@@ -62,7 +62,8 @@ class InRegisters(OnlineSoftmax):
 
         state = self.walk_keys(consume, self.initial_row() * len(rows) + mixer.zeros())
         factors = [
-            self.end_row(row, *state[2 * i : 2 * i + 2], _SHARING) for i, row in enumerate(rows)
+            self.end_row(row, state[2 * i], state[2 * i + 1], _SHARING)
+            for i, row in enumerate(rows)
         ]
         factors = mixer.checked(factors, self.thread, plan.streamed_end)
         drain(mixer, scaled(state[held:], factors), plan.sums, self.thread, self.destination)
