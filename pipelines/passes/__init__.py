@@ -9,6 +9,7 @@ from dotfuse.pipelines.passes.cleanup import DeadCodeElimination, EliminateCommo
 from dotfuse.pipelines.passes.concats import shorten_concats
 from dotfuse.pipelines.passes.convolutions import fold_into_convolutions, widen_thin_convolutions
 from dotfuse.pipelines.passes.dots import MergeDots, collapse_dots
+from dotfuse.pipelines.passes.exact_halves import ExactHalves
 from dotfuse.pipelines.passes.expand_composites import expand_composites
 from dotfuse.pipelines.passes.fp_to_double import FpToDouble
 from dotfuse.pipelines.passes.fusion.pointwise import FusePointwise
@@ -47,6 +48,7 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     MergeDots,
     split_reductions,
     narrow_storage,
+    ExactHalves,
     FpToDouble,
     KeepLastLogits,
     FusePointwise,

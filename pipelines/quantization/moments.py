@@ -78,7 +78,7 @@ class Moments:
 
     def after_dot(self, weights: Array) -> Moments:
         def square_of(columns: slice) -> Array:
-            parts = ((weights[at, columns].astype(np.float32), x) for at, x in self.windows())
+            parts = ((np.asarray(weights[at, columns], np.float32), x) for at, x in self.windows())
             return reduce(np.add, (part.T @ (square @ part) for part, square in parts))
 
         return Moments(list(map(square_of, windows_of(weights.shape[1]))))

@@ -16,7 +16,7 @@ from tests.kernels.support import assert_scheduled
 from tests.kernels.test_cpu import add_dot
 from tests.kernels.test_products import with_epilogue
 from tests.passes.support import fused, mlir_ops
-from tests.support import Cases, require
+from tests.support import Cases, relative_error, require
 
 
 def integers(kind, *lens):
@@ -88,6 +88,28 @@ def test_8_bit_weights_on_every_target(target, portable):
     add_blocked(cases, "u8", 1, 64, 2, 32)
     add_product(cases, "by channel", 20, decoded(cases.build, "i8", (48, 40), (40,), "f16"))
     cases.check(target, portable=portable)
+
+
+@pytest.mark.parametrize(("is_exact", "size"), [(True, 2), (False, 4)])
+def test_a_decoder_stores_f32_weights_in_bf16_only_if_that_is_exact(is_exact, size, tmp_path):
+    weights = np.random.default_rng(0).normal(size=(409, 1000)).astype(DType.BF16.numpy)
+    table = weights.T.astype(np.float32, order="C")
+    table[-1, -1] *= 1 if is_exact else 1 + 2**-20
+    program = df.Program()
+    main, new = program.get_main_module(), df.Dim(1, 8, name="new")
+    build, ids = df.Builder(main), main.add_parameter("ids", df.Shape("i32", [new]))
+    past = main.add_parameter("past", df.Shape("i32", [df.Dim(name="held")]))
+    rows = build.elementwise("div", build("gather", build.literal(table), ids), 3)
+    logits = build("dot", rows, build.literal(table.T))
+    main.add_return([logits, build("concat", past, ids, axis=0)], ["logits", "present"])
+    df.keep_state(program, {"present": "past"})
+    executable = df.compile(program, "cpu")
+    executable.save(path := tmp_path / "model.vmfb")
+    assert size < path.stat().st_size / table.size < size + 0.6
+    state = executable.new_state()
+    for tokens in ([999, 0, 5], [77]):
+        (got,) = executable.run({"ids": np.int32(tokens)}, state=state)
+        assert relative_error(got, table[tokens].astype(float) / 3 @ table.T) < 1e-6
 
 
 def weight_only(form):

@@ -73,7 +73,9 @@ def _assert_root(body, steps, root):
     generated = [x for x in root.inputs[3:] if any(y.name == "iota" for y in dependency_order([x]))]
     for loader in dependency_order([x for x in root.inputs if x not in generated]):
         decodes = loader.name == "dequantizelinear"
-        assert not loader.inputs or loader.op.has(Trait.VIEW) or loader.name == "pad" or decodes
+        widens = loader.name == "convert" and loader.inputs[0].shape.dtype is DType.BF16
+        moves = loader.op.has(Trait.VIEW) or loader.name == "pad"
+        assert not loader.inputs or moves or decodes or widens
         assert not decodes or loader.inputs[0].shape.dtype in _QUANTIZED
     after = _after(steps, [root])
     assert all(isinstance(x.op, Elementwise | Reshape | Transpose) for x in after - {root})

@@ -54,7 +54,7 @@ def perplexity(int4=False, calibrated=False):
     return float(np.exp(np.mean(losses)))
 
 
-@pytest.mark.parametrize(("calibrated", "most"), [(False, 1.25), (True, 1.15)])
+@pytest.mark.parametrize(("calibrated", "most"), [(False, 1.25), (True, 1.1)])
 def test_int4_weights_keep_the_perplexity(calibrated, most):
     ours, exact = perplexity(True, calibrated), perplexity()
     print(f"\nperplexity {ours:.2f}, in f32 {exact:.2f}: {ours / exact:.3f} times")

@@ -169,7 +169,7 @@ def test_a_budget_brings_minilm_to_cosine_99_with_most_dots_in_int8():
     assert cosines.min() >= 0.99 and report.lowered > len(report.kept)
 
 
-@pytest.mark.parametrize(("calibrated", "most"), [(False, 0.24), (True, 0.2)])
+@pytest.mark.parametrize(("calibrated", "most"), [(False, 0.21), (True, 0.17)])
 def test_int4_weights_keep_minilm_close(calibrated, most):
     program = load("minilm")
     dotfuse.quantize_int4_weights(program, calibration=samples("minilm")[0] if calibrated else None)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from iree.compiler import ir
@@ -16,11 +17,13 @@ from iree.compiler.dialects import vector
 
 from dotfuse.dialects.dims import ceil_div, divides, is_open, maximum, minimum, possibly, surely
 from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.ops.elementwise import Convert
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.movement import Pad
 from dotfuse.lowering.kernels import vectors
-from dotfuse.lowering.kernels.cpu.blocking import choose_blocking
+from dotfuse.lowering.kernels.cpu.blocking import choose_blocking, staged_depth
 from dotfuse.lowering.kernels.cpu.panels import Panels
 from dotfuse.lowering.kernels.cpu.quantized import Decoder, Quantized
 from dotfuse.lowering.kernels.cpu.registers import UNROLL, Multiplier, Strips, multiply, transposed
@@ -51,7 +54,16 @@ _FEWEST_STAGED_CHANNELS = 8
 
 
 def emit_product(elements: Elements, product: Product) -> None:
-    _Product(elements, product).emit()
+    _Product(elements, as_stored(product)).emit()
+
+
+def as_stored(product: Product) -> Product:
+    """Without a widening of the right operand, which every kernel does as it loads."""
+    b = product.b
+    match b.value:
+        case Instruction(Convert(DType.F32), [stored]) if stored.shape.dtype.is_narrow_float:
+            return replace(product, b=replace(b, value=stored))
+    return product
 
 
 def read_factor(
@@ -132,12 +144,15 @@ class _Product:
         b, blocking, bindings = self.product.b, self.blocking, self.elements.bindings
         chain, as_matrices = constant_chain(b.value, bindings.constants), b.as_matrices
         assert chain is not None and as_matrices is not None
+        depth = self.passes * blocking.depth
+        if b.dtype.is_narrow_float:  # As `Panels.of_weights` has it, staged or not.
+            depth = max(depth, staged_depth(self.multiplier, b.depth))
         return Panels.pack(
             bindings,
             chain.parameter,
             b.value,
             lambda array: as_matrices(chain.apply(array)).swapaxes(1, 2),
-            Shape(b.dtype, (b.batch, self.passes * blocking.depth, b.rows)),
+            Shape(b.dtype, (b.batch, depth, b.rows)),
             blocking.width,
             self.multiplier.group,
         )

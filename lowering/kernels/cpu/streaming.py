@@ -16,7 +16,7 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.linear import Dot
 from dotfuse.lowering.kernels.cpu.panels import FLOATS, Panels
-from dotfuse.lowering.kernels.cpu.products import read_factor
+from dotfuse.lowering.kernels.cpu.products import as_stored, read_factor
 from dotfuse.lowering.kernels.cpu.quantized import Decoder, Quantized
 from dotfuse.lowering.kernels.cpu.registers import Multiplier
 from dotfuse.lowering.kernels.cpu.scratch import Scratch, each_in_block, prefetch, repeat, sweep
@@ -41,7 +41,7 @@ def suits(root: Instruction, constants: Collection[Instruction]) -> int:
     """1 at the sizes that it suits. For open rows, only quantized weights repay a second kernel."""
     if root.name != Dot.name or root.shape.dtype not in FLOATS:
         return 0
-    product = Product.of(root)
+    product = as_stored(Product.of(root))
     is_thin = product.a.rows <= _MOST_ROWS
     if Quantized.of(product.b, constants):
         return indicator(is_thin)
@@ -49,7 +49,7 @@ def suits(root: Instruction, constants: Collection[Instruction]) -> int:
 
 
 def emit_streaming(elements: Elements, root: Instruction) -> None:
-    _Streaming(elements, Product.of(root)).emit()
+    _Streaming(elements, as_stored(Product.of(root))).emit()
 
 
 class _Streaming:

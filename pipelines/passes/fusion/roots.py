@@ -11,7 +11,7 @@ from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module, Remark
 from dotfuse.dialects.ir.traits import Trait
-from dotfuse.dialects.ops.elementwise import DequantizeLinear
+from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear
 from dotfuse.dialects.ops.linear import Convolution, Dot
 from dotfuse.dialects.ops.movement import Concat, Pad
 from dotfuse.dialects.ops.nested import MlirOp, Pointwise
@@ -222,7 +222,7 @@ def _operand_loader(root: Instruction, position: int) -> set[Instruction]:
 
 
 def _has_quantized_weights(root: Instruction) -> bool:
-    """Whether a dot's second operand is only a dequantization of 4-bit values or constant bytes."""
+    """Whether a dot's second operand only decodes 4-bit values, or narrow constants."""
     if not isinstance(root.op, Dot):
         return False
     weights = source_of(root.inputs[1])
@@ -233,6 +233,8 @@ def _has_quantized_weights(root: Instruction) -> bool:
                 map(is_constant, weights.inputs)
             )
             return is_constant_byte or dtype.bits == 4
+        case [Instruction(Convert(DType.F32), [stored])]:
+            return stored.shape.dtype is DType.BF16 and is_constant(weights.inputs[0])
     return False
 
 
