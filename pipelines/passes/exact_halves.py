@@ -33,8 +33,8 @@ def _upper_halves(value: Instruction) -> Array | None:
 class ExactHalves:
     """dot(x, weights) -> dot(x, convert(the same in bf16)), and likewise a gather from them.
 
-    Only a program with a state is changed. Its steps wait for their weights, while many rows
-    would lose more by widening them than they gain.
+    Only a program with a state is changed. Its steps wait for their weights, whereas products of
+    many rows do not, and would only have the widening to do.
     """
 
     name = "exact_halves"
