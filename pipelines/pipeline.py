@@ -42,8 +42,6 @@ def optimization_passes(device: Device | None = None) -> list[Pass]:
         *early,
         MergeDots(for_gpu=has_gpu_kernels(device)),
         *named_passes("split_reductions", "narrow_storage", "eliminate_common_subexpression"),
-        # Last, since folding constants would undo it.
-        *(named_passes("exact_halves") if is_scheduled and not on_gpu else []),
     ]
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.device import APIS, Api, Device
+from dotfuse.dialects.device import APIS, Ability, Api, Device
 from dotfuse.dialects.dims import Dim, dims_in
 from dotfuse.dialects.errors import DeviceError, InputError
 from dotfuse.dialects.files import PathLike
@@ -29,7 +29,7 @@ from dotfuse.dialects.program import Program
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.pipelines.backends import ARCHITECTURES, BACKENDS
 from dotfuse.pipelines.cache import Cache, cache_key
-from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
+from dotfuse.pipelines.pipeline import fusion_passes, named_passes, optimization_passes
 from dotfuse.pipelines.settings import (
     DEFAULT_TIME_LIMIT,
     Progress,
@@ -98,7 +98,10 @@ class DeviceTarget:
 
     @property
     def optimizations(self) -> list[Pass]:
-        return [*optimization_passes(self.device), *self.extra_passes]
+        widens_as_it_loads = self.device.can(Ability.HOST_CODE) and not self.settings.portable
+        # Last, since folding constants would undo it.
+        halving = named_passes("exact_halves") if widens_as_it_loads else []
+        return [*optimization_passes(self.device), *self.extra_passes, *halving]
 
     @property
     def graph_passes(self) -> list[Pass]:
