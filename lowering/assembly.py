@@ -202,7 +202,8 @@ def index_limits(module: Module, assembly: Assembly) -> Requirements:
         x
         for value in module
         if isinstance(code := assembly.code.get(value), Scheduled) and not code.job.is_staged
-        for x in filter(is_never_addressed, value.modules[0])
+        for body in value.modules  # An `append` has code, but no module.
+        for x in filter(is_never_addressed, body)
     }
     for value in (*module, *(x for group in groups for inner in group.walk() for x in inner)):
         if isinstance(code := assembly.code.get(value), Portable):
