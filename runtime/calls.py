@@ -15,6 +15,7 @@ from dotfuse.runtime.replay import FixedReplay, Replay
 from dotfuse.runtime.runner import Runner
 from dotfuse.runtime.signature import Specialization
 from dotfuse.runtime.state import DeviceState
+from dotfuse.runtime.steps import Call
 
 
 class Loaded:
@@ -34,14 +35,21 @@ class Loaded:
     ) -> tuple[Entry, list[Region]]:
         """Queues a call. The entry that it gives also has the sizes that depend on the data."""
         function = entry.specialization
-        replay, regions = self.call_of(function), bind_inputs(entry, inputs, self.queue)
-        if state is None:
-            results, sizes = replay(regions, entry.sizes)
-        else:
-            storage = state.prepare(self.queue, entry.state_before, entry.state_after)
-            results, sizes = replay(regions, entry.sizes, storage)
+        replay, call = self.begin(entry, inputs, state)
+        results = replay.finish(call)
+        if state is not None:
             state.lens = entry.state_after
-        return Entry(function, sizes) if function.inner_dims else entry, results
+        return Entry(function, call.sizes) if function.inner_dims else entry, results
+
+    def begin(
+        self, entry: Entry, inputs: Mapping[str, Any], state: DeviceState | None
+    ) -> tuple[Replay, Call]:
+        """A call with all its buffers, of which no step has run. The state keeps its length."""
+        replay, regions = self.call_of(entry.specialization), bind_inputs(entry, inputs, self.queue)
+        storage = None
+        if state is not None:
+            storage = state.prepare(self.queue, entry.state_before, entry.state_after)
+        return replay, replay.begin(regions, entry.sizes, storage)
 
     def call_of(self, specialization: Specialization) -> Replay:
         if specialization.function not in self._calls:

@@ -50,13 +50,7 @@ class Replay:
         if not plan.is_open:
             self._fit(Sizes())
 
-    def __call__(
-        self, inputs: Sequence[Region], sizes: Sizes, state: Storage | None = None
-    ) -> tuple[list[Region], Sizes]:
-        """The results, and the sizes with those of the measured dimensions added."""
-        return self.finish(self.begin(inputs, sizes, state))
-
-    def begin(self, inputs: Sequence[Region], sizes: Sizes, state: Storage | None) -> Call:
+    def begin(self, inputs: Sequence[Region], sizes: Sizes, state: Storage | None = None) -> Call:
         if self._unmeasured:
             sizes = Sizes(sizes.by_name | self._unmeasured)
         self._fit(sizes)
@@ -66,10 +60,11 @@ class Replay:
         owner = state if state and self._runner.has_fixed_slots else self
         return Call(slots, sizes, owner, self.resize)
 
-    def finish(self, call: Call) -> tuple[list[Region], Sizes]:
+    def finish(self, call: Call) -> list[Region]:
+        """Follows the steps, and gives the results."""
         self._steps(call)
         slots, sizes = call.slots, call.sizes
-        return self._detach([slots[x].part(at, sizes[n]) for x, at, n in self._results]), sizes
+        return self._detach([slots[x].part(at, sizes[n]) for x, at, n in self._results])
 
     def resize(self, call: Call, changes: Mapping[str, int]) -> None:
         """A block that grows in the middle of a call keeps its content."""

@@ -18,7 +18,6 @@ from dotfuse.dialects.dims import Sizes
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.arguments import bind_arguments
 from dotfuse.dialects.state import State
-from dotfuse.runtime.binding import bind_inputs
 from dotfuse.runtime.executable import Executable
 from dotfuse.runtime.plan import Command, Invoke, Launch, Stage, each_step
 from dotfuse.runtime.queues import Queue
@@ -126,10 +125,10 @@ def final_sizes(
     entry, loaded = executable._entries.select(inputs, own), executable._open()
     if not entry.specialization.inner_dims:
         return entry.sizes
-    with (queue := loaded.queue):
-        storage = own and own.prepare(queue, entry.state_before, entry.state_after)
-        replay = loaded.call_of(entry.specialization)
-        return replay(bind_inputs(entry, inputs, queue), entry.sizes, storage)[1]
+    with loaded.queue:
+        replay, call = loaded.begin(entry, inputs, own)
+        replay.finish(call)
+    return call.sizes
 
 
 def kernel_times(
@@ -148,11 +147,9 @@ def kernel_times(
     inputs, own = executable._completed(inputs), cast("DeviceState | None", state)
     entry, loaded = executable._entries.select(inputs, own), executable._open()
     with (queue := loaded.queue):
-        replay = loaded.call_of(entry.specialization)
+        replay, call = loaded.begin(entry, inputs, own)
         if any(isinstance(step, Invoke) for step in each_step(replay.plan.steps)):
             raise UnsupportedError("a program that IREE's runtime calls is only timed as a whole")
-        storage = own and own.prepare(queue, entry.state_before, entry.state_after)
-        call = replay.begin(bind_inputs(entry, inputs, queue), entry.sizes, storage)
         timer = _Timer(queue, replay, call, only, seconds)
         call.before_run = timer.time_run
         replay.finish(call)

@@ -208,7 +208,7 @@ def test_iree_replays_a_plan_on_a_gpu():
         call = Loaded(executable._archive, queue, Context(executable._archive, queue)).call_of(
             specialization
         )
-        regions, _ = call(upload(queue, list(inputs.values())), Sizes())
+        regions = call.finish(call.begin(upload(queue, list(inputs.values())), Sizes()))
         download(queue, regions, outputs)
     del call, regions
     queue.close()
