@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 from enum import Enum
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -68,7 +69,7 @@ class DType(Enum):
         """The name that MIGraphX uses, without its `_type` suffix."""
         return _ROWS[self][1]
 
-    @property
+    @cached_property
     def size(self) -> int:
         """Bytes that one element takes in an array: a whole one for a type of fewer bits."""
         return self.numpy.itemsize

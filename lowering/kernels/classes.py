@@ -140,8 +140,11 @@ def size_classes(
         return min(max(Sizes(low)[length], reached[last]), reached[last + 1] - 1)
 
     tables, reached = list(map(costs_at, samples)), [Sizes(x)[length] for x in samples]
-    variants = list(dict.fromkeys(itertools.chain(*tables)))
-    times = np.array([[table.get(variant, math.inf) for variant in variants] for table in tables])
+    columns: dict[Variant, int] = {}
+    places = [[columns.setdefault(variant, len(columns)) for variant in table] for table in tables]
+    variants, times = list(columns), np.full((len(tables), len(columns)), math.inf)
+    for row, own, table in zip(times, places, tables, strict=True):
+        row[own] = list(table.values())
     losses = times / times.min(axis=1, keepdims=True) - 1
     losses[-1] *= _BEYOND
     runs = [(run, variants[column]) for run, column in _cheapest_runs(losses, price)]

@@ -72,7 +72,11 @@ class Derived:
     high: int
 
     def __hash__(self) -> int:
-        return self.left._hash ^ self.right._hash >> 1
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.left, self.right))
 
     @cached_property
     def lanes(self) -> int:
@@ -105,7 +109,7 @@ class Index:
         """Grows with the newest variable involved; older parts can be hoisted out of loops."""
         for atom in self.terms:
             self.lanes, self.age = max(self.lanes, atom.lanes), max(self.age, atom.age)
-        self._hash = hash((offset, frozenset(self.terms.items())))
+        self._hash: int | None = None
 
     @property
     def low(self) -> int:
@@ -131,6 +135,8 @@ class Index:
         return Index(atom.low) if atom.low == atom.high else Index(0, {atom: 1})
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash((self.offset, frozenset(self.terms.items())))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -142,6 +148,8 @@ class Index:
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
             return Index(self.offset + other, self.terms) if other != 0 else self
+        if not other.terms and other.offset == 0:
+            return self
         terms = dict(self.terms)
         for atom, factor in other.terms.items():
             terms[atom] = terms.get(atom, 0) + factor
@@ -153,6 +161,8 @@ class Index:
         return self + other * -1
 
     def __mul__(self, factor: int) -> Index:
+        if factor == 1:
+            return self
         return Index(self.offset * factor, {atom: n * factor for atom, n in self.terms.items()})
 
     def __floordiv__(self, divisor: int) -> Index:
@@ -168,6 +178,8 @@ class Index:
         return Index.of(Derived("^", self, other, 0, high))
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+        if not self.terms and not is_open(self.offset, divisor):
+            return Index(self.offset // divisor), Index(self.offset % divisor)
         whole, rest = self._split(divisor)
         blocks = rest.low // divisor
         if blocks == rest.high // divisor:
