@@ -136,7 +136,8 @@ class _Projection:
     def is_only_moved(self) -> bool:
         """Whether it is copied as it is, as into a cache. A GPU's dot can store such a slice."""
         readers = self._readers(lambda op: op.has(Trait.REARRANGES))
-        return not any(isinstance(x.op, Elementwise | Reduce | Return) for x in readers)
+        is_moved = not any(isinstance(x.op, Elementwise | Reduce) for x in readers)
+        return is_moved and self.dot.shape.lens[1] % GRANULE == 0
 
     def meets(self, other: _Projection) -> bool:
         """Whether arithmetic joins their values column by column, as a gate does."""

@@ -1,5 +1,8 @@
 """Dots of a few rows, with the norms before them and the epilogues that cut their columns."""
 
+import math
+import random
+
 import numpy as np
 import pytest
 
@@ -212,3 +215,40 @@ def test_fp16_keeps_rotary_angles_in_f32():
     (want,) = (program := cases.program).eval(cases.inputs)
     df.quantize_fp16(program)
     np.testing.assert_allclose(program.eval(cases.inputs)[0], want, atol=1e-3)
+
+
+def random_cuts(build, product, rng):
+    """Some values that slices, concats, views and arithmetic make of a product."""
+    values, (rows, columns) = [product], product.shape.lens
+    for _ in range(rng.randint(2, 9)):
+        x = rng.choice(values[-3:])
+        last, width = x.shape.rank - 1, x.shape.lens[-1]
+        alike = [y for y in values if y.shape.lens == x.shape.lens]
+        match rng.choice(["halves", "halves", "part", "heads", "join", "mul", "mul", "turn"]):
+            case "halves" if width % 2 == 0:
+                values += Layers(build).halves(x)
+            case "part":
+                start, end = sorted(rng.sample(range(0, width + 1, math.gcd(width, 16)), 2))
+                values.append(build("slice", x, axes=[last], starts=[start], ends=[end]))
+            case "heads" if last == 1 and width % 32 == 0:
+                values.append(build.reshape(x, [rows, width // 32, 32]))
+            case "join" if width < columns:
+                values.append(build("concat", x, rng.choice(alike), axis=rng.randint(1, last)))
+            case "turn" if last == 2:
+                values.append(build.transpose(x, [0, 2, 1]))
+            case _:
+                values.append(build("mul", build("tanh", x), rng.choice(alike)))
+    return [x for x in values if not x.user_count or rng.random() < 0.15]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_random_cuts(target, seed):
+    cases, rng = Cases(), random.Random(seed)
+    for _ in range(8):
+        layers = Layers(cases.build, *rng.choice([("f32", None), ("f16", None), ("f16", "u4")]))
+        x = cases.random(layers.dtype, rng.choice([1, 3, 70, 300]), 64)
+        product = layers.project(x, rng.choice([64, 96, 320, 768]))
+        for value in random_cuts(cases.build, product, rng):
+            cases.add(str(product.shape), value)
+    assert_scheduled(cases, gpu(target), tolerance=5e-3)
