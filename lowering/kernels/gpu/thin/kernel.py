@@ -57,12 +57,11 @@ class _Thin:
         kernel, shares, depth = self.kernel, self.shares, self.product.a.depth
         sums = [scalar.constant(0, DType.F32, QUAD)] * (len(self.rows) * shares.columns // QUAD)
         rounds = ceil_div(self.runs, shares.slices)
-        ahead = 0 if is_open(depth) else min(rounds, shares.ahead)
+        ahead = 0 if is_open(depth) else 1
         with constants_first(self.elements.bindings):
             kernel.await_inputs()
             self._prepare_rows()
-            for number in range(ahead):
-                sums = self._round(Index(number), sums)
+            sums = self._round(Index(), sums) if ahead else sums
 
         def later_rounds() -> Values:
             return kernel.loop(rounds - ahead, lambda i, sums: self._round(i + ahead, sums), sums)

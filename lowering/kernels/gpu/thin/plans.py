@@ -55,8 +55,6 @@ class Shares:
     """Threads across the columns."""
     slices: int
     """Threads along the depth."""
-    ahead: int
-    """Rounds whose weights load as the kernel starts. A unit's only workgroup has room for two."""
 
     @property
     def width(self) -> int:
@@ -122,10 +120,10 @@ def shares_of(device: Device, product: Product, rows: int) -> Shares:
     if "subgroup_shuffle" not in device.features:  # Every thread's sums then pass through memory.
         most = min(most, device.workgroup_memory // (2 * DType.F32.size * rows * columns))
     slices = ceil_div(device.subgroup_size, strips)
-    while 2 * strips * slices <= most and slices * run < typical(b.depth):
+    rounds = 2 if along_depth and rows > 2 else 1  # So many sums take long to add across threads.
+    while 2 * strips * slices <= most and rounds * slices * run < typical(b.depth):
         slices *= 2
-    ahead = 2 if workgroups_a_unit(strips) <= 1 and rows == 1 and not is_emulated else 1
-    return Shares(along_depth, columns, run, strips, slices, ahead)
+    return Shares(along_depth, columns, run, strips, slices)
 
 
 def _is_packed_along_depth(device: Device, product: Product) -> bool:
