@@ -68,7 +68,7 @@ class Generating:
         return self._run(state, np.array([self._prompt]))
 
     def _run(self, state: State, ids: Array) -> Array:
-        return self._executable.run(_inputs(state, ids), state=state)[0][0, -1]
+        return self._executable.run(_inputs(state, ids), state=state)[0].reshape(-1)
 
 
 def _inputs(state: State, ids: Array) -> dict[str, Array]:

@@ -6,7 +6,7 @@ The weights lie exactly on a 4-bit grid, so the f16 and the int4 model have one 
 import io
 import warnings
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
@@ -162,7 +162,7 @@ def _traced(network: Network) -> onnx.ModelProto:
         torch.onnx.export(
             network,
             _arguments(sizes, torch.zeros(1, 2, dtype=torch.int64), 3, torch.float16),
-            file := io.BytesIO(),  # type: ignore[arg-type]
+            file := io.BytesIO(),
             input_names=list(inputs),
             output_names=list(outputs),
             dynamic_axes=inputs | outputs,
@@ -197,10 +197,11 @@ def _quantize(model: onnx.ModelProto, stored: dict[str, onnx.TensorProto]) -> No
             continue
         codes, *others = (f"{name}.{part}" for part in ("codes", "scales", "zeros"))
         columns, blocks, _ = stored[codes].dims
-        form = {"domain": _MICROSOFT, "bits": 4, "block_size": BLOCK}
+        form: dict[str, Any] = {"domain": _MICROSOFT, "bits": 4, "block_size": BLOCK}
         if node.op_type == "MatMul":
-            inputs, lens = [node.input[0], codes, *others], {"K": blocks * BLOCK, "N": columns}
-            node.CopyFrom(helper.make_node("MatMulNBits", inputs, node.output, **form, **lens))
+            inputs = [node.input[0], codes, *others]
+            form |= {"K": blocks * BLOCK, "N": columns}
+            node.CopyFrom(helper.make_node("MatMulNBits", inputs, node.output, **form))
         elif node.op_type == "Gather":
             rows = stored[f"{name}.rows"] = onnx.TensorProto()
             rows.CopyFrom(stored[codes])

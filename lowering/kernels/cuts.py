@@ -148,7 +148,8 @@ def _step_places(step: Instruction, places: dict[Instruction, Places]) -> Places
         case Slice():
             return _sliced(step, first)
         case Concat(axis) if all(part in places for part in step.inputs):
-            joined, start, axis = {}, 0, step.shape.axis(axis)
+            joined: Places = {}
+            start, axis = 0, step.shape.axis(axis)
             for part in step.inputs:
                 joined |= {_moved(at, axis, start): at for at in places[part]}
                 start += part.shape.lens[axis]

@@ -56,7 +56,7 @@ class NibbleBuffer(Buffer):
         nibbles = contiguous(values).view(np.uint8).reshape(-1)
         pairs = (np.pad(nibbles, (0, -values.size % 8)) if values.size % 8 else nibbles).view("<u2")
         stored = (pairs & 0x0F | pairs >> 4 & 0xF0).astype(np.uint8)
-        words = (stored ^ 0x88 if self._lowest else stored).view("<i4")
+        words: Array = (stored ^ 0x88 if self._lowest else stored).view("<i4")
         if self._tiles is None:
             return words
         return words.reshape(self._tiles).transpose(_STORED_ORDER).reshape(-1)

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from dotfuse.pipelines.lowered import mlir_ops
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
 from tests.dims.support import assert_right_at
 from tests.kernels.support import assert_scheduled
-from tests.support import Cases, assert_matches_reference, slow
+from tests.support import Cases, assert_matches_reference, require, slow
 
 
 class Layers:
@@ -121,6 +122,13 @@ def test_thin_dots_of_awkward_shapes(target, dtype, stored):
         cases.add(f"{rows} rows", layers.project(x, columns))
     cases.add("no norm", layers.project(cases.random(dtype, 2, 8224 if stored else 8230), 128))
     assert_scheduled(cases, gpu(target), tolerance={"f16": 4e-3}.get(dtype))
+
+
+@pytest.mark.slow
+def test_a_device_without_shuffles():
+    found = require("vulkan")
+    device = replace(found, features=found.features - {"subgroup_shuffle"})
+    assert_matches_reference(decoder_program(3, "f32", "i8"), "vulkan", device=device)
 
 
 @pytest.mark.parametrize(

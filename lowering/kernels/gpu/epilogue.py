@@ -106,7 +106,7 @@ class CutDestination(Destination):
             section, self._opaque(period, count // cut.distance), self._opaque(within, cut.distance)
         )
         inside = self._opaque(row.confined(self.rows), self.rows)
-        seeds = [(inside, column) for column in columns]
+        seeds: list[Coordinates] = [(inside, column) for column in columns]
         if (places := cut.trace(seeds)) is None:
             raise Unschedulable("the epilogue reads columns that are not partners")
         for at, value in zip(seeds, values, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -87,11 +88,12 @@ def _schedule_classes(job: Job, product: Product, tuning: Tuning) -> bool:
     classes = emit_classes(
         job, rows if may_be_thin and is_open(rows) else work, favourite, costs, emit
     )
-    if prologue is not None and isinstance(classes[-1].variant, Tiling):
-        edges = [x.most for x in classes if isinstance(x.variant, thin.Thin) and x.most]
+    thin_classes = list(itertools.takewhile(lambda x: isinstance(x.variant, thin.Thin), classes))
+    if prologue is not None and len(thin_classes) < len(classes):
+        beyond = [rows > x.most for x in thin_classes[-1:] if x.most is not None]
         products = job.launches[first:]
         del job.launches[first:]
-        schedule_rows(replace(prologue, only_if=[*job.only_if, *(rows > n for n in edges[-1:])]))
+        schedule_rows(replace(prologue, only_if=[*job.only_if, *beyond]))
         job.launches.extend(products)
     return True
 

@@ -46,8 +46,8 @@ def norm_before(dot: Instruction) -> set[Instruction]:
 def _private_sources(dot: Instruction, depth: int) -> set[Instruction]:
     """What only leads to the operand, and the views and loads that any reader may repeat."""
     first = dot.inputs[0]
-    found, private = set(), {dot}
-    seen, pending = {first}, [(-first.position, first)]
+    found: set[Instruction] = set()
+    private, seen, pending = {dot}, {first}, [(-first.position, first)]
     while pending and len(found) <= _MOST_STEPS:
         value = heapq.heappop(pending)[1]
         is_view = isinstance(value.op, Reshape | MultiBroadcast)

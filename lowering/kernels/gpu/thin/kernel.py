@@ -80,7 +80,8 @@ class _Thin:
         for row in self.rows:
             supply_row(elements, reductions, row, self.thread)
         needed = len(self.rows) * StagedRows.quads_for(a.depth) * WORD
-        if self.shares.strips > 1 and surely(2 * needed <= self.kernel.device.workgroup_memory):
+        room = int(plans.STAGED_SHARE * self.kernel.device.workgroup_memory)
+        if self.shares.strips > 1 and surely(needed <= room):
             self.staged = StagedRows(elements, a, self.batch, self.rows, self.thread)
 
     def _round(self, number: Index, sums: Values) -> Values:

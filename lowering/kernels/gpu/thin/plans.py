@@ -29,6 +29,8 @@ _NIBBLE_BLOCK = 8, 16
 _FEWEST_STRIPS, _MOST_STRIPS = 2, 8
 """Neighbouring words that are read together: from one sector of memory to one line."""
 _MOST_THREADS = 512
+_EXCHANGED_SHARE, STAGED_SHARE = 0.25, 0.4
+"""Of workgroup memory: for the threads' sums, and for normalized rows."""
 _FULL = 0.95
 """The share of the compute units that must have a workgroup."""
 _WEIGHT_COST = 6
@@ -113,17 +115,22 @@ def shares_of(device: Device, product: Product, rows: int) -> Shares:
     strips = 1 if along_depth else _FEWEST_STRIPS
     while not along_depth and strips < _MOST_STRIPS and workgroups_a_unit(2 * strips) >= _FULL:
         strips *= 2
+    parts = int(_EXCHANGED_SHARE * device.workgroup_memory) // (4 * rows * strips * columns)
     most = min(
-        workgroup_threads(device) if is_emulated else _MOST_THREADS, 2 * _MOST_THREADS // rows
+        workgroup_threads(device) if is_emulated else _MOST_THREADS // ceil_div(rows, 2),
+        device.max_workgroup_threads,
+        parts * adding_together(device, strips),
     )
-    most = min(most, device.max_workgroup_threads)
-    if "subgroup_shuffle" not in device.features:  # Every thread's sums then pass through memory.
-        most = min(most, device.workgroup_memory // (2 * DType.F32.size * rows * columns))
     slices = ceil_div(device.subgroup_size, strips)
     rounds = 2 if along_depth and rows > 2 else 1  # So many sums take long to add across threads.
     while 2 * strips * slices <= most and rounds * slices * run < typical(b.depth):
         slices *= 2
     return Shares(along_depth, columns, run, strips, slices)
+
+
+def adding_together(device: Device, strips: int) -> int:
+    """How many neighbouring threads leave one set of the workgroup's sums in its memory."""
+    return max(device.subgroup_size if "subgroup_shuffle" in device.features else 1, strips)
 
 
 def _is_packed_along_depth(device: Device, product: Product) -> bool:

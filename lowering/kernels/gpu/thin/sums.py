@@ -9,7 +9,7 @@ from iree.compiler.dialects import arith
 
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels.emitter import Kernel, Values
-from dotfuse.lowering.kernels.gpu.thin.plans import Shares
+from dotfuse.lowering.kernels.gpu.thin.plans import Shares, adding_together
 from dotfuse.lowering.kernels.index import Index, guards
 from dotfuse.lowering.kernels.rows import shuffled
 from dotfuse.lowering.kernels.shared import LocalBuffer
@@ -20,8 +20,7 @@ def exchange(
 ) -> Callable[[Index, Index], ir.Value]:
     """Shares each thread's scalars, by row and column. Gives the total at any place in the tile."""
     count, strips = len(sums), shares.strips
-    together = kernel.device.subgroup_size if "subgroup_shuffle" in kernel.device.features else 1
-    together, first = max(together, strips), Index()
+    together, first = adding_together(kernel.device, strips), Index()
     for bit in (1 << n for n in range(strips.bit_length() - 1, together.bit_length() - 1)):
         if len(sums) % 2:
             sums = [arith.addf(x, shuffled(kernel, x, bit)) for x in sums]
