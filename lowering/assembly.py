@@ -108,6 +108,8 @@ class Assembly:
         if main.dims and self.device.can(Ability.PORTABLE_MATRICES):  # Its tiles need numbers.
             raise NeedsNumberError((dim.name for dim in main.dims), f"the target {self.device.api}")
         self._symbols.add(name)
+        if self._library is not None:
+            self._library.note_measured(main.measured_dims)
         with self.at_top_level():
             self._add(main)
 

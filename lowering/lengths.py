@@ -16,14 +16,23 @@ _INSTRUCTIONS = {"+": arith.addi, "*": arith.muli, "min": arith.minsi, "max": ar
 class Lengths:
     """Emits each length once, so use one only where its earlier values can be seen."""
 
-    def __init__(self, kind: ir.Type, size_of: Callable[[Dim], ir.Value]) -> None:
-        """`kind` is an integer or the index type, which `size_of` gives too."""
-        self._kind, self._size_of = kind, size_of
+    def __init__(
+        self,
+        kind: ir.Type,
+        size_of: Callable[[Dim], ir.Value],
+        whole: Callable[[int], ir.Value | None] = lambda _: None,
+    ) -> None:
+        """`kind` is an integer or the index type, which `size_of` gives too.
+
+        `whole` may give a length's value, which is then not computed from its dimensions.
+        """
+        self._kind, self._size_of, self._whole = kind, size_of, whole
         self._known: dict[int, ir.Value] = {}
 
     def __getitem__(self, length: int) -> ir.Value:
         if length not in self._known:
-            self._known[length] = self._emit(length)
+            given = self._whole(length)
+            self._known[length] = self._emit(length) if given is None else given
         return self._known[length]
 
     def _emit(self, length: int) -> ir.Value:

@@ -60,7 +60,7 @@ class Launch:
     overwritable: frozenset[int]
     """Positions in `reads` whose memory its only write may share."""
     constants: tuple[int, ...] = ()
-    """The dimensions whose sizes it takes."""
+    """The lengths that it takes, most of which are dimensions."""
     is_on: int = 1
     """An open length that is 1 at the sizes for which it runs, and 0 at the others."""
     is_class: bool = False

@@ -15,14 +15,18 @@ from iree.compiler.dialects import arith, builtin, func, gpu, hal, llvm, memref,
 
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.dims import (
+    MAX_LENGTH,
     Dim,
     Open,
     ceil_div,
+    highest,
     is_open,
+    lowest,
     maximum,
     possibly,
     surely,
 )
+from dotfuse.dialects.dims.lengths import terms_of
 from dotfuse.dialects.dims.requirements import implies
 from dotfuse.lowering.kernels.index import Atom, Derived, Guard, Index, Variable
 from dotfuse.lowering.lengths import Lengths
@@ -34,6 +38,7 @@ Condition: TypeAlias = Sequence[Guard] | Number
 T = TypeVar("T")
 
 MAX_GRID_AXIS = 65535
+_FEW_DIMS = 4
 _INSTRUCTIONS = {"//": arith.divui, "%": arith.remui, "^": arith.xori}
 
 
@@ -68,13 +73,17 @@ class Kernel:
         self.grid = (1, 1, 1)
         self.only_if: Sequence[object] = ()
         """Comparisons of open lengths that hold whenever it runs."""
-        self.dims: dict[Dim, ir.OpView] = {}
-        """The dimensions whose sizes it takes as constants of the dispatch, each with its load."""
+        self.dims: dict[int, ir.OpView] = {}
+        """The dimensions and long sums that it takes as constants, each with its load."""
         self.live = live
         """The names of those whose sizes it loads from a buffer instead, in that buffer's order."""
         self.live_sizes: Callable[[], ir.Value]
         self._lengths = {
-            width: Lengths(ir.IntegerType.get_signless(width), partial(self._size_of, width))
+            width: Lengths(
+                ir.IntegerType.get_signless(width),
+                partial(self._size_of, width),
+                partial(self._long_sum, width),
+            )
             for width in (32, 64)
         }
         self._prologue_end: ir.Value | None = None
@@ -173,9 +182,9 @@ class Kernel:
                 self._prologue_end = arith.constant(self.integer, 0)
         return ir.InsertionPoint(self._prologue_end.owner)
 
-    def _size_of(self, width: int, dim: Dim) -> ir.Value:
+    def _size_of(self, width: int, dim: int) -> ir.Value:
         word = ir.IntegerType.get_signless(32)
-        if dim.name in self.live:
+        if isinstance(dim, Dim) and dim.name in self.live:
             position = arith.constant(ir.IndexType.get(), self.live.index(dim.name))
             size = memref.load(self.live_sizes(), [position])
         else:
@@ -184,6 +193,26 @@ class Kernel:
                 self.dims[dim] = hal.InterfaceConstantLoadOp(word, pipeline_layout([]), ordinal)
             size = self.dims[dim].result
         return size if width == 32 else arith.extui(ir.IntegerType.get_signless(width), size)
+
+    def _long_sum(self, width: int, length: int) -> ir.Value | None:
+        """A dispatch has few constants, so the host adds up a sum of many dimensions."""
+        if not isinstance(length, Open):
+            return None
+        unseen = [dim for dim in length.dims if dim not in self.dims]
+        if len(length.dims) <= _FEW_DIMS or len(unseen) <= 2:
+            return None
+        offset = terms_of(length).get((), 0)
+        factors = list(terms_of(length - offset).values())
+        factor = math.gcd(*factors) * (1 if factors[0] > 0 else -1)
+        total = (length - offset) // factor
+        if len(factors) == 1 or lowest(total) < 0 or any(dim.name in self.live for dim in unseen):
+            return None
+        if highest(total) <= MAX_LENGTH:
+            value = Number(self._size_of(width, total))
+        else:
+            high, low = (Number(self._size_of(width, n)) for n in divmod(total, MAX_LENGTH))
+            value = high * MAX_LENGTH + low
+        return (value * factor + offset).value
 
     def number(self, index: Index) -> ir.Value:
         """An index that has no lanes, as an integer."""

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dims import dims_in, indicator, substitute
+from dotfuse.dialects.dims import Dim, dims_in, indicator, substitute
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.structure import structure_key
+from dotfuse.lowering.kernels.bindings import Tensor
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.lowering.kernels.job import Job
@@ -24,7 +25,14 @@ class KernelLibrary:
         self, module: ir.Module, device: Device, tuning: Tuning, live: Sequence[str] = ()
     ) -> None:
         self._module, self._device, self._tuning, self._live = module, device, tuning, live
+        self._measured: set[str] = set()
         self._jobs: dict[Hashable, Job | str] = {}
+        self._firsts: dict[Hashable, tuple[Job | str, list[str]]] = {}
+        """The jobs that were generated, each with the measured dimensions that it was made for."""
+
+    def note_measured(self, dims: Iterable[Dim]) -> None:
+        """`mlir_op`s that differ only in which of these they have will share their kernels."""
+        self._measured.update(dim.name for dim in dims if dim.name not in self._live)
 
     def job_for(self, mlir_op: Instruction, starts: Sequence[int] = ()) -> Job | str:
         """The launches of an `mlir_op`, with their kernels generated, or why it has none.
@@ -35,14 +43,24 @@ class KernelLibrary:
         variables = tuple(value.literal is None for value in mlir_op.inputs)
         tuned = module.name if module.name in self._tuning else None
         key = structure_key(module), variables, tuned, tuple(starts)
-        if key not in self._jobs:
-            self._jobs[key] = self._generate(mlir_op, starts)
-        return self._jobs[key]
+        if key in self._jobs:
+            return self._jobs[key]
+        names = [] if starts else [dim.name for dim in module.dims if dim.name in self._measured]
+        numbered = {name: f"measured {number}" for number, name in enumerate(names)}
+        pattern = module.copy(dims=_renaming(module.dims, numbered)) if names else None
+        alike = key if pattern is None else (structure_key(pattern), variables, tuned)
+        if alike not in self._firsts:
+            self._firsts[alike] = self._generate(mlir_op, starts), names
+        job, own = self._firsts[alike]
+        if isinstance(job, Job) and own != names:
+            job = _renamed(job, dict(zip(own, names, strict=True)))
+        self._jobs[key] = job
+        return job
 
     def _generate(self, mlir_op: Instruction, starts: Sequence[int]) -> Job | str:
         (module,), device = mlir_op.modules, self._device
         root = re.sub(r"\W", "_", mlir_op.op.attributes()["op"].name, flags=re.ASCII)
-        name = f"kernel{len(self._jobs)}_{root}"
+        name = f"kernel{len(self._firsts)}_{root}"
         body = _when_not_empty(module)
         job = Job.of(body, constant_parameters(mlir_op, body), name, device, self._module)
         placed = [replace(x, start=start) for x, start in zip(job.results, starts, strict=False)]
@@ -55,6 +73,29 @@ class KernelLibrary:
         has_work = indicator(sum(shape.elements for shape in module.get_output_shapes()) > 0)
         job.launches[:] = [replace(x, is_on=x.is_on * has_work) for x in job.launches]
         return job
+
+
+def _renaming(dims: Iterable[Dim], names: Mapping[str, str]) -> dict[str, int]:
+    return {dim.name: dim.named(names[dim.name]) for dim in dims if dim.name in names}
+
+
+def _renamed(job: Job, names: Mapping[str, str]) -> Job:
+    """The same kernels, launched for other dimensions with the same ranges."""
+    values = _renaming(job.module.dims, names)
+    used = {*job.results, *(x for launch in job.launches for x in (*launch.reads, *launch.writes))}
+    tensors = {x: Tensor(x.shape.with_dims(values)) for x in used if isinstance(x, Tensor)}
+    launches = [
+        replace(
+            launch,
+            reads=tuple(tensors[x] if isinstance(x, Tensor) else x for x in launch.reads),
+            writes=tuple(tensors[x] for x in launch.writes),
+            grid=tuple(substitute(n, values) for n in launch.grid),
+            constants=tuple(substitute(n, values) for n in launch.constants),
+            is_on=substitute(launch.is_on, values),
+        )
+        for launch in job.launches
+    ]
+    return replace(job, results=[tensors[x] for x in job.results], launches=launches)
 
 
 def _when_not_empty(module: Module) -> Module:

@@ -229,3 +229,23 @@ def test_a_padded_length_stays_simple():
         pads = Concat<axis = 0>(a, a, a, more) y = Pad(x, pads)"""
     program = df.parse_onnx(_model("int64[1] a", nodes, "4, n"), input_values={"a": [0]})
     assert str(program.get_output_shapes()) == "[f32[4,32*((n+31)//32)]]"
+
+
+@pytest.mark.parametrize(
+    ("count", "columns"), [(6, "6"), pytest.param(70, "columns", marks=pytest.mark.slow)]
+)
+def test_many_filtered_lists_share_their_kernels_and_join(count, columns, target):
+    """70 lists are more than a dispatch has constants for their lengths."""
+    lists = [
+        f"t{i} = Constant<value_float = {i / 3}>() m{i} = Greater(x, t{i}) q{i} = NonZero(m{i}) "
+        f"k{i} = Shape<start = 1>(q{i}) p{i}, places{i} = TopK(q{i}, k{i})"
+        for i in range(count)
+    ]
+    joined = f"all = Concat<axis = 1>({', '.join(f'p{i}' for i in range(count))})"
+    model = _model("int64 a", f"{' '.join(lists)} {joined} y = CumSum(all, a)", f"4, {columns}")
+    executable = df.compile(df.parse_onnx(model, input_values={"a": 0}), target)
+    (want,) = peer(model).run(None, {"x": X, "a": np.array(0)})
+    np.testing.assert_array_equal(executable.run({"x": X})[0], want)
+    (function,) = executable.signature.specializations
+    kernels = [name for op in function.mlir_ops for name in op.dispatches]
+    assert len({name.split("_")[0] for name in kernels if "topk" in name}) == 1

@@ -4,8 +4,10 @@ import re
 import runpy
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import dotfuse as df
@@ -55,3 +57,14 @@ def test_embedding_sentences():
     rows = [list(map(float, line.split()[:4])) for line in out.splitlines()[-4:]]
     assert "PASSED" in out
     assert [sorted(range(4), key=row.__getitem__)[-2] for row in rows] == [1, 0, 3, 2]
+
+
+@pytest.mark.slow
+def test_speaking(tmp_path):
+    pytest.importorskip("piper")
+    path = tmp_path / "speech.wav"
+    command = [sys.executable, ROOT / "examples" / "speak.py", "Good day. How are you?", "-o", path]
+    subprocess.run(command, check=True)
+    with wave.open(str(path)) as file:
+        sound = np.frombuffer(file.readframes(file.getnframes()), np.int16)
+        assert 1 < len(sound) / file.getframerate() < 4 and sound.std() > 500
