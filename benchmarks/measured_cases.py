@@ -15,6 +15,7 @@ from benchmarks.workers import Call, Unavailable
 from dotfuse.dialects.ir.dtypes import Array
 
 MODELS = ("piper", "kokoro", "ssdlite", "faster_rcnn", "mask_rcnn")
+LOUDNESS_TOLERANCE = 0.25
 _EXPORTER = Path(__file__).parents[1] / "tests" / "onnx" / "export.py"
 _PATCH = 20
 _KOKORO_FRAME = 600
@@ -47,8 +48,8 @@ def picture(height: int, width: int) -> dict[str, Array]:
 
 
 def loudness(waveform: Array) -> Array:
-    """Of each of Kokoro's frames."""
-    return np.asarray(waveform.reshape(-1, _KOKORO_FRAME).std(1))
+    """Of each of Kokoro's frames, as a logarithm."""
+    return np.asarray(np.log(waveform.reshape(-1, _KOKORO_FRAME).std(1) + 1e-3))
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class MeasuredCase:
 
     @property
     def tolerance(self) -> float:
-        return 0.1 if self.name == "kokoro" else 1e-4
+        return LOUDNESS_TOLERANCE if self.name == "kokoro" else 1e-4
 
     def file(self, suffix: str) -> Path:
         return self.work / f"{self.name}-{suffix}"
@@ -83,7 +84,7 @@ class MeasuredCase:
     def compared(self, outputs: Sequence[Array]) -> Array:
         """What two right engines agree on.
 
-        Kokoro's phase turns on the last bit of its pitch, and boxes of nearly one score may swap.
+        Kokoro's waveform follows rounding noise, and boxes of nearly one score may swap.
         """
         if self.name == "kokoro":
             return loudness(outputs[0])

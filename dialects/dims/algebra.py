@@ -22,6 +22,9 @@ from dotfuse.dialects.dims.lengths import (
     terms_of,
 )
 
+_LONGEST_CHAIN = 8
+"""A sum of more terms is taken apart in halves, which keeps its tree shallow."""
+
 
 def is_open(*lengths: object) -> bool:
     """Whether any of them is."""
@@ -78,7 +81,10 @@ def operation_of(length: int) -> tuple[str, int, int] | None:
     if isinstance(length, Compound):
         right = maximum(length.right, 1) if length.operation == "//" else length.right
         return length.operation, length.left, right
-    *others, (monomial, n) = length.terms.items()
+    if len(terms := list(length.terms.items())) > _LONGEST_CHAIN:
+        middle = len(terms) // 2
+        return "+", length_of(dict(terms[:middle])), length_of(dict(terms[middle:]))
+    *others, (monomial, n) = terms
     if others:
         return "+", length_of(dict(others)), length_of({monomial: n})
     if n != 1:

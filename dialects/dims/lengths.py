@@ -420,7 +420,8 @@ def _substituted(length: int, changes: tuple[tuple[Dim, int], ...]) -> int:
         left, right = (_substituted(side, changes) for side in (length.left, length.right))
         return OPERATIONS[length.operation](left, right)
     values = {atom: _substituted(atom, changes) for atom in length.atoms}
-    return sum(math.prod(map(values.__getitem__, m), start=n) for m, n in length.terms.items())
+    parts = (math.prod(map(values.__getitem__, m), start=n) for m, n in length.terms.items())
+    return length_of(polynomials.total([term for x in parts for term in terms_of(x).items()]))
 
 
 def _extreme(operation: str, a: int, b: int) -> int:

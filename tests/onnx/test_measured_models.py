@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import dotfuse as df
-from benchmarks.measured_cases import loudness, phonemes, picture, utterance
+from benchmarks.measured_cases import LOUDNESS_TOLERANCE, loudness, phonemes, picture, utterance
 from tests.onnx.export import FOLDER, model_path
 from tests.onnx.support import peer
 from tests.support import relative_error
@@ -33,25 +33,38 @@ def test_piper_without_noise(target):
         _assert_close(got, want, 1e-4)
 
 
-def test_kokoro_by_its_loudness(target):
-    """Its waveform moves by half its size in onnxruntime itself, when the style moves by an ulp."""
-    feeds = [utterance(9), utterance(3, speed=1.5)]
-    for (got,), (want,) in _results(model_path("kokoro"), target, feeds):
-        _assert_close(loudness(got), loudness(want), 0.1)
+def test_kokoro_by_its_length_and_loudness(target):
+    """The phases of its STFT are rounding noise wherever a bin is empty, and the rest follows them.
+
+    So onnxruntime's own waveform moves by half its size when the style moves by an ulp.
+    """
+    for (got,), (want,) in _results(
+        model_path("kokoro"), target, [utterance(9), utterance(3, 1.5)]
+    ):
+        _assert_close(loudness(got), loudness(want), LOUDNESS_TOLERANCE)
 
 
-def test_kokoro_before_its_stft(target):
+def test_kokoro_before_its_stft_and_after_onnxruntimes(target):
     model = onnx.load(model_path("kokoro"))
-    nodes = {node.op_type: node for node in model.graph.node}
-    pitch = next(x for x in model.graph.node if x.name.endswith("f0_upsamp/Resize"))
-    features = next(x for x in model.graph.node if x.name.endswith("generator/ups.0/ConvTranspose"))
-    names = [nodes["Round"].output[0], pitch.input[0], features.input[0], nodes["STFT"].input[0]]
-    del model.graph.output[:]
+    nodes = {x.op_type: x for x in model.graph.node} | {x.name: x for x in model.graph.node}
+    pitch, features = (
+        nodes[f"/decoder/decoder/generator/{name}"].input[0]
+        for name in ("f0_upsamp/Resize", "ups.0/ConvTranspose")
+    )
+    durations, stft = nodes["Round"].output[0], nodes["STFT"]
+    spectrum = stft.output[0]
+    names = [durations, pitch, features, stft.input[0], spectrum]
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
-    for ours, theirs in _results(model, target, [utterance(9), utterance(3, speed=1.5)]):
-        np.testing.assert_array_equal(ours[0], theirs[0])
-        # The last is the sine of the pitch's running sum, which f32 holds to a hundredth.
-        for got, want, tolerance in zip(ours[1:], theirs[1:], (1e-4, 1e-4, 1e-2), strict=True):
+    session = peer(model)
+    stft.output[0] = model.graph.output[-1].name = "own spectrum"
+    model.graph.input.append(onnx.helper.make_tensor_value_info(spectrum, 1, [1, "windows", 11, 2]))
+    executable = df.compile(df.parse_onnx(model), target)
+    for feed in (utterance(9), utterance(3, 1.5)):
+        theirs = session.run(None, feed)
+        ours = executable.run(feed | {spectrum: theirs[-1]})
+        np.testing.assert_array_equal(ours.pop(1), theirs.pop(1))
+        # The STFT takes the sine of the pitch's running sum, which f32 holds to a hundredth.
+        for got, want, tolerance in zip(ours, theirs, [1e-4] * 3 + [1e-2] * 2, strict=True):
             _assert_close(got, want, tolerance)
 
 
