@@ -239,7 +239,7 @@ def test_padded_models_compile_for_a_target_that_takes_no_open_dimension():
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"portable": True}], ids=["kernels", "portable"])
 def test_compiled_suppression_takes_any_number_of_boxes(target, options):
-    for counts, dims in (((0, 1, 20, 700), {}), ((700,), {"count": 700})):
+    for counts, dims in (((0, 1, 20, 700), {"count": df.Dim(0, 700)}), ((700,), {"count": 700})):
         cases = [suppression(count, 2, 2, count, 600, 2.5) for count in counts]
         executable = df.compile(df.parse_onnx(cases[0][0], dims), target, **options)
         for model, inputs in cases:
