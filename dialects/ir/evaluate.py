@@ -18,7 +18,7 @@ from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.interface import binder_of, checks_of
+from dotfuse.dialects.ir.interface import Checks, binder_of, checks_of
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Measuring, signature_of, with_dims
 from dotfuse.dialects.ir.shape import Shape
@@ -79,7 +79,7 @@ def _run(
     values: dict[Instruction, Any] = {}
     waiting: dict[Instruction, int] = {}
     value: Any = ()
-    checks = checks_of(module) if module.measures else {None: module.requirements}
+    checks: Checks = checks_of(module) if module.measures else {None: module.requirements}
     _check(checks[None])
     for instruction in module:
         if isinstance(instruction.op, Parameter):

@@ -22,7 +22,7 @@ from dotfuse.dialects.dims import (
     typical,
 )
 from dotfuse.dialects.ir.builtins import Parameter
-from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import dims_of
@@ -153,9 +153,9 @@ def source_of_entry(value: Instruction, position: int) -> Place:
         if value.name == "convert" and _widens(sources[0].shape.dtype, value.shape.dtype):
             value = sources[0]
             continue
-        constants = []
-        if isinstance(op, Gather) and sources[1].literal is not None:
-            sources, constants = sources[:1], [sources[1].literal]
+        constants: list[Array] = []
+        if isinstance(op, Gather) and (indices := sources[1].literal) is not None:
+            sources, constants = sources[:1], [indices]
         elif not isinstance(op, View | Concat) or dims_of(op):
             return value, position
         if any(x.shape.is_open or x.shape.elements > MAX_ENTRIES for x in sources):

@@ -160,7 +160,8 @@ class If(Measuring, name="if"):
 
     def refitted(self, shape: Shape, modules: Sequence[Module]) -> tuple[Operator, dict[str, int]]:
         """Branches may have come to agree on an axis, or two pairs of lengths to be the same."""
-        differing, kept, known = differences(modules), dict[tuple[int, ...], int](), {}
+        differing = differences(modules)
+        kept, known = dict[tuple[int, ...], int](), dict[str, int]()
         pairs = zip(*(_lens_of(module.get_output_shapes()) for module in modules), strict=True)
         for dim, pair in zip(_lens_of(shape.parts), pairs, strict=True):
             if isinstance(dim, Dim) and dim in self.defined:
