@@ -54,7 +54,7 @@ class Steps:
         self._decoder = None
         with suppress(InputError):
             outputs = {x.name: x.shape for x in first.outputs}
-            self._decoder = Decoder.of(first.input_shapes, outputs, ())
+            self._decoder = Decoder.of(first.input_shapes, outputs)
         self.past = dims_in(x.before.lens[x.axis] for x in self._later.state if x.axis is not None)
         """The dimensions that are the state's length."""
         lengths = [*self.past, self._gain(first)]

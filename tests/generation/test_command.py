@@ -1,6 +1,7 @@
 """`dotfuse generate`, on small folders."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -109,10 +110,12 @@ def test_a_bad_folder_gets_one_message(dotfuse, folder, name, content, message):
 
 
 def test_bad_flags(dotfuse, folder):
+    shutil.copy("model.onnx", speller(Path("other")) / "onnx")
     for line, message in (
         ("absent --prompt Hi", "absent does not exist"),
         ("model.onnx --prompt Hi", "is a file"),
         ("hub", "--prompt"),
+        ("other --prompt Hi", "other/onnx/model.onnx is not a decoder"),
         ("hub --prompt Hi --top-p 2", "top_p is 2.0"),
         ("hub --prompt Hi --variant q4", "no variant 'q4'; leave out --variant"),
         ("hub --prompt Hi --max-new-tokens 0", "give 1 or more"),

@@ -141,6 +141,7 @@ def test_logits_that_are_not_finite():
         ([1], {"seed": -1}, "seed is -1"),
         ([1], {"eos_token_id": 32}, "eos_token_id holds 32, but a token is from 0 to 31"),
         ([1], {"inputs": {"x": [1]}}, "no parameter named x"),
+        ([1], {"inputs": {"attention_mask": [[1]]}}, "makes attention_mask itself"),
         ([1], {"state": 3}, "new_state"),
     ],
 )

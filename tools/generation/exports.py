@@ -28,14 +28,15 @@ def import_decoder(files: Sequence[Path]) -> Program:
     """It keeps its state, and gives only the last logits."""
     first, *later = map(Model.open, files)
     model = _merged(first, *later) if later else first
-    if not any("past" in x.name or "state" in x.name for x in model.proto.graph.input):
-        raise InputError(
-            f"{model.label} takes no past, so each token would cost a pass over all before it; "
-            "export it again with a task that ends in -with-past"
-        )
     program = _parse(model)
-    keep_last_logits(program)
-    keep_state(program)
+    try:
+        keep_last_logits(program)
+        keep_state(program)
+    except InputError as error:
+        raise InputError(
+            f"{model.label} is not a decoder that gives logits and whose present feeds its past; "
+            "export it with Optimum, for a task that ends in -with-past"
+        ) from error
     return program
 
 

@@ -139,7 +139,9 @@ def _until_ended(steps: Iterable[list[int]], ends: Set[int]) -> Iterator[list[in
 def _model(engine: Engine, inputs: Mapping[str, Any]) -> Model:
     if not isinstance(inputs, Mapping):
         raise InputError("give the further inputs as a dict by name")
-    decoder = Decoder.of(engine.inputs, engine.outputs, inputs)
+    decoder = Decoder.of(engine.inputs, engine.outputs)
+    if own := [name for name in decoder.names.values() if name in inputs]:
+        raise InputError(f"generate makes {own[0]} itself; leave it out of the inputs")
     made = {*decoder.names.values(), *{KEY} - inputs.keys()}
     if missing := [name for name in engine.inputs if name not in made and name not in inputs]:
         raise InputError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -53,15 +53,12 @@ class Decoder:
     logits_position: int
 
     @staticmethod
-    def of(
-        inputs: Mapping[str, Shape], outputs: Mapping[str, Shape], given: Collection[str]
-    ) -> Decoder:
-        """Inputs whose names are in `given` come from the caller, and have no role."""
-        names = {_NAMES[name]: name for name in inputs if name in _NAMES and name not in given}
+    def of(inputs: Mapping[str, Shape], outputs: Mapping[str, Shape]) -> Decoder:
+        names = {_NAMES[name]: name for name in inputs if name in _NAMES}
         if Role.TOKENS not in names:
             raise InputError(
-                "generate gives tokens to an input named input_ids, but the model's own inputs "
-                f"are {', '.join(name for name in inputs if name not in given) or 'none'}"
+                "generate gives tokens to an input named input_ids, but the model's inputs are "
+                f"{', '.join(inputs) or 'none'}"
             )
         shapes = {role: inputs[name] for role, name in names.items()}
         for role, shape in shapes.items():
