@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 
 from iree.compiler import ir
@@ -73,8 +74,12 @@ class Assembly:
         portable: bool = False,
         tuning: Tuning | None = None,
         live: Sequence[str] = (),
+        kernels_for: Device | None = None,
     ) -> None:
-        """Kernels load the sizes of the `live` dimensions from a buffer, in that order."""
+        """Kernels load the sizes of the `live` dimensions from a buffer, in that order.
+
+        Where `device` stands for several, the kernels are for one of those.
+        """
         self.device, self.live = device, live
         self.context = new_context()
         with self.context, ir.Location.unknown():
@@ -82,10 +87,19 @@ class Assembly:
         self.weights = Weights()
         self.code: dict[Instruction, Scheduled | Portable] = {}
         """Of each `mlir_op` whose result is not empty, and each `append` that needs a copy."""
-        self._library = None if portable else KernelLibrary(self.module, device, tuning or {}, live)
+        own = kernels_for or device
+        self._library = None if portable else KernelLibrary(self.module, own, tuning or {}, live)
         self._functions: dict[Hashable, Function] = {}
         self._literals: dict[Instruction, Weight] = {}
         self._symbols: set[str] = set()
+
+    def beside(self, device: Device, tuning: Tuning) -> tuple[Assembly, ir.Module]:
+        """One that shares its functions and weights, and the module of that one's own kernels."""
+        other = copy(self)
+        with self.context, ir.Location.unknown():
+            kernels = ir.Module.create()
+        other.code, other._library = {}, KernelLibrary(kernels, device, tuning, self.live)
+        return other, kernels
 
     @property
     def functions(self) -> dict[str, Function]:

@@ -32,10 +32,22 @@ class Lowered:
         # A state's sizes change at each step, and so must not be part of a recording.
         live = list({dim.name: None for entry in entries if entry.state for dim in entry.dims})
         self.assembly = Assembly(
-            settings.device, portable=settings.is_all_portable, tuning=settings.tuning, live=live
+            settings.device,
+            portable=settings.is_all_portable,
+            tuning=settings.tuning,
+            live=live,
+            kernels_for=settings.devices[0],
         )
-        for name, main in self.mains.items():
-            self.assembly.add_entry(name, main)
+        others = () if settings.is_all_portable else settings.devices[1:]
+        beside = [self.assembly.beside(device, settings.tuning) for device in others]
+        self.other_kernels = [kernels for _, kernels in beside]
+        """A module for each device after the first, if kernels are scheduled."""
+        distinct = [self.assembly, *(assembly for assembly, _ in beside)]
+        self.assemblies = distinct if beside else distinct * len(settings.devices)
+        """One for each device."""
+        for assembly in distinct:
+            for name, main in self.mains.items():
+                assembly.add_entry(name, main)
         set_target(self.assembly.module, settings.devices)
 
     @property
@@ -50,13 +62,17 @@ class Lowered:
 
     @property
     def mlir(self) -> str:
-        """Weights appear as named parameters."""
-        return as_text(whole_module(self.assembly, self.mains))
+        """Weights appear as named parameters. Scheduled kernels are those of the first device."""
+        module = whole_module(self.assembly, self.mains)
+        if self.other_kernels:
+            set_target(module, self.settings.devices[:1])
+        return as_text(module)
 
     @property
     def fallbacks(self) -> dict[str, str]:
         """By its name, why an `mlir_op` has no scheduled kernel, where one was wanted."""
-        portable = {op: x for op, x in self.assembly.code.items() if isinstance(x, Portable)}
+        code = (item for assembly in self.assemblies for item in assembly.code.items())
+        portable = {op: x for op, x in code if isinstance(x, Portable)}
         return {op.modules[0].name: x.fallback for op, x in portable.items() if x.refusal}
 
     @cached_property

@@ -16,7 +16,7 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.mapping import MappedFile, crc32
 from dotfuse.runtime.failures import FAILURES, summary
 from dotfuse.runtime.hal.queue import vm_instance
-from dotfuse.runtime.plan import REPLAY_SUFFIX, Constant, Plan
+from dotfuse.runtime.plan import REPLAY_SUFFIX, Constant, Plan, function_on
 from dotfuse.runtime.plan_format import read_plan
 from dotfuse.runtime.signature import IREE_RELEASE, Signature
 from dotfuse.runtime.weights import Weights
@@ -58,11 +58,18 @@ class Archive:
         for file in self._files:
             file.check()
 
+    def name_on(self, function: str, architecture: int) -> str:
+        """What a function is called on one of the signature's devices."""
+        own = function_on(function, architecture)
+        return own if self.module.lookup_function(own) else function
+
     def plan(self, function: str, architecture: int = 0) -> Plan | None:
-        replay = self.module.lookup_function(function + REPLAY_SUFFIX)
+        name = self.name_on(function, architecture)
+        replay = self.module.lookup_function(name + REPLAY_SUFFIX)
         try:
             dims = self.signature.specialization(function).all_dims
-            return read_plan(replay.reflection, architecture, dims) if replay else None
+            position = architecture if name == function else 0
+            return read_plan(replay.reflection, position, dims) if replay else None
         except (ValueError, TypeError, IndexError) as error:
             raise self._damaged(str(error)) from error
 

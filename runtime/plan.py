@@ -276,3 +276,8 @@ def relocated(item: _Placed, start_of: Callable[[int], Place]) -> _Placed:
             return replace(item, source=moved(item.source), target=moved(item.target))
     assert isinstance(item, Invoke)
     return replace(item, inputs=operands(item.inputs), outputs=operands(item.outputs))
+
+
+def function_on(name: str, architecture: int) -> str:
+    """In a file of several architectures, each has functions of its own."""
+    return f"{name}.on{architecture}"

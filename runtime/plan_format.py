@@ -13,9 +13,9 @@ from dotfuse.runtime.signature import Specialization
 _KEY, _KEY_OF_VERSION_1 = "dotfuse.plan.2", "dotfuse.plan.1"
 
 
-def plan_reflection(plans: Sequence[Plan]) -> dict[str, str]:
-    """There is a plan for each of the signature's devices."""
-    return {_KEY: json.dumps(to_json(tuple(plans)), separators=(",", ":"))}
+def plan_reflection(plan: Plan) -> dict[str, str]:
+    """A list of one. In older files, architectures share their functions and each has an entry."""
+    return {_KEY: json.dumps(to_json((plan,)), separators=(",", ":"))}
 
 
 def read_plan(reflection: Mapping[str, str], architecture: int, dims: Sequence[Dim]) -> Plan | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from iree.compiler import ir
@@ -115,7 +116,9 @@ class Build:
     def form_dispatches(self) -> Snapshot:
         """Scheduled kernels need none of IREE's phases before `hal`, and skip them if they can."""
         module = self.lowered.assembly.module
-        source = write_module(module, self.folder / "module.mlirbc")
+        others = self.lowered.other_kernels
+        whole = variants.gathered(module, others) if others else module
+        source = write_module(whole, self.folder / "module.mlirbc")
         if not top_level(module, "func.func"):
             self.flow = self._edited(Snapshot(source, "flow"), [self.edits.get("flow")])
             return Snapshot(self.flow.path, "stream")
@@ -147,7 +150,9 @@ class Build:
 
     def _translate(self, source: Snapshot) -> Snapshot:
         conditions = variants.add_conditions if self._architectures > 1 else None
-        if any(edits := [self.edits.get("executable-sources"), conditions]):
+        sort = partial(variants.keep_own_variants, architectures=self._architectures)
+        sorting = sort if self.lowered.other_kernels else None
+        if any(edits := [sorting, self.edits.get("executable-sources"), conditions]):
             source = self._edited(self._run_to("executable-sources", source), edits)
         edits = [self.edits.get("executable-targets"), self._add_plans]
         return self._edited(self._run_to("executable-targets", source), edits)

@@ -57,7 +57,7 @@ def exports_of(module: ir.Module, architecture: int) -> dict[str, Export]:
     return exports
 
 
-def set_target(module: ir.Module, devices: Sequence[Device]) -> None:
+def set_target(module: ir.Module | ir.Operation, devices: Sequence[Device]) -> None:
     """Names the devices in the module, which then needs no target flag."""
     backend = BACKENDS[devices[0].api]
     variants = ", ".join(map(backend.executable_target, devices))

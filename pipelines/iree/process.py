@@ -57,7 +57,7 @@ def read_module(path: Path) -> ir.Module:
         raise IreeError(_cause(1, str(error)), str(error)) from None
 
 
-def write_module(module: ir.Module, path: Path) -> Path:
+def write_module(module: ir.Module | ir.Operation, path: Path) -> Path:
     with path.open("wb") as file:
         module.operation.write_bytecode(file)
     return path

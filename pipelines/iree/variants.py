@@ -6,15 +6,58 @@ load the first on any card. Here each gets a condition, which asks the program t
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import cycle, islice
+
 from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, util
 
 from dotfuse.lowering.tensors import nested_ops
+from dotfuse.pipelines.iree.edits import children, symbol_of, top_level
 
 QUESTION = "dotfuse.architecture"
 """An optional import that gives a position in the signature's devices. Without it that is 0."""
 _ANY = "position"
 _DEFAULT = "first_architecture"
+_SOURCE, _OWNED = "hal.executable.source", "on"
+
+
+def gathered(module: ir.Module, others: Sequence[ir.Module]) -> ir.Operation:
+    """A copy of the module, with the kernels of later architectures. Their names say whose."""
+    whole = module.operation.clone(ip=False)
+    body = whole.regions[0].blocks[0]
+    for other in others:
+        for source in children(other.operation):
+            source.clone(ip=ir.InsertionPoint(body))
+    sources = (op for op in children(whole.operation) if op.name == _SOURCE)
+    for position, own in enumerate([module, *others]):
+        for source in islice(sources, len(top_level(own, _SOURCE))):
+            name = f"{_OWNED}{position}_{symbol_of(source)}"
+            source.attributes["sym_name"] = ir.StringAttr.get(name, module.context)
+    return whole
+
+
+def keep_own_variants(module: ir.Module, architectures: int) -> None:
+    """Edits a `gathered` module at the end of the phase `executable-sources`.
+
+    IREE has copied each kernel for every architecture, and it loads every executable on any card.
+    So each executable gets one kernel of each architecture, and one that has too few repeats some.
+    """
+    executables = top_level(module, "hal.executable")
+    owned = [
+        [x for x in executables if symbol_of(x).startswith(f"{_OWNED}{position}_")]
+        for position in range(architectures)
+    ]
+    longest = max(owned, key=len)
+    for position, own in enumerate(owned):
+        if own is longest:
+            continue
+        for host, guest in zip(longest, cycle(own), strict=False):
+            foreign = children(host)[position]
+            children(guest)[position].clone(ip=ir.InsertionPoint(foreign))
+            foreign.erase()
+        for guest in own:
+            guest.erase()
 
 
 def add_conditions(module: ir.Module) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from dotfuse.dialects.costs import byte_count, operation_count
 from dotfuse.dialects.dims.requirements import strongest
@@ -19,7 +21,7 @@ from dotfuse.pipelines.planning.graph import Translation, draft_of
 from dotfuse.pipelines.planning.placing import WeightLayout, placed
 from dotfuse.pipelines.planning.sharing import share_buffers
 from dotfuse.pipelines.planning.stages import in_stages, one_at_a_time
-from dotfuse.runtime.plan import Launch, Plan
+from dotfuse.runtime.plan import Launch, Plan, function_on
 from dotfuse.runtime.signature import MlirOpRecord, Signature, Specialization, needs_of
 
 EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
@@ -46,7 +48,10 @@ def plan_file(lowered: Lowered, translations: Sequence[Translation]) -> FilePlan
     """`translations` has one for each architecture."""
     assembly, largest = lowered.assembly, lowered.settings.backend.largest_block
     drafts = {
-        name: [draft_of(name, main, assembly, translation) for translation in translations]
+        name: [
+            draft_of(function_on(name, position) if translations[1:] else name, main, *code)
+            for position, code in enumerate(zip(lowered.assemblies, translations, strict=True))
+        ]
         for name, main in lowered.mains.items()
     }
     # Drafting has read the literals that no kernel repacks, and added them to the weights.
@@ -57,7 +62,7 @@ def plan_file(lowered: Lowered, translations: Sequence[Translation]) -> FilePlan
         assembly.weights.sizes
     )
     plans = {name: [make_plan(x, weights, largest) for x in own] for name, own in drafts.items()}
-    return FilePlan(_signature(lowered, translations[0], is_external), plans, weights, drafts)
+    return FilePlan(_signature(lowered, translations, is_external), plans, weights, drafts)
 
 
 def make_plan(draft: Draft, weights: WeightLayout, largest_block: int) -> Plan:
@@ -69,19 +74,31 @@ def make_plan(draft: Draft, weights: WeightLayout, largest_block: int) -> Plan:
     return placed(draft, steps, assign_blocks(steps, draft.results, largest_block), weights)
 
 
-def _signature(lowered: Lowered, translation: Translation, is_external: bool) -> Signature:
+def _signature(
+    lowered: Lowered, translations: Sequence[Translation], is_external: bool
+) -> Signature:
     modules = (module for program in lowered.programs for module in program.modules)
     types = {part.dtype for module in modules for x in module for part in parts_of(x.shape)}
     needs = tuple(needs_of(device, types) for device in lowered.settings.devices)
 
     def completed(entry: Specialization, program: Program) -> Specialization:
         main = program.get_main_module()
-        ops = tuple(_record(op, lowered.assembly, translation) for op in mlir_ops(program))
-        required = checks_of(main, index_limits(main, lowered.assembly))[None]
+        code = list(zip(lowered.assemblies, translations, strict=True))
+        ops = tuple(_merged([_record(op, *own) for own in code]) for op in mlir_ops(program))
+        limits = reduce(operator.or_, (index_limits(main, own) for own in lowered.assemblies))
+        required = checks_of(main, limits)[None]
         return replace(entry, mlir_ops=ops, requirements=strongest(required))
 
     entries = tuple(map(completed, lowered.entries, lowered.programs))
     return Signature(entries, needs, is_external)
+
+
+def _merged(records: Sequence[MlirOpRecord]) -> MlirOpRecord:
+    """Those of one `mlir_op` on each architecture, as one that names the dispatches of them all."""
+    first, *others = records
+    more = {name: None for x in others for name in x.dispatches if name not in first.dispatches}
+    fallback = next((x.fallback for x in records if x.fallback), "")
+    return replace(first, dispatches=(*first.dispatches, *more), fallback=fallback)
 
 
 def _record(op: Instruction, assembly: Assembly, translation: Translation) -> MlirOpRecord:

@@ -8,7 +8,6 @@ from typing import Any
 
 import iree.runtime as ireert
 
-from dotfuse.dialects.device import Device
 from dotfuse.dialects.dims import Sizes
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
@@ -28,8 +27,12 @@ class Context(Runner):
         self.queue, self._module, self._signature = queue, archive.module, archive.signature
         instance = vm_instance()
         modules = [ireert.create_hal_module(instance, queue.hal), archive.module]
-        if len(archive.signature.devices) > 1:
-            modules.insert(0, _architecture_module(archive.signature.devices, queue.found.device))
+        needs, architecture = archive.signature.devices, 0
+        if len(needs) > 1:
+            architecture = architecture_for(needs, queue.found.device)
+            modules.insert(0, _architecture_module(architecture))
+        functions = (entry.function for entry in archive.signature.specializations)
+        self._names = {name: archive.name_on(name, architecture) for name in functions}
         if archive.weights is not None:
             modules.insert(
                 0, ireert.create_io_parameters_module(instance, archive.weights.provider)
@@ -46,10 +49,10 @@ class Context(Runner):
 
     def record(self, excerpt: Excerpt, slots: Sequence[Region], sizes: Sizes) -> Launcher:
         """The commands can run on any slots."""
-        name, plan, first, _, times = excerpt
-        count = len(excerpt.commands)
+        function, plan, first, _, times = excerpt
+        name, count = self._names[function], len(excerpt.commands)
         if self._module.lookup_function(name + RECORD_SUFFIX):
-            dims = sizes.of(self._signature.specialization(name).all_dims)
+            dims = sizes.of(self._signature.specialization(function).all_dims)
             recorded = self._invoke(name + RECORD_SUFFIX, [first, first + count, times, *dims])
         elif (count, times) == (len(plan.commands), 1):  # These two come with a plan of version 1.
             recorded = self._invoke(f"{name}.recorded", [])
@@ -87,12 +90,11 @@ class Context(Runner):
         return results
 
 
-def _architecture_module(needs: Sequence[Device], device: Device) -> Any:
+def _architecture_module(position: int) -> Any:
     """Answers the import by which a file with several architectures picks its kernels.
 
     IREE itself would take the first in a format that it knows.
     """
-    position = architecture_for(needs, device)
     interface = ireert.PyModuleInterface("dotfuse", lambda interface: None)
     interface.export("architecture", "0v_i", lambda state: position)
     return interface.create()

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import dotfuse as df
 from dotfuse.pipelines.backends import ARCHITECTURES
 from dotfuse.pipelines.settings import Settings
 from dotfuse.pipelines.targets import DeviceTarget
-from tests.support import assert_close, assert_matches_reference, require, slow
+from tests.support import assert_close, assert_matches_reference, require
 
 
 def layer(rows=4, dtype="f32"):
@@ -65,7 +66,6 @@ def test_compile_leaves_the_program_as_it_is():
     assert program == layer()
 
 
-@pytest.mark.parametrize("portable", [False, slow(True)])
 @pytest.mark.parametrize(("arch", "dtype"), [("rdna3", "f16"), ("plain", "bf16")])
 def test_spirv_is_valid(arch, dtype, portable, tmp_path):
     if not shutil.which("spirv-val"):
@@ -116,7 +116,8 @@ def test_stock_iree_runs_the_file(tmp_path):
 def test_a_file_of_several_architectures_runs_the_one_that_fits():
     """Only ROCm offers this, but the choice is made in the same way for any device."""
     features = require("cpu").features
-    if "avx512f" in features or "sse4.2" not in features:
-        pytest.skip("needs an x86 CPU that AVX-512 code would kill")
-    devices = ARCHITECTURES["x86-64-v4"], ARCHITECTURES["x86-64-v2"]
+    if "fma4" in features or "sse4.2" not in features:
+        pytest.skip("needs an x86 CPU that lacks FMA4")
+    wide = ARCHITECTURES["x86-64-v4"]
+    devices = replace(wide, features=wide.features | {"fma4"}), ARCHITECTURES["x86-64-v2"]
     assert_matches_reference(layer(), DeviceTarget(Settings(devices, True)), tolerance=1e-4)

@@ -10,6 +10,7 @@ in their numbers, and its bytecode can then mix those numbers up.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from iree.compiler import ir
 
@@ -17,7 +18,7 @@ from dotfuse.pipelines.iree.edits import Export, children, symbol_of, top_level
 from dotfuse.pipelines.iree.host import constants, entries, recorders, transfers
 from dotfuse.pipelines.iree.host.slots import Slots
 from dotfuse.pipelines.iree.host.text import DEVICE
-from dotfuse.runtime.plan import REPLAY_SUFFIX, Plan
+from dotfuse.runtime.plan import REPLAY_SUFFIX, Plan, function_on
 from dotfuse.runtime.plan_format import plan_reflection
 from dotfuse.runtime.signature import Signature
 
@@ -29,18 +30,23 @@ def add_host_functions(
     exports: Sequence[Mapping[str, Export]],
 ) -> None:
     """At the end of the phase `executable-targets`. Plans and exports are by architecture."""
-    used = dict.fromkeys(x for first, *_ in plans.values() for x in first.constants or ())
+    used = dict.fromkeys(x for own in plans.values() for plan in own for x in plan.constants or ())
     names = {constant: f"@constant_{number}" for number, constant in enumerate(used)}
     written = [constants.loading(names)]
     if any(entry.state or entry.inner_dims for entry in signature.specializations):
         written.append(transfers.shared_functions())
     reflections = {}
     for entry in signature.specializations:
-        own = plans[entry.function]
-        slots = Slots(entry, own[0], names)
-        written += [recorders.recorders(slots, own, exports), entries.entry_function(slots)]
         reflections[entry.function] = {"iree.abi.declaration": entries.declaration(entry)}
-        reflections[entry.function + REPLAY_SUFFIX] = plan_reflection(own)
+        if are_several := len(exports) > 1:
+            written.append(entries.choosing_function(entry, len(exports)))
+        for position, (plan, kernels) in enumerate(
+            zip(plans[entry.function], exports, strict=True)
+        ):
+            name = function_on(entry.function, position) if are_several else entry.function
+            slots = Slots(replace(entry, function=name), plan, names, is_loaded=not are_several)
+            written += [recorders.recorders(slots, kernels), entries.entry_function(slots)]
+            reflections[name + REPLAY_SUFFIX] = plan_reflection(plan)
     reflections["main"] |= signature.reflection()
     for op in _parsed("\n".join(written), module):
         if op.name == "util.func" and (reflection := reflections.get(symbol_of(op))):

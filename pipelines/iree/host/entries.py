@@ -8,6 +8,8 @@ from dotfuse.pipelines.iree.host import transfers, views
 from dotfuse.pipelines.iree.host.slots import Slots
 from dotfuse.pipelines.iree.host.steps import Steps, check, check_range
 from dotfuse.pipelines.iree.host.text import USAGE, Function
+from dotfuse.pipelines.iree.variants import asking_for_architecture
+from dotfuse.runtime.plan import function_on
 from dotfuse.runtime.signature import Specialization
 
 
@@ -36,6 +38,28 @@ def entry_function(slots: Slots) -> str:
     function.add(views.returning(steps.finish()))
     header = views.header(entry.function, len(entry.arguments), len(entry.results))
     return "\n".join([*steps.written, function.text(header)])
+
+
+def choosing_function(entry: Specialization, architectures: int) -> str:
+    """In a file of several architectures, it calls the entry function of the one in use."""
+    function, count = Function(), len(entry.results)
+    given = [f"%view{position}" for position in range(len(entry.arguments))]
+    function.add(asking_for_architecture("%architecture"))
+    chosen = function.value("arith.index_cast %architecture : i32 to index")
+    kinds = views.types(count)
+    results = function.values(f"scf.index_switch {chosen} -> {kinds}", count) if count else []
+    function.add(*[f"scf.index_switch {chosen}"] * (not count))
+    for position in (*range(1, architectures), 0):
+        function.add(f"case {position} {{" if position else "default {")
+        name = function_on(entry.function, position)
+        if count:
+            found = views.call(function, name, given, count)
+            function.add(f"scf.yield {', '.join(found)} : {kinds}", "}")
+        else:
+            call = f"util.call @{name}({', '.join(given)}) : ({views.types(len(given))}) -> ()"
+            function.add(call, "scf.yield", "}")
+    function.add(views.returning(results))
+    return function.text(views.header(entry.function, len(given), count))
 
 
 def _bind_dims(function: Function, entry: Specialization) -> None:

@@ -8,7 +8,6 @@ from dotfuse.dialects.dims import is_open
 from dotfuse.pipelines.iree.edits import Export
 from dotfuse.pipelines.iree.host.slots import Slots
 from dotfuse.pipelines.iree.host.text import NEVER_INLINED, QUEUE, Function
-from dotfuse.pipelines.iree.variants import asking_for_architecture
 from dotfuse.runtime.plan import (
     RECORD_SUFFIX,
     REPLAY_SUFFIX,
@@ -17,7 +16,6 @@ from dotfuse.runtime.plan import (
     Fill,
     Launch,
     Place,
-    Plan,
     Run,
     each_step,
 )
@@ -29,23 +27,20 @@ _BARRIER = (
 )
 
 
-def recorders(slots: Slots, plans: Sequence[Plan], exports: Sequence[Mapping[str, Export]]) -> str:
-    """The commands of each architecture are numbered after those of the one before."""
+def recorders(slots: Slots, exports: Mapping[str, Export]) -> str:
     name = f"@{slots.entry.function}.command"
     written: list[str] = []
-    for plan, kernels in zip(plans, exports, strict=True):
-        for stage in (
-            x for run in each_step(plan.steps) if isinstance(run, Run) for x in run.stages
-        ):
-            for position, command in enumerate(stage.commands, 1):
-                function = Function(slots.entry.all_dims)
-                _add_command(function, slots, command, kernels)
-                function.add(*[_BARRIER] * (position == len(stage.commands)), "util.return")
-                arguments = ", ".join(["%commands: !hal.command_buffer", *function.size_arguments])
-                header = f"util.func private {name}{len(written)}({arguments})"
-                written.append(function.text(f"{header} {NEVER_INLINED}"))
+    runs = (step for step in each_step(slots.plan.steps) if isinstance(step, Run))
+    for stage in (stage for run in runs for stage in run.stages):
+        for position, command in enumerate(stage.commands, 1):
+            function = Function(slots.entry.all_dims)
+            _add_command(function, slots, command, exports)
+            function.add(*[_BARRIER] * (position == len(stage.commands)), "util.return")
+            arguments = ", ".join(["%commands: !hal.command_buffer", *function.size_arguments])
+            header = f"util.func private {name}{len(written)}({arguments})"
+            written.append(function.text(f"{header} {NEVER_INLINED}"))
     callees = [f"{name}{number}" for number in range(len(written))]
-    return "\n".join([*written, _record(slots, callees, len(plans)), _replay(slots)])
+    return "\n".join([*written, _record(slots, callees), _replay(slots)])
 
 
 def _add_command(
@@ -108,17 +103,10 @@ def _counts(function: Function, grid: Sequence[int]) -> str:
     return ", ".join(counts)
 
 
-def _record(slots: Slots, commands: Sequence[str], architectures: int) -> str:
+def _record(slots: Slots, commands: Sequence[str]) -> str:
     function = Function(slots.entry.all_dims)
     zero, one = function.index(0), function.index(1)
-    architecture = function.constant(0, "i32")
-    if architectures > 1:
-        function.add(asking_for_architecture(architecture := "%architecture"))
-    count = function.constant(len(slots.plan.commands), "i32")
     function.add(
-        f"%skipped = arith.muli {architecture}, {count} : i32",
-        "%first_i32 = arith.addi %skipped, %first_command : i32",
-        "%stop_i32 = arith.addi %skipped, %stop_command : i32",
         *(f"%{x} = arith.index_cast %{x}_i32 : i32 to index" for x in ("first", "stop", "times")),
         '%commands = hal.command_buffer.create device(%device : !hal.device) mode("None") '
         'categories("Transfer|Dispatch") affinity(%anywhere) '
@@ -141,7 +129,7 @@ def _record(slots: Slots, commands: Sequence[str], architectures: int) -> str:
         "util.return %commands : !hal.command_buffer",
     )
     arguments = ", ".join(
-        ["%first_command: i32, %stop_command: i32, %times_i32: i32", *function.size_arguments]
+        ["%first_i32: i32, %stop_i32: i32, %times_i32: i32", *function.size_arguments]
     )
     name = slots.entry.function + RECORD_SUFFIX
     return function.text(

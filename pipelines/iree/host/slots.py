@@ -11,8 +11,12 @@ from dotfuse.runtime.signature import Specialization
 
 
 class Slots:
-    def __init__(self, entry: Specialization, plan: Plan, names: Mapping[Constant, str]) -> None:
+    def __init__(
+        self, entry: Specialization, plan: Plan, names: Mapping[Constant, str], *, is_loaded: bool
+    ) -> None:
         self.entry, self.plan = entry, plan
+        self.is_loaded = is_loaded
+        """Whether its kernels are there on every device that loads the file."""
         state = [maximum(x.before.bytes, x.after.bytes) for x in entry.state]
         self.sizes = [x.shape.bytes for x in entry.inputs] + state + list(plan.blocks)
         """Of those that a call supplies. The rest are constants, which globals hold."""

@@ -126,7 +126,7 @@ class Steps:
         first, step = self._commands_seen, self._step()
         self._commands_seen += count
         kind, name = "!hal.command_buffer", f"@{self._name}.recorded{first}"
-        recorder = step if step.sizes else Function()
+        recorder = Function() if self._slots.is_loaded and not step.sizes else step
         numbers = [recorder.constant(n, "i32") for n in (first, first + count, 1)] + step.sizes
         commands = recorder.value(
             f"util.call @{self._name}{RECORD_SUFFIX}({', '.join(numbers)}) : "
