@@ -35,6 +35,8 @@ class Ability(StrEnum):
     """PTX's `cp.async`."""
     WARP_MATRICES = auto()
     """PTX's `mma.sync` and `ldmatrix`."""
+    SHALLOW_MATRICES = auto()
+    """`ldmatrix`, and Turing's smaller shapes of `mma.sync`, which take no bf16."""
     WARPGROUP_MATRICES = auto()
     """PTX's `wgmma`."""
     MATRIX_LANES = auto()

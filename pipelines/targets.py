@@ -240,11 +240,23 @@ def get_target(
     return DeviceTarget(Settings(chosen, portable, tilings, time_limit), tuple(passes))
 
 
+def known_devices(api: Api | None = None) -> list[Device]:
+    """Those present whose chips the compiler knows, best first."""
+    return [device for device in devices.probe(api) if BACKENDS[device.api].knows(device)]
+
+
 def _best(api: Api | None) -> Device:
-    if api is None:
-        return devices.probe()[0]
+    """A chip that is not known is tried only if its target was named, and has no other."""
+    if known := known_devices(api):
+        if (first := devices.probe(api)[0]) is not known[0]:
+            warnings.warn(
+                f"the target {first.api} does not know {first.name} ({first.arch}), "
+                f"so this is for {known[0].name} on {known[0].api}",
+                stacklevel=3,
+            )
+        return known[0]
     try:
-        return devices.best(api)
+        return devices.best(api or "cpu")
     except DeviceError as error:
         known = ", ".join(name for name, found in ARCHITECTURES.items() if found.api == api)
         raise DeviceError(f"{error}. To compile without one, give --arch: {known}") from error

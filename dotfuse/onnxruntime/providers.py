@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from dotfuse.dialects.device import Api, Device
 from dotfuse.dialects.errors import InputError
 from dotfuse.onnxruntime.options import ignore
+from dotfuse.pipelines.targets import known_devices
 from dotfuse.runtime import devices
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
@@ -51,7 +52,7 @@ def get_all_providers() -> list[str]:
 
 def get_available_providers() -> list[str]:
     """Best first. The CPU is the last, so a driver that only emulates a GPU is left out."""
-    gpus = takewhile(lambda device: device.api != "cpu", devices.probe())
+    gpus = takewhile(lambda device: device.api != "cpu", known_devices())
     return [*dict.fromkeys(provider_of(device.api) for device in gpus), CPU]
 
 

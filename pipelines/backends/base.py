@@ -38,6 +38,10 @@ class Backend(ABC):
         """The device with what its description only implies."""
         return replace(device, abilities=frozenset(self.abilities(device)))
 
+    def knows(self, device: Device) -> bool:
+        """Whether code for a probed device can be expected to compile."""
+        return True
+
     @abstractmethod
     def abilities(self, device: Device) -> set[Ability]: ...
 

@@ -18,16 +18,20 @@ if TYPE_CHECKING:
 _TENSOR_CORES = matrices(16, DType.F16, DType.I8, DType.BF16)
 _PTX_VERSIONS = {121: 88, 120: 87, 110: 90, 103: 88, 100: 86, 90: 80, 89: 78, 0: 76}
 """The first version of PTX that knows each compute capability."""
-_AMPERE, _HOPPER = 80, 90
+_TURING, _AMPERE, _HOPPER = 75, 80, 90
 
 
 class Cuda(Backend):
     driver = "cuda"
     architectures = (
-        card("cuda", "sm_80", _TENSOR_CORES, units=108, subgroup=32, kibibytes=163),
+        card("cuda", "sm_75", _TENSOR_CORES[:2], units=40, subgroup=32, kibibytes=64),
+        # An A100 has 163 KiB, but this code is also for the later cards that have 99.
+        card("cuda", "sm_80", _TENSOR_CORES, units=108, subgroup=32, kibibytes=99),
         card("cuda", "sm_86", _TENSOR_CORES, units=84, subgroup=32, kibibytes=99),
         card("cuda", "sm_89", _TENSOR_CORES, units=128, subgroup=32, kibibytes=99),
         card("cuda", "sm_90", _TENSOR_CORES, units=132, subgroup=32, kibibytes=227),
+        card("cuda", "sm_100", _TENSOR_CORES, units=148, subgroup=32, kibibytes=227),
+        card("cuda", "sm_120", _TENSOR_CORES, units=84, subgroup=32, kibibytes=99),
     )
     aliases: ClassVar[Mapping[str, str]] = {"sm_90a": "sm_90"}
     assembly_suffixes = (".ptx",)
@@ -35,6 +39,8 @@ class Cuda(Backend):
     def abilities(self, device: Device) -> set[Ability]:
         capability = compute_capability(device.arch)
         found = {Ability.SCHEDULED_KERNELS, Ability.LONG_GRIDS, Ability.PTX}
+        if capability == _TURING:
+            found.add(Ability.SHALLOW_MATRICES)
         if capability >= _AMPERE:
             found |= {Ability.ASYNC_COPIES, Ability.WARP_MATRICES}
         if capability >= _HOPPER:
@@ -44,14 +50,19 @@ class Cuda(Backend):
         return found
 
     def executable_target(self, device: Device) -> str:
-        return _target(device, device.arch)
+        """IREE drops NaN from maxima before Ampere, and for a name such as `sm_90a` that it
+        cannot read. So those cards get their names once it has generated their code."""
+        is_old = compute_capability(device.arch) < _AMPERE
+        return _target(device, f"sm_{_AMPERE}" if is_old else device.arch)
 
     def edits(self, device: Device) -> dict[Phase, Edit]:
         from dotfuse.pipelines.backends.threads import give_each_thread_one_element
 
         edits: dict[Phase, Edit] = {"flow": partial(give_each_thread_one_element, device=device)}
         if device.can(Ability.WARPGROUP_MATRICES):
-            edits["executable-targets"] = partial(_enable_wgmma, device=device)
+            edits["executable-targets"] = partial(_rename, target=_target(device, "sm_90a"))
+        elif compute_capability(device.arch) < _AMPERE:
+            edits["executable-targets"] = partial(_rename, target=_target(device, device.arch))
         return edits
 
 
@@ -68,17 +79,13 @@ def _target(device: Device, arch: str) -> str:
     return f'#hal.executable.target<"cuda", "cuda-nvptx-fb", {{{info}}}>'
 
 
-def _enable_wgmma(module: ir.Module, device: Device) -> None:
-    """Renames Hopper to `sm_90a`, once IREE has generated its code.
-
-    Any earlier, IREE would take that for a card older than Ampere, and drop NaN from its maxima.
-    """
+def _rename(module: ir.Module, target: str) -> None:
     from iree.compiler import ir
 
     from dotfuse.pipelines.iree.edits import variants_of
 
     for variant in variants_of(module):
-        variant.attributes["target"] = ir.Attribute.parse(_target(device, "sm_90a"))
+        variant.attributes["target"] = ir.Attribute.parse(target)
 
 
 BACKEND = Cuda()

@@ -12,7 +12,7 @@ from dotfuse.runtime.found import Found
 from dotfuse.runtime.queues import Queue
 from dotfuse.runtime.runner import Runner
 
-_FIRST_WITH_OWN_FEATURES = 90
+_HOPPER = 90
 
 
 class Cuda(Driver):
@@ -20,9 +20,9 @@ class Cuda(Driver):
         return probe.find()
 
     def shortcomings(self, device: Device, need: Device) -> list[str]:
-        """PTX runs on any later card, unless it is for Hopper or later and so uses its features."""
+        """PTX runs on any later card, unless it is for Hopper and so uses wgmma."""
         have, needed = probe.compute_capability(device.arch), probe.compute_capability(need.arch)
-        runs = have == needed if needed >= _FIRST_WITH_OWN_FEATURES else have >= needed
+        runs = have == needed if needed == _HOPPER else have >= needed
         lacks = [] if runs else [f"that architecture (it is {device.arch})"]
         return lacks + workgroup_shortcomings(device, need)
 

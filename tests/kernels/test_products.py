@@ -107,6 +107,7 @@ def test_four_bit_weights_stay_packed(target):
     [
         ("sm_90", "f16", "wgmma.mma_async.sync.aligned.m64"),
         ("sm_90", "i8", "k32.s32.s8.s8"),
+        ("sm_75", "f16", "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16"),
         ("sm_80", "bf16", "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16"),
         ("rdna3", "f16", "CooperativeMatrixMulAdd"),
         ("ampere", "i8", "ASigned|BSigned|CSigned|ResultSigned"),
@@ -135,12 +136,14 @@ def test_vulkan_multiplies_f16_on_cooperative_matrices():
     assert "gpu.subgroup_mma_compute" in lower(cases.program, "vulkan").mlir
 
 
-def test_code_for_ampere_runs_on_later_cards():
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
+def test_code_for_older_cards_runs_on_later_ones(arch):
     require("cuda")
     cases = Cases()
     add_dots(cases, "f16")
+    add_dots(cases, "i8")
     add_convolutions(cases, "f16")
-    assert_scheduled(cases, "cuda", arch="sm_80")
+    assert_scheduled(cases, "cuda", arch=arch)
 
 
 def check_tilings(target, dtype, count, seed):

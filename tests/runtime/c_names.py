@@ -199,9 +199,7 @@ CUDA = Api(
             **{x: C(f"kDLFloat8_{x.value[2:]}") for x in DType if x.is_fp8},
         },
         "_PROGRAMMATIC_SERIALIZATION": C("CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"),
-        **dict.fromkeys(
-            ("_FIRST_WITH_OWN_FEATURES", "_MAX_EDGES", "_ONE_BYTE", "_TYPES", "_WMMA"), OURS
-        ),
+        **dict.fromkeys(("_HOPPER", "_MAX_EDGES", "_ONE_BYTE", "_TYPES", "_WMMA"), OURS),
     },
     {
         "_KernelParameters": """CUDA_KERNEL_NODE_PARAMS_v1 function=func grid=gridDimX
@@ -233,6 +231,7 @@ ROCM = Api(
             _MULTIPROCESSORS="MultiprocessorCount",
             _MAX_SHARED_MEMORY="MaxSharedMemoryPerBlock",
             _WARP_SIZE="WarpSize",
+            _INTEGRATED="Integrated",
         ),
         "_PROPERTIES_BYTES": OURS,
     },

@@ -1,11 +1,15 @@
 """Probing, and matching a file's needs to a device."""
 
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 
 from dotfuse import DType, InputError
 from dotfuse.dialects.device import Device, MatrixShape
+from dotfuse.pipelines.backends import ARCHITECTURES
 from dotfuse.pipelines.targets import get_target
 from dotfuse.runtime import devices
 from dotfuse.runtime.found import Found, Kind
@@ -86,3 +90,64 @@ def test_a_target_keeps_the_one_of_two_equal_cards_that_it_was_given(monkeypatch
     cards = [Found(replace(HOPPER), Kind.DISCRETE_GPU, ordinal) for ordinal in range(2)]
     monkeypatch.setattr(devices, "_search", lambda api: (cards, ""))
     assert devices.locate(get_target(device=cards[1].device).present()) is cards[1]
+
+
+@pytest.mark.parametrize(
+    ("arch", "cards"),
+    [
+        ("sm_75", "sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 sm_120"),
+        ("sm_80", "sm_80 sm_86 sm_89 sm_90 sm_100 sm_120"),
+        ("sm_90", "sm_90"),
+        ("sm_100", "sm_100"),
+    ],
+)
+def test_ptx_runs_on_later_cards(arch, cards):
+    need = ARCHITECTURES[arch]
+    fitting = [name for name, x in ARCHITECTURES.items() if not devices.shortcomings(x, need)]
+    assert fitting == cards.split()
+
+
+def test_an_unknown_amd_chip_is_passed_over(monkeypatch):
+    unknown = replace(ROCM, name="new", arch="gfx9999")
+    present = {"rocm": [unknown], "vulkan": [VULKAN]}
+
+    def search(api):
+        return [Found(x, Kind.DISCRETE_GPU) for x in present.get(api, [])], ""
+
+    monkeypatch.setattr(devices, "_search", search)
+    with pytest.warns(UserWarning, match=r"does not know new \(gfx9999\), so this is for card"):
+        assert get_target().name == "vulkan"
+    assert get_target("rocm").device.arch == "gfx9999"
+    present["rocm"].append(ROCM)
+    with pytest.warns(UserWarning, match="does not know new"):
+        assert get_target("rocm").device.arch == "gfx942"
+
+
+TWO_CARDS = """
+#include <string.h>
+int hipGetDeviceCount(int *count) { *count = 2; return 0; }
+int hipDeviceGetAttribute(int *to, int code, int card) { *to = code != 16 || !card; return 0; }
+int hipGetDeviceProperties(char *properties, int card) {
+    strcpy(properties, card ? "discrete" : "integrated");
+    strcpy(properties + 300, "gfx1100");
+    return 0;
+}
+"""
+OPEN_THE_BEST = """
+from dotfuse.runtime import devices, opening
+print(devices.best("rocm").name)
+opening.open_queue(devices.best("rocm"))
+"""
+
+
+def test_a_discrete_card_comes_first_and_iree_gets_the_library_that_was_found(tmp_path):
+    if not shutil.which("cc") or sys.platform != "linux":
+        pytest.skip("it needs cc on Linux")
+    command = ["cc", "-xc", "-", "-shared", "-fPIC", "-o", tmp_path / "libamdhip64.so.7"]
+    subprocess.run(command, input=TWO_CARDS, text=True, check=True)
+    command = ["env", f"LD_LIBRARY_PATH={tmp_path}", sys.executable, "-c", OPEN_THE_BEST]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.stdout not in ("discrete\n", "integrated\n") and done.returncode == 0:
+        pytest.skip("ROCm is installed")
+    assert done.stdout == "discrete\n"
+    assert "symbol 'hip" in done.stderr  # IREE opened this library, which has too few.

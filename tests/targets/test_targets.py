@@ -44,9 +44,14 @@ def test_a_bad_choice_is_refused(options, message):
 def test_an_architecture_implies_its_target():
     assert str(df.get_target(arch=" GFX942, gfx1100")) == "rocm (gfx942, gfx1100)"
     assert df.get_target(arch="sm_90a").device.workgroup_memory == 227 * 1024
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90a", slow("sm_100"), slow("sm_120")])
+def test_ptx_has_its_architecture_and_maxima_that_keep_nan(arch):
     maximum = df.parse_text("a = @param:a -> f32[4]\nb = @param:b -> f32[4]\nc = max(a, b)")
-    ptx = df.read_stage(maximum, "asm", arch="sm_90")
-    assert ".target sm_90a" in ptx and "max.f32" not in ptx  # That one would drop NaN.
+    ptx = df.read_stage(maximum, "asm", arch=arch)
+    assert f".target {arch}\n" in ptx
+    assert "max.f32" not in ptx or "setp.nan" in ptx  # That one alone would drop NaN.
 
 
 def test_a_type_that_the_device_lacks_is_refused_by_name():

@@ -61,12 +61,11 @@ class Compiling:
 
     @cached_property
     def target(self) -> DeviceTarget | ReferenceTarget:
-        from dotfuse.pipelines.targets import get_target
-        from dotfuse.runtime import devices
+        from dotfuse.pipelines.targets import get_target, known_devices
 
         options, name = self.options, self.options.target
         if options.gpu and not options.arch:
-            name = next((device.api for device in devices.probe() if device.api != "cpu"), None)
+            name = next((device.api for device in known_devices() if device.api != "cpu"), None)
             if name is None:
                 raise DeviceError(
                     "no GPU was found; `dotfuse devices` says why, and --cpu needs none"

@@ -47,6 +47,9 @@ class Rocm(Backend):
         known = next((found for found in self.architectures if found.arch == device.arch), device)
         return replace(super().completed(device), matrix_shapes=known.matrix_shapes)
 
+    def knows(self, device: Device) -> bool:
+        return any(found.arch == device.arch for found in self.architectures)
+
     def abilities(self, device: Device) -> set[Ability]:
         return {Ability.PORTABLE_MATRICES}
 

@@ -68,6 +68,11 @@ def _registers(block: Values, dtype: DType, clears_nan: bool) -> Values:
 
 
 class WarpChain(MmaSync, Chain):
+    @staticmethod
+    def fragment_for(device: Device, a: DType, b: DType) -> Fragment | None:
+        """Turing lacks the instructions that pack the weights."""
+        return MmaSync.fragment_for(device, a, b) if device.can(Ability.WARP_MATRICES) else None
+
     def mix(self, weights: Values, values: Tile, sums: Values, *, clears_nan: bool) -> Values:
         for k, blocks in self._blocks(weights):
             rows = [_registers(block, self.fragment.a, clears_nan) for block in blocks]

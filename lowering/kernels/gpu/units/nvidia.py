@@ -1,4 +1,4 @@
-"""The main loops on CUDA's tensor cores: mma.sync from Ampere on, and Hopper's wgmma.
+"""The main loops on CUDA's tensor cores: mma.sync from Turing on, and Hopper's wgmma.
 
 Both leave a warp with blocks of 16 rows by 8 columns. In each, lane `l` holds four sums: columns
 `2 * (l % 4)` and the next, of row `l // 4` and then of the row 8 below.
@@ -67,7 +67,8 @@ class MmaSync(_TensorCores):
 
     @staticmethod
     def fragment_for(device: Device, a: DType, b: DType) -> Fragment | None:
-        return _fragment(16, 32, a, b) if device.can(Ability.WARP_MATRICES) else None
+        is_shallow = device.can(Ability.SHALLOW_MATRICES) and DType.BF16 not in (a, b)
+        return _fragment(16, 32, a, b) if is_shallow or device.can(Ability.WARP_MATRICES) else None
 
     def multiply(self, a: Tile, b: Tile, sums: Values) -> Values:
         for depth in range(0, self.tiling.group_k, self.fragment.k):
@@ -81,11 +82,6 @@ class MmaSync(_TensorCores):
     def multiply_registers(self, rows: Sequence[Values], b: Tile, k: Index, sums: Values) -> Values:
         """One fragment's depth, with A's fragments already in registers."""
         sums = list(sums)
-        text = (
-            f"mma.sync.aligned.m16n8k{self.fragment.k}.row.col.{self._types()}."
-            f"{ptx.TYPE_NAMES[self.fragment.sums]} {ptx.registers(0, 4)}, {ptx.registers(8, 4)}, "
-            f"{ptx.registers(12, 2)}, {ptx.registers(0, 4)};"
-        )
         for j in range(self.across):
             columns = self._load(b, self.first_column + j * 16, k, rows_first=False)
             for i, row in enumerate(rows):
@@ -95,8 +91,30 @@ class MmaSync(_TensorCores):
                         slice(first, first + 4),
                         [*row, *columns[half * 2 : half * 2 + 2]],
                     )
-                    sums[block] = self._update(text, sums[block], operands)
+                    sums[block] = self._multiply_block(sums[block], operands)
         return sums
+
+    def _multiply_block(self, sums: Values, operands: Values) -> Values:
+        """Turing takes half of the depth at a time, and of integers also half of the rows."""
+        a, b, k = operands[:4], operands[4:], self.fragment.k
+        if not self.kernel.device.can(Ability.SHALLOW_MATRICES):
+            return self._mma(f"m16n8k{k}", sums, a, b)
+        for (upper, lower), right in zip((a[:2], a[2:]), b, strict=True):
+            if self.fragment.a.is_float:
+                sums = self._mma(f"m16n8k{k // 2}", sums, [upper, lower], [right])
+            else:
+                above = self._mma(f"m8n8k{k // 2}", sums[:2], [upper], [right])
+                sums = [*above, *self._mma(f"m8n8k{k // 2}", sums[2:], [lower], [right])]
+        return sums
+
+    def _mma(self, shape: str, sums: Values, a: Values, b: Values) -> Values:
+        total, first = ptx.registers(0, len(sums)), 2 * len(sums)
+        text = (
+            f"mma.sync.aligned.{shape}.row.col.{self._types()}."
+            f"{ptx.TYPE_NAMES[self.fragment.sums]} {total}, {ptx.registers(first, len(a))}, "
+            f"{ptx.registers(first + len(a), len(b))}, {total};"
+        )
+        return self._update(text, sums, [*a, *b])
 
     def _load(self, tile: Tile, row: Index, k: Index, *, rows_first: bool) -> Values:
         """A fragment's quarters. A lists both halves of its rows first; B both of its depth."""
