@@ -31,8 +31,8 @@ def describe_functions(program: Program) -> list[Specialization]:
 
 class Step(NamedTuple):
     inputs: dict[str, Array]
-    count: int
-    """The positions that it adds, which is 1 for a model that has none."""
+    added: int
+    """Its positions, which are 1 for a model that has none."""
 
 
 class Steps:

@@ -117,9 +117,10 @@ def test_a_batch_of_unequal_prompts():
 
 
 def test_the_command_translates_with_a_pair_of_decoders(dotfuse, tmp_path):
-    for file in exported(T5).rglob("*.*"):
+    for file in (*exported(T5).glob("*.json"), *exported(T5).glob("onnx/*.onnx")):
         if "merged" not in file.name:
             (tmp_path / file.name).symlink_to(file)
+    (tmp_path / "model.onnx").unlink()  # The fixture's.
     prompt = "translate English to German: The house is beautiful."
     assert dotfuse("generate . --cpu --prompt", prompt).out == "Das Haus ist schön.\n"
 

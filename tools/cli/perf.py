@@ -78,13 +78,13 @@ def _stateful_calls(request: Request, executable: Executable) -> Iterator[_Call]
         while held < length:
             step = steps.after(held, min(length - held, _FILLING_CHUNK))
             executable.submit(step.inputs, state=state)
-            held += step.count
+            held += step.added
         return (steps.after(held, 1) if held else steps.first()).inputs, state
 
     firsts, singles = dict[str, Callable[[], _Prepared]](), dict[str, Callable[[], _Prepared]]()
     for setting in request.settings_of(executable.signature.specializations[0]):
         steps = request.steps_for(executable, setting)
-        count = steps.first().count
+        count = steps.first().added
         length = max(typical(setting[steps.past[0].name]), 1) if steps.past else count
         others = {x: n for x, n in setting.items() if not is_open(n) and x not in steps.varying}
         where = f", {describe_sizes(others)}" if others else ""

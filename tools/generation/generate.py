@@ -7,7 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from numbers import Integral
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 
@@ -29,17 +29,6 @@ _MOST_RESERVED = 4096
 _PADDING_TOLERANCE = 0.05
 
 
-@overload
-def generate(
-    executable: Executable | Evaluated,
-    prompt_ids: Sequence[int],
-    max_new_tokens: int = ...,
-    **options: Any,
-) -> Iterator[int]: ...
-@overload
-def generate(
-    executable: Executable | Evaluated, prompt_ids: Any, max_new_tokens: int = ..., **options: Any
-) -> Iterator[Any]: ...
 def generate(
     executable: Executable | Evaluated,
     prompt_ids: Any,

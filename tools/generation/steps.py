@@ -101,7 +101,7 @@ class Steps:
             sampling.method(decoder.vocabulary),
             tuple(types.items()),
             mask if width or batch.pads.any() else None,
-            any(map(len, (*suppressed, *batch.rests))),
+            any(suppressed) or any(batch.delays),
         )
         self._sample = self._engine.prepare(self._sampler)
         self._biases = self._each_bias(*suppressed) if self._sampler.has_bias else iter(())

@@ -113,14 +113,14 @@ def _calls(
     steps: Steps, states: tuple[State, ...], notes: list[str]
 ) -> Iterator[tuple[str, dict[str, Array]]]:
     """A prompt, single steps, several at once, a step after a truncation, and one after a reset."""
+    held = number = 0
 
     def labelled(step: Step, when: str = "") -> tuple[str, dict[str, Array]]:
         nonlocal held, number
-        held, number = held + step.count, number + 1
-        adds = f", which takes the state from {held - step.count} to {held}" if steps.past else ""
+        held, number = held + step.added, number + 1
+        adds = f", which takes the state from {held - step.added} to {held}" if steps.past else ""
         return f"call {number}{when}{adds}", step.inputs
 
-    held = number = 0
     yield labelled(steps.first())
     try:
         for count in _LATER_COUNTS:
