@@ -1,9 +1,11 @@
 """Fixtures for every test: the targets that this machine can run, and a cache of its own."""
 
 import os
+from pathlib import Path
 
 import pytest
 
+from tests.amd import FAULTS
 from tests.support import TARGETS, require
 
 
@@ -13,6 +15,17 @@ def _private_cache(tmp_path_factory):
     os.environ["DOTFUSE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["DOTFUSE_TUNING"] = str(tmp_path_factory.mktemp("tuning") / "tuning.json")
     os.environ.pop("DOTFUSE_CACHE_MB", None)
+
+
+@pytest.fixture(autouse=FAULTS in os.environ)
+def _no_emulated_faults():
+    """Under `python -m tests.amd`, a kernel's fault fails the test, whatever its results."""
+    listed = Path(os.environ[FAULTS], str(os.getpid()))
+    yield
+    if listed.exists():
+        faults = listed.read_text()
+        listed.unlink()
+        pytest.fail(faults, pytrace=False)
 
 
 @pytest.fixture(scope="session", params=TARGETS)
