@@ -25,7 +25,7 @@ _PATTERNS = {
 
 
 class Dpp:
-    """A lane whose source is absent or off reads zero with `bound_ctrl`, and else is not written."""
+    """A lane whose source is absent or off is not written, or with `bound_ctrl` reads zero."""
 
     def __init__(self, instruction):
         modifiers, lane = instruction.modifiers, np.arange(instruction.lanes)

@@ -1,4 +1,4 @@
-"""Reading and writing operands. A type is a name such as `f16` or `u64`, or `mask`: a bool a lane."""
+"""Reading and writing operands, of a type such as `f16` or `u64`, or `mask`: a bool a lane."""
 
 import numpy as np
 
