@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from dotfuse.dialects.dims import is_open
+from dotfuse.dialects.dims import Dim, dims_in, is_open
 from dotfuse.pipelines.iree.edits import Export
 from dotfuse.pipelines.iree.host.slots import Slots
 from dotfuse.pipelines.iree.host.text import NEVER_INLINED, QUEUE, Function
@@ -30,17 +30,29 @@ _BARRIER = (
 def recorders(slots: Slots, exports: Mapping[str, Export]) -> str:
     name = f"@{slots.entry.function}.command"
     written: list[str] = []
+    callees: dict[str, list[Dim]] = {}
     runs = (step for step in each_step(slots.plan.steps) if isinstance(step, Run))
     for stage in (stage for run in runs for stage in run.stages):
         for position, command in enumerate(stage.commands, 1):
-            function = Function(slots.entry.all_dims)
+            used = {dim.name for dim in dims_in(_lengths_of(command))}
+            dims = [dim for dim in slots.entry.all_dims if dim.name in used]
+            callees[f"{name}{len(written)}"], function = dims, Function(dims)
             _add_command(function, slots, command, exports)
             function.add(*[_BARRIER] * (position == len(stage.commands)), "util.return")
             arguments = ", ".join(["%commands: !hal.command_buffer", *function.size_arguments])
             header = f"util.func private {name}{len(written)}({arguments})"
             written.append(function.text(f"{header} {NEVER_INLINED}"))
-    callees = [f"{name}{number}" for number in range(len(written))]
     return "\n".join([*written, _record(slots, callees), _replay(slots)])
+
+
+def _lengths_of(command: Command) -> list[int]:
+    match command:
+        case Launch(_, _, grid, buffers, sizes, constants):
+            return [*grid, *(place.offset for place in buffers), *sizes, *constants]
+        case Fill(place, size):
+            return [place.offset, size]
+        case Copy(source, place, size):
+            return [source.offset, place.offset, size]
 
 
 def _add_command(
@@ -103,7 +115,7 @@ def _counts(function: Function, grid: Sequence[int]) -> str:
     return ", ".join(counts)
 
 
-def _record(slots: Slots, commands: Sequence[str]) -> str:
+def _record(slots: Slots, commands: Mapping[str, Sequence[Dim]]) -> str:
     function = Function(slots.entry.all_dims)
     zero, one = function.index(0), function.index(1)
     function.add(
@@ -115,9 +127,10 @@ def _record(slots: Slots, commands: Sequence[str]) -> str:
         f"scf.for %command = %first to %stop step {one} {{",
         "scf.index_switch %command",
     )
-    for number, callee in enumerate(commands):
-        kinds = ", ".join(["!hal.command_buffer", *["index"] * len(function.sizes)])
-        call = f"util.call {callee}({', '.join(['%commands', *function.sizes])}) : ({kinds}) -> ()"
+    for number, (callee, dims) in enumerate(commands.items()):
+        sizes = list(map(function.index, dims))
+        kinds = ", ".join(["!hal.command_buffer", *["index"] * len(sizes)])
+        call = f"util.call {callee}({', '.join(['%commands', *sizes])}) : ({kinds}) -> ()"
         function.add(f"case {number} {{", call, "scf.yield", "}")
     function.add(
         "default {}",

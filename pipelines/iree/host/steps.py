@@ -6,6 +6,7 @@ They share two lists, of a call's buffers and of its sizes, since a step may cha
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from dotfuse.dialects.dims import Dim, dims_in
 from dotfuse.dialects.dims.requirements import Requirement
@@ -98,11 +99,11 @@ class Steps:
         return self._caller.values(self._call(step, results, views.VIEW), len(results))
 
     def _step(self) -> Function:
-        step = Function(self._dims)
-        for position, size in enumerate(step.sizes):
-            stored = step.start(_load(step, "%sizes", position))
-            step.start(f"arith.index_cast {stored} : i64 to index", size)
-        return step
+        def load(step: Function, dim: Dim) -> str:
+            stored = step.start(_load(step, "%sizes", self._dims.index(dim)))
+            return step.start(f"arith.index_cast {stored} : i64 to index")
+
+        return Function(load=load)
 
     def _buffer(self, step: Function, slot: int) -> str:
         if self._slots.is_constant(slot):
@@ -126,11 +127,12 @@ class Steps:
         first, step = self._commands_seen, self._step()
         self._commands_seen += count
         kind, name = "!hal.command_buffer", f"@{self._name}.recorded{first}"
-        recorder = Function() if self._slots.is_loaded and not step.sizes else step
-        numbers = [recorder.constant(n, "i32") for n in (first, first + count, 1)] + step.sizes
+        sizes = list(map(step.index, self._dims))
+        recorder = Function() if self._slots.is_loaded and not sizes else step
+        numbers = [recorder.constant(n, "i32") for n in (first, first + count, 1)] + sizes
         commands = recorder.value(
             f"util.call @{self._name}{RECORD_SUFFIX}({', '.join(numbers)}) : "
-            f"(i32, i32, i32{', index' * len(step.sizes)}) -> {kind}"
+            f"(i32, i32, i32{', index' * len(sizes)}) -> {kind}"
         )
         if recorder is not step:
             recorder.add(f"util.global.store {commands}, {name} : {kind}", "util.return")
@@ -168,17 +170,22 @@ class Steps:
         return [step.value(f"arith.index_cast {count} : i64 to index") for count in counts]
 
     def _assign(self, step: Function, dims: Sequence[Dim], sizes: Sequence[str]) -> None:
-        """Ends a step by setting some sizes. A second one makes room for them."""
+        """Ends a step by setting some sizes, and makes room for them."""
         for dim, size in zip(dims, sizes, strict=True):
             check_range(step, dim, size, "the model computes a length that is")
         self._set_sizes(step, dims, sizes)
         self._caller.add(self._call(step))
-        growing, first = self._step(), len(self._slots.entry.arguments)
-        for slot, length in enumerate(self._slots.plan.blocks, first):
-            if not set(dims).isdisjoint(dims_in([length])):
-                block = transfers.fitted(growing, self._buffer(growing, slot), length)
-                _store(growing, "%slots", slot, block)
-        self._caller.add(self._call(growing))
+        self._caller.add(self._making_room)
+
+    @cached_property
+    def _making_room(self) -> str:
+        """One step serves every measure, since a block's size may depend on them all."""
+        step, entry = self._step(), self._slots.entry
+        for slot, length in enumerate(self._slots.plan.blocks, len(entry.arguments)):
+            if not set(entry.inner_dims).isdisjoint(dims_in([length])):
+                block = transfers.fitted(step, self._buffer(step, slot), length)
+                _store(step, "%slots", slot, block)
+        return self._call(step)
 
     def _set_sizes(self, function: Function, dims: Sequence[Dim], sizes: Sequence[str]) -> None:
         for dim, size in zip(dims, sizes, strict=True):

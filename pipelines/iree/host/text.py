@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from dotfuse.dialects.dims import Condition, Dim, Open
 from dotfuse.dialects.dims.algebra import operation_of
@@ -26,9 +26,13 @@ class Function:
     """Its lines may use `%device`, `%anywhere` (any queue of it) and `%now` (a null fence).
 
     Whoever makes it must define `sizes`, one index for each dimension, as arguments or by `start`.
+    `load` gives the size of any other dimension, when it is first needed.
     """
 
-    def __init__(self, dims: Sequence[Dim] = ()) -> None:
+    def __init__(
+        self, dims: Sequence[Dim] = (), load: Callable[[Function, Dim], str] | None = None
+    ) -> None:
+        self._load = load
         self.sizes = [f"%size{number}" for number in range(len(dims))]
         self._lengths: dict[int, str] = dict(zip(dims, self.sizes, strict=True))
         self._constants: dict[str, str] = {}
@@ -40,6 +44,8 @@ class Function:
         """A number or an open length."""
         if not isinstance(number, Open):
             return self.constant(number, "index")
+        if number not in self._lengths and isinstance(number, Dim) and self._load:
+            self._lengths[number] = self._load(self, number)
         if number not in self._lengths:
             operation, left, right = operation_of(number) or ("", 0, 0)
             op = f"arith.{_INSTRUCTIONS[operation]} {self.index(left)}, {self.index(right)} : index"
