@@ -12,7 +12,7 @@ import dotfuse as df
 from dotfuse.pipelines.backends import ARCHITECTURES
 from dotfuse.pipelines.settings import Settings
 from dotfuse.pipelines.targets import DeviceTarget
-from tests.support import assert_close, assert_matches_reference, require
+from tests.support import assert_close, assert_matches_reference, require, slow
 
 
 def layer(rows=4, dtype="f32"):
