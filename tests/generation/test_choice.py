@@ -5,7 +5,7 @@ import pytest
 
 import dotfuse as df
 from dotfuse.tools.generation.choice import NO_TOKEN, Chooser, Sampling
-from tests.support import Cases
+from tests.support import Cases, require, slow
 
 ROWS = 20_000
 SETTINGS = [
@@ -51,7 +51,9 @@ def test_top_p_over_a_row_that_is_cut_into_parts():
     assert set(cases.program.eval(cases.inputs)[0].ravel()) == {5, 1030}
 
 
+@pytest.mark.parametrize("target", [slow("cpu"), "vulkan", "cuda"])
 def test_a_device_chooses_as_the_reference_does(target):
+    require(target)
     logits = np.random.default_rng(0).normal(0, 3, (4, 2053)).astype(np.float32)
     logits[1, [1500, 2052]] = 40
     logits[2, 1200] = np.nan
