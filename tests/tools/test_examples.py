@@ -38,8 +38,9 @@ def test_the_programs_and_edits_in_the_ir_page(tmp_path, monkeypatch):
     names = {}
     exec("".join(blocks("ir.md", "python")), names)
     assert names["p"].eval({"x": [1.0, 5.0]})[0].tolist() == [1, 3]
-    [text] = blocks("ir.md", "text")
-    assert df.parse_text(text).get_output_names() == ["scores"]
+    measured, whole = map(df.parse_text, blocks("ir.md", "text"))
+    assert measured.eval({"x": range(8), "k": [2]})[0].tolist() == [0, 1]
+    assert whole.get_output_names() == ["scores"]
 
 
 def test_every_public_name_is_in_the_docs():
