@@ -41,6 +41,8 @@ class Ability(StrEnum):
     """PTX's `wgmma`."""
     MATRIX_LANES = auto()
     """Its cooperative matrices of 16 by 16 give each lane the elements that `mma.sync` does."""
+    PACKED_DOTS = auto()
+    """SPIR-V's sums of four products of bytes are its quickest way to multiply them."""
     EARLY_START = auto()
     """A kernel may start before the one ahead of it has ended, and wait for it itself."""
     PORTABLE_MATRICES = auto()
@@ -76,6 +78,12 @@ class Device:
     max_workgroup_threads: int = 1
     features: frozenset[str] = frozenset()
     """LLVM feature names (`avx2`, `fma`) on a CPU; `subgroup_shuffle` on a GPU that has it."""
+    subgroup_sizes: tuple[int, ...] = ()
+    """Those that a kernel may ask a Vulkan driver for."""
+    largest_binding: int = 0
+    """Bytes of one tensor that a kernel may be given, or 0 if no limit is known."""
+    binding_alignment: int = 1
+    """Such a tensor starts at a multiple of this in its buffer."""
     abilities: frozenset[Ability] = field(default=frozenset(), compare=False)
     """These follow from the other fields. A target fills them in for its devices."""
 

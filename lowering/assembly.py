@@ -31,7 +31,7 @@ from dotfuse.lowering.kernels.job import MAX_SHORT_ELEMENTS, Job, is_never_addre
 from dotfuse.lowering.kernels.library import KernelLibrary
 from dotfuse.lowering.portable.function import Function, emit_function
 from dotfuse.lowering.tensors import location_of, parts_of
-from dotfuse.lowering.types import storage_dtype
+from dotfuse.lowering.types import storage_dtype, types_for
 from dotfuse.lowering.weights import Weight, Weights
 
 
@@ -108,7 +108,8 @@ class Assembly:
 
     @contextmanager
     def at_top_level(self) -> Iterator[None]:
-        with self.context, ir.Location.unknown(), ir.InsertionPoint(self.module.body):
+        top = ir.InsertionPoint(self.module.body)
+        with self.context, ir.Location.unknown(), top, types_for(self.device):
             yield
 
     def add_entry(self, name: str, main: Module) -> None:
@@ -169,7 +170,10 @@ class Assembly:
     ) -> Scheduled | Portable:
         numbers = range(len(parts_of(value.shape)) if appends else 0)
         starts = [appends[i].inputs[0].shape.elements if i in appends else 0 for i in numbers]
-        job = "" if self._library is None else self._library.job_for(value, starts)
+        job: Job | str = ""
+        if self._library is not None:
+            with types_for(self._library.device):
+                job = self._library.job_for(value, starts)
         if isinstance(job, str) and appends:
             return self._lower(value, {})
         if isinstance(job, str):
@@ -238,10 +242,11 @@ def symbol_for(name: str) -> str:
 
 def check_types(main: Module, device: Device) -> None:
     """Refuses a type that the device cannot store, since IREE would compile it to garbage."""
+    held = device.types | {DType.F16} if DType.I16 in device.types else device.types
     for module in main.walk():
         for value in module:
             for dtype in (part.dtype for part in parts_of(value.shape)):
-                if dtype is not DType.TUPLE and storage_dtype(dtype) not in device.types:
+                if dtype is not DType.TUPLE and storage_dtype(dtype) not in held:
                     raise UnsupportedError(
                         f"{device.name} has no {dtype}, which {value.describe()} needs; "
                         "use another type there, or another target"

@@ -22,28 +22,28 @@ _LEAST_POWER_BITS = 1 << 22
 def from_storage(x: Number, dtype: DType) -> Number:
     if dtype is DType.BOOL:
         return x.differs(0)
-    if dtype is DType.F16:
+    if dtype is DType.F16 and x.is_float:
         return x.to_float(ir.F32Type.get())
     if dtype is DType.BF16:
         return (x.unsigned.to_integer(32) << 16).bitcast(ir.F32Type.get())
     if dtype is DType.F8E8M0:
         return _decode_power(x.unsigned.to_integer(32))
     if dtype.is_narrow_float:
-        return _decode_byte(x.unsigned.to_integer(32), dtype)
+        return _decode(x.unsigned.to_integer(32), dtype)
     return wrap(x, dtype)
 
 
 def to_storage(x: Number, dtype: DType) -> Number:
     if dtype is DType.BOOL:
         return x.to_integer(8)
-    if dtype is DType.F16:
+    if dtype is DType.F16 and isinstance(storage_type(dtype), ir.FloatType):
         return x.to_float(storage_type(dtype))
     if dtype is DType.BF16:
         return _round_off(x.bits().unsigned, 16).where(x.is_nan(), 0x7FC0).to_integer(16)
     if dtype is DType.F8E8M0:
         return _encode_power(x).to_integer(8)
     if dtype.is_narrow_float:
-        return _encode_byte(x, dtype).to_integer(8)
+        return _encode(x, dtype).to_integer(8 * dtype.size)
     return x & (1 << dtype.bits) - 1 if dtype.bits < 8 else x
 
 
@@ -103,11 +103,11 @@ def _round_off(bits: Number, count: int) -> Number:
 
 
 def _code_of(number: float, dtype: DType) -> int:
-    return int(np.float32(number).astype(dtype.numpy).view(np.uint8))
+    return int(np.float32(number).astype(dtype.numpy).view(f"u{dtype.size}"))
 
 
-def _decode_byte(code: Number, dtype: DType) -> Number:
-    """A float of at most 8 bits. Those of fewer have no NaN and no infinity."""
+def _decode(code: Number, dtype: DType) -> Number:
+    """An f16, or a float of at most 8 bits. Those of fewer have no NaN and no infinity."""
     info, single, sign = ml_dtypes.finfo(dtype.numpy), ir.F32Type.get(), 1 << dtype.bits - 1
     magnitude = code & sign - 1
     normal = ((magnitude << 23 - info.nmant) + (info.minexp + 126 << 23)).bitcast(single)
@@ -117,17 +117,17 @@ def _decode_byte(code: Number, dtype: DType) -> Number:
     def signed(size: Number) -> Number:
         return (size.bits() | (code & sign) << 32 - dtype.bits).bitcast(single)
 
-    if not dtype.is_fp8:
+    if dtype.bits < 8:
         return signed(result)
     if _code_of(math.nan, dtype) == sign:
         return signed(result).where(code.equals(sign), math.nan)
     result = result.where(magnitude > _code_of(info.max, dtype), math.nan)
-    if dtype is DType.F8E5M2:
+    if dtype in (DType.F8E5M2, DType.F16):
         result = result.where(magnitude.equals(_code_of(math.inf, dtype)), math.inf)
     return signed(result)
 
 
-def _encode_byte(x: Number, dtype: DType) -> Number:
+def _encode(x: Number, dtype: DType) -> Number:
     info, size, sign = ml_dtypes.finfo(dtype.numpy), abs(x), 1 << dtype.bits - 1
     normal = _round_off(size.bits(), 23 - info.nmant) - (info.minexp + 126 << info.nmant)
     steps = (size * (1 / float(info.smallest_subnormal))).apply(math_ops.roundeven)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from iree.compiler import ir
 
+from dotfuse.dialects.device import Device
 from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
@@ -20,6 +23,7 @@ _FLOATS = {
     DType.F8E5M2: ir.Float8E5M2Type,
     DType.F8E5M2FNUZ: ir.Float8E5M2FNUZType,
 }
+_lacks_f16 = ContextVar("lacks_f16", default=False)
 
 
 def storage_dtype(dtype: DType) -> DType:
@@ -33,7 +37,18 @@ def storage_dtype(dtype: DType) -> DType:
 
 def storage_type(dtype: DType) -> ir.Type:
     """The element type of tensors and buffers. Integers are signless."""
-    return native_type(storage_dtype(dtype))
+    is_bits = dtype is DType.F16 and _lacks_f16.get()
+    return native_type(DType.I16 if is_bits else storage_dtype(dtype))
+
+
+@contextmanager
+def types_for(device: Device) -> Iterator[None]:
+    """Code that is emitted meanwhile holds f16 as its bits, if the device has no such type."""
+    token = _lacks_f16.set(DType.F16 not in device.types)
+    try:
+        yield
+    finally:
+        _lacks_f16.reset(token)
 
 
 def register_type(dtype: DType) -> ir.Type:

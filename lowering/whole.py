@@ -27,13 +27,13 @@ from dotfuse.lowering.assembly import Assembly, Portable, Scheduled, is_idle
 from dotfuse.lowering.kernels.bindings import Argument, Launch, LiveSizes, Source, Tensor
 from dotfuse.lowering.sizes import as_index, dynamic_sizes, having, lens_of, sized_by
 from dotfuse.lowering.tensors import empty_like, location_of, parts_of, reshape
-from dotfuse.lowering.types import tensor_type
+from dotfuse.lowering.types import tensor_type, types_for
 from dotfuse.lowering.weights import Weight
 
 
 def whole_module(assembly: Assembly, entries: Mapping[str, Module]) -> ir.Operation:
     """A copy of the assembly's module, with a function for each entry. Weights are parameters."""
-    with assembly.context, ir.Location.unknown():
+    with assembly.context, ir.Location.unknown(), types_for(assembly.device):
         module = assembly.module.operation.clone(ip=False)
         body = module.regions[0].blocks[0]
         for op in body:

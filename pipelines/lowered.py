@@ -16,6 +16,7 @@ from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.assembly import Assembly, Portable, standalone
+from dotfuse.lowering.tensors import parts_of
 from dotfuse.lowering.whole import whole_module
 from dotfuse.pipelines.iree.edits import set_target
 from dotfuse.pipelines.settings import Settings
@@ -59,6 +60,12 @@ class Lowered:
         """The graph of each of the file's functions."""
         pairs = zip(self.entries, self.programs, strict=True)
         return {entry.function: program.get_main_module() for entry, program in pairs}
+
+    @property
+    def types(self) -> set[DType]:
+        """Of all the programs' values."""
+        modules = (module for program in self.programs for module in program.modules)
+        return {part.dtype for module in modules for x in module for part in parts_of(x.shape)}
 
     @property
     def mlir(self) -> str:

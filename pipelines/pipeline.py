@@ -7,6 +7,7 @@ from dotfuse.dialects.ir.protocols import Pass
 from dotfuse.pipelines.passes import PASSES
 from dotfuse.pipelines.passes.dots import MergeDots
 from dotfuse.pipelines.passes.fusion.roots import FuseMlir, WrapRoots
+from dotfuse.pipelines.passes.large_weights import SplitWeights
 
 _TIDY = ("simplify", "eliminate_common_subexpression")
 
@@ -41,6 +42,7 @@ def optimization_passes(device: Device | None = None) -> list[Pass]:
     return [
         *early,
         MergeDots(for_gpu=has_gpu_kernels(device)),
+        *([SplitWeights(device.largest_binding)] if device and device.largest_binding else []),
         *named_passes("split_reductions", "narrow_storage", "eliminate_common_subexpression"),
     ]
 

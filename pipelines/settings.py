@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import TypeAlias
 
@@ -57,12 +58,21 @@ class Settings:
     @property
     def device(self) -> Device:
         """What all the devices can do."""
-        first, *others = self.devices
-        shapes = first.matrix_shapes
-        for other in others:
-            operands = {shape.operand for shape in other.matrix_shapes}
-            shapes = tuple(shape for shape in shapes if shape.operand in operands)
-        return replace(first, matrix_shapes=shapes) if others else first
+        return reduce(_in_common, self.devices)
+
+
+def _in_common(first: Device, other: Device) -> Device:
+    operands = {shape.operand for shape in other.matrix_shapes}
+    return replace(
+        first,
+        name=first.name if first.types <= other.types else other.name,
+        types=first.types & other.types,
+        matrix_shapes=tuple(x for x in first.matrix_shapes if x.operand in operands),
+        largest_binding=min(
+            filter(None, (first.largest_binding, other.largest_binding)), default=0
+        ),
+        binding_alignment=max(first.binding_alignment, other.binding_alignment),
+    )
 
 
 def open_executable(path: Path, settings: Settings) -> Executable:

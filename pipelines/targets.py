@@ -222,7 +222,7 @@ def get_target(
 ) -> DeviceTarget | ReferenceTarget:
     """The target `ref`, `cpu`, `vulkan`, `rocm` or `cuda`; with no name, the best one present.
 
-    `arch` names a device that may be absent, or for ROCm several, and `device` describes one.
+    `arch` names a device that may be absent, or several that share a file; `device` describes one.
     `portable` leaves all scheduling to IREE. `time_limit` is in seconds, for each run of IREE.
     `tuning` is a record that `dotfuse tune` wrote; by default, the user's own.
     """
@@ -266,13 +266,17 @@ def _architectures(arch: str | Sequence[str]) -> tuple[Device, ...]:
     listed = arch.split(",") if isinstance(arch, str) else arch
     aliases = {old: new for backend in BACKENDS.values() for old, new in backend.aliases.items()}
     typed = (name.strip().lower() for name in listed)
-    names = dict.fromkeys(aliases.get(name, name) for name in typed)
+    names = dict.fromkeys(part for name in typed for part in aliases.get(name, name).split(","))
     if unknown := [name for name in names if name not in ARCHITECTURES]:
-        raise InputError(f"unknown --arch {unknown[0]!r}; use one of {', '.join(ARCHITECTURES)}")
+        known = ", ".join([*ARCHITECTURES, *aliases])
+        raise InputError(f"unknown --arch {unknown[0]!r}; use one of {known}")
     chosen = tuple(ARCHITECTURES[name] for name in names)
     first, *others = (BACKENDS[device.api] for device in chosen)
     if any(other is not first or not first.shares_files for other in others):
-        raise InputError("only ROCm architectures can share a file; compile once for each --arch")
+        raise InputError(
+            "only ROCm architectures can share a file, or only Vulkan's; "
+            "compile once for each --arch"
+        )
     return chosen
 
 

@@ -71,6 +71,7 @@ def shortcomings(device: Device, need: Device) -> list[str]:
 def _search(api: Api) -> tuple[list[Found], str]:
     """The devices of one interface, and the reason if there is none."""
     try:
-        return driver_of(api).find(), "its driver reports no usable device"
+        found = driver_of(api).find()
+        return found, "; ".join(driver_of(api).passed_over()) or "its driver reports no device"
     except DeviceError as error:
         return [], str(error)

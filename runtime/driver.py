@@ -20,6 +20,10 @@ class Driver(ABC):
     def find(self) -> list[Found]:
         """The devices present. It raises DeviceError to say why there is none."""
 
+    def passed_over(self) -> list[str]:
+        """For each device that `find` left out, the reason."""
+        return []
+
     @abstractmethod
     def shortcomings(self, device: Device, need: Device) -> list[str]:
         """What code that was compiled for `need` would miss on `device`."""
@@ -36,8 +40,6 @@ class Driver(ABC):
 def workgroup_shortcomings(device: Device, need: Device) -> list[str]:
     """Those that any GPU may have."""
     lacks = []
-    if device.subgroup_size != need.subgroup_size:
-        lacks.append(f"subgroups of {need.subgroup_size} (it has {device.subgroup_size})")
     if device.workgroup_memory < need.workgroup_memory:
         lacks.append(f"{need.workgroup_memory} bytes of workgroup memory")
     if device.max_workgroup_threads < need.max_workgroup_threads:

@@ -24,7 +24,7 @@ class KernelLibrary:
     def __init__(
         self, module: ir.Module, device: Device, tuning: Tuning, live: Sequence[str] = ()
     ) -> None:
-        self._module, self._device, self._tuning, self._live = module, device, tuning, live
+        self._module, self.device, self._tuning, self._live = module, device, tuning, live
         self._measured: set[str] = set()
         self._jobs: dict[Hashable, Job | str] = {}
         self._firsts: dict[Hashable, tuple[Job | str, list[str]]] = {}
@@ -58,7 +58,7 @@ class KernelLibrary:
         return job
 
     def _generate(self, mlir_op: Instruction, starts: Sequence[int]) -> Job | str:
-        (module,), device = mlir_op.modules, self._device
+        (module,), device = mlir_op.modules, self.device
         root = re.sub(r"\W", "_", mlir_op.op.attributes()["op"].name, flags=re.ASCII)
         name = f"kernel{len(self._firsts)}_{root}"
         body = _when_not_empty(module)

@@ -31,6 +31,8 @@ def matmul(group: Group, dot: Instruction) -> ir.Value | None:
     dtype, operands = dot.shape.dtype, _tensors(group, dot.inputs)
     if dot.name != "dot" or dtype not in (DType.F32, DType.F16) or not operands:
         return None
+    if dtype not in group.device.types:
+        return None
     batch = math.prod(dot.shape.lens[:-2])
     a, b = (reshape(operand, [batch, *operand.type.shape[-2:]]) for operand in operands)
     zero = _constant(0, [1], dtype)

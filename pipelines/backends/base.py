@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
 
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.runtime.plan import Plan
+from dotfuse.runtime.signature import needs_of
 
 if TYPE_CHECKING:
     from iree.compiler import ir
@@ -24,7 +27,7 @@ class Backend(ABC):
     architectures: ClassVar[tuple[Device, ...]]
     """The devices that `--arch` names, for compiling where they are absent."""
     aliases: ClassVar[Mapping[str, str]] = {}
-    """Other spellings of those names."""
+    """Other spellings of those names, or of lists of them."""
     flags: ClassVar[tuple[str, ...]] = ()
     """For every run of IREE."""
     assembly_suffixes: ClassVar[tuple[str, ...]]
@@ -37,6 +40,9 @@ class Backend(ABC):
     def completed(self, device: Device) -> Device:
         """The device with what its description only implies."""
         return replace(device, abilities=frozenset(self.abilities(device)))
+
+    def flags_for(self, device: Device) -> list[str]:
+        return list(self.flags)
 
     def knows(self, device: Device) -> bool:
         """Whether code for a probed device can be expected to compile."""
@@ -52,3 +58,14 @@ class Backend(ABC):
     def edits(self, device: Device) -> dict[Phase, Edit]:
         """What to change in the module when IREE has finished each of these phases."""
         return {}
+
+    def finish(self, variants: Sequence[ir.Operation], device: Device, types: set[DType]) -> Device:
+        """Makes any last change to one device's code, and gives what that needs of a device.
+
+        The code is at the end of the phase `executable-targets`. `types` are the program's.
+        """
+        return needs_of(device, types)
+
+    def check(self, plan: Plan, device: Device) -> None:
+        """Refuses a plan that the device could not follow."""
+        return

@@ -17,7 +17,7 @@ from dotfuse.lowering.context import new_context
 from dotfuse.lowering.weights import Weight
 from dotfuse.pipelines.backends.base import Edit
 from dotfuse.pipelines.iree import variants
-from dotfuse.pipelines.iree.edits import exports_of, top_level
+from dotfuse.pipelines.iree.edits import exports_of, top_level, variants_for
 from dotfuse.pipelines.iree.embedding import embed, member_pieces, member_size
 from dotfuse.pipelines.iree.faults import avoid_faults
 from dotfuse.pipelines.iree.host import add_host_functions
@@ -56,7 +56,7 @@ WEIGHTLESS = "weightless.vmfb"
 
 
 def flags_for(settings: Settings) -> list[str]:
-    return [*_FLAGS, *settings.backend.flags]
+    return [*_FLAGS, *settings.backend.flags_for(settings.device)]
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,12 @@ class Build:
             Translation({name: x.file for name, x in kernels.items()}, routines, self._tables)
             for kernels, routines in zip(exports, found, strict=True)
         ]
-        self.planned = plan_file(self.lowered, translations)
+        settings, types = self.lowered.settings, self.lowered.types
+        needs = [
+            settings.backend.finish(variants_for(module, position), device, types)
+            for position, device in enumerate(settings.devices)
+        ]
+        self.planned = plan_file(self.lowered, translations, needs)
         add_host_functions(module, self.planned.signature, self.planned.plans, exports)
 
     def _run_to(self, phase: str, source: Snapshot, *flags: str) -> Snapshot:

@@ -32,6 +32,11 @@ def variants_of(module: ir.Module) -> Iterator[ir.Operation]:
         yield from (op for op in children(executable) if op.name == "hal.executable.variant")
 
 
+def variants_for(module: ir.Module, architecture: int) -> list[ir.Operation]:
+    """Those of one architecture, which is a position in the module's target."""
+    return [children(x)[architecture] for x in top_level(module, "hal.executable")]
+
+
 @dataclass(frozen=True)
 class Export:
     """One kernel, for one architecture."""

@@ -49,10 +49,11 @@ def keep_own_variants(module: ir.Module, architectures: int) -> None:
         for position in range(architectures)
     ]
     longest = max(owned, key=len)
+    portable = [x for x in executables if not any(x in own for own in owned)]
     for position, own in enumerate(owned):
         if own is longest:
             continue
-        for host, guest in zip(longest, cycle(own), strict=False):
+        for host, guest in zip(longest, cycle(own or portable), strict=False):
             foreign = children(host)[position]
             children(guest)[position].clone(ip=ir.InsertionPoint(foreign))
             foreign.erase()

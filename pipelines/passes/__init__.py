@@ -17,6 +17,7 @@ from dotfuse.pipelines.passes.fusion.reduce import FuseReduce
 from dotfuse.pipelines.passes.fusion.remaining import WrapRemaining
 from dotfuse.pipelines.passes.fusion.roots import FuseMlir, WrapRoots
 from dotfuse.pipelines.passes.key_spans import FindKeySpans
+from dotfuse.pipelines.passes.large_weights import SplitWeights
 from dotfuse.pipelines.passes.last_logits import KeepLastLogits
 from dotfuse.pipelines.passes.layout import channels_last
 from dotfuse.pipelines.passes.lengths import GatherMeasures
@@ -46,6 +47,7 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     shorten_concats,
     TieTables,
     MergeDots,
+    SplitWeights,
     split_reductions,
     narrow_storage,
     ExactHalves,

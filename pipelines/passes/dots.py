@@ -184,7 +184,7 @@ class MergeDots:
         for found in module:
             if isinstance(found.op, Dot) and found.shape.rank == 2:
                 a, b = found.inputs
-                if arrays := _stored_weights(b):
+                if arrays := stored_weights(b):
                     outline = tuple((array.dtype, array.shape[:-1]) for array in arrays)
                     siblings.setdefault((found.name, a, outline), []).append(found)
         for dots in siblings.values():
@@ -207,7 +207,7 @@ class MergeDots:
         dots = [projection.dot for projection, _ in parts]
         widths = [dot.shape.lens[1] for dot in dots]
         build = Builder(module, dots[0], origins(dots))
-        by_role = zip(*(_stored_weights(dot.inputs[1]) for dot in dots), strict=True)
+        by_role = zip(*(stored_weights(dot.inputs[1]) for dot in dots), strict=True)
         stored, *decoding = (build.literal(np.concatenate(arrays, -1)) for arrays in by_role)
         weights = build.elementwise("dequantizelinear", stored, *decoding) if decoding else stored
         value = build(dots[0].op, dots[0].inputs[0], build.reshape(weights, (-1, sum(widths))))
@@ -224,7 +224,7 @@ class MergeDots:
         erase_if_dead(module, [projection.value for projection, _ in parts])
 
 
-def _stored_weights(weights: Instruction) -> list[Array]:
+def stored_weights(weights: Instruction) -> list[Array]:
     """A constant matrix, or all that it is dequantized from, each with a column for each column."""
     if weights.literal is not None:
         return [weights.literal]

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from dotfuse.dialects.costs import byte_count, operation_count
+from dotfuse.dialects.device import Device
 from dotfuse.dialects.dims.requirements import strongest
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.interface import checks_of
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.assembly import Assembly, Portable, Scheduled, index_limits
-from dotfuse.lowering.tensors import parts_of
 from dotfuse.pipelines.lowered import Lowered, mlir_ops
 from dotfuse.pipelines.planning.blocks import assign_blocks, most_live
 from dotfuse.pipelines.planning.draft import Draft
@@ -22,7 +22,7 @@ from dotfuse.pipelines.planning.placing import WeightLayout, placed
 from dotfuse.pipelines.planning.sharing import share_buffers
 from dotfuse.pipelines.planning.stages import in_stages, one_at_a_time
 from dotfuse.runtime.plan import Launch, Plan, function_on
-from dotfuse.runtime.signature import MlirOpRecord, Signature, Specialization, needs_of
+from dotfuse.runtime.signature import MlirOpRecord, Signature, Specialization
 
 EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
 """More bytes of weights go beside the file. `embedding.py` needs this to be under 2 GiB."""
@@ -44,8 +44,10 @@ class FilePlan:
     """What each of the plans was written from, with its buffers shared."""
 
 
-def plan_file(lowered: Lowered, translations: Sequence[Translation]) -> FilePlan:
-    """`translations` has one for each architecture."""
+def plan_file(
+    lowered: Lowered, translations: Sequence[Translation], needs: Sequence[Device]
+) -> FilePlan:
+    """`translations` and `needs` have one for each architecture."""
     assembly, largest = lowered.assembly, lowered.settings.backend.largest_block
     drafts = {
         name: [
@@ -62,7 +64,11 @@ def plan_file(lowered: Lowered, translations: Sequence[Translation]) -> FilePlan
         assembly.weights.sizes
     )
     plans = {name: [make_plan(x, weights, largest) for x in own] for name, own in drafts.items()}
-    return FilePlan(_signature(lowered, translations, is_external), plans, weights, drafts)
+    for own in plans.values():
+        for plan, device in zip(own, lowered.settings.devices, strict=True):
+            lowered.settings.backend.check(plan, device)
+    signature = Signature(_specializations(lowered, translations), tuple(needs), is_external)
+    return FilePlan(signature, plans, weights, drafts)
 
 
 def make_plan(draft: Draft, weights: WeightLayout, largest_block: int) -> Plan:
@@ -74,13 +80,9 @@ def make_plan(draft: Draft, weights: WeightLayout, largest_block: int) -> Plan:
     return placed(draft, steps, assign_blocks(steps, draft.results, largest_block), weights)
 
 
-def _signature(
-    lowered: Lowered, translations: Sequence[Translation], is_external: bool
-) -> Signature:
-    modules = (module for program in lowered.programs for module in program.modules)
-    types = {part.dtype for module in modules for x in module for part in parts_of(x.shape)}
-    needs = tuple(needs_of(device, types) for device in lowered.settings.devices)
-
+def _specializations(
+    lowered: Lowered, translations: Sequence[Translation]
+) -> tuple[Specialization, ...]:
     def completed(entry: Specialization, program: Program) -> Specialization:
         main = program.get_main_module()
         code = list(zip(lowered.assemblies, translations, strict=True))
@@ -89,8 +91,7 @@ def _signature(
         required = checks_of(main, limits)[None]
         return replace(entry, mlir_ops=ops, requirements=strongest(required))
 
-    entries = tuple(map(completed, lowered.entries, lowered.programs))
-    return Signature(entries, needs, is_external)
+    return tuple(map(completed, lowered.entries, lowered.programs))
 
 
 def _merged(records: Sequence[MlirOpRecord]) -> MlirOpRecord:

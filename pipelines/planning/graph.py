@@ -244,7 +244,8 @@ class _Drafter:
             Span(slots[place.slot].origin, slots[place.slot].offset + place.offset, shape.bytes)
             for place, shape in zip(routine.results, shapes, strict=True)
         ]
-        return [_copied(span, steps) if span.offset % ALIGNMENT else span for span in found]
+        alignment = max(ALIGNMENT, self._assembly.device.binding_alignment)
+        return [_copied(span, steps) if span.offset % alignment else span for span in found]
 
     def _can_stay_open(self, routine: Routine | None) -> bool:
         """An invocation passes no sizes, and Vulkan only so many."""

@@ -65,20 +65,36 @@ def _list(name: str) -> dict[str, Any]:
 Application = _typed(
     0, name=c_char_p, _version=c_uint32, _engine=c_char_p, **_words("_release", "api_version")
 )
-InstanceInfo = _typed(1, _flags=c_uint32, application=c_void_p, _layers=c_void_p * 4)
+InstanceInfo = _typed(
+    1, flags=c_uint32, application=c_void_p, **_list("_layers"), **_list("extensions")
+)
 Extension = _plain(name=c_char * 256, _version=c_uint32)
 Properties = _typed(
     1000059001,
     **_words("api_version", "_driver", "_vendor", "_model", "kind"),
     name=c_char * 256,
-    _early_limits=c_char * 236,
+    _early_limits=c_char * 48,
+    largest_binding=c_uint32,
+    _resource_limits=c_char * 184,
     workgroup_memory=c_uint32,
     workgroup_counts=c_uint32 * 3,
     workgroup_threads=c_uint32,
-    _late_limits=c_char * 292,
+    _graphics_limits=c_char * 92,
+    binding_alignment=c_uint64,
+    _late_limits=c_char * 192,
 )
+Allocations = _typed(1000168000, _descriptors=c_uint32, largest=c_uint64)
+SubgroupSizes = _typed(1000225000, **_words("least", "most", "_subgroups", "stages"))
+QuickDots = _typed(1000280001, _unpacked=c_uint32 * 4, packed=c_uint32, _rest=c_uint32 * 25)
 Subgroup = _typed(1000094000, **_words("size", "_stages", "operations", "_quads"))
-FloatControls = _typed(1000197000, _modes=c_uint32 * 2, preserves=c_uint32 * 3, _rest=c_uint32 * 12)
+FloatControls = _typed(
+    1000197000,
+    _modes=c_uint32 * 2,
+    preserves=c_uint32 * 3,
+    _subnormals=c_uint32 * 6,
+    rounds_f16=c_uint32,
+    _rest=c_uint32 * 5,
+)
 NvidiaCores = _typed(1000154001, **_words("count", "_warps"))
 AmdCores = _typed(1000227000, **_words("_features", "count"))
 Matrix = _typed(1000506001, **_words("m", "n", "k", "a", "b", "c", "result", "saturating", "scope"))
@@ -187,7 +203,12 @@ def enumerate_all(function: Callable[..., object], blank: Any, *arguments: Any) 
 
 
 def extensions_of(physical: c_void_p) -> set[str]:
-    listed = enumerate_all(
-        loader().vkEnumerateDeviceExtensionProperties, Extension(), physical, None
-    )
-    return {extension.name.decode() for extension in listed}
+    return _extensions(loader().vkEnumerateDeviceExtensionProperties, physical)
+
+
+def instance_extensions() -> set[str]:
+    return _extensions(loader().vkEnumerateInstanceExtensionProperties)
+
+
+def _extensions(function: Callable[..., object], *owner: c_void_p) -> set[str]:
+    return {found.name.decode() for found in enumerate_all(function, Extension(), *owner, None)}

@@ -41,7 +41,11 @@ class LogicalDevice:
             "CommandPool", api.CommandPoolInfo(flags=_RESETTABLE, family=family)
         )
         properties, memory = api.Properties(), api.MemoryProperties()
-        self.vk.vkGetPhysicalDeviceProperties2(physical, byref(properties))
+        allocations = api.Allocations()
+        self.vk.vkGetPhysicalDeviceProperties2(
+            physical, byref(api.chain([properties, allocations]))
+        )
+        self.largest_allocation: int = allocations.largest
         self.largest_grid: list[int] = list(properties.workgroup_counts)
         self.vk.vkGetPhysicalDeviceMemoryProperties(physical, byref(memory))
         self._memory_flags: list[int] = memory.flags_and_heaps[: 2 * memory.count : 2]
@@ -95,13 +99,15 @@ class LogicalDevice:
 
 def _create(physical: c_void_p, family: int) -> c_void_p:
     """Enables what shaders may use, and no bounds checks."""
-    names = sorted(_EXTENSIONS.keys() & api.extensions_of(physical))
+    offered = api.extensions_of(physical)
+    names = sorted(_EXTENSIONS.keys() & offered)
     supported = api.Features()
     features = [kind() for kind in (*_CORE_FEATURES, *(_EXTENSIONS[name] for name in names))]
     api.loader().vkGetPhysicalDeviceFeatures2(physical, byref(api.chain([supported, *features])))
     for feature in features:
         if isinstance(feature, api.Matrices.layout):
             feature.robust_access = 0
+    names += offered & {"VK_KHR_portability_subset"}  # It must be enabled where it is offered.
     core = api.Features(next=features[0], f64=supported.f64, i64=supported.i64, i16=supported.i16)
     info = api.DeviceInfo(
         next=core,

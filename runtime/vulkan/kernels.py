@@ -20,7 +20,7 @@ from dotfuse.runtime.vulkan.queue import VulkanQueue
 class Export:
     spirv: bytes
     subgroup_size: int
-    """The size that it requires, or 0."""
+    """The size that it was compiled for, or 0."""
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,9 @@ class VulkanKernels:
         )
         layout = self._create("PipelineLayout", layout_info)
         shader_info = api.ShaderInfo(size=len(export.spirv), code=export.spirv)
+        may_ask = export.subgroup_size in self.queue.found.device.subgroup_sizes
         stage = api.ShaderStage(
-            next=api.SubgroupSize(size=export.subgroup_size) if export.subgroup_size else None,
+            next=api.SubgroupSize(size=export.subgroup_size) if may_ask else None,
             stage=api.COMPUTE_SHADER,
             module=self._create("ShaderModule", shader_info),
             name=launch.kernel.encode(),

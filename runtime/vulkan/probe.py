@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import byref, c_void_p
+from ctypes import byref, c_char_p, c_void_p
 from functools import cache
 
 from dotfuse.dialects.device import Device, MatrixShape
@@ -27,20 +27,41 @@ _COMPONENT_TYPES = {
 _USUAL_COMPUTE_UNITS = 32
 _NVIDIA_MATRICES = {"VK_NV_cooperative_matrix", "VK_KHR_cooperative_matrix"}
 """Only NVIDIA's own driver has the first."""
+_PORTABILITY, _LIST_PORTABILITY = b"VK_KHR_portability_enumeration", 0x1
+"""Without these, the loader hides a driver that is built on another API, such as MoltenVK."""
 
 
 def find() -> list[Found]:
     """The devices that can run IREE's code: those with Vulkan 1.3."""
-    found = (_describe(handle, index) for index, handle in enumerate(physical_devices()[1]))
-    return [item for item in found if item]
+    handles = enumerate(physical_devices()[1])
+    return [_describe(handle, ordinal) for ordinal, handle in handles if not _refusal(handle)]
+
+
+def passed_over() -> list[str]:
+    return list(filter(None, map(_refusal, physical_devices()[1])))
+
+
+def _refusal(handle: c_void_p) -> str:
+    properties = api.Properties()
+    api.loader().vkGetPhysicalDeviceProperties2(handle, byref(properties))
+    if (version := properties.api_version) >= api.VERSION_1_3:
+        return ""
+    return (
+        f"{properties.name.decode(errors='replace')} has Vulkan {version >> 22}."
+        f"{version >> 12 & 0x3FF}, and dotfuse needs 1.3; update its driver"
+    )
 
 
 @cache
 def physical_devices() -> tuple[c_void_p, list[c_void_p]]:
     """An instance, which lasts as long as the process, and its devices."""
     list_devices = api.loader().vkEnumeratePhysicalDevices
+    names = [_PORTABILITY] if _PORTABILITY.decode() in api.instance_extensions() else []
     info = api.InstanceInfo(
-        application=api.Application(name=b"dotfuse", api_version=api.VERSION_1_3)
+        flags=_LIST_PORTABILITY if names else 0,
+        application=api.Application(name=b"dotfuse", api_version=api.VERSION_1_3),
+        extensions_count=len(names),
+        extensions=api.array(c_char_p, names),
     )
     try:
         instance = api.create("vkCreateInstance", byref(info), None)
@@ -52,17 +73,21 @@ def physical_devices() -> tuple[c_void_p, list[c_void_p]]:
     return instance, list(map(c_void_p, api.enumerate_all(list_devices, c_void_p(), instance)))
 
 
-def _describe(handle: c_void_p, ordinal: int) -> Found | None:
+def _describe(handle: c_void_p, ordinal: int) -> Found:
     extensions = api.extensions_of(handle)
     properties, subgroup, floats = api.Properties(), api.Subgroup(), api.FloatControls()
-    chain = [properties, subgroup, floats]
+    sizes, allocations, dots = api.SubgroupSizes(), api.Allocations(), api.QuickDots()
+    chain = [properties, subgroup, floats, sizes, allocations, dots]
     if "VK_NV_shader_sm_builtins" in extensions:
         chain.append(api.NvidiaCores())
     elif "VK_AMD_shader_core_properties2" in extensions:
         chain.append(api.AmdCores())
     api.loader().vkGetPhysicalDeviceProperties2(handle, byref(api.chain(chain)))
-    if properties.api_version < api.VERSION_1_3:
-        return None
+    may_ask = bool(sizes.stages & api.COMPUTE_SHADER)
+    is_steady = may_ask or sizes.least == sizes.most  # Otherwise no kernel knows its subgroups.
+    operations = subgroup.operations if is_steady else 0
+    has_matrices = is_steady and "VK_KHR_cooperative_matrix" in extensions
+    powers = range(sizes.least.bit_length() - 1, sizes.most.bit_length()) if may_ask else ()
     device = Device(
         api="vulkan",
         name=properties.name.decode(errors="replace"),
@@ -70,14 +95,19 @@ def _describe(handle: c_void_p, ordinal: int) -> Found | None:
         types=_types(handle, extensions),
         compute_units=getattr(chain[-1], "count", _USUAL_COMPUTE_UNITS),
         subgroup_size=subgroup.size,
-        matrix_shapes=_matrix_shapes(handle) if "VK_KHR_cooperative_matrix" in extensions else (),
+        matrix_shapes=_matrix_shapes(handle) if has_matrices else (),
         workgroup_memory=properties.workgroup_memory,
         max_workgroup_threads=properties.workgroup_threads,
         features=frozenset(
-            [name for bit, name in _SUBGROUP_OPERATIONS.items() if subgroup.operations & bit]
+            [name for bit, name in _SUBGROUP_OPERATIONS.items() if operations & bit]
             + [f"preserves_nan_{16 << i}" for i, does in enumerate(floats.preserves) if does]
             + (["nvidia_matrices"] if extensions >= _NVIDIA_MATRICES else [])
+            + (["rounds_to_even_16"] if floats.rounds_f16 else [])
+            + (["packed_dots"] if dots.packed else [])
         ),
+        subgroup_sizes=tuple(1 << power for power in powers),
+        largest_binding=min(properties.largest_binding, allocations.largest),
+        binding_alignment=properties.binding_alignment,
     )
     return Found(device, _KINDS.get(properties.kind, Kind.OTHER_GPU), ordinal)
 

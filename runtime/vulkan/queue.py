@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
+from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.memory import Block, Region
 from dotfuse.runtime.queues import MAX_IN_FLIGHT, StagedQueue
 from dotfuse.runtime.vulkan import api
 from dotfuse.runtime.vulkan.device import LogicalDevice
+from dotfuse.runtime.vulkan.limits import is_lenient
 from dotfuse.runtime.vulkan.probe import physical_devices
 
 COMPUTE, TRANSFER, HOST = 0x800, 0x1000, 0x4000
@@ -121,6 +123,12 @@ class VulkanQueue(StagedQueue):
         return not batch.is_pending
 
     def _allocate(self, size: int, *, on_host: bool = False) -> Block:
+        card, largest = self.found.device, self.device.largest_allocation
+        if size > largest and not is_lenient(card):
+            raise UnsupportedError(
+                f"a buffer of {size:,} bytes is needed, and {card.name} allocates at most "
+                f"{largest:,} (maxMemoryAllocationSize); use smaller inputs or a narrower type"
+            )
         buffer, memory = self.device.new_buffer(size, on_host=on_host)
         block = Block(buffer)
         self.free_with(block, partial(self.device.free_buffer, buffer, memory))

@@ -33,6 +33,7 @@ class Recording:
     def __init__(
         self, kernels: VulkanKernels, script: Script, slots: Sequence[Region], sizes: Sizes
     ) -> None:
+        script.check(sizes)
         self._kernels, self._slots, self._script = kernels, slots, script
         self._queue = queue = kernels.queue
         self._vk = queue.device.vk

@@ -14,6 +14,7 @@ from dotfuse.runtime.memory import Launcher, Region
 from dotfuse.runtime.plan import Launch
 from dotfuse.runtime.runner import Excerpt
 from dotfuse.runtime.vulkan.kernels import VulkanKernels
+from dotfuse.runtime.vulkan.limits import check_bindings
 from dotfuse.runtime.vulkan.queue import VulkanQueue
 from dotfuse.runtime.vulkan.recording import Recording
 from dotfuse.runtime.vulkan.script import Script
@@ -38,4 +39,6 @@ class VulkanRunner(DirectRunner):
         return create_hal_driver("vulkan").create_device(self._queue.found.ordinal + 1)
 
     def _load(self, launches: Iterable[Launch]) -> None:
+        launches = list(launches)
+        check_bindings(self._queue.found.device, launches)
         self._kernels.load(launches)

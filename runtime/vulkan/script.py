@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from ctypes import byref, c_uint32, c_uint64, c_void_p
 from dataclasses import replace
@@ -9,18 +10,20 @@ from functools import partial
 from typing import Any, TypeAlias
 from weakref import ref
 
-from dotfuse.dialects.dims import is_open
+from dotfuse.dialects.dims import Sizes, is_open
 from dotfuse.runtime.memory import Region
 from dotfuse.runtime.plan import WORD, Launch, Stage
 from dotfuse.runtime.vulkan import api
 from dotfuse.runtime.vulkan.kernels import VulkanKernels
+from dotfuse.runtime.vulkan.limits import check_size, is_lenient
 
 Form: TypeAlias = tuple[str, tuple[int, ...], tuple[int, ...]]
 """A kernel, a grid and push constants, which the like launches of a model's layers share."""
 
 
 class Script:
-    """A set is made when it is first needed. A binding of an open size reaches to its slot's end.
+    """A set is made when it is first needed. A binding of an open size reaches to its slot's end,
+    or as far as the device allows.
 
     Launches on the same buffers share a set, as the size classes of one kernel do.
     """
@@ -44,6 +47,16 @@ class Script:
                 numbered.append((form, bindings.setdefault((x.buffers, x.sizes), len(bindings)), x))
             self.stages.append((numbered, replace(stage, launches=())))
         self._made: list[Any] = [None] * len(bindings)
+        self._card = card = kernels.queue.found.device
+        self._reach = sys.maxsize if is_lenient(card) else card.largest_binding
+        large = {slot for slot, region in enumerate(slots) if region.size > self._reach}
+        self._cut_short = [
+            (x, size)
+            for stage in (stages if large else ())
+            for x in stage.launches
+            for place, size in zip(x.buffers, x.sizes, strict=True)
+            if place.slot in large and is_open(size)
+        ]
         distinct = {n: len(x.buffers) for launches, _ in self.stages for _, n, x in launches}
         sizes = api.array(c_uint32, [api.STORAGE_BUFFER, sum(distinct.values()) + 1])
         info = api.SetPoolInfo(sets=len(distinct) + 1, sizes_count=1, sizes=sizes)
@@ -52,6 +65,12 @@ class Script:
 
     def is_for(self, slots: Sequence[Region]) -> bool:
         return self._blocks == [ref(region.lease.block) for region in slots]
+
+    def check(self, sizes: Sizes) -> None:
+        """Refuses sizes at which a launch would need more of a slot than it can be given."""
+        for launch, size in self._cut_short:
+            if all(sizes.of(launch.grid)):
+                check_size(self._card, launch, sizes[size])
 
     def set_of(self, number: int, launch: Launch, slots: Sequence[Region]) -> Any:
         """A reference to it. The slots are those that this was made for."""
@@ -66,7 +85,9 @@ class Script:
         ranges: list[int] = []
         for place, size in zip(launch.buffers, launch.sizes, strict=True):
             region = slots[place.slot]
-            size = max(region.size - place.offset if is_open(size) else size, 1)
+            if is_open(size):
+                size = min(region.size - place.offset, self._reach - self._reach % WORD)
+            size = max(size, 1)
             ranges += region.buffer.value, region.offset + place.offset, size + -size % WORD
         write = api.SetWrite(
             target=made,

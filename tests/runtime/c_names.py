@@ -96,22 +96,33 @@ VULKAN = Api(
         "_ONE_TIME": {"flags": C("VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT")},
         "_SIMULTANEOUS_USE": {"flags": C("VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT")},
         "_COMPUTE_PIPELINE": C("VK_PIPELINE_BIND_POINT_COMPUTE"),
+        "_LIST_PORTABILITY": C("VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR"),
         "_USUAL_COMPUTE_UNITS": OURS,
+        "WIDEST_EMULATED_SUBGROUP": OURS,
         "WORD": OURS,
     },
     {
         "Application": "VkApplicationInfo name=pApplicationName api_version=apiVersion",
-        "InstanceInfo": "VkInstanceCreateInfo application=pApplicationInfo",
+        "InstanceInfo": """VkInstanceCreateInfo flags application=pApplicationInfo
+            extensions_count=enabledExtensionCount extensions=ppEnabledExtensionNames""",
         "Extension": "VkExtensionProperties name=extensionName",
         "Properties": """VkPhysicalDeviceProperties2 api_version=properties.apiVersion
             kind=properties.deviceType name=properties.deviceName
+            largest_binding=properties.limits.maxStorageBufferRange
+            binding_alignment=properties.limits.minStorageBufferOffsetAlignment
             workgroup_memory=properties.limits.maxComputeSharedMemorySize
             workgroup_counts=properties.limits.maxComputeWorkGroupCount
             workgroup_threads=properties.limits.maxComputeWorkGroupInvocations""",
         "Subgroup": """VkPhysicalDeviceSubgroupProperties size=subgroupSize
             operations=supportedOperations""",
         "FloatControls": """VkPhysicalDeviceFloatControlsProperties
-            preserves=shaderSignedZeroInfNanPreserveFloat16""",
+            preserves=shaderSignedZeroInfNanPreserveFloat16
+            rounds_f16=shaderRoundingModeRTEFloat16""",
+        "Allocations": "VkPhysicalDeviceMaintenance3Properties largest=maxMemoryAllocationSize",
+        "SubgroupSizes": """VkPhysicalDeviceSubgroupSizeControlProperties least=minSubgroupSize
+            most=maxSubgroupSize stages=requiredSubgroupSizeStages""",
+        "QuickDots": """VkPhysicalDeviceShaderIntegerDotProductProperties
+            packed=integerDotProduct4x8BitPackedSignedAccelerated""",
         "NvidiaCores": "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV count=shaderSMCount",
         "AmdCores": "VkPhysicalDeviceShaderCoreProperties2AMD count=activeComputeUnitCount",
         "Matrix": """VkCooperativeMatrixPropertiesKHR m=MSize n=NSize k=KSize a=AType b=BType

@@ -10,7 +10,7 @@ from iree.compiler import ir
 import dotfuse as df
 from dotfuse.dialects.device import Ability
 from dotfuse.lowering.tensors import nested_ops
-from dotfuse.pipelines.backends.vulkan import Vulkan, spirv
+from dotfuse.pipelines.backends.vulkan import spirv
 from dotfuse.pipelines.backends.vulkan.ranges import _like, _where
 from dotfuse.pipelines.backends.vulkan.syntax import Requirements, emit
 from dotfuse.pipelines.iree.process import IreeError
@@ -65,9 +65,9 @@ def test_only_a_rounding_that_is_read_back_is_pinned():
     assert (pins("identity(h)"), pins("mul(h, h)")) == (0, 1)
 
 
-def as_the_weakest_driver(module, device):
+def as_the_weakest_driver(correct, module, device):
     """Corrects the shaders as for a card. Then gives 7 wherever Vulkan defines no result."""
-    spirv.correct(module, replace(device, abilities=device.abilities - {Ability.EMULATED}))
+    declared = correct(module, replace(device, abilities=device.abilities - {Ability.EMULATED}))
     for op in nested_ops(module):
         if op.name not in ("spirv.FDiv", "spirv.GL.Sqrt", "spirv.GL.InverseSqrt"):
             continue
@@ -83,15 +83,12 @@ def as_the_weakest_driver(module, device):
                 result = _where(x, relation, _like(x, 0), wrong, right)
         op.result.replace_all_uses_with(result)
         op.erase()
+    return declared
 
 
 def test_no_result_rests_on_what_vulkan_leaves_undefined(monkeypatch):
     require("vulkan")
-
-    def edits(self, device):
-        return {"executable-targets": partial(as_the_weakest_driver, device=device)}
-
-    monkeypatch.setattr(Vulkan, "edits", edits)
+    monkeypatch.setattr(spirv, "correct", partial(as_the_weakest_driver, spirv.correct))
     sizes = np.float32([0, 1e-30, 0.5, 3, 2.0**126, 1.7e38, 3e38, np.inf, np.nan])
     cases = Cases()
     a, b = map(cases.given, np.meshgrid(*[np.concatenate([sizes, -sizes])] * 2))

@@ -55,8 +55,8 @@ def test_ptx_has_its_architecture_and_maxima_that_keep_nan(arch):
 
 
 def test_a_type_that_the_device_lacks_is_refused_by_name():
-    with pytest.raises(df.UnsupportedError, match="plain has no f16"):
-        df.lower(layer(dtype="f16"), arch="plain")
+    with pytest.raises(df.UnsupportedError, match="plain has no f64"):
+        df.lower(layer(dtype="f64"), arch="plain")
 
 
 def test_the_reference_runs_but_makes_no_file(tmp_path):
@@ -71,6 +71,7 @@ def test_compile_leaves_the_program_as_it_is():
     assert program == layer()
 
 
+@pytest.mark.parametrize("portable", [False, slow(True)])
 @pytest.mark.parametrize(("arch", "dtype"), [("rdna3", "f16"), ("plain", "bf16")])
 def test_spirv_is_valid(arch, dtype, portable, tmp_path):
     if not shutil.which("spirv-val"):

@@ -16,6 +16,9 @@ def run(options: Namespace, console: Console) -> None:
             devices.best(api)
         except DeviceError as error:
             absent[api] = str(error)
+        else:
+            if reasons := devices.driver_of(api).passed_over():
+                absent[api] = "\n".join(reasons)
     rows = [("target", "device", "arch", "matrix cores")]
     for device in present:
         operands = ", ".join({str(shape.operand): None for shape in device.matrix_shapes})

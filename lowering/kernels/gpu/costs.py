@@ -56,6 +56,7 @@ _RATES = {
     "cooperative": Rates(0.65, 35, 2.2, 5.5, 450, 0.32, 2.4, 140, 9.1, 2.8, 180, 190),
     "fma": Rates(14, 47, 6, 93, 21, 3, 10, 350, 16, 5, 14, 24),
 }
+_RATES["packed_dots"] = replace(_RATES["fma"], product=7)  # Four bytes take an fma's time.
 _REGISTERS = 65536
 _REGISTERS_BESIDE_SUMS = 36
 _UNKNOWN = float(1 << 40)

@@ -28,9 +28,10 @@ _ACCESSES = {
 }
 
 
-def correct(module: ir.Module, device: Device) -> None:
-    """Edits a module at the end of IREE's phase `executable-targets`."""
-    for shader in (op for op in nested_ops(module) if op.name == "spirv.module"):
+def correct(variant: ir.Operation, device: Device) -> set[str]:
+    """At the end of IREE's phase `executable-targets`. Gives the capabilities that are declared."""
+    declared: set[str] = set()
+    for shader in (op for op in nested_ops(variant) if op.name == "spirv.module"):
         needs = Requirements.of(shader)
         needs.version = "v1.6"  # IREE declares the oldest that will do, yet follows newer rules.
         if device.can(Ability.EMULATED):  # A CPU divides exactly, and may not fuse an fma.
@@ -54,8 +55,20 @@ def correct(module: ir.Module, device: Device) -> None:
         widths = [n for n in (16, 32, 64) if n == 32 or f"Float{n}" in needs.capabilities]
         if widths := [bits for bits in widths if f"preserves_nan_{bits}" in device.features]:
             needs.capabilities.insert(0, "SignedZeroInfNanPreserve")
-            _preserve_special_values(ops, widths)
+            # Unless told, a driver may take it that there is no NaN, infinity or negative zero.
+            _add_mode(ops, "SignedZeroInfNanPreserve", widths)
+        if "Float16" in needs.capabilities and _asks_for_rounding(device):
+            needs.capabilities.insert(0, "RoundingModeRTE")
+            _add_mode(ops, "RoundingModeRTE", [16])
         needs.declare(shader)
+        declared.update(needs.capabilities)
+    return declared
+
+
+def _asks_for_rounding(device: Device) -> bool:
+    """A driver may truncate to f16. NVIDIA's and lavapipe round to even without being asked."""
+    is_known = device.can(Ability.EMULATED) or "nvidia_matrices" in device.features
+    return "rounds_to_even_16" in device.features and not is_known
 
 
 def _check_branches(ops: list[ir.Operation]) -> None:
@@ -129,9 +142,8 @@ def _retype_matrices(ops: list[ir.Operation]) -> None:
             op.result.set_type(as_bf16(op.result.type))
 
 
-def _preserve_special_values(ops: list[ir.Operation], widths: list[int]) -> None:
-    """Unless told, a driver may take it that there is no NaN, infinity or negative zero."""
-    mode = ir.Attribute.parse("#spirv.execution_mode<SignedZeroInfNanPreserve>")
+def _add_mode(ops: list[ir.Operation], name: str, widths: list[int]) -> None:
+    mode = ir.Attribute.parse(f"#spirv.execution_mode<{name}>")
     for entry in (op for op in ops if op.name == "spirv.EntryPoint"):
         for bits in widths:
             values = ir.Attribute.parse(f"[{bits} : i32]")

@@ -6,5 +6,8 @@ from dotfuse.lowering.kernels.gpu.units.base import Unit
 from dotfuse.lowering.kernels.gpu.units.cooperative import Cooperative
 from dotfuse.lowering.kernels.gpu.units.fma import Fma
 from dotfuse.lowering.kernels.gpu.units.nvidia import MmaSync, Wgmma
+from dotfuse.lowering.kernels.gpu.units.packed import PackedDots
 
-UNITS: dict[str, type[Unit]] = {unit.name: unit for unit in (Wgmma, MmaSync, Cooperative, Fma)}
+UNITS: dict[str, type[Unit]] = {
+    unit.name: unit for unit in (Wgmma, MmaSync, Cooperative, PackedDots, Fma)
+}
