@@ -69,7 +69,8 @@ class MeasuredCase:
 
     @property
     def tolerance(self) -> float:
-        return LOUDNESS_TOLERANCE if self.name == "kokoro" else 1e-4
+        """One ulp in its embeddings moves onnxruntime's own Piper by 5e-5 on this sentence."""
+        return {"piper": 1e-3, "kokoro": LOUDNESS_TOLERANCE}.get(self.name, 1e-4)
 
     def file(self, suffix: str) -> Path:
         return self.work / f"{self.name}-{suffix}"

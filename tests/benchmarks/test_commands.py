@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from typer.testing import CliRunner
 
@@ -10,6 +11,7 @@ from benchmarks.contestants.base import joined
 from benchmarks.dot_cases import DotCase, write_reference
 from benchmarks.sort_cases import KINDS, SortCase
 from dotfuse.dialects.ir.lengths import trim_results
+from tests.onnx.support import text_model
 
 
 def run(tmp_path, command):
@@ -32,6 +34,16 @@ def test_dots_checks_and_times_a_compiled_dot(tmp_path):
     assert 0 < result["error"] < 1e-3
     assert result["times"]["pipelined"] > 0
     assert result["dispatches"] >= 1
+
+
+@pytest.mark.slow
+def test_measured_times_a_model_that_it_finds_in_its_folder(tmp_path):
+    voice = """voice (int64[1, n] input, int64[1] input_lengths, float[3] scales) => (y) {
+        frames = ReduceSum <keepdims = 0> (input)  one = Constant <value_int = 1> ()
+        times = Range (one, frames, one)  angles = Cast <to = 1> (times)  y = Sin (angles) }"""
+    onnx.save(text_model(voice), tmp_path / "piper.onnx")
+    ours, _ = run(tmp_path, f"measured --models piper --work {tmp_path} --seconds 0 --rounds 1")
+    assert ours["error"] < 1e-6 and ours["ratios"]["onnxruntime"]["host"] > 0
 
 
 @pytest.mark.parametrize("kind", KINDS)
