@@ -21,9 +21,14 @@ def require(target):
     try:
         return devices.best(target)
     except DeviceError as error:
-        if target in os.environ.get("DOTFUSE_REQUIRE", "").replace(",", " ").split():
-            pytest.fail(f"DOTFUSE_REQUIRE lists {target}, but there is {error}")
-        pytest.skip(str(error))
+        lacks(target, str(error))
+
+
+def lacks(name, reason):
+    """Skips the test for want of something, or fails it if DOTFUSE_REQUIRE lists that."""
+    if name in os.environ.get("DOTFUSE_REQUIRE", "").replace(",", " ").split():
+        pytest.fail(f"DOTFUSE_REQUIRE lists {name}, but: {reason}")
+    pytest.skip(reason)
 
 
 def slow(*values):

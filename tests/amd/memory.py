@@ -7,7 +7,7 @@ import numpy as np
 
 from tests.amd import Fault
 
-_MAX_ALLOCATIONS = 1 << 20
+MAX_ALLOCATIONS = 1 << 20
 
 
 class Memory:
@@ -25,7 +25,7 @@ class Arena(Memory):
     def __init__(self, descriptor):
         self._bytes = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
         super().__init__(self._bytes)
-        self._head = self._bytes[: 16 + 16 * _MAX_ALLOCATIONS].view(np.int64)
+        self._head = self._bytes[: 16 + 16 * MAX_ALLOCATIONS].view(np.int64)
         self._starts, self._ends = self._head[2:].reshape(2, -1)
 
     def at(self, address, size):

@@ -7,7 +7,6 @@ import ast
 import ctypes
 import importlib
 import inspect
-import os
 import pkgutil
 import re
 import shutil
@@ -17,6 +16,7 @@ import pytest
 
 from dotfuse.dialects.device import APIS as TARGETS
 from tests.runtime.c_names import APIS, OURS, C
+from tests.support import lacks
 
 each_api = pytest.mark.parametrize("package", APIS)
 
@@ -76,9 +76,8 @@ class Compiler:
         check = f"#if !({api.recent_enough})\n#error too old\n#endif\n"
         self.text = shutil.which("cc") and self._cc(check, "-E", check=False)
         if not self.text:
-            required = "headers" in os.environ.get("DOTFUSE_REQUIRE", "")
-            stop = pytest.fail if required else pytest.skip
-            stop(f"it needs cc, and a recent {api.headers.replace(' ', ' and ')} on CPATH")
+            wanted = api.headers.replace(" ", " and ")
+            lacks("headers", f"it needs cc, and a recent {wanted} on CPATH")
 
     def evaluate(self, expressions):
         expressions = list(dict.fromkeys(expressions))

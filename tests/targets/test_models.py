@@ -32,6 +32,17 @@ def test_matches_onnxruntime(name, portable, target):
         assert relative_error(got, want) < 1e-4
 
 
+@pytest.mark.parametrize(("fp16", "tolerance"), [(False, 1e-4), (True, 5e-3)], ids=["f32", "f16"])
+def test_a_short_sentence_matches_onnxruntime(fp16, tolerance, target):
+    """It is short enough for an emulated card."""
+    program = df.parse_onnx(model_path("minilm"), dims={"batch_size": 1, "sequence_length": 16})
+    inputs = df.generate_inputs(program)
+    df.quantize(program, df.Precision(fp16=fp16), df.get_target(target))
+    results = df.compile(program, target).run(inputs)
+    for got, want in zip(results, peer(model_path("minilm")).run(None, inputs), strict=True):
+        assert relative_error(got, want) < tolerance
+
+
 @pytest.mark.parametrize("name", DIMS)
 def test_what_rocm_gets_is_right_on_a_cpu(name):
     program = load(name)
