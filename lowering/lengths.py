@@ -7,8 +7,9 @@ from collections.abc import Callable
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from dotfuse.dialects.dims import Dim, surely
+from dotfuse.dialects.dims import Dim, is_open, surely
 from dotfuse.dialects.dims.algebra import operation_of
+from dotfuse.dialects.dims.lengths import terms_of
 
 _INSTRUCTIONS = {"+": arith.addi, "*": arith.muli, "min": arith.minsi, "max": arith.maxsi}
 
@@ -36,13 +37,24 @@ class Lengths:
         return self._known[length]
 
     def _emit(self, length: int) -> ir.Value:
+        """It subtracts, since IREE would read a factor or a term of -1 as a multiple of 3."""
+        if is_open(length) and _is_negated(length):
+            return arith.subi(self[0], self[-length])
         match operation_of(length):
             case None if isinstance(length, Dim):
                 return self._size_of(length)
             case None:
                 return arith.constant(self._kind, length)
+            case "+", left, right if _is_negated(right):
+                return arith.subi(self[left], self[-right])
+            case "+", left, right if _is_negated(left):
+                return arith.subi(self[right], self[-left])
             case "//", left, right:
                 divide = arith.divui if surely(left >= 0) else arith.floordivsi
                 return divide(self[left], self[right])
             case operation, left, right:
                 return _INSTRUCTIONS[operation](self[left], self[right])
+
+
+def _is_negated(length: int) -> bool:
+    return max(terms_of(length).values(), default=0) < 0

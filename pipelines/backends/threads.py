@@ -6,7 +6,7 @@ IREE still chooses for an elementwise dispatch whose open length it knows to be 
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable
 
 from iree.compiler import ir
 
@@ -18,17 +18,22 @@ _THREADS = 64
 
 
 def give_each_thread_one_element(
-    module: ir.Module, *, device: Device, unvectorizable: Collection[str] = ()
+    module: ir.Module,
+    *,
+    device: Device,
+    is_unvectorizable: Callable[[ir.Operation], bool] = lambda _: False,
 ) -> None:
-    """At the end of the phase `flow`. A dispatch with an op of those names gets it too."""
+    """At the end of the phase `flow`. A dispatch with an unvectorizable op gets it too."""
     for executable in top_level(module, "flow.executable"):
         ops = nested_ops(executable)
-        names, generics = {op.name for op in ops}, [op for op in ops if op.name == "linalg.generic"]
+        generics = [op for op in ops if op.name == "linalg.generic"]
         is_open = any(_is_dynamic(result.type) for op in ops for result in op.results)
-        if not generics or "iree_linalg_ext.yield" in names:
+        if not generics or any(op.name == "iree_linalg_ext.yield" for op in ops):
             continue
         root = (list(filter(reduces, generics)) or generics)[-1]
-        if is_open or (names.intersection(unvectorizable) and any(parallel_loops(root))):
+        if not (parallel_loops(root) or device.can(Ability.SPIRV)):
+            continue  # With no loop, the pipeline below would mix scalars and vectors of no axes.
+        if is_open or (any(map(is_unvectorizable, ops)) and any(parallel_loops(root))):
             _schedule(root, device)
 
 

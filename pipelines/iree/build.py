@@ -19,7 +19,7 @@ from dotfuse.pipelines.backends.base import Edit
 from dotfuse.pipelines.iree import variants
 from dotfuse.pipelines.iree.edits import exports_of, top_level, variants_for
 from dotfuse.pipelines.iree.embedding import embed, member_pieces, member_size
-from dotfuse.pipelines.iree.faults import avoid_faults
+from dotfuse.pipelines.iree.faults import avoid_faults, keep_sound_divisors
 from dotfuse.pipelines.iree.host import add_host_functions
 from dotfuse.pipelines.iree.parameters import write_archive
 from dotfuse.pipelines.iree.process import (
@@ -75,7 +75,8 @@ class Build:
         self.commands: dict[str, str] = {}
         """By the file that it read, each command that has run."""
         self.flags = flags_for(lowered.settings)
-        if any(function.dims for function in lowered.assembly.functions.values()):
+        self._has_open_functions = any(x.dims for x in lowered.assembly.functions.values())
+        if self._has_open_functions:
             self.flags.append(_BINDINGS_APART)
         self.edits = lowered.settings.backend.edits(lowered.settings.device)
         self.flow: Snapshot | None = None
@@ -152,7 +153,8 @@ class Build:
         conditions = variants.add_conditions if self._architectures > 1 else None
         sort = partial(variants.keep_own_variants, architectures=self._architectures)
         sorting = sort if self.lowered.other_kernels else None
-        if any(edits := [sorting, self.edits.get("executable-sources"), conditions]):
+        divisors = keep_sound_divisors if self._has_open_functions else None
+        if any(edits := [sorting, divisors, self.edits.get("executable-sources"), conditions]):
             source = self._edited(self._run_to("executable-sources", source), edits)
         edits = [self.edits.get("executable-targets"), self._add_plans]
         return self._edited(self._run_to("executable-targets", source), edits)

@@ -1,4 +1,4 @@
-"""Edits at the end of IREE's flow phase, where the later phases would fail or miscompile."""
+"""Edits between IREE's phases, where the later ones would fail or miscompile."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _BLOCK_ATTRIBUTES = ("offsets", "sizes", "strides")
 
 
 def avoid_faults(module: ir.Module) -> None:
+    """At the end of the phase `flow`."""
     _put_globals_first(module)
     # The stream phase crashes on an scf.while that carries tensors, but not on branches.
     PassManager.parse("builtin.module(util.func(convert-scf-to-cf))").run(module.operation)
@@ -28,6 +29,22 @@ def avoid_faults(module: ir.Module) -> None:
                 _spell_out_lone_pad(op)
             elif op.name == "tensor.extract":
                 _gather_from_whole(op)
+
+
+def keep_sound_divisors(module: ir.Module) -> None:
+    """At the end of the phase `executable-sources`, each kernel assumes only powers of 2.
+
+    IREE finds the divisors of a dispatch's lengths as if they were unsigned, and then drops the
+    elements that remain. Adding 2^64 to a negative number keeps no divisor but a power of 2.
+    """
+
+    def power_of_two(divisor: re.Match[str]) -> str:
+        return str(int(divisor[0]) & -int(divisor[0]))
+
+    for op in nested_ops(module):
+        if op.name == "util.assume.int":
+            sound = re.sub(r"(?<=udiv = )\d+", power_of_two, str(op.attributes["assumptions"]))
+            op.attributes["assumptions"] = ir.Attribute.parse(sound)
 
 
 def _put_globals_first(module: ir.Module) -> None:

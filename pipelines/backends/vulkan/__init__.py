@@ -32,9 +32,6 @@ _WIDEST_SUBGROUP = 64
 """That kernels are written for. Their shuffles are right in a wider one too."""
 _LEAST_BINDING = 1 << 27
 """The least `maxStorageBufferRange` that Vulkan permits."""
-# IREE may vectorize to one lane, on which its SPIR-V has no unsigned division or shift. It turns
-# the signed ones into those where it can.
-_FAIL_ON_ONE_LANE = {"arith.divui", "arith.divsi", "arith.shrui", "arith.shrsi"}
 
 _card = partial(card, "vulkan", types=_TYPES, features=_FEATURES)
 
@@ -99,12 +96,13 @@ class Vulkan(Backend):
 
     def edits(self, device: Device) -> dict[Phase, Edit]:
         from dotfuse.pipelines.backends.threads import give_each_thread_one_element
+        from dotfuse.pipelines.backends.vulkan import vectors
 
         return {
             "flow": partial(
                 give_each_thread_one_element,
                 device=device,
-                unvectorizable=_FAIL_ON_ONE_LANE,
+                is_unvectorizable=vectors.is_unvectorizable,
             ),
         }
 
