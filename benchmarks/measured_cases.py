@@ -94,7 +94,7 @@ class MeasuredCase:
 
 def export(path: Path) -> None:
     """The tests' exporter runs in a process of its own, since it writes where the folder is set."""
-    command = [sys.executable, _EXPORTER, path.stem]
+    command = [sys.executable, str(_EXPORTER), path.stem]
     environment = os.environ | {"DOTFUSE_MODELS": str(path.parent)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:

@@ -258,8 +258,8 @@ def _best(api: Api | None) -> Device:
     try:
         return devices.best(api or "cpu")
     except DeviceError as error:
-        known = ", ".join(name for name, found in ARCHITECTURES.items() if found.api == api)
-        raise DeviceError(f"{error}. To compile without one, give --arch: {known}") from error
+        names = ", ".join(name for name, found in ARCHITECTURES.items() if found.api == api)
+        raise DeviceError(f"{error}. To compile without one, give --arch: {names}") from error
 
 
 def _architectures(arch: str | Sequence[str]) -> tuple[Device, ...]:

@@ -24,11 +24,11 @@ from dotfuse.dialects.onnx.registry import converter
 
 
 class _Run(NamedTuple):
-    """`count` positions from `first`, `step` apart. A computed count is at most `most`."""
+    """`length` positions from `first`, `step` apart. A computed length is at most `most`."""
 
     first: int | Tensor
     step: int | Tensor
-    count: int | Tensor
+    length: int | Tensor
     most: int
 
 
@@ -58,7 +58,7 @@ def strided_slice(
             x = _known_slice(node, x, axis, start, end, step)
         else:
             runs[axis] = _computed_run(node, x.shape.lens[axis], start, end, step)
-    counts = measured(node, [run.count for run in runs.values()], [r.most for r in runs.values()])
+    counts = measured(node, [x.length for x in runs.values()], [x.most for x in runs.values()])
     for (axis, run), count in zip(runs.items(), counts, strict=True):
         x = _taken(node, x, axis, run, count)
     return x

@@ -183,9 +183,10 @@ class _Winograd:
         down = ceil_div(self.blocks, self.share)
         self.panels = clamped(ceil_div(self.all_panels, ceil_div(cores, down)), 1, self.all_panels)
         self.across = ceil_div(self.all_panels, self.panels)
-        self.tasks, self.task = down * self.across, Index()
+        self.tasks = down * self.across
+        self.task = Index()
         # One more line keeps the rows of a register tile in different sets of the cache.
-        self.stride = area * self.depth + _LINE
+        self.stride: int = area * self.depth + _LINE
         lens = (self.tasks, self.tiles, self.stride)
         self.evaluated = elements.bindings.writing(Tensor(Shape(F32, lens)))
         self.products = Scratch(kernel, F32, (self.tiles, area, self.width))
