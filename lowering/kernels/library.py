@@ -45,15 +45,16 @@ class KernelLibrary:
         key = structure_key(module), variables, tuned, tuple(starts)
         if key in self._jobs:
             return self._jobs[key]
-        names = [] if starts else [dim.name for dim in module.dims if dim.name in self._measured]
-        numbered = {name: f"measured {number}" for number, name in enumerate(names)}
-        pattern = module.copy(dims=_renaming(module.dims, numbered)) if names else None
+        dims = [] if starts else [dim for dim in module.dims if dim.name in self._measured]
+        names = [dim.name for dim in dims]
+        numbered = {dim.name: dim.named(f"measured {number}") for number, dim in enumerate(dims)}
+        pattern = module.copy(dims=numbered) if dims else None
         alike = key if pattern is None else (structure_key(pattern), variables, tuned)
         if alike not in self._firsts:
             self._firsts[alike] = self._generate(mlir_op, starts), names
         job, own = self._firsts[alike]
         if isinstance(job, Job) and own != names:
-            job = _renamed(job, dict(zip(own, names, strict=True)))
+            job = _renamed(job, dict(zip(own, dims, strict=True)))
         self._jobs[key] = job
         return job
 
@@ -75,13 +76,11 @@ class KernelLibrary:
         return job
 
 
-def _renaming(dims: Iterable[Dim], names: Mapping[str, str]) -> dict[str, int]:
-    return {dim.name: dim.named(names[dim.name]) for dim in dims if dim.name in names}
+def _renamed(job: Job, values: Mapping[str, int]) -> Job:
+    """The same kernels, launched for other dimensions.
 
-
-def _renamed(job: Job, names: Mapping[str, str]) -> Job:
-    """The same kernels, launched for other dimensions with the same ranges."""
-    values = _renaming(job.module.dims, names)
+    Those have their whole ranges, not the job's, in which a launch with no work would be on.
+    """
     used = {*job.results, *(x for launch in job.launches for x in (*launch.reads, *launch.writes))}
     tensors = {x: Tensor(x.shape.with_dims(values)) for x in used if isinstance(x, Tensor)}
     launches = [

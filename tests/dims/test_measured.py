@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 import dotfuse as df
+from dotfuse.dialects.dims import Sizes
 from dotfuse.dialects.errors import CompilerError, InputError
 from dotfuse.dialects.ir.interface import checks_of, narrowing
 from dotfuse.pipelines.passes.lengths import settled
 from dotfuse.pipelines.pipeline import fusion_passes, named_passes, optimization_passes
 from dotfuse.runtime.timing import final_sizes
 from tests.dims.measured import BRANCH, LOOP, MEASURE, inputs_for
+from tests.planning.simulator import plan_of
 from tests.support import assert_close
 
 PROGRAMS = pytest.mark.parametrize("text", [MEASURE, BRANCH, LOOP], ids=["measure", "if", "loop"])
@@ -201,3 +203,23 @@ def test_a_compiled_program_is_evaluated_verified_and_profiled():
     for got, want in zip(compiled.eval(inputs), program.eval(inputs), strict=True):
         assert_close(got, want)
     assert final_sizes(df.compile(program, "cpu"), inputs).by_name == {"rows": 3, "n": 5}
+
+
+def test_a_kernel_that_measured_lengths_share_is_skipped_where_either_is_0():
+    program = df.parse_text("""
+        dim n[max=8]
+        dim m[max=8]
+        k = @param:k -> i64[2]
+        x = @param:x -> f32[8]
+        measured = measure[lengths={n,m}](k)
+        a = slice[axes={0},starts={0},ends={n}](x)
+        b = slice[axes={0},starts={0},ends={m}](x)
+        c = neg(a)
+        d = neg(b)
+        @return(c, d)
+    """)
+    first, second = plan_of(df.lower(program, arch="plain")).commands
+    assert first.kernel == second.kernel
+    for n, m in ((0, 3), (3, 0)):
+        sizes = Sizes({"n": n, "m": m})
+        assert sorted(all(sizes.of(x.grid)) for x in (first, second)) == [False, True]
