@@ -8,6 +8,8 @@ import pytest
 from tests.amd import FAULTS
 from tests.support import TARGETS, require
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The peer would otherwise report its use to its maker.
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
