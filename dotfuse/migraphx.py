@@ -16,6 +16,7 @@ from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.program import format_program
 from dotfuse.tools.migraphx import operators
+from dotfuse.tools.migraphx.bodies import Body
 from dotfuse.tools.migraphx.importing import import_onnx
 from dotfuse.tools.migraphx.values import argument as argument
 from dotfuse.tools.migraphx.values import create_argument as create_argument
@@ -85,10 +86,14 @@ class instruction_ref:
 
 @dataclass(frozen=True, repr=False)
 class module:
-    _own: df.Module
+    _body: Body
+
+    @property
+    def _own(self) -> df.Module:
+        return self._body.module
 
     def add_parameter(self, name: str, shape: shape) -> instruction_ref:
-        return instruction_ref(self._own.add_parameter(name, shape.native()))
+        return instruction_ref(self._own.add_parameter(name, shape.native(name)))
 
     def add_literal(self, data: Any) -> instruction_ref:
         return instruction_ref(self._own.add_literal(argument(data).native()))
@@ -96,9 +101,8 @@ class module:
     def add_instruction(
         self, op: op, args: Sequence[instruction_ref], mod_args: Sequence[module] = ()
     ) -> instruction_ref:
-        inputs, modules = [x._own for x in args], [inner._own for inner in mod_args]
-        build = df.Builder(self._own)
-        return instruction_ref(operators.add(build, op._name, op._attributes, inputs, modules))
+        inputs, bodies = [x._own for x in args], [inner._body for inner in mod_args]
+        return instruction_ref(self._body.add(op._name, op._attributes, inputs, bodies))
 
     def add_macro(
         self, macro: macro, args: Sequence[instruction_ref], mod_args: Sequence[module] = ()
@@ -112,11 +116,11 @@ class module:
         args: Sequence[instruction_ref],
         mod_args: Sequence[module] = (),
     ) -> list[instruction_ref]:
-        build, inputs = df.Builder(self._own, ins._own), [x._own for x in args]
+        build, inputs = df.Builder(self._own, ins._own), [self._body.local(x._own) for x in args]
         return [instruction_ref(operators.add_macro(build, macro._name, macro._options, inputs))]
 
     def add_return(self, args: Sequence[instruction_ref]) -> instruction_ref:
-        return instruction_ref(self._own.add_return([x._own for x in args]))
+        return instruction_ref(self._own.add_return([self._body.local(x._own) for x in args]))
 
     replace_return = add_return
 
@@ -140,10 +144,10 @@ class program:
         self._own = df.Program() if own is None else own
 
     def get_main_module(self) -> module:
-        return module(self._own.get_main_module())
+        return module(Body(self._own.get_main_module(), is_main=True))
 
     def create_module(self, name: str) -> module:
-        return module(self._own.create_module(name))
+        return module(Body(self._own.create_module(name)))
 
     def get_parameter_names(self) -> list[str]:
         return list(self._own.get_parameter_shapes())

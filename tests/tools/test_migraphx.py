@@ -197,15 +197,11 @@ def test_autocast_makes_fp8_parameters_and_results_float():
     assert p.run({"x": np.float32([1, 1.1])})[0] == migraphx.argument(np.float32([-1, -1.125]))
 
 
-def test_what_is_missing_is_refused_by_name(model):
-    ranged = migraphx.shape.dynamic_dimension(1, 4)
+def test_what_is_missing_is_refused_by_name():
     for name, call in {
         "TensorFlow": lambda: migraphx.parse_tf("model.pb"),
         "raw pointer": lambda: migraphx.argument_from_pointer(migraphx.shape(), 0),
         "HIP stream": lambda: migraphx.program().run_async({}, 0, "ihipStream_t"),
-        r"dynamic_dimension \[1..4\]": lambda: migraphx.parse_onnx(
-            model, default_dyn_dim_value=ranged
-        ),
         "'multinomial'": lambda: evaluate(migraphx.op("multinomial"), A),
     }.items():
         with pytest.raises(df.UnsupportedError, match=name):

@@ -13,12 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.builder import Builder, broadcast_lens
+from dotfuse.dialects.dims import dims_in, is_open
+from dotfuse.dialects.dims.requirements import Recording
 from dotfuse.dialects.errors import ShapeError, UnsupportedError
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
-from dotfuse.dialects.ir.operator import OPERATORS
+from dotfuse.dialects.ir.operator import OPERATORS, require
 from dotfuse.dialects.ops.elementwise import TABLE
 from dotfuse.tools.migraphx.values import dtype_of
 
@@ -77,10 +79,30 @@ def add(
     try:
         return _add(build, _SYNONYMS.get(name, name), dict(given), list(inputs), modules)
     except ShapeError:
-        if all(x.shape.rank for x in inputs):
+        vectors = [build.reshape(x, x.shape.lens or (1,)) for x in inputs]  # As a scalar is there.
+        if (operands := _tied(build, name, given, vectors)) == list(inputs):
             raise
-    vectors = [build.reshape(x, x.shape.lens or (1,)) for x in inputs]  # As a scalar is there.
-    return _add(build, _SYNONYMS.get(name, name), given, vectors, modules)
+    return _add(build, _SYNONYMS.get(name, name), given, operands, modules)
+
+
+def _tied(
+    build: Builder, name: str, attributes: Mapping[str, Any], inputs: Sequence[Instruction]
+) -> list[Instruction]:
+    """Each parameter has ranges of its own. Where two meet on an axis, calls must make them equal.
+
+    A broadcast from one open length to another records that requirement, and copies nothing.
+    """
+    if len(ranks := {x.shape.rank for x in inputs}) != 1 or name in ("if", "loop"):
+        return list(inputs)
+    rank, lens = ranks.pop(), [list(x.shape.lens) for x in inputs]
+    free = {attributes.get("axis", 0) % rank} if name == "concat" else set()
+    if name in ("dot", "quant_dot"):
+        free = {rank - 2, rank - 1}
+    for axis in set(range(rank)) - free:
+        opened = [own for own in lens if is_open(own[axis])]
+        for own in opened:
+            own[axis] = opened[0][axis]
+    return [build.broadcast(x, own) for x, own in zip(inputs, lens, strict=True)]
 
 
 def _add(
@@ -99,6 +121,10 @@ def _add(
         kind, reduction = name.split("_", 1)
         onnx_name = "ScatterND" if kind == "scatternd" else "ScatterElements"
         return _by_onnx(build, onnx_name, inputs, attributes | {"reduction": reduction})
+    if name == "multibroadcast" and inputs[1:]:
+        return build.broadcast(inputs[0], broadcast_lens(*(x.shape.lens for x in inputs)))
+    if name == "broadcast" and inputs[1:]:
+        return build.broadcast_at(inputs[0], attributes.get("axis", 0), inputs[1].shape.lens)
     if name == "layout":
         return build("identity", *inputs)
     if name == "pad" and (mode := attributes.pop("mode", 0)) not in (0, "constant_pad"):
@@ -129,7 +155,7 @@ def add_macro(
         return _RECIPES[name](build, *inputs, **options)
     if name not in (*TABLE, "where"):
         raise UnsupportedError(f"MIGraphX's macro '{name}' has no counterpart in dotfuse")
-    lens = np.broadcast_shapes(*(x.shape.lens for x in inputs))
+    lens = broadcast_lens(*(x.shape.lens for x in inputs))
     operands = inputs[1:] if name == "where" else inputs
     common = _widest([x.shape.dtype for x in operands])
     converted = [build.convert(x, common) if x in operands else x for x in inputs]
@@ -182,11 +208,24 @@ def _by_onnx(
         [helper.make_node(op_type, names, ["y"], op_type, **renamed)],
         op_type,
         [
-            helper.make_tensor_value_info(name, type_code(x.shape.dtype), x.shape.lens)
+            helper.make_tensor_value_info(name, type_code(x.shape.dtype), None)
             for name, x in zip(names, inputs, strict=False)
         ],
         [helper.make_empty_tensor_value_info("y")],
         list(map(numpy_helper.from_array, constants, names[len(inputs) :])),
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
-    return build.inline(parse_onnx(model).get_main_module(), inputs)[0]
+    shapes = {name: x.shape.lens for name, x in zip(names, inputs, strict=False)}
+    return _inline(build, parse_onnx(model, input_shapes=shapes).get_main_module(), inputs)
+
+
+def _inline(build: Builder, imported: Module, inputs: Sequence[Instruction]) -> Instruction:
+    """The importer narrows and ties open dimensions. Here those become requirements instead."""
+    own = {dim.name: dim for dim in dims_in(n for x in inputs for n in x.shape.lens)}
+    with Recording(build.module.requirements, build.origin):
+        for dim in imported.dims:
+            for condition in (own[dim.name] >= dim.min, own[dim.name] <= dim.max):
+                require(condition, f"{dim} is out of range")
+    widened = imported.copy(dims=own)
+    operands = zip(inputs, widened.bound_parameters, strict=True)
+    return build.inline(widened, [build.broadcast(x, to.shape.lens) for x, to in operands])[0]

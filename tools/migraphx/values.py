@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -11,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dotfuse.dialects.errors import InputError, UnsupportedError
+from dotfuse.dialects.dims import MAX_LENGTH, Dim, highest, is_open, lowest, typical
+from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.shape import Shape, standard_strides
@@ -44,13 +46,19 @@ class dynamic_dimension:
     def is_fixed(self) -> bool:
         return self.min == self.max
 
-    def size(self) -> int:
-        if not self.is_fixed():
-            raise UnsupportedError(
-                f"the dynamic_dimension {self} is a range, and shapes here are static; give one "
-                "size, or use dotfuse.InferenceSession, which takes any shape"
-            )
-        return self.min
+    @staticmethod
+    def of(length: int) -> dynamic_dimension:
+        """Its one optimal is the size that kernels are tuned for."""
+        low, high = (min(max(end(length), 0), MAX_LENGTH) for end in (lowest, highest))
+        return dynamic_dimension(low, high, [typical(length)] if is_open(length) else [])
+
+    def as_dim(self) -> Dim:
+        """A kernel is tuned for one size, which is the median of the optimals in range."""
+        if not 0 <= self.min <= min(self.max, MAX_LENGTH):
+            raise InputError(f"the dynamic_dimension {self} is empty; it needs 0 <= min <= max")
+        high = min(self.max, MAX_LENGTH)
+        optimals = [size for size in self.optimals if self.min <= size <= high]
+        return Dim(self.min, high, statistics.median_high(optimals) if optimals else None)
 
     def __repr__(self) -> str:
         return str(self.min) if self.is_fixed() else f"[{self.min}..{self.max}]"
@@ -78,14 +86,22 @@ class shape:
     @staticmethod
     def of(ours: Shape) -> shape:
         made = shape(lens=[1], strides=[0])
+        if not ours.is_tuple and ours.is_open:
+            return shape(type=ours.dtype, dyn_dims=list(map(dynamic_dimension.of, ours.lens)))
         keeps_form = ours.rank or ours.is_tuple
         made._shape = ours if keeps_form else Shape(ours.dtype, (1,), (0,))
         return made
 
-    def native(self) -> Shape:
-        """As dotfuse has it, a scalar with rank 0."""
+    def native(self, parameter: str | None = None) -> Shape:
+        """As dotfuse has it, a scalar with rank 0. A range is named after its parameter's axis."""
+        if parameter is None and not all(dim.is_fixed() for dim in self._dyn_dims):
+            raise InputError(
+                f"an argument cannot have the shape '{self}'; give shape(lens=...) with one size "
+                "from each range"
+            )
         if self._dyn_dims:
-            return self._shape.with_lens(dim.size() for dim in self._dyn_dims)
+            dims = enumerate(self._dyn_dims)
+            return self._shape.with_lens(x.as_dim().named(f"{parameter}.{i}") for i, x in dims)
         is_scalar = (self._shape.lens, self._shape.strides) == ((1,), (0,))
         return self._shape.with_lens(()) if is_scalar else self._shape
 
