@@ -4,44 +4,48 @@ from __future__ import annotations
 
 import os
 import platform
+from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 
 from dotfuse.dialects.device import ALL_TYPES, Device
 from dotfuse.runtime.found import Found, Kind
 
-# LLVM's name for each feature that matters, and Linux's.
+# LLVM's name for each feature that matters, then Linux's, then numpy's if it has one.
 _X86 = {
-    "sse2": "sse2",
-    "sse3": "pni",
-    "ssse3": "ssse3",
-    "sse4.1": "sse4_1",
-    "sse4.2": "sse4_2",
-    "popcnt": "popcnt",
-    "avx": "avx",
-    "avx2": "avx2",
-    "fma": "fma",
-    "f16c": "f16c",
-    "bmi": "bmi1",
-    "bmi2": "bmi2",
-    "lzcnt": "abm",
-    "movbe": "movbe",
-    "avxvnni": "avx_vnni",
-    "avx512f": "avx512f",
-    "avx512bw": "avx512bw",
-    "avx512cd": "avx512cd",
-    "avx512dq": "avx512dq",
-    "avx512vl": "avx512vl",
-    "avx512vnni": "avx512_vnni",
-    "avx512bf16": "avx512_bf16",
-    "avx512fp16": "avx512_fp16",
+    "sse2": ("sse2", "SSE2"),
+    "sse3": ("pni", "SSE3"),
+    "ssse3": ("ssse3", "SSSE3"),
+    "sse4.1": ("sse4_1", "SSE41"),
+    "sse4.2": ("sse4_2", "SSE42"),
+    "popcnt": ("popcnt", "POPCNT"),
+    "avx": ("avx", "AVX"),
+    "avx2": ("avx2", "AVX2"),
+    "fma": ("fma", "FMA3"),
+    "f16c": ("f16c", "F16C"),
+    "bmi": ("bmi1", "BMI"),
+    "bmi2": ("bmi2", "BMI2"),
+    "lzcnt": ("abm", "LZCNT"),
+    "movbe": ("movbe", "MOVBE"),
+    "avxvnni": ("avx_vnni", ""),
+    "avx512f": ("avx512f", "AVX512F"),
+    "avx512bw": ("avx512bw", "AVX512BW"),
+    "avx512cd": ("avx512cd", "AVX512CD"),
+    "avx512dq": ("avx512dq", "AVX512DQ"),
+    "avx512vl": ("avx512vl", "AVX512VL"),
+    "avx512vnni": ("avx512_vnni", "AVX512VNNI"),
+    "avx512bf16": ("avx512_bf16", "AVX512BF16"),
+    "avx512fp16": ("avx512_fp16", "AVX512FP16"),
 }
 _ARM = {
-    "neon": "asimd",
-    "fullfp16": "asimdhp",
-    "dotprod": "asimddp",
-    "i8mm": "i8mm",
-    "bf16": "bf16",
+    "neon": ("asimd", "ASIMD"),
+    "fullfp16": ("asimdhp", "ASIMDHP"),
+    "dotprod": ("asimddp", "ASIMDDP"),
+    "i8mm": ("i8mm", ""),
+    "bf16": ("bf16", ""),
 }
+_WITH_AVX2 = ("BMI", "BMI2", "LZCNT", "MOVBE")
+"""Older releases of numpy do not list these, which every processor with AVX2 has."""
 
 _V2 = frozenset({"sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"})
 _V3 = _V2 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
@@ -50,21 +54,26 @@ X86_LEVELS = {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": fr
 
 
 def find() -> list[Found]:
-    """Its `arch` is a generic LLVM CPU, so that `features` is all that compiled code may use.
-
-    Only Linux lists features; elsewhere the processor is taken to have its baseline.
-    """
+    """Its `arch` is a generic LLVM CPU, so that `features` is all that compiled code may use."""
     info = _cpuinfo()
-    flags = set((info.get("flags") or info.get("Features", "")).split())
     if platform.machine().lower() in ("aarch64", "arm64"):
-        features = frozenset(name for name, flag in _ARM.items() if flag in flags) | {"neon"}
+        features = _features(_ARM, info.get("Features")) | {"neon"}
         arch = "generic"
     else:
-        features = frozenset(name for name, flag in _X86.items() if flag in flags) | {"sse2"}
+        features = _features(_X86, info.get("flags")) | {"sse2"}
         arch = next(level for level, needed in X86_LEVELS.items() if needed <= features)
-    name = info.get("model name") or platform.machine()
+    name = info.get("model name") or platform.processor() or platform.machine()
     device = Device("cpu", name, arch, ALL_TYPES, _usable_cores(), features=features)
     return [Found(device, Kind.CPU)]
+
+
+def _features(names: Mapping[str, tuple[str, str]], listed: str | None) -> frozenset[str]:
+    """Those that Linux lists. Elsewhere numpy has asked the processor, and the system."""
+    if listed:
+        return frozenset(name for name, (flag, _) in names.items() if flag in listed.split())
+    found = getattr(import_module("numpy._core._multiarray_umath"), "__cpu_features__", {})
+    found = dict.fromkeys(_WITH_AVX2, found.get("AVX2")) | found
+    return frozenset(name for name, (_, flag) in names.items() if found.get(flag))
 
 
 def _cpuinfo() -> dict[str, str]:

@@ -12,6 +12,7 @@ from dotfuse.dialects.device import Device, MatrixShape
 from dotfuse.pipelines.backends import ARCHITECTURES
 from dotfuse.pipelines.targets import get_target
 from dotfuse.runtime import devices
+from dotfuse.runtime.cpu import probe as cpu_probe
 from dotfuse.runtime.found import Found, Kind
 from dotfuse.runtime.opening import open_queue
 from tests.support import require
@@ -151,3 +152,11 @@ def test_a_discrete_card_comes_first_and_iree_gets_the_library_that_was_found(tm
         pytest.skip("ROCm is installed")
     assert done.stdout == "discrete\n"
     assert "symbol 'hip" in done.stderr  # IREE opened this library, which has too few.
+
+
+def test_the_cpu_has_its_features_where_linux_does_not_list_them(monkeypatch):
+    listed = devices.best("cpu")
+    monkeypatch.setattr(cpu_probe, "_cpuinfo", dict)
+    (found,) = cpu_probe.find()
+    assert found.device.arch == listed.arch
+    assert listed.features - {"avxvnni", "i8mm", "bf16"} <= found.device.features <= listed.features
