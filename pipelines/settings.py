@@ -71,7 +71,6 @@ def _in_common(first: Device, other: Device) -> Device:
         largest_binding=min(
             filter(None, (first.largest_binding, other.largest_binding)), default=0
         ),
-        binding_alignment=max(first.binding_alignment, other.binding_alignment),
     )
 
 

@@ -41,9 +41,6 @@ class Backend(ABC):
         """The device with what its description only implies."""
         return replace(device, abilities=frozenset(self.abilities(device)))
 
-    def flags_for(self, device: Device) -> list[str]:
-        return list(self.flags)
-
     def knows(self, device: Device) -> bool:
         """Whether code for a probed device can be expected to compile."""
         return True

@@ -56,7 +56,7 @@ WEIGHTLESS = "weightless.vmfb"
 
 
 def flags_for(settings: Settings) -> list[str]:
-    return [*_FLAGS, *settings.backend.flags_for(settings.device)]
+    return [*_FLAGS, *settings.backend.flags]
 
 
 @dataclass(frozen=True)

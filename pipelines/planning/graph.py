@@ -21,6 +21,7 @@ from dotfuse.lowering.kernels.bindings import Argument, LiveSizes, Source
 from dotfuse.lowering.portable.function import Function
 from dotfuse.lowering.tensors import parts_of
 from dotfuse.lowering.weights import Weight
+from dotfuse.pipelines.planning.blocks import OFFSET_ALIGNMENT
 from dotfuse.pipelines.planning.draft import Branch, Buffer, Draft, Loop, Span, Steps, Task
 from dotfuse.runtime.memory import ALIGNMENT
 from dotfuse.runtime.plan import (
@@ -244,7 +245,7 @@ class _Drafter:
             Span(slots[place.slot].origin, slots[place.slot].offset + place.offset, shape.bytes)
             for place, shape in zip(routine.results, shapes, strict=True)
         ]
-        alignment = max(ALIGNMENT, self._assembly.device.binding_alignment)
+        alignment = OFFSET_ALIGNMENT if self._assembly.device.can(Ability.SPIRV) else ALIGNMENT
         return [_copied(span, steps) if span.offset % alignment else span for span in found]
 
     def _can_stay_open(self, routine: Routine | None) -> bool:

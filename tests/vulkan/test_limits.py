@@ -80,13 +80,12 @@ def test_an_open_tensor_is_refused_only_by_a_call_that_makes_it_too_large(small,
 
 
 @pytest.mark.slow
-def test_portable_temporaries_are_aligned_as_the_device_asks(small, monkeypatch):
+def test_portable_temporaries_are_aligned_for_any_device(small, monkeypatch):
     program = df.parse_text("""
         x = @param:x -> f32[3,5,7]
         y = softmax[axis=1](x)
         z = attention[scale=1.0](y, y, y)""")
-    strict = replace(small, binding_alignment=256)
-    executable = assert_matches_reference(program, "vulkan", device=strict, portable=True)
+    executable = assert_matches_reference(program, "vulkan", portable=True)
     launches = [x for x in executable._archive.plan("main").commands if isinstance(x, Launch)]
     offsets = {place.offset for launch in launches for place in launch.buffers}
     assert max(offsets) and all(offset % 256 == 0 for offset in offsets)

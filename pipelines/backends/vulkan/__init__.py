@@ -11,7 +11,7 @@ from dotfuse.dialects.device import ALL_TYPES, Ability, Device
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.pipelines.backends.base import Backend, Edit, Phase
 from dotfuse.pipelines.backends.gpu import SUBGROUP_OPERATIONS, card, matrices, target_info
-from dotfuse.runtime.memory import ALIGNMENT
+from dotfuse.pipelines.planning.blocks import OFFSET_ALIGNMENT
 from dotfuse.runtime.plan import Launch, Plan
 from dotfuse.runtime.signature import needs_of
 from dotfuse.runtime.vulkan import WIDEST_EMULATED_SUBGROUP
@@ -59,12 +59,14 @@ class Vulkan(Backend):
             workgroup_memory=16384,
             max_workgroup_threads=128,
             largest_binding=_LEAST_BINDING,
-            binding_alignment=256,
         ),
     )
     aliases: ClassVar[Mapping[str, str]] = {"vulkan1.3": "rdna3,ampere,subgroups,plain"}
     shares_files = True
-    flags = ("--iree-opt-generalize-matmul",)
+    flags = (
+        "--iree-opt-generalize-matmul",
+        f"--iree-stream-resource-min-offset-alignment={OFFSET_ALIGNMENT}",
+    )
     assembly_suffixes = (".spirv.mlir", ".spv")
     largest_block = 1 << 30  # The least `maxMemoryAllocationSize` that Vulkan permits.
 
@@ -72,10 +74,6 @@ class Vulkan(Backend):
         if device.subgroup_size > _WIDEST_SUBGROUP and not device.matrix_shapes:
             device = replace(device, subgroup_size=_WIDEST_SUBGROUP)
         return super().completed(device)
-
-    def flags_for(self, device: Device) -> list[str]:
-        aligned = f"--iree-stream-resource-min-offset-alignment={device.binding_alignment}"
-        return [*self.flags, *([aligned] if device.binding_alignment > ALIGNMENT else [])]
 
     def abilities(self, device: Device) -> set[Ability]:
         found = {Ability.SCHEDULED_KERNELS, Ability.SPIRV}
@@ -111,7 +109,7 @@ class Vulkan(Backend):
 
         capabilities = {name for variant in variants for name in spirv.correct(variant, device)}
         # A kernel may compute in a type that the program does not have, as a scan does in f64.
-        return needs.used_of(needs_of(device, types | {DType.F64}), capabilities)
+        return needs.used_of(needs_of(device, types | {DType.F64, _F16}), capabilities)
 
     def check(self, plan: Plan, device: Device) -> None:
         """An architecture stands for cards of unlike limits, so there the call checks them."""
