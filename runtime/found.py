@@ -23,3 +23,5 @@ class Found:
     kind: Kind
     ordinal: int = 0
     """Its position in the driver's own list."""
+    driver: str = ""
+    """The name and version of the driver, if they are known, for reports."""

@@ -20,7 +20,8 @@ _WMMA = {
 
 def find() -> list[Found]:
     count = library().integer("cuDeviceGetCount")
-    return [Found(_describe(ordinal), Kind.DISCRETE_GPU, ordinal) for ordinal in range(count)]
+    driver = f"CUDA {library().integer('cuDriverGetVersion')}"
+    return [Found(_describe(number), Kind.DISCRETE_GPU, number, driver) for number in range(count)]
 
 
 def compute_capability(arch: str) -> int:

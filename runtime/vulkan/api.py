@@ -83,6 +83,9 @@ Properties = _typed(
     binding_alignment=c_uint64,
     _late_limits=c_char * 192,
 )
+DriverProperties = _typed(
+    1000196000, _id=c_uint32, name=c_char * 256, details=c_char * 256, _conformance=c_uint32
+)
 Allocations = _typed(1000168000, _descriptors=c_uint32, largest=c_uint64)
 SubgroupSizes = _typed(1000225000, **_words("least", "most", "_subgroups", "stages"))
 QuickDots = _typed(1000280001, _unpacked=c_uint32 * 4, packed=c_uint32, _rest=c_uint32 * 25)

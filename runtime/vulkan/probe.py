@@ -77,7 +77,8 @@ def _describe(handle: c_void_p, ordinal: int) -> Found:
     extensions = api.extensions_of(handle)
     properties, subgroup, floats = api.Properties(), api.Subgroup(), api.FloatControls()
     sizes, allocations, dots = api.SubgroupSizes(), api.Allocations(), api.QuickDots()
-    chain = [properties, subgroup, floats, sizes, allocations, dots]
+    driver = api.DriverProperties()
+    chain = [properties, subgroup, floats, sizes, allocations, dots, driver]
     if "VK_NV_shader_sm_builtins" in extensions:
         chain.append(api.NvidiaCores())
     elif "VK_AMD_shader_core_properties2" in extensions:
@@ -109,7 +110,8 @@ def _describe(handle: c_void_p, ordinal: int) -> Found:
         largest_binding=min(properties.largest_binding, allocations.largest),
         binding_alignment=properties.binding_alignment,
     )
-    return Found(device, _KINDS.get(properties.kind, Kind.OTHER_GPU), ordinal)
+    version = b" ".join((driver.name, driver.details)).decode(errors="replace")
+    return Found(device, _KINDS.get(properties.kind, Kind.OTHER_GPU), ordinal, version)
 
 
 def _types(handle: c_void_p, extensions: set[str]) -> frozenset[DType]:

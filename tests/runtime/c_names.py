@@ -118,6 +118,7 @@ VULKAN = Api(
         "FloatControls": """VkPhysicalDeviceFloatControlsProperties
             preserves=shaderSignedZeroInfNanPreserveFloat16
             rounds_f16=shaderRoundingModeRTEFloat16""",
+        "DriverProperties": "VkPhysicalDeviceDriverProperties name=driverName details=driverInfo",
         "Allocations": "VkPhysicalDeviceMaintenance3Properties largest=maxMemoryAllocationSize",
         "SubgroupSizes": """VkPhysicalDeviceSubgroupSizeControlProperties least=minSubgroupSize
             most=maxSubgroupSize stages=requiredSubgroupSizeStages""",

@@ -179,6 +179,13 @@ def _generate(parser: _Parser) -> None:
     flag("--seed", metavar="N", type=_count, help="repeat the same draws")
 
 
+def _devices(parser: _Parser) -> None:
+    flag = parser.add_argument
+    flag("--check", action="store_true", help="run kernels against the reference, and time them")
+    flag("--target", choices=("cpu", "vulkan", "cuda", "rocm"), help="only this target's devices")
+    flag("-o", "--output", metavar="FILE", type=_path, help="by default, dotfuse-check.json")
+
+
 def _ops(parser: _Parser) -> None:
     one = parser.add_mutually_exclusive_group().add_argument
     one("--onnx", action="store_true", help="only the ONNX operators")
@@ -207,7 +214,7 @@ _COMMANDS: dict[str, tuple[str, *tuple[_Flags, ...]]] = {
         _timing,
         _model,
     ),
-    "devices": ("list the devices, best first",),
+    "devices": ("list the devices, best first, or check them", _devices),
     "ops": ("list operators and passes", _ops),
     "cache": ("show or clear the cache of compiled files", _cache),
 }
