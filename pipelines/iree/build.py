@@ -30,6 +30,7 @@ from dotfuse.pipelines.iree.process import (
     write_module,
 )
 from dotfuse.pipelines.iree.routines import pass_tables, take_routines
+from dotfuse.pipelines.iree.tally import Tally, count_executables
 from dotfuse.pipelines.lowered import Lowered
 from dotfuse.pipelines.planning.file import FilePlan, plan_file
 from dotfuse.pipelines.planning.graph import Translation
@@ -84,6 +85,7 @@ class Build:
         self.code: Snapshot | None = None
         """These three are what the steps have made so far."""
         self._verifies = True
+        self._executables = count_executables(lowered.assembly.module)
         self._tables: dict[str, list[Weight]] = {}
         self._architectures = len(lowered.settings.devices)
 
@@ -99,7 +101,7 @@ class Build:
 
     def generate_code(self, *flags: str) -> Snapshot:
         """All but the last step: to the end of the phase `hal`, where each kernel is a binary."""
-        self.code = self._run_to("hal", self.plan(), *flags)
+        self.code = self._run_to("hal", self.plan(), *flags, step="assembled")
         return self.code
 
     def plan(self) -> Snapshot:
@@ -132,17 +134,22 @@ class Build:
         self.flow = self._edited(self._run_to("flow", Snapshot(source, "start")), edits)
         return self.flow
 
-    def run(self, source: Snapshot, output: str, *flags: str) -> Path:
+    def run(self, source: Snapshot, output: str, *flags: str, step: str | None = None) -> Path:
+        """`step` names the slow one that this run takes, whose progress is then reported."""
         flags = (*self.flags, f"--compile-from={source.phase}", *flags)
         if not self._verifies:
             flags += (_UNVERIFIED,)
         self.commands[source.path.name] = command_line(source.path.name, flags, output)
-        return iree_compile(source.path, output, flags, self.lowered.settings.time_limit)
+        limit = self.lowered.settings.time_limit
+        if step is None or self._progress is silently:
+            return iree_compile(source.path, output, flags, limit)
+        tally = Tally(step, self._executables, source.path.parent, self._progress)
+        return iree_compile(source.path, output, (*flags, *tally.flags), limit, tally.report)
 
     def _finish(self, source: Snapshot, path: Path) -> None:
         assert self.planned is not None
         answer = variants.answer_conditions if self._architectures > 1 else None
-        code = self.run(self._edited(source, [answer]), WEIGHTLESS)
+        code = self.run(self._edited(source, [answer]), WEIGHTLESS, step="assembled")
         self._progress("writing the file")
         weights, layout = self.lowered.assembly.weights, self.planned.weights
         embed(code, member_size(layout), member_pieces(weights, layout), path)
@@ -157,7 +164,7 @@ class Build:
         if any(edits := [sorting, divisors, self.edits.get("executable-sources"), conditions]):
             source = self._edited(self._run_to("executable-sources", source), edits)
         edits = [self.edits.get("executable-targets"), self._add_plans]
-        return self._edited(self._run_to("executable-targets", source), edits)
+        return self._edited(self._run_to("executable-targets", source, step="lowered"), edits)
 
     def _add_plans(self, module: ir.Module) -> None:
         exports = [exports_of(module, number) for number in range(self._architectures)]
@@ -174,9 +181,11 @@ class Build:
         self.planned = plan_file(self.lowered, translations, needs)
         add_host_functions(module, self.planned.signature, self.planned.plans, exports)
 
-    def _run_to(self, phase: str, source: Snapshot, *flags: str) -> Snapshot:
+    def _run_to(
+        self, phase: str, source: Snapshot, *flags: str, step: str | None = None
+    ) -> Snapshot:
         flags = (f"--compile-to={phase}", "--emit-mlir-bytecode", *flags)
-        return Snapshot(self.run(source, f"{phase}-raw.mlirbc", *flags), phase)
+        return Snapshot(self.run(source, f"{phase}-raw.mlirbc", *flags, step=step), phase)
 
     def _edited(self, raw: Snapshot, edits: Sequence[Edit | None]) -> Snapshot:
         if not any(edits):
@@ -185,4 +194,5 @@ class Build:
             module = read_module(raw.path)
             for edit in filter(None, edits):
                 edit(module)
+            self._executables = count_executables(module)
             return Snapshot(write_module(module, self.folder / f"{raw.phase}.mlirbc"), raw.phase)

@@ -8,7 +8,8 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from iree.compiler.tools.binaries import find_tool
 from dotfuse.dialects.errors import CompilerError
 
 _PR_SET_PDEATHSIG = 1
+_TICK_SECONDS = 2.0
 
 
 class IreeError(CompilerError):
@@ -28,25 +30,42 @@ class IreeError(CompilerError):
         self.log, self.timed_out = log, timed_out
 
 
-def iree_compile(source: Path, output: str, flags: Sequence[str], time_limit: float) -> Path:
-    """Writes the file `output` beside the source. The folder's name stays out of it."""
-    try:
-        finished = subprocess.run(
-            [find_tool("iree-compile"), source.name, *flags, "-o", output],
-            cwd=source.parent,
-            env=_environment(),
-            capture_output=True,
-            timeout=time_limit,
-            preexec_fn=_die_with_parent,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        cause = f"IREE ran past its time limit of {time_limit:g} s"
-        raise IreeError(cause, timed_out=True) from None
-    if finished.returncode:
-        log = finished.stderr.decode(errors="replace")
-        raise IreeError(_cause(finished.returncode, log), log)
+def iree_compile(
+    source: Path,
+    output: str,
+    flags: Sequence[str],
+    time_limit: float,
+    tick: Callable[[], None] = lambda: None,
+) -> Path:
+    """Writes the file `output` beside the source. The folder's name stays out of it.
+
+    `tick` is called every two seconds while IREE works.
+    """
+    with subprocess.Popen(
+        [find_tool("iree-compile"), source.name, *flags, "-o", output],
+        cwd=source.parent,
+        env=_environment(),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        preexec_fn=_die_with_parent,
+    ) as process:
+        try:
+            log = _log_of(process, time_limit, tick)
+        finally:
+            process.kill()
+    if process.returncode:
+        raise IreeError(_cause(process.returncode, log), log)
     return source.with_name(output)
+
+
+def _log_of(process: subprocess.Popen[bytes], time_limit: float, tick: Callable[[], None]) -> str:
+    deadline = time.monotonic() + time_limit
+    while (left := deadline - time.monotonic()) > 0:
+        try:
+            return process.communicate(timeout=min(left, _TICK_SECONDS))[1].decode(errors="replace")
+        except subprocess.TimeoutExpired:
+            tick()
+    raise IreeError(f"IREE ran past its time limit of {time_limit:g} s", timed_out=True)
 
 
 def read_module(path: Path) -> ir.Module:
