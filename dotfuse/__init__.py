@@ -10,6 +10,7 @@ import typing
 if typing.TYPE_CHECKING:
     from dotfuse.dialects.builder import Builder as Builder
     from dotfuse.dialects.composite import Composite as Composite
+    from dotfuse.dialects.device import Device as Device
     from dotfuse.dialects.dims import Dim as Dim
     from dotfuse.dialects.errors import CompilerError as CompilerError
     from dotfuse.dialects.errors import DeviceError as DeviceError
@@ -64,6 +65,7 @@ if os.path.isfile(os.path.join(__path__[0], "dialects")):  # noqa: PTH113, PTH11
 _LAZY = {
     "Builder": "dialects.builder",
     "Composite": "dialects.composite",
+    "Device": "dialects.device",
     "Dim": "dialects.dims",
     "DType": "dialects.ir.dtypes",
     "CompilerError": "dialects.errors",

@@ -190,9 +190,9 @@ def describe_fallbacks(ops: Sequence[MlirOpRecord]) -> str:
     lines = []
     for reason in dict.fromkeys(op.fallback for op in ops):
         first, *others = (op for op in ops if op.fallback == reason)
-        source = f" (from {first.origin[0]})" if first.origin else ""
+        source = f" from {first.origin[0]}" if first.origin else ""
         more = f", like {len(others)} more," if others else ""
-        lines.append(f"{first.name}{source}{more} may be slow: {reason}")
+        lines.append(f"the {first.root}{source} ({first.name}){more} may be slow: {reason}")
     return "\n".join(lines)
 
 

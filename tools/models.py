@@ -16,6 +16,7 @@ from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.interface import binder_of
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program, parse_text
+from dotfuse.tools.checkpoints import START_BYTES, refuse_checkpoint, refuse_model_folder
 from dotfuse.tools.ranges import Range
 
 if TYPE_CHECKING:
@@ -30,15 +31,18 @@ _SUFFIXES: dict[str, Kind] = {".onnx": "onnx", ".dfp": "saved", ".dfir": "text",
 def kind_of(path: Path, *, by_suffix: bool = True) -> Kind:
     """By the suffix, in either case, or else by the first bytes."""
     try:
+        if path.is_dir():
+            refuse_model_folder(path)
         if path.exists() and not (path.is_file() or path.is_dir()):
             raise InputError(f"{path} is a pipe or a device; save the model as a file")
         with path.open("rb") as file:
-            start = file.read(len(storage.MAGIC))
+            start = file.read(START_BYTES)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
+    refuse_checkpoint(path, start)
     if by_suffix and path.suffix.lower() in _SUFFIXES:
         return _SUFFIXES[path.suffix.lower()]
-    if start == storage.MAGIC:
+    if start.startswith(storage.MAGIC):
         return "saved"
     return "vmfb" if start.startswith(b"PK") else "onnx" if start.startswith(b"\x08") else "text"
 

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
+from dotfuse.dialects.dims import Sizes
 from dotfuse.dialects.errors import UnsupportedError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.state import State
 from dotfuse.runtime import timing
 from dotfuse.runtime.executable import Executable
-from dotfuse.runtime.signature import MlirOpRecord
+from dotfuse.runtime.signature import MlirOpRecord, Specialization
 from dotfuse.runtime.state import DeviceState
 
 
@@ -32,6 +33,30 @@ class OpTime:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """The bytes that one call needs on its device, by its plan."""
+
+    weights: int
+    temporaries: int
+    inputs_and_outputs: int
+    state: int
+
+    @staticmethod
+    def of(executable: Executable, function: Specialization, sizes: Sizes) -> Memory:
+        plan = executable._open().call_of(function).plan
+        arguments = len(function.arguments)
+        returned = {place.slot for place in plan.results}
+        blocks = dict(enumerate(sizes.of(plan.blocks), arguments))
+        results = sum(size for slot, size in blocks.items() if slot in returned)
+        return Memory(
+            sum(constant.size for constant in set(plan.constants or ())),
+            sum(blocks.values()) - results,
+            sum(sizes[x.shape.bytes] for x in function.inputs) + results,
+            sum(sizes[x.after.bytes] for x in function.state),
+        )
+
+
+@dataclass(frozen=True)
 class Profile:
     host_to_host: timing.Timing
     latency: timing.Timing
@@ -43,6 +68,7 @@ class Profile:
     """Of every dispatch and transfer, whether an `mlir_op` accounts for it or not."""
     sizes: Mapping[str, int]
     """Of the open dimensions."""
+    memory: Memory
 
 
 def profile(
@@ -68,7 +94,8 @@ def profile(
     totals = ((op, sum(by_name.get(name, 0) for name in op.dispatches)) for op in records)
     ops = tuple(OpTime(op, total) for op, total in totals if total > 0)
     each = tuple(kernel.seconds for kernel in kernels)
-    return Profile(calls[0], calls[1], calls[2], ops, each, entry.sizes.by_name)
+    memory = Memory.of(executable, entry.specialization, sizes)
+    return Profile(calls[0], calls[1], calls[2], ops, each, entry.sizes.by_name, memory)
 
 
 def format_seconds(seconds: float) -> str:

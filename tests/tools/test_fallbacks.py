@@ -16,7 +16,7 @@ def test_compile_perf_and_the_report_say_so(dotfuse):
     (reason,) = dotfuse("compile whole.dfir --cpu -o whole.vmfb --json").json["fallbacks"].values()
     assert REASON in reason
     printed = dotfuse("perf whole.vmfb --seconds 0.01").out
-    assert "(from the negation) may be slow" in printed and REASON in printed
+    assert f"the {Whole.name} from the negation (mlir_" in printed and REASON in printed
     dotfuse("report whole.dfir --cpu --seconds 0.01 -o whole.html")
     assert REASON in Path("whole.html").read_text()
 

@@ -3,11 +3,10 @@
 from argparse import Namespace
 from pathlib import Path
 
-from dotfuse.dialects.dims.binding import range_text
-from dotfuse.dialects.dims.requirements import needer
 from dotfuse.runtime.archive import WEIGHTS_SUFFIX
 from dotfuse.runtime.signature import Specialization
 from dotfuse.tools.cli.console import Console
+from dotfuse.tools.cli.describing import conditions_of, record_of
 from dotfuse.tools.cli.request import Request
 
 
@@ -31,7 +30,7 @@ def run(options: Namespace, console: Console) -> None:
     record = {
         "files": sizes,
         "target": signature.target,
-        "specializations": list(map(_record, signature.specializations)),
+        "specializations": list(map(record_of, signature.specializations)),
         "fallbacks": {op.name: op.fallback for op in signature.fallbacks},
     }
     first = signature.specializations[0]
@@ -44,19 +43,5 @@ def run(options: Namespace, console: Console) -> None:
 
 
 def _open(entry: Specialization) -> list[str]:
-    return [
-        f"it takes {', '.join(f'{x.name} {x.shape}' for x in entry.inputs)}",
-        *(f"  {dim} is open: {range_text(dim)}, tuned for {dim.typical}" for dim in entry.dims),
-        *(f"  {needer(x.origin)} needs {x.condition}" for x in entry.requirements),
-    ]
-
-
-def _record(entry: Specialization) -> dict[str, object]:
-    record: dict[str, object] = {
-        "inputs": {x.name: str(x.shape) for x in entry.inputs},
-        "outputs": {x.name: str(x.shape) for x in entry.outputs},
-    }
-    if entry.dims:
-        ranges = {x.name: {"min": x.min, "max": x.max, "typical": x.typical} for x in entry.dims}
-        record |= {"dims": ranges, "requirements": [str(x.condition) for x in entry.requirements]}
-    return record
+    inputs = ", ".join(f"{x.name} {x.shape}" for x in entry.inputs)
+    return [f"it takes {inputs}", *conditions_of(entry)]

@@ -115,6 +115,20 @@ def _run(parser: _Parser) -> None:
     parser.add_argument("-o", "--output", metavar="OUT.npz", type=_path, help="outputs, by name")
 
 
+def _threads(parser: _Parser) -> None:
+    parser.add_argument("--threads", metavar="N", type=_count,
+                        help="for the CPU; by default, one for each core")
+
+
+def _perf(parser: _Parser) -> None:
+    parser.add_argument("--against", dest="peer", type=str.lower, choices=["onnxruntime"],
+                        help="also time the ONNX model there, and compare the results")
+
+
+def _info(parser: _Parser) -> None:
+    parser.add_argument("file", metavar="FILE", type=_path, help="a model or a .vmfb")
+
+
 def _verify(parser: _Parser) -> None:
     one, flag = parser.add_mutually_exclusive_group().add_argument, parser.add_argument
     for short, mode, summary in (
@@ -199,14 +213,19 @@ def _cache(parser: _Parser) -> None:
 
 
 _Flags = Callable[[_Parser], None]
-_OPERANDS: dict[_Flags, str] = {_model: " MODEL", _generate: " FOLDER --prompt TEXT"}
+_OPERANDS: dict[_Flags, str] = {
+    _model: " MODEL",
+    _info: " FILE",
+    _generate: " FOLDER --prompt TEXT",
+}
 _COMMANDS: dict[str, tuple[str, *tuple[_Flags, ...]]] = {
+    "info": ("say what a model or a .vmfb takes, gives and needs", _info),
     "compile": ("write a .vmfb", _compile, _model),
-    "run": ("run a model or a .vmfb", _run, _model),
+    "run": ("run a model or a .vmfb", _run, _threads, _model),
     "generate": ("stream a language model's answer to a prompt", _generate, _target, _precision),
     "verify": ("compare a target with the numpy reference", _verify, _model),
     "read": ("print a model at one stage of compiling", _read, _model),
-    "perf": ("time a model or a .vmfb, and each mlir_op", _timing, _model),
+    "perf": ("time a model or a .vmfb, and each mlir_op", _timing, _threads, _perf, _model),
     "tune": ("measure tilings on the device, and record the best", _tune, _model),
     "report": (
         "draw the fused graph, with times and errors, on one page",

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from functools import partial
 from typing import TypeAlias
 
@@ -13,9 +13,11 @@ from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.state import State
 from dotfuse.runtime.executable import Executable
 from dotfuse.runtime.signature import Specialization, describe_fallbacks
+from dotfuse.runtime.timing import Timing
 from dotfuse.tools.cli.console import Console, table
+from dotfuse.tools.cli.describing import format_bytes
 from dotfuse.tools.cli.request import Request
-from dotfuse.tools.profile import OpTime, Profile, format_seconds, profile
+from dotfuse.tools.profile import Memory, Profile, format_seconds, profile
 from dotfuse.tools.sizes import describe_sizes
 from dotfuse.tools.steps import Steps
 from dotfuse.tools.sweeps import sweep
@@ -24,15 +26,23 @@ _Prepared: TypeAlias = tuple[Mapping[str, Array], State | None]
 _Call: TypeAlias = tuple[str, Callable[[], _Prepared]]
 """A label, and what makes the call's inputs and state."""
 _FILLING_CHUNK = 512
+_SAMPLES_FOR_TAIL = 100
+"""With fewer, the 99th percentile is no more than the slowest call."""
 
 
 def run(options: Namespace, console: Console) -> None:
     request = Request(options, console)
+    rival = None
+    if options.peer:
+        from dotfuse.tools.cli.rival import Rival  # It needs the compiler.
+
+        rival = Rival(request)
     if request.is_compiled:
         executable = request.load()
     else:
-        programs = [request.program] if options.input else request.programs
-        executable = request.compile([request.quantized(program) for program in programs])
+        executable = request.compile_to_run(
+            [request.program] if options.input else request.programs
+        )
     is_stateful = bool(executable.signature.specializations[0].state)
     calls = list((_stateful_calls if is_stateful else _calls_of)(request, executable))
     records, rows = [], []
@@ -42,19 +52,28 @@ def run(options: Namespace, console: Console) -> None:
         measured = profile(executable, inputs, options.seconds / len(calls), state)
         records.append(_record(executable, measured, inputs))
         rows.append(_row(label, measured))
+        if rival:
+            console.phase(
+                f"racing {options.peer} at {label}" if label else f"racing {options.peer}"
+            )
+            records[-1]["against"] = rival.race(
+                executable, inputs, label, options.seconds / len(calls)
+            )
     fallbacks, device = executable.signature.fallbacks, executable.device.name
     notes = [describe_fallbacks(fallbacks)] if fallbacks else []
+    verdict = [rival.verdict()] if rival else []
     if len(calls) > 1:
         heading = (f"a call on {device}", "host to host", "on the device", "several in flight")
-        rates = ("dispatches", "TFLOP/s", "GB/s")
-        text = table([(*heading, *rates), *rows], right=range(1, 7))
+        rates = ("dispatches", "TFLOP/s", "GB/s", "memory")
+        text = table([(*heading, *rates), *rows], right=range(1, 8))
         if is_stateful and measured.ops:
             notes = [f"Each mlir_op at {label}:", _ops(measured), _roots(measured), *notes]
-        console.result("\n\n".join([*notes, text]), {"sweep": records})
+        console.result("\n\n".join([*notes, text, *verdict]), {"sweep": records})
     else:
         sections = [_ops(measured), _roots(measured)] if measured.ops else []
         calls_table = _calls(measured, f"{device} at {label}" if label else device)
-        console.result("\n\n".join([*sections, *notes, calls_table]), records[0])
+        sections += [*notes, _memory(measured.memory), calls_table, *verdict]
+        console.result("\n\n".join(sections), records[0])
 
 
 def _calls_of(request: Request, executable: Executable) -> Iterator[_Call]:
@@ -113,6 +132,7 @@ def _record(
         "host_to_host": asdict(measured.host_to_host),
         "latency": asdict(measured.latency),
         "throughput": asdict(measured.throughput),
+        "memory": asdict(measured.memory),
         "dispatches": len(measured.dispatch_seconds),
         "fallbacks": {op.name: op.fallback for op in executable.signature.fallbacks},
         "mlir_ops": [
@@ -132,24 +152,30 @@ def _row(label: str, measured: Profile) -> tuple[object, ...]:
         moved = sum(x.op.bytes for x in measured.ops)
         rates = f"{operations / seconds / 1e12:.3f}", f"{moved / seconds / 1e9:.1f}"
     medians = (format_seconds(timing.median) for timing in timings)
-    return (label, *medians, len(measured.dispatch_seconds) or "", *rates)
+    memory = format_bytes(sum(astuple(measured.memory)))
+    return (label, *medians, len(measured.dispatch_seconds) or "", *rates, memory)
 
 
 def _ops(measured: Profile) -> str:
     total = sum(measured.dispatch_seconds)
     rows = [
         (
-            *(x.op.name, x.op.root, format_seconds(x.seconds), f"{x.seconds / total:.1%}"),
-            *(f"{x.teraflops:.3f}", f"{x.gigabytes_per_second:.1f}", _nodes(x)),
+            *(
+                x.op.root,
+                _nodes(x.op.origin),
+                format_seconds(x.seconds),
+                f"{x.seconds / total:.1%}",
+            ),
+            *(f"{x.teraflops:.3f}", f"{x.gigabytes_per_second:.1f}", x.op.name),
         )
         for x in measured.ops
     ]
-    heading = ("mlir_op", "root", "time", "share", "TFLOP/s", "GB/s", "from")
+    heading = ("root", "node", "time", "share", "TFLOP/s", "GB/s", "mlir_op")
     return table([heading, *rows], right=range(2, 6))
 
 
-def _nodes(timed: OpTime) -> str:
-    nodes = timed.op.origin
+def _nodes(nodes: Sequence[str]) -> str:
+    """The root's comes first."""
     return f"{nodes[0]} and {len(nodes) - 1} more" if len(nodes) > 1 else "".join(nodes)
 
 
@@ -164,14 +190,22 @@ def _roots(measured: Profile) -> str:
     return table([("root", "count", "time", "share"), *rows], right=range(1, 4))
 
 
+def _memory(memory: Memory) -> str:
+    parts = {name.replace("_", " "): size for name, size in asdict(memory).items() if size}
+    rows = [(name, format_bytes(size)) for name, size in parts.items()]
+    total = ("in all", format_bytes(sum(parts.values())))
+    return table([("memory for a call", "size"), *rows, total], right=[1])
+
+
 def _calls(measured: Profile, device: str) -> str:
     timings = {
         "host to host": measured.host_to_host,
         "data on the device, one call in flight": measured.latency,
         "data on the device, several in flight": measured.throughput,
     }
-    rows = [
-        (label, format_seconds(found.median), format_seconds(found.tail), found.samples)
-        for label, found in timings.items()
-    ]
+    rows = [(label, format_seconds(x.median), _tail(x), x.samples) for label, x in timings.items()]
     return table([(f"a call on {device}", "median", "99%", "samples"), *rows], right=range(1, 4))
+
+
+def _tail(timing: Timing) -> str:
+    return format_seconds(timing.tail) if timing.samples >= _SAMPLES_FOR_TAIL else "-"

@@ -84,13 +84,35 @@ class Request(Compiling):
         path, asked = self.options.model, self.options.target
         reason = f"is for compiling, and {path} is compiled already"
         self._refuse((*_MODEL_FLAGS, *PRECISION_FLAGS, *PRECISION_OPTIONS), reason)
-        executable = load(path)
+        executable = load(path, threads=self.threads)
         if not executable.dims:
             self._refuse(("dim", "batch"), f"{reason}, with no open dimension")
         built_for = executable.signature.target
+        self._check_threads(built_for)
         if asked not in (None, built_for) or (self.options.gpu and built_for == "cpu"):
             raise InputError(f"{path} is for {built_for}; compile the model for the other target")
         return executable
+
+    @property
+    def threads(self) -> int | None:
+        from dotfuse.runtime.opening import MAX_THREADS
+
+        threads: int | None = getattr(self.options, "threads", None)
+        if threads is not None and not 1 <= threads <= MAX_THREADS:
+            raise InputError(f"--threads takes a number from 1 to {MAX_THREADS}, not {threads}")
+        return threads
+
+    def compile_to_run(self, programs: Sequence[Program]) -> Executable:
+        """They are quantized first, and the result uses the threads of `--threads`."""
+        from dotfuse.runtime.executable import Executable
+
+        self._check_threads(self.target.name)
+        built = self.compile(list(map(self.quantized, programs)))
+        return Executable(built._archive, threads=self.threads) if self.threads else built
+
+    def _check_threads(self, target: str) -> None:
+        if self.threads and target != "cpu":
+            raise InputError(f"--threads is for the CPU, and this runs on {target}; leave it out")
 
     def given_for(self, program: Program) -> dict[str, Array]:
         """The inputs of `--input`, `--fill0` and `--fill1`. A filled one has typical sizes."""

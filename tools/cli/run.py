@@ -44,8 +44,10 @@ def run(options: Namespace, console: Console) -> None:
     elif isinstance(model, Program):
         inputs = generate_inputs(model, request.given_for(model), options.seed)
         inputs = bind_arguments(model.get_parameter_shapes(), inputs)
-        program = request.quantized(model)
-        call = program.eval if request.target.name == "ref" else request.compile([program]).run
+        if request.target.name == "ref" and not request.threads:
+            call = request.quantized(model).eval
+        else:
+            call = request.compile_to_run([model]).run
     else:
         entry = request.entry_of(model)
         inputs, call = request.inputs_for(entry, _setting(request, entry)), model.run
@@ -68,7 +70,7 @@ def _first_call(
 ) -> tuple[dict[str, Array], Callable[[Mapping[str, Any]], list[Array]]]:
     """Of a model that keeps a state, which is empty before it."""
     if isinstance(model, Program):
-        steps, model = request.steps_for(model), request.compile([request.quantized(model)])
+        steps, model = request.steps_for(model), request.compile_to_run([model])
     else:
         steps = request.steps_for(model, _setting(request, model.signature.specializations[0]))
     return steps.first().inputs, partial(model.run, state=model.new_state(steps.capacity))

@@ -12,8 +12,9 @@ from dotfuse.tools.arrays import read_inputs
 from dotfuse.tools.cli import FAILED_VERIFICATION
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cli.request import Request
+from dotfuse.tools.onnxruntime_peer import ONNXRUNTIME
 from dotfuse.tools.verification.checker import matching_patterns
-from dotfuse.tools.verification.judges import ONNXRUNTIME, Against
+from dotfuse.tools.verification.judges import Against
 from dotfuse.tools.verification.results import Reproducer
 from dotfuse.tools.verification.verify import verify
 

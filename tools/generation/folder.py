@@ -148,10 +148,14 @@ class Folder:
         if not self.record("config.json"):
             return f"{self.path} has neither an ONNX model nor a config.json; give a model's folder"
         task = "text2text" if self.setting("is_encoder_decoder", FLAG) else "text"
-        command = ["optimum-cli", "export", "onnx", "--task", f"{task}-generation-with-past"]
-        command += ["--model", str(self.path), str(self.path / "onnx")]
-        return (
-            f"{self.path} has no ONNX decoder with a past. To export one, install "
-            f"'optimum-onnx[onnxruntime]' in an environment of its own, and run:\n"
-            f"  {shlex.join(command)}"
-        )
+        advice = export_advice(self.path, f"{task}-generation-with-past")
+        return f"{self.path} has no ONNX decoder with a past. {advice}"
+
+
+def export_advice(folder: Path, task: str) -> str:
+    command = ["optimum-cli", "export", "onnx", "--task", task]
+    command += ["--model", str(folder), str(folder / "onnx")]
+    return (
+        "To export one, install 'optimum-onnx[onnxruntime]' in an environment of its own, "
+        f"and run:\n  {shlex.join(command)}"
+    )

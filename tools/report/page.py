@@ -52,8 +52,11 @@ class Report:
         facts = {"Result": str(box.shape)}
         sections: dict[str, str] = {}
         node = {"kind": box.kind, "name": name, "title": box.title, "shape": str(box.shape)}
+        node["heading"] = name
         if box.kind in ("input", "output"):
             return node | {"facts": {box.kind.title(): str(box.shape)}, "sections": sections}
+        if box.kind == "mlir_op":
+            node["heading"], facts["mlir_op"] = " from ".join([box.title, *found.origin[:1]]), name
         figures: dict[str, Any] = {}
         if timed := self.times.get(name):
             figures["seconds"], facts["Time"] = timed.seconds, format_seconds(timed.seconds)

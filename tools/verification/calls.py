@@ -17,9 +17,10 @@ from dotfuse.pipelines.compiler import compile
 from dotfuse.pipelines.evaluated import Evaluated, HostState
 from dotfuse.pipelines.quantization import quantize
 from dotfuse.runtime.executable import Executable
+from dotfuse.tools.onnxruntime_peer import ONNXRUNTIME
 from dotfuse.tools.steps import Step, Steps, describe_functions
 from dotfuse.tools.verification.checker import Checker
-from dotfuse.tools.verification.judges import ONNXRUNTIME, Against, expected_outputs
+from dotfuse.tools.verification.judges import Against, expected_outputs
 from dotfuse.tools.verification.results import Check
 
 _LATER_COUNTS = (1, 1, 1, 3)

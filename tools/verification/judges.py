@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,14 +16,13 @@ from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike
 from dotfuse.dialects.ir.arguments import as_argument
 from dotfuse.dialects.ir.dtypes import Array, DType
-from dotfuse.dialects.ir.keys import KEY
 from dotfuse.dialects.ir.lengths import length_name
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
 from dotfuse.tools.arrays import fit_inputs, read_arrays
+from dotfuse.tools.onnxruntime_peer import ONNXRUNTIME, Peer
 
 Against: TypeAlias = PathLike | Mapping[str, Any]
-ONNXRUNTIME = "onnxruntime"
 
 
 def judge_name(against: Against | None) -> str:
@@ -83,28 +81,5 @@ def _run_onnxruntime(program: Program, inputs: Mapping[str, Any]) -> dict[str, A
             "onnxruntime judges only a whole ONNX model, as parse_onnx gives it; "
             "for this program, give saved outputs with --against FILE"
         )
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise InputError(
-            f"--against onnxruntime needs that package ({error}); run `pip install onnxruntime`, "
-            "or give saved outputs with --against FILE"
-        ) from error
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4  # Its errors are raised as well as logged.
-    if source.data_folder:
-        key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(key, os.fspath(source.data_folder))
-    feed = {name: np.array(x, order="C") for name, x in {**source.constants, **inputs}.items()}
-    feed.pop(KEY, None)
-    try:
-        model = source.model if isinstance(source.model, Path) else source.model.SerializeToString()
-        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        results = session.run(None, feed)
-    except Exception as error:  # Its errors have no base class of their own.
-        raise InputError(
-            f"onnxruntime cannot run this model: {str(error).strip()}\n"
-            "Give saved outputs with --against FILE, or leave out --against"
-        ) from error
-    return {output.name: x for output, x in zip(session.get_outputs(), results, strict=True)}
+    advice = "give saved outputs with --against FILE"
+    return Peer(source, advice, optimizes=False).outputs(inputs)

@@ -14,9 +14,10 @@ from dotfuse.dialects.ir.arguments import bind_arguments, lens_of
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.interface import binder_of
 from dotfuse.dialects.program import Program
+from dotfuse.tools.onnxruntime_peer import ONNXRUNTIME
 from dotfuse.tools.sizes import describe_sizes, sizes_for
 from dotfuse.tools.verification.coverage import Coverage
-from dotfuse.tools.verification.judges import ONNXRUNTIME, Against, expected_outputs
+from dotfuse.tools.verification.judges import Against, expected_outputs
 from dotfuse.tools.verification.results import Check
 
 Judge: TypeAlias = Callable[[Mapping[str, Array], Sequence[Array] | None, bool], list[Check]]

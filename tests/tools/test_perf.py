@@ -1,0 +1,78 @@
+"""The threads, the memory and the peer of `dotfuse perf`, and the progress of a compile."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from dotfuse import compile, parse_text
+from dotfuse.pipelines.iree import process
+from dotfuse.runtime import executable
+from dotfuse.tools.onnxruntime_peer import Peer
+
+PINNED = "model.onnx --cpu --dim batch=2 --dim length=3,5"
+
+
+@pytest.mark.parametrize("command", ["run", "perf --seconds 0"])
+def test_threads_reach_the_device(dotfuse, vmfb, monkeypatch, command):
+    asked, open_queue = [], executable.open_queue
+
+    def noting(device, threads, owner):
+        asked.append(threads)
+        return open_queue(device, threads, owner)
+
+    monkeypatch.setattr(executable, "open_queue", noting)
+    dotfuse(f"{command} --threads 1", vmfb)
+    dotfuse(f"{command} layers.dfir --cpu --threads 3")
+    assert asked == [1, 3]
+
+
+def test_an_op_is_led_by_its_root_and_node_and_few_samples_give_no_percentile(dotfuse, vmfb):
+    out = dotfuse("perf --seconds 0", vmfb).out
+    assert re.search(r"^dot +/layer/<b>MatMul</script> and 2 more .* mlir_main:\w+$", out, re.M)
+    assert re.search(r"^host to host +[\d.]+ \w+ +- +3$", out, re.M)
+
+
+def test_memory_is_that_of_the_plan(dotfuse, vmfb):
+    memory = dotfuse("perf --seconds 0 --json", vmfb).json["memory"]
+    exact = {
+        "weights": 4 * (10 * 20 + 20 * 4),
+        "temporaries": 4 * 6 * 20,
+        "inputs_and_outputs": 8 * 6 + 4 * 4 + 4 * 6 * 4,
+    }
+    assert memory.pop("state") == 0
+    assert all(exact[name] <= size < 2 * exact[name] for name, size in memory.items()), memory
+
+
+def test_the_race_checks_the_results_at_each_size(dotfuse, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    line = f"perf {PINNED} --seconds 0 --threads 1 --against onnxruntime -q"
+    outcome = dotfuse(line, "--json")
+    races = [record["against"] for record in outcome.json["sweep"]]
+    assert [race["agrees"] for race in races] == [True, True] and not outcome.err
+    assert races[0]["ratio"] == races[0]["seconds"] / races[0]["peer_seconds"]
+
+    outputs = Peer.outputs
+    monkeypatch.setattr(Peer, "outputs", lambda *given: {"y": outputs(*given)["y"] + 1})
+    outcome = dotfuse(line)
+    assert "y differs from onnxruntime's at ids i64[2,5]" in outcome.err
+    assert outcome.out.endswith("(CPUExecutionProvider), but their results differ\n")
+
+
+@pytest.mark.parametrize("route", ["--arch sm_80", "--cpu --portable"])
+def test_code_generation_counts_its_parts_and_writes_the_same_file(dotfuse, monkeypatch, route):
+    def ticking_at_the_end(*arguments):
+        log = log_of(*arguments)
+        arguments[-1]()
+        return log
+
+    log_of = process._log_of
+    monkeypatch.setattr(process, "_log_of", ticking_at_the_end)
+    Path("two.dfir").write_text("x = @param:x -> f32[4,4]\ny = tanh(x)\nz = dot(y, y)")
+    progress = dotfuse(f"compile two.dfir {route} --no-cache").err
+    for step in ("lowered", "assembled"):
+        assert re.search(rf"generating code: ([1-9]) of \1 parts {step}", progress), progress
+    options = {"arch": "sm_80"} if "arch" in route else {"target": "cpu", "portable": True}
+    program = parse_text(Path("two.dfir").read_text(), "two.dfir")
+    compile(program, cache=False, **options).save("silent.vmfb")
+    assert Path("silent.vmfb").read_bytes() == Path("two.vmfb").read_bytes()
