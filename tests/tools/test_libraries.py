@@ -58,7 +58,7 @@ def python(*arguments, **environment):
 def on_both(script, folder, argument):
     """What the script saves with dotfuse.onnxruntime in onnxruntime's place, and without."""
     ours = python("-c", SUBSTITUTE + script, folder / "ours.npy", argument)
-    theirs = python("-c", script, folder / "theirs.npy", argument, ORT_DISABLE_TELEMETRY="1")
+    theirs = python("-c", script, folder / "theirs.npy", argument)
     assert [done.stdout.split(".")[0] for done in (ours, theirs)] == ["dotfuse", "onnxruntime"]
     assert "Warning" not in ours.stderr
     return np.load(folder / "ours.npy"), np.load(folder / "theirs.npy")
@@ -83,24 +83,13 @@ def test_piper(tmp_path):
 
 
 RAY = """
-import runpy, sys, ray
-ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=1 << 30)
+import runpy, sys
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
+import ray
 actors = ray._private.state.actors().values()
-print(len({x["Pid"] for x in actors if "Embedder" in x["ActorClassName"]}), "workers")
+workers = {x["Pid"] for x in actors if "Embedder" in x["ActorClassName"]}
+print(len(workers), "workers at", *(node["NodeManagerAddress"] for node in ray.nodes()))
 """
-
-
-def on_this_machine_only(home):
-    """The environment in which Ray uses the loopback address alone.
-
-    Without that file in its home, Ray asks cloud metadata services where it is running.
-    """
-    from huggingface_hub.constants import HF_HOME
-
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    switches = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    return {"HOME": str(home), "HF_HOME": HF_HOME, **switches}
 
 
 @needs("ray", "pyarrow", "tokenizers")
@@ -112,9 +101,9 @@ def test_ray_data_embeds_a_corpus_on_two_workers_from_one_compile(tmp_path):
     texts = [f"{SENTENCES[i % 3]} Number {i}." for i in range(40)]
     (corpus := tmp_path / "corpus.txt").write_text("\n".join(texts))
     script, cache = ROOT / "examples" / "embed_corpus.py", tmp_path / "cache"
-    environment = {"DOTFUSE_CACHE_DIR": str(cache), **on_this_machine_only(tmp_path)}
+    environment = {"DOTFUSE_CACHE_DIR": str(cache), "RAY_ADDRESS": "local"}
     done = python("-c", RAY, script, corpus, tmp_path / "out", **environment)
-    assert done.stdout.splitlines()[-1] == "2 workers"
+    assert done.stdout.splitlines()[-1] == "2 workers at 127.0.0.1"
     assert len(list(cache.rglob("*.vmfb"))) == 1
 
     rows = read_table(tmp_path / "out").to_pylist()
