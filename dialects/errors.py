@@ -23,3 +23,10 @@ class CompilerError(DotfuseError):
 
 class DeviceError(DotfuseError):
     """A device is missing, or failed. The command line exits with 3."""
+
+
+def explain_missing(needer: str, error: ModuleNotFoundError) -> str:
+    return (
+        f"{needer} needs {error.name}, which is not installed. dotfuse-runtime only runs compiled "
+        "files; for anything else, install dotfuse with its dependencies"
+    )

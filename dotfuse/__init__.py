@@ -117,7 +117,13 @@ if not typing.TYPE_CHECKING:  # Type checkers read the imports above, and so see
     def __getattr__(name):
         if name not in _LAZY:
             raise AttributeError(f"module 'dotfuse' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"dotfuse.{_LAZY[name]}"), name)
+        try:
+            return getattr(importlib.import_module(f"dotfuse.{_LAZY[name]}"), name)
+        except ModuleNotFoundError as error:
+            from dotfuse.dialects.errors import explain_missing
+
+            message = explain_missing(f"dotfuse.{name}", error)
+            raise ModuleNotFoundError(message, name=error.name) from error
 
     def __dir__():
         return __all__

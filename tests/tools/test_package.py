@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import tomllib
 import venv
 import zipfile
 from importlib.metadata import distribution
@@ -20,6 +21,7 @@ from tests.tools.support import LAYERS
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("dialects", "lowering", "pipelines", "runtime", "tools")
+UNPACKED = (".pyc", ".pth", ".toml")
 
 
 def run(*command, cwd=None, code=0):
@@ -71,11 +73,25 @@ def packaged_sources():
     sources += [
         path.relative_to(ROOT / "dotfuse") for path in (*ROOT.glob("dotfuse/*.*"), *adapters)
     ]
-    return {f"dotfuse/{path.as_posix()}" for path in sources if path.suffix != ".pyc"}
+    return {f"dotfuse/{path.as_posix()}" for path in sources if path.suffix not in UNPACKED}
 
 
 def test_the_wheel_holds_the_real_folders_under_one_name(tmp_path):
     assert wheel_of(ROOT, tmp_path) == packaged_sources()
+
+
+def test_the_runtime_wheel_shares_no_file_and_agrees_on_versions(tmp_path):
+    parts = ("dialects", "runtime", "tools", "__init__.py", "__main__.py", "py.typed")
+    kept = (name for name in packaged_sources() if name.split("/")[1] in parts)
+    expected = {f"dotfuse_runtime/{name}" for name in kept}
+    assert {x for x in wheel_of(ROOT / "runtime", tmp_path) if not x.endswith(UNPACKED)} == expected
+    full, small = (
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        for folder in (ROOT, ROOT / "runtime")
+    )
+    assert set(small["dependencies"]) < set(full["dependencies"])
+    assert small["requires-python"] == full["requires-python"]
+    assert small["scripts"].keys().isdisjoint(full["scripts"])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a child with its parent")
@@ -168,6 +184,43 @@ def test_a_wheel_and_a_git_url_install_and_work_outside_the_checkout(checkout, v
     outputs = [run(each / "dotfuse", "run", "model.vmfb", cwd=tmp_path) for each in (bare, full)]
     assert outputs[0] == outputs[1] and outputs[0].startswith("y f32[1,2,4]")
     run(bare / "dotfuse", "compile", *model, cwd=tmp_path, code=3)
+
+
+@pytest.mark.slow
+def test_the_runtime_installs_alone_and_beside_the_whole(checkout, vmfb, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.chdir(tmp_path)
+    venv.create("env", symlinks=True)
+    scripts = tmp_path / "env" / "bin"
+    pip = (sys.executable, "-m", "pip", "--python", scripts / "python")
+    line = f"dotfuse-runtime @ git+file://localhost{checkout}#subdirectory=runtime"
+    Path("requirements.txt").write_text(line)
+
+    def home():
+        script = "import dotfuse; print(dotfuse.__path__[0])"
+        return Path(run(scripts / "python", "-c", script).strip()).parent.name
+
+    run(*pip, "install", "--no-compile", "-r", "requirements.txt")
+    run(*pip, "check")
+    assert "compiler" not in run(*pip, "list")
+    for command in (["info"], ["perf", "--seconds", 0], ["run", "--threads", 1]):
+        printed = run(scripts / "dotfuse-runtime", *command, vmfb)
+    assert printed.startswith("y f32[2,3,4]")
+    run(scripts / "dotfuse-runtime", "compile", vmfb.with_suffix(".onnx"), code=3)
+    refusal = subprocess.run(
+        [scripts / "python", "-c", "import dotfuse; dotfuse.parse_onnx"],
+        capture_output=True,
+    )
+    assert b"parse_onnx needs onnx, which is not installed. dotfuse-runtime only" in refusal.stderr
+
+    run(*pip, "install", "--no-deps", "--no-compile", checkout)
+    assert home() == "site-packages"
+    run(*pip, "uninstall", "--yes", "dotfuse")
+    assert home() == "dotfuse_runtime"
+    assert run(scripts / "dotfuse-runtime", "run", vmfb) == printed
+    run(*pip, "install", "--no-deps", "--no-compile", checkout)
+    run(*pip, "uninstall", "--yes", "dotfuse-runtime")
+    assert run(scripts / "dotfuse", "run", vmfb) == printed
 
 
 @pytest.mark.slow

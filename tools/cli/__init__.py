@@ -52,14 +52,14 @@ def compile_to_vmfb() -> int:
 
 
 def _explain(error: Exception) -> tuple[str, int]:
-    from dotfuse.dialects.errors import DotfuseError, InputError
+    from dotfuse.dialects.errors import DotfuseError, InputError, explain_missing
 
     if isinstance(error, DotfuseError):
         return str(error), BAD_INPUT if isinstance(error, InputError) else FAULT
     if isinstance(error, MemoryError):
         return f"out of memory ({str(error) or 'on the host'}); try smaller dimensions", FAULT
     if isinstance(error, ModuleNotFoundError):
-        return f"this command needs {error.name}; install dotfuse with its dependencies", FAULT
+        return explain_missing("this command", error), FAULT
     if isinstance(error, OSError):
         return str(error), FAULT
     return f"dotfuse has a fault of its own: {error!r}; --debug prints the traceback", FAULT
