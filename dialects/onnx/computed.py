@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from dotfuse.dialects.dims import Open, maximum, minimum, surely
+from dotfuse.dialects.dims import Dim, Open, maximum, minimum, surely
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.traits import Trait
@@ -81,6 +81,15 @@ def measured(
     highs = [limits_of(node, x).high if limit is None else limit for x, limit in computed]
     lengths = iter(node.lengths(*(x for x, _ in computed), most=highs))
     return [next(lengths) if isinstance(x, Instruction) else x for x in values]
+
+
+def measured_zero(node: Node, capacity: int) -> int:
+    """For an axis that was measured and is now sure to be empty, so that it is still padded."""
+    length = node.new_dim(most=1)
+    assert isinstance(length, Dim)
+    node.constants.measures.capacities[length] = capacity
+    node("measure", node.constant([0]), lengths=[length])
+    return length
 
 
 def as_scalar(node: Node, x: int | Tensor) -> Tensor:

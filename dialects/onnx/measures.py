@@ -44,7 +44,7 @@ class Measures:
         self.dims: set[Dim] = set()
         self.capacities: dict[Dim, int] = {}
         """For a dimension that counts things which were found, how many were looked at."""
-        self._joined: dict[int, tuple[int, ...]] = {}
+        self.joined: dict[int, tuple[int, ...]] = {}
         """For a length that measured ones broadcast to, those lengths."""
         self._lengths: dict[tuple[int, Hashable], int] = {}
         self._outer: dict[int, tuple[Module, Module]] = {}
@@ -104,10 +104,10 @@ class Measures:
         rigid = [n != 1 and not any(self.may_stretch(n, other) for other in column) for n in column]
         if any(rigid) or all(n == 1 for n in column):
             return [n if stays else 1 for n, stays in zip(column, rigid, strict=True)]
-        parts = {part for n in column if n != 1 for part in self._joined.get(n, [n])}
+        parts = {part for n in column if n != 1 for part in self.joined.get(n, [n])}
         ordered = tuple(sorted(parts, key=str))
         joint = maximum(*ordered) * minimum(1, *ordered)
-        self._joined.setdefault(joint, ordered)
+        self.joined.setdefault(joint, ordered)
         return [joint] * len(column)
 
     def note_nesting(self, inner: Module, outer: Module) -> None:

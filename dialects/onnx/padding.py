@@ -104,7 +104,7 @@ class _Padder:
                     self._values[dim] = self._node.at(inputs[0], 0, position)
                 continue
             with Recording(self.module.requirements, old.origin):
-                values[old] = new = self._padded(old, inputs)
+                values[old] = new = self._cropped(self._padded(old, inputs), old.shape)
             if (axis := self.measured_axis(old.shape)) is not None:
                 self._rooms.setdefault(old.shape.lens[axis], new.shape.lens[axis])
         return [values[result] for result in module.results]
@@ -146,10 +146,11 @@ class _Padder:
 
         if not (dims and condition.is_equality):
             return False
-        return not (all(map(holds_at, _LONG)) or (len(dims) > 1 and holds_at(0)))
+        long = [1] if all(dim.max == 1 for dim in dims) else _LONG
+        return not (all(map(holds_at, long)) or (len(dims) > 1 and holds_at(0)))
 
     def _room(self, length: int) -> int:
-        return self._bound(length, True)
+        return maximum(self._bound(length, True), 0)
 
     def _bound(self, length: int, is_upper: bool) -> int:
         """A length with no measured dimension that is at least, or at most, this one."""
@@ -157,6 +158,8 @@ class _Padder:
             return length
         if is_upper and length in self._rooms:
             return self._rooms[length]
+        if is_upper and len(joined := self._measures.joined.get(length, ())) > 1:
+            return maximum(*map(self._room, joined))
         if isinstance(length, Dim):
             _needs(not is_upper or length in self._measures.capacities)
             return self._room(self._measures.capacities[length]) if is_upper else length.min
@@ -175,6 +178,13 @@ class _Padder:
         for axis, (have, want) in enumerate(zip(x.shape.lens, lens, strict=True)):
             x = x if have == want else self._node.pad(x, axis, 0, want - have)
         return x
+
+    def _cropped(self, x: Tensor, exact: Shape) -> Tensor:
+        """Nothing would trim the padding of an axis whose length has stopped being measured."""
+        if exact.is_tuple:
+            return x
+        pairs = zip(x.shape.lens, exact.lens, strict=True)
+        return self._fitted(x, [room if self._is_measured(n) else n for room, n in pairs])
 
     def _aligned(self, inputs: Sequence[Tensor], axes: Sequence[int]) -> list[Tensor]:
         """With one length on each of these axes."""
@@ -227,10 +237,11 @@ class _Padder:
             case Pad() if axis is not None and op.widths()[axis] == (0, 0) and not old.dims:
                 return node(op, *inputs)
             case Gather(along):
-                indices = self._filled(inputs[1], shapes[1], 0)
+                table, indices = inputs[0], self._filled(inputs[1], shapes[1], 0)
                 if axis == shapes[0].axis(along):
                     indices = self._from_front(indices, shapes[0].lens[axis])
-                return node(op, inputs[0], indices)
+                    table = node.pad(table, axis, 0, int(table.shape.lens[axis] == 0))
+                return node(op, table, indices)
             case Scatter() if axis is None:
                 return self._scattered(op, *inputs, exact=shapes[1])
             case Reduce():

@@ -113,6 +113,20 @@ PADDED = {
         "y = Slice (some, second, back)  z = Slice (some, front, second)",
         {"y": (5,), "z": (1,), "y:length-of-axis-0": (), "z:length-of-axis-0": ()},
     ),
+    "slices that are always empty": (
+        "y, z, flattened",
+        """far = Constant <value_ints = [-9]> ()  y = Slice (some, second, far)
+        z = Slice (some, second, second)  column = Unsqueeze (some, second)
+        hollow = Slice (column, front, front, second)  flattened = Reshape (hollow, back)""",
+        {"y": (5,), "z": (0,), "flattened": (0,)}
+        | {f"{name}:length-of-axis-0": () for name in ("y", "z", "flattened")},
+    ),
+    "a reshape to the shape of another selection": (
+        "y",
+        """at = NonZero (x)  pairs = Transpose (at)  lens = Shape (pairs)
+        run = Reshape (pairs, back)  y = Reshape (run, lens)""",
+        {"y": (6, 2), "y:length-of-axis-0": ()},
+    ),
     "batches of rows by a matrix": (
         "y",
         """at = NonZero (x)  numbers = Cast <to = 1> (at)  axis = Constant <value_ints = [2]> ()
@@ -178,6 +192,20 @@ def test_a_model_is_padded_whole_or_not_at_all(name):
     found = dict(zip(program.get_output_names(), shapes, strict=True))
     assert bool(program.get_main_module().measured_dims) == (name in EXACT)
     assert found == PADDED[name][2] if name in PADDED else list(found) == EXACT[name][0].split(", ")
+
+
+def test_an_index_into_at_most_one_element_is_padded():
+    model = text_model("""g (float[1] x) => (y) <int64 none = {0}> {
+        values = Unique (x)  y = Gather (values, none) }""")
+    program = df.parse_onnx(model)
+    assert not program.get_main_module().measured_dims and program.eval({"x": [3.0]}) == [3]
+
+
+def test_a_slice_whose_length_stops_being_measured_keeps_no_padding():
+    nodes = "y = Slice (some, back, front)  far = Constant <value_ints = [-9]> ()"
+    nodes += "  two = Constant <value_ints = [2]> ()  z = Slice (some, front, far, front, two)"
+    model = text_model(f"g (float[2,3] x) => (y, z) <{CONSTANTS}> {{ {SELECT} {nodes} }}")
+    assert [x.shape for x in df.parse_onnx(model).eval({"x": INPUTS[3]})] == [(0,), (0,)]
 
 
 def test_lengths_that_do_not_broadcast_are_an_error_that_names_the_node():

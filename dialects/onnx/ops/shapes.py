@@ -24,6 +24,7 @@ from dotfuse.dialects.onnx.computed import (
     integers,
     limits_of,
     measured,
+    measured_zero,
     signed_sizes,
     sizes,
 )
@@ -144,7 +145,28 @@ def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tens
     if -1 in lens:
         for length in filter(is_open, lens):  # One at a time, these narrow the ranges.
             require(length > 0, "-1 cannot be inferred beside a length of 0")
-    return _viewed(node, x, "reshape", dims=lens, allow_zero=bool(allowzero))
+    is_measured = node.constants.measures.among
+    if is_measured(*lens) and not allowzero:
+        lens, allowzero = _with_copies(node, x, lens), 1
+    result = _viewed(node, x, "reshape", dims=lens, allow_zero=bool(allowzero))
+    if -1 in lens and x.shape.elements == 0 and is_measured(*x.shape.lens):
+        pairs = zip(lens, result.shape.lens, strict=True)
+        empty = [measured_zero(node, 0) if given == -1 else n for given, n in pairs]
+        return node.full(empty, 0, x.shape.dtype)
+    return result
+
+
+def _with_copies(node: Node, x: Tensor, given: Ints) -> list[int]:
+    """A 0 copies the input's length. So a measured length may be 0 only where that is too."""
+    lens = list(given)
+    for axis, n in enumerate(given):
+        if n == 0:
+            lens[axis] = x.shape.lens[x.shape.axis(axis)]
+        elif is_open(n) and (n,) != x.shape.lens[axis : axis + 1]:
+            may_be_empty = node.constants.measures.among(n) and axis < x.shape.rank
+            least = minimum(x.shape.lens[axis], 1) if may_be_empty else 1
+            require(n >= least, f"{x.shape} cannot take the lengths {list(given)}")
+    return lens
 
 
 def _resolved(

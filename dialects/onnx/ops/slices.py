@@ -18,7 +18,14 @@ from dotfuse.dialects.dims import (
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import require
-from dotfuse.dialects.onnx.computed import as_scalar, distance, integers, limits_of, measured
+from dotfuse.dialects.onnx.computed import (
+    as_scalar,
+    distance,
+    integers,
+    limits_of,
+    measured,
+    measured_zero,
+)
 from dotfuse.dialects.onnx.node import Ints, Node, Tensor, index_type
 from dotfuse.dialects.onnx.registry import converter
 
@@ -52,6 +59,7 @@ def strided_slice(
     chosen = x.shape.axes(node.ints(axes, "axes") or range(len(firsts)))
     strides = integers(node, steps, "steps") or [1] * len(firsts)
     runs: dict[int, _Run] = {}
+    whole = x
     for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
         require(step != 0, "a step cannot be 0")
         if isinstance(start, int | Open) and isinstance(end, int | Open) and isinstance(step, int):
@@ -61,7 +69,20 @@ def strided_slice(
     counts = measured(node, [x.length for x in runs.values()], [x.most for x in runs.values()])
     for (axis, run), count in zip(runs.items(), counts, strict=True):
         x = _taken(node, x, axis, run, count)
+    if len(chosen) == 1 and x.shape.lens[chosen[0]] == 0 and strides == [1]:
+        return _still_measured(node, whole, chosen[0], firsts[0], lasts[0]) or x
     return x
+
+
+def _still_measured(
+    node: Node, x: Tensor, axis: int, start: int | Tensor, end: int | Tensor
+) -> Tensor | None:
+    """A slice of a measured axis that the ranges prove to be empty."""
+    length = x.shape.lens[axis]
+    if not (node.constants.measures.among(length) and isinstance(start, int) and start >= 0):
+        return None
+    reach = minimum(length, end) if isinstance(end, int) and end >= 0 else length
+    return node.take(x, axis, node.iota(measured_zero(node, reach - start)))
 
 
 def _known_slice(node: Node, x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
