@@ -69,8 +69,7 @@ class MeasuredCase:
 
     @property
     def tolerance(self) -> float:
-        """One ulp in its embeddings moves onnxruntime's own Piper by 5e-5 on this sentence."""
-        return {"piper": 1e-3, "kokoro": LOUDNESS_TOLERANCE}.get(self.name, 1e-4)
+        return LOUDNESS_TOLERANCE if self.name == "kokoro" else 1e-4
 
     def file(self, suffix: str) -> Path:
         return self.work / f"{self.name}-{suffix}"
@@ -102,7 +101,14 @@ def export(path: Path) -> None:
 
 
 def write_reference(case: MeasuredCase, path: Path) -> None:
+    """Piper's is computed in f64: it magnifies roundings, so any engine in f32 is off by 5e-5."""
     import onnxruntime
 
-    outputs = onnxruntime.InferenceSession(case.onnx.path).run(None, case.inputs())
+    from dotfuse.pipelines.pipeline import named_passes
+
+    if case.name == "piper":
+        (program := case.program()).apply(named_passes("fp_to_double"))
+        outputs = program.eval(case.inputs())
+    else:
+        outputs = onnxruntime.InferenceSession(case.onnx.path).run(None, case.inputs())
     np.save(path, case.compared(outputs))
