@@ -206,6 +206,9 @@ def _is_sensible(plan: Plan) -> bool:
     if plan.device.can(Ability.EMULATED):
         sums = 16 if plan.fragment.threads == 1 else 32
         return plan.words_per_thread <= 4 and plan.sums_per_thread <= sums
+    widens_integers = plan.fragment.a is DType.I32
+    if plan.device.can(Ability.SPIRV) and widens_integers and plan.sums_per_thread > 32:
+        return False  # Adreno makes an integer product of three instructions, and would spill.
     prefetch = 2 * _MAX_PREFETCH if copies_asynchronously(plan.device) else _MAX_PREFETCH
     return plan.words_per_thread <= prefetch
 
