@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -223,3 +224,17 @@ def test_a_kernel_that_measured_lengths_share_is_skipped_where_either_is_0():
     for n, m in ((0, 3), (3, 0)):
         sizes = Sizes({"n": n, "m": m})
         assert sorted(all(sizes.of(x.grid)) for x in (first, second)) == [False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "waits"), [(MEASURE, 1), (BRANCH, 2), (LOOP, 5)], ids=["measure", "if", "loop"]
+)
+def test_a_call_waits_once_for_each_length_and_each_condition(text, waits, monkeypatch):
+    """The branch measures a length. The loop makes four trips, and its state grows with no wait."""
+    program = df.parse_text(text)
+    executable = df.compile(program, "cpu")
+    queue = executable._open().queue
+    monkeypatch.setattr(queue, "download", download := Mock(wraps=queue.download))
+    executable.submit(inputs_for(program, 4))
+    assert download.call_count == waits
