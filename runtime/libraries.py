@@ -1,8 +1,10 @@
-"""Loading a driver's shared library."""
+"""Loading a driver's shared library, and calling it."""
 
 from __future__ import annotations
 
 import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from dotfuse.dialects.errors import DeviceError
 
@@ -15,3 +17,39 @@ def open_library(names: tuple[str, ...], advice: str) -> ctypes.CDLL:
         except OSError:
             continue
     raise DeviceError(f"{names[0]} was not found; {advice}")
+
+
+class CheckedLibrary(ABC):
+    """Each of its functions is an attribute, which raises DeviceError unless its status is 0."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        function = self._library[name]
+
+        def checked(*arguments: object) -> None:
+            if status := function(*arguments):
+                text = (self._explain(status) or b"unknown error").decode()
+                raise DeviceError(f"{name} failed: {text} ({status})")
+
+        setattr(self, name, checked)
+        return checked
+
+    def has(self, name: str) -> bool:
+        return hasattr(self._library, name)
+
+    def integer(self, name: str, *arguments: object) -> int:
+        """Calls a function whose first argument receives an int."""
+        result = ctypes.c_int()
+        getattr(self, name)(ctypes.byref(result), *arguments)
+        return result.value
+
+    def handle(self, name: str, *arguments: object) -> ctypes.c_void_p:
+        """Calls a function whose first argument receives a handle."""
+        result = ctypes.c_void_p()
+        getattr(self, name)(ctypes.byref(result), *arguments)
+        return result
+
+    @abstractmethod
+    def _explain(self, status: int) -> bytes | None: ...

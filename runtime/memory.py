@@ -25,7 +25,7 @@ class Block:
     """One allocation."""
 
     buffer: Any
-    """IREE's HalBuffer, a VkBuffer, or a CUDA address."""
+    """IREE's HalBuffer, a VkBuffer, or an address on CUDA or ROCm."""
     host: Array | None = None
     """Its bytes, if the host can reach them."""
     busy_until: int = 0

@@ -1,1 +1,1 @@
-"""Calls through IREE's own drivers: on the CPU, on ROCm, and of functions that have no plan."""
+"""Calls through IREE's own drivers: on the CPU, and of functions that have no plan."""

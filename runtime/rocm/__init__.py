@@ -1,4 +1,4 @@
-"""AMD cards, through IREE's HIP driver."""
+"""AMD cards, through HIP."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from dotfuse.dialects.device import Device
 from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.driver import Driver
 from dotfuse.runtime.found import Found
-from dotfuse.runtime.hal.context import Context
-from dotfuse.runtime.hal.queue import HalQueue, device_at
 from dotfuse.runtime.queues import Queue
 from dotfuse.runtime.rocm import probe
+from dotfuse.runtime.rocm.queue import HipQueue
+from dotfuse.runtime.rocm.runner import HipRunner
 from dotfuse.runtime.runner import Runner
 
 
@@ -21,11 +21,11 @@ class Rocm(Driver):
         return [] if device.arch == need.arch else [f"that architecture (it is {device.arch})"]
 
     def open(self, found: Found, threads: int) -> Queue:
-        return HalQueue(found, device_at(f"hip://{found.ordinal}"))
+        return HipQueue(found)
 
     def load(self, archive: Archive, queue: Queue) -> Runner:
-        assert isinstance(queue, HalQueue)
-        return Context(archive, queue)
+        assert isinstance(queue, HipQueue)
+        return HipRunner(archive, queue)
 
 
 DRIVER = Rocm()

@@ -218,13 +218,14 @@ int hipDeviceGetAttribute(int* value, int code, int device) {
   return OK;
 }
 int hipDeviceCanAccessPeer(int* can) { *can = 0; return OK; }
+int hipGetDevice(int* device) { *device = context - chips; return OK; }
 int hipSetDevice(int device) { context = chips + device; return OK; }
 int hipDevicePrimaryCtxRetain(char*** result, int device) { *result = chips + device; return OK; }
 int hipCtxSetCurrent(char** chosen) { context = chosen ?: chips; return OK; }
 int hipCtxPushCurrent(char** chosen) { return hipCtxSetCurrent(chosen); }
 int hipCtxGetCurrent(char*** result) { *result = context; return OK; }
 int hipCtxPopCurrent(char*** result) { return result ? hipCtxGetCurrent(result) : OK; }
-const char* hipGetErrorString(int status) { return "from the emulator"; }
+const char* hipGetErrorString(int status) { return status == NO_MEMORY ? "out of memory" : "refused"; }
 const char* hipGetErrorName(int status) {
   switch (status) {
     case INVALID: return "hipErrorInvalidValue";

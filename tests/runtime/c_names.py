@@ -245,6 +245,8 @@ ROCM = Api(
             _WARP_SIZE="WarpSize",
             _INTEGRATED="Integrated",
         ),
+        "ANY_DIRECTION": C("hipMemcpyDefault"),
+        "_WITHOUT_TIMING": C("hipEventDisableTiming"),
         "_PROPERTIES_BYTES": OURS,
     },
 )

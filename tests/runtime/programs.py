@@ -5,6 +5,7 @@ import sys
 from functools import cache
 
 import numpy as np
+import pytest
 
 import dotfuse as df
 from dotfuse.dialects.program import parse_text
@@ -70,6 +71,8 @@ def run_in_stock_iree(executable, inputs, folder):
     for name, array in inputs.items():
         np.save(folder / name, array)
     target = executable.signature.target
+    if target == "rocm" and not all(map(np.size, inputs.values())):
+        pytest.skip("through HIP, iree-run-module cannot read an empty array")
     device = {"cpu": "local-sync", "rocm": "hip"}.get(target, target)
     tool = [sys.executable, "-m", "iree._runtime.scripts.iree_run_module"]
     flags = ["--module=model.vmfb", "--function=main", f"--device={device}"]

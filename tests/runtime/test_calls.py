@@ -169,6 +169,8 @@ def test_threads_share_an_executable(executable):
 
 
 def test_many_calls_leak_nothing(executable):
+    if executable.device.name.startswith("emulated"):
+        pytest.skip("the emulator takes minutes over it, and never reuses an address")
     inputs, process = layer_inputs(), psutil.Process()
 
     def memory_after(calls):
@@ -198,7 +200,7 @@ def test_control_flow_takes_and_gives_arrays_on_the_device(target):
 
 
 def test_iree_replays_a_plan_on_a_gpu():
-    """This is the path that ROCm takes."""
+    """A runtime in another language may use the file's own functions for that."""
     require("vulkan")
     executable = compiled_layers("vulkan")
     queue = HalQueue(devices.locate(executable.device), executable._open()._runner.open_in_iree())

@@ -1,4 +1,4 @@
-"""Fills and copies, which CUDA and Vulkan record by themselves."""
+"""Fills and copies, which CUDA, ROCm and Vulkan record by themselves."""
 
 import numpy as np
 import pytest
@@ -9,13 +9,15 @@ from dotfuse.runtime.cuda.graph import Graph
 from dotfuse.runtime.cuda.kernels import CudaKernels
 from dotfuse.runtime.opening import open_queue
 from dotfuse.runtime.plan import Copy, Fill, Place, Stage
+from dotfuse.runtime.rocm.kernels import HipKernels
+from dotfuse.runtime.rocm.runner import Calls
 from dotfuse.runtime.vulkan.kernels import VulkanKernels
 from dotfuse.runtime.vulkan.recording import Recording
 from dotfuse.runtime.vulkan.script import Script
 from tests.support import require
 
 
-@pytest.mark.parametrize("api", ["vulkan", "cuda"])
+@pytest.mark.parametrize("api", ["vulkan", "cuda", "rocm"])
 def test_fills_and_copies_touch_exactly_their_bytes(api):
     queue = open_queue(require(api))
     shapes = [(1, 0, 8), (1, 1, 1), (1, 1, 2), (1, 3, 10), (2, 2, 2), (2, 2, 8), (4, 4, 12)]
@@ -36,6 +38,8 @@ def test_fills_and_copies_touch_exactly_their_bytes(api):
         slots = upload(queue, arrays)
         if api == "cuda":
             recorded = Graph(CudaKernels(queue, bytes), stages, slots, [], Sizes())
+        elif api == "rocm":
+            recorded = Calls(HipKernels(queue, bytes), fills + copies, [], Sizes())
         else:
             kernels = VulkanKernels(queue, bytes)
             recorded = Recording(kernels, Script(kernels, stages, slots), slots, Sizes())

@@ -15,6 +15,7 @@ from dotfuse.runtime import devices
 from dotfuse.runtime.cpu import probe as cpu_probe
 from dotfuse.runtime.found import Found, Kind
 from dotfuse.runtime.opening import open_queue
+from tests.runtime.test_released import RELEASED
 from tests.support import require
 
 TYPES = frozenset({DType.F16, DType.F32})
@@ -125,6 +126,7 @@ def test_an_unknown_amd_chip_is_passed_over(monkeypatch):
 
 
 TWO_CARDS = """
+#include <stdlib.h>
 #include <string.h>
 int hipGetDeviceCount(int *count) { *count = 2; return 0; }
 int hipDeviceGetAttribute(int *to, int code, int card) { *to = code != 16 || !card; return 0; }
@@ -133,11 +135,18 @@ int hipGetDeviceProperties(char *properties, int card) {
     strcpy(properties + 300, "gfx1100");
     return 0;
 }
+#define SUCCEEDS(name) int name(void) { return 0; }
+#define ALLOCATES(name) int name(void **to, size_t size) { *to = malloc(size); return 0; }
+SUCCEEDS(hipGetDevice) SUCCEEDS(hipSetDevice) SUCCEEDS(hipMemcpyAsync) SUCCEEDS(hipEventRecord)
+SUCCEEDS(hipEventCreateWithFlags) SUCCEEDS(hipEventSynchronize) SUCCEEDS(hipStreamSynchronize)
+ALLOCATES(hipMalloc) ALLOCATES(hipHostMalloc) SUCCEEDS(hipFree) SUCCEEDS(hipHostFree)
 """
 OPEN_THE_BEST = """
-from dotfuse.runtime import devices, opening
+import sys
+import dotfuse as df
+from dotfuse.runtime import devices
 print(devices.best("rocm").name)
-opening.open_queue(devices.best("rocm"))
+df.load(sys.argv[1]).run({"flag": True, "x": [0.0] * 5})
 """
 
 
@@ -147,7 +156,8 @@ def test_a_discrete_card_comes_first_and_iree_gets_the_library_that_was_found(tm
     command = ["cc", "-xc", "-", "-shared", "-fPIC", "-o", tmp_path / "libamdhip64.so.7"]
     subprocess.run(command, input=TWO_CARDS, text=True, check=True)
     command = ["env", f"LD_LIBRARY_PATH={tmp_path}", sys.executable, "-c", OPEN_THE_BEST]
-    done = subprocess.run(command, capture_output=True, text=True)
+    without_plan = RELEASED / "branch-gfx942-gfx1100-gfx1201.vmfb"
+    done = subprocess.run([*command, without_plan], capture_output=True, text=True)
     if done.stdout not in ("discrete\n", "integrated\n") and done.returncode == 0:
         pytest.skip("ROCm is installed")
     assert done.stdout == "discrete\n"

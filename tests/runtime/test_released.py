@@ -38,3 +38,9 @@ def test_a_file_with_no_plan_is_called_through_iree(path):
     kept = executable.submit({"flag": False, "x": x})
     np.testing.assert_array_equal(executable.run({"flag": True, "x": kept[0]})[0], 2 * x)
     np.testing.assert_array_equal(kept[0].numpy(), x)
+
+
+def test_a_file_for_gfx942_and_gfx1100_has_no_plan_either():
+    executable = loaded(RELEASED / "shared-gfx942-gfx1100.vmfb")
+    for inputs in (layer_inputs(rows=4), layer_inputs(rows=2)):
+        assert_layers_right(executable.run(inputs), inputs)
