@@ -2,6 +2,7 @@ import signal
 
 import typer
 
+from benchmarks.amd import amd
 from benchmarks.calls import calls
 from benchmarks.cpu import cpu
 from benchmarks.decode import decode
@@ -19,7 +20,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (models, decode, dots, sorts, calls, cpu, tokens, shapes, measured, scale):
+for command in (models, decode, dots, sorts, calls, cpu, tokens, shapes, measured, scale, amd):
     app.command()(command)
 
 if __name__ == "__main__":

@@ -19,8 +19,6 @@ ALL_TYPES = frozenset(DType) - {DType.TUPLE}
 class Ability(StrEnum):
     """What code for a device may use. Its back end states these, and one not stated is absent."""
 
-    SCHEDULED_KERNELS = auto()
-    """The kernel generator can write for it. Otherwise everything takes the portable route."""
     HOST_CODE = auto()
     """It is the host's cores: a workgroup is one thread with a stack, and indices have 64 bits."""
     LONG_GRIDS = auto()
@@ -45,8 +43,14 @@ class Ability(StrEnum):
     """SPIR-V's sums of four products of bytes are its quickest way to multiply them."""
     EARLY_START = auto()
     """A kernel may start before the one ahead of it has ended, and wait for it itself."""
-    PORTABLE_MATRICES = auto()
-    """IREE's own schedules for dots and attention are sound on its matrix instructions."""
+    AMDGPU = auto()
+    """Its kernels may hold the `amdgpu` and `rocdl` dialects."""
+    MFMA = auto()
+    """The matrix instructions of AMD's CDNA."""
+    WMMA = auto()
+    """Those of RDNA."""
+    TWIN_TEAMS = auto()
+    """Its WMMA wants the same operands in both halves of a subgroup, as on RDNA 3."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.dims import Condition, NeedsNumberError, blaming
+from dotfuse.dialects.dims import Condition, blaming
 from dotfuse.dialects.dims.requirements import Requirements
 from dotfuse.dialects.errors import CompilerError, UnsupportedError
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
@@ -26,8 +26,9 @@ from dotfuse.dialects.ops.views import Reshape
 from dotfuse.lowering.appends import appends_by_producer, copier_of
 from dotfuse.lowering.context import new_context
 from dotfuse.lowering.kernels.bindings import Argument
+from dotfuse.lowering.kernels.buffers import MAX_SHORT_ELEMENTS
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
-from dotfuse.lowering.kernels.job import MAX_SHORT_ELEMENTS, Job, is_never_addressed
+from dotfuse.lowering.kernels.job import Job, is_never_addressed
 from dotfuse.lowering.kernels.library import KernelLibrary
 from dotfuse.lowering.portable.function import Function, emit_function
 from dotfuse.lowering.tensors import location_of, parts_of
@@ -115,13 +116,6 @@ class Assembly:
     def add_entry(self, name: str, main: Module) -> None:
         """Lowers every `mlir_op` under a module. No function will take the entry's name."""
         check_types(main, self.device)
-        if main.measured_dims and self.device.can(Ability.PORTABLE_MATRICES):
-            raise UnsupportedError(
-                f"the length {main.measured_dims[0]} depends on the data, which the target "
-                f"{self.device.api} does not take; use vulkan on the same card"
-            )
-        if main.dims and self.device.can(Ability.PORTABLE_MATRICES):  # Its tiles need numbers.
-            raise NeedsNumberError((dim.name for dim in main.dims), f"the target {self.device.api}")
         self._symbols.add(name)
         if self._library is not None:
             self._library.note_measured(main.measured_dims)

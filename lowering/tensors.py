@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, flow, linalg, tensor, util
+from iree.compiler.dialects import flow, linalg, tensor, util
 
 from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.shape import Shape
@@ -115,59 +114,10 @@ def zero_padded(
     return pad.result
 
 
-def trimmed(value: ir.Value, lens: Sequence[int]) -> ir.Value:
-    """The first corner, as a masked store. Unlike a slice, that can end a dispatch."""
-    if tuple(lens) == lens_of(value):
-        return value
-    index, output = ir.IndexType.get(), empty(lens, value.type.element_type)
-    store = ir.Operation.create(
-        "iree_linalg_ext.map_store", results=[output.type], operands=[value, output], regions=1
-    )
-    with ir.InsertionPoint(body := store.regions[0].blocks.append(*[index] * len(lens))):
-        inside = [
-            arith.cmpi(arith.CmpIPredicate.ult, position, arith.constant(index, kept))
-            for position, kept, whole in zip(body.arguments, lens, lens_of(value), strict=True)
-            if kept < whole
-        ]
-        mask = reduce(arith.andi, inside)
-        ir.Operation.create("iree_linalg_ext.yield", operands=[*body.arguments, mask])
-    return store.result
-
-
-def one_dispatch(kind: ir.Type, compute: Callable[[], ir.Value]) -> ir.Value:
-    """Makes one dispatch of what `compute` emits, where IREE would make several."""
-    region = flow.DispatchRegionOp([kind], [], [])
-    with ir.InsertionPoint(region.regions[0].blocks.append()):
-        flow.ReturnOp([compute()])
-    return region.results[0]
-
-
-def is_computed(value: ir.Value) -> bool:
-    """Whether a loop nest makes this tensor, or the one that it is a view of."""
-    views = tensor.ExtractSliceOp | tensor.ExpandShapeOp | tensor.CollapseShapeOp
-    while isinstance(value.owner, views):
-        value = value.owner.operands[0]
-    return isinstance(value.owner, linalg.GenericOp)
-
-
 def apart(value: ir.Value) -> ir.Value:
     """Hides where a value came from, until IREE has formed its dispatches."""
     hidden = util.optimization_barrier([value.type], [value])
     return tied(hidden, lens_of(value)) if isinstance(value.type, ir.RankedTensorType) else hidden
-
-
-def bitcast(value: ir.Value, element: ir.Type) -> ir.Value:
-    """The same bytes as another element type of their width. It costs no dispatch."""
-    if value.type.element_type == element:
-        return value
-    # A dispatch reads a slice in place only if nothing but reshapes come after it.
-    view = value.owner
-    if isinstance(view, tensor.ExtractSliceOp):
-        return block(bitcast(view.source, element), list(view.static_offsets), lens_of(value))
-    if isinstance(view, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
-        return reshape(bitcast(view.src, element), lens_of(value))
-    lens, sizes = lens_of(value), dynamic_sizes(lens_of(value))
-    return having(lens, flow.tensor_bitcast(tensor_of(lens, element), value, sizes, sizes))
 
 
 def _reshape_before_slicing(

@@ -34,12 +34,12 @@ class Lowered:
         live = list({dim.name: None for entry in entries if entry.state for dim in entry.dims})
         self.assembly = Assembly(
             settings.device,
-            portable=settings.is_all_portable,
+            portable=settings.portable,
             tuning=settings.tuning,
             live=live,
             kernels_for=settings.devices[0],
         )
-        others = () if settings.is_all_portable else settings.devices[1:]
+        others = () if settings.portable else settings.devices[1:]
         beside = [self.assembly.beside(device, settings.tuning) for device in others]
         self.other_kernels = [kernels for _, kernels in beside]
         """A module for each device after the first, if kernels are scheduled."""

@@ -27,12 +27,11 @@ def canonical_passes() -> list[Pass]:
 
 def optimization_passes(device: Device | None = None) -> list[Pass]:
     """From any valid program to primitives on tensors, in the form that kernels want."""
-    on_gpu = device is not None and not device.can(Ability.HOST_CODE)
-    is_scheduled = device is not None and device.can(Ability.SCHEDULED_KERNELS)
+    on_gpu = has_gpu_kernels(device)
     early = [*named_passes("expand_caches"), *canonical_passes()]
     early.append(PASSES["tie_tables"](narrow=not on_gpu))
     early += named_passes(
-        *(["find_key_spans"] if is_scheduled else []),
+        *(["find_key_spans"] if device else []),
         *("channels_last", *_TIDY),
         # Again, for the pads and scales that a transpose kept from their convolution.
         "fold_into_convolutions",
@@ -41,7 +40,7 @@ def optimization_passes(device: Device | None = None) -> list[Pass]:
     )
     return [
         *early,
-        MergeDots(for_gpu=has_gpu_kernels(device)),
+        MergeDots(for_gpu=on_gpu),
         *([SplitWeights(device.largest_binding)] if device and device.largest_binding else []),
         *named_passes("split_reductions", "narrow_storage", "eliminate_common_subexpression"),
     ]
@@ -56,6 +55,4 @@ def fusion_passes(device: Device | None = None) -> list[Pass]:
 
 
 def has_gpu_kernels(device: Device | None) -> bool:
-    if device is None:
-        return False
-    return device.can(Ability.SCHEDULED_KERNELS) and not device.can(Ability.HOST_CODE)
+    return device is not None and not device.can(Ability.HOST_CODE)

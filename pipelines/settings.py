@@ -8,7 +8,7 @@ from functools import reduce
 from pathlib import Path
 from typing import TypeAlias
 
-from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.device import Device
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.pipelines.backends import ARCHITECTURES, BACKENDS
 from dotfuse.pipelines.backends.base import Backend
@@ -50,10 +50,6 @@ class Settings:
         """The device, if it is one of those present."""
         card = self.card or self.device
         return card if card.name not in ARCHITECTURES and card in devices.probe(card.api) else None
-
-    @property
-    def is_all_portable(self) -> bool:
-        return self.portable or not self.device.can(Ability.SCHEDULED_KERNELS)
 
     @property
     def device(self) -> Device:

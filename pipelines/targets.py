@@ -119,7 +119,7 @@ class DeviceTarget:
         from dotfuse.pipelines.lowered import Lowered
 
         progress("optimizing")
-        appends = not self.settings.is_all_portable
+        appends = not self.settings.portable
         functions = [
             x for p in programs for x in functions_of(p.get_main_module(), appends=appends)
         ]

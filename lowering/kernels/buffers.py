@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from iree.compiler import ir
-from iree.compiler.dialects import arith, hal, memref, vector
+from collections.abc import Sequence
 
-from dotfuse.dialects.dims import is_open
+from iree.compiler import ir
+from iree.compiler.dialects import amdgpu, arith, hal, memref, vector
+
+from dotfuse.dialects.device import Ability
+from dotfuse.dialects.dims import highest, is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable, assembly, pipeline_layout
-from dotfuse.lowering.kernels.index import Index
+from dotfuse.lowering.kernels.index import Guard, Index
 from dotfuse.lowering.types import storage_type
 
 WORD = 16
 """Bytes in the widest access of a GPU thread."""
+MAX_SHORT_ELEMENTS = 1 << 30
+"""What a GPU's usual indices reach. A call must keep each open tensor within it."""
+_OUT_OF_REACH = 1 << 31
+"""An offset in bytes that is past the end of every buffer that AMD's checked loads serve."""
 
 
 def word_type() -> ir.Type:
@@ -68,6 +75,34 @@ class Buffer:
     def load_word(self, number: Index) -> ir.Value:
         words = self._view(word_type(), WORD // self.dtype.size)
         return memref.load(words, [self.kernel.subscript(number)])
+
+    def load_or_zeros(self, number: Index, lanes: int, conditions: Sequence[Guard]) -> ir.Value:
+        """The aligned vector of that number where the conditions hold. A whole word is four i32."""
+        kernel, is_word = self.kernel, lanes * self.dtype.size == WORD
+        kind = word_type() if is_word else vectors.with_lanes(storage_type(self.dtype), lanes)
+        if kernel.device.can(Ability.AMDGPU) and self._is_in_reach():
+            return self._load_checked(kind, number * lanes, conditions)
+
+        def load() -> list[ir.Value]:
+            return [memref.load(self._view(kind, lanes), [kernel.subscript(number)])]
+
+        return kernel.choose(conditions, [kind], load, lambda: [vectors.zeros(kind)])[0]
+
+    def _is_in_reach(self) -> bool:
+        most = min(highest(self.elements), MAX_SHORT_ELEMENTS) * self.dtype.size
+        return self.start == 0 and self.kernel.integer.width == 32 and most <= _OUT_OF_REACH
+
+    def _load_checked(self, kind: ir.Type, first: Index, conditions: Sequence[Guard]) -> ir.Value:
+        """AMD's buffer loads give zeros past a buffer's end, so they need no branch."""
+        kernel, size = self.kernel, self.dtype.size
+        offset = kernel.number(first)
+        if conditions:
+            beyond = kernel.constant(-_OUT_OF_REACH if size == 1 else _OUT_OF_REACH // size)
+            offset = arith.select(kernel.holds(conditions), offset, beyond)
+        lanes = kind.shape[0] * kind.element_type.width // (8 * size)
+        stored = vectors.with_lanes(storage_type(self.dtype), lanes)
+        loaded = amdgpu.raw_buffer_load(stored, self.scalars(), [offset], bounds_check=True)
+        return vectors.reinterpret(loaded, kind.element_type)
 
     def scalars(self) -> ir.Value:
         """The buffer as a memref of its elements."""

@@ -16,12 +16,10 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.views import MultiBroadcast
 from dotfuse.lowering.kernels.bindings import Argument, Bindings, Launch, Source, Tensor
+from dotfuse.lowering.kernels.buffers import MAX_SHORT_ELEMENTS
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel
 from dotfuse.lowering.tensors import parts_of
-
-MAX_SHORT_ELEMENTS = 1 << 30
-"""What a GPU's usual indices reach. A call must keep each open tensor within it."""
 
 
 def is_never_addressed(value: Instruction) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from iree.compiler import ir
 from iree.compiler.dialects import math as math_ops
+from iree.compiler.dialects import rocdl
 
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.builtins import Return
@@ -47,6 +48,8 @@ def exp(device: Device, x: Number) -> Number:
 def exp2(device: Device, x: Number) -> Number:
     if device.can(Ability.PTX):
         return _by_lane("ex2.approx.ftz", x)
+    if device.can(Ability.AMDGPU):
+        return _by_amd_lane(rocdl.exp2, x)
     if not device.can(Ability.SPIRV):
         return Number(math_ops.exp((x * math.log(2)).value))
     # IREE would replace math.exp by a polynomial.
@@ -59,6 +62,8 @@ def _divide(device: Device, a: Number, b: Number) -> Number:
 
 def _sigmoid(device: Device, x: Number) -> Number:
     denominator = 1 + exp(device, -x)
+    if device.can(Ability.AMDGPU):
+        return _by_amd_lane(rocdl.rcp, denominator)
     return _by_lane("rcp.approx.ftz", denominator) if device.can(Ability.PTX) else 1 / denominator
 
 
@@ -80,6 +85,11 @@ def _by_lane(instruction: str, *operands: Number) -> Number:
         return ptx.float_function(instruction, [vectors.lane_of(x.value, lane) for x in operands])
 
     return Number(vectors.by_lane(vectors.lanes_in(operands[0].value), scalar))
+
+
+def _by_amd_lane(instruction: Callable[[ir.Type, ir.Value], ir.Value], x: Number) -> Number:
+    scalars = (vectors.lane_of(x.value, lane) for lane in range(vectors.lanes_in(x.value)))
+    return Number(vectors.pack([instruction(scalar.type, scalar) for scalar in scalars]))
 
 
 FUNCTIONS: dict[str, Callable[..., Number]] = {

@@ -48,11 +48,15 @@ _MISFIT = 0.1
 
 
 def shuffle_fold(
-    kernel: Kernel, value: ir.Value, sharing: int, combine: Callable[[ir.Value, ir.Value], ir.Value]
+    kernel: Kernel,
+    value: ir.Value,
+    sharing: int,
+    combine: Callable[[ir.Value, ir.Value], ir.Value],
+    apart: int = 1,
 ) -> ir.Value:
-    """Folds a scalar over each `sharing` neighbouring threads of a subgroup; all get the result."""
+    """Folds a scalar over each `sharing` threads, so far `apart` in a subgroup; all get it."""
     for bit in range(sharing.bit_length() - 1):
-        value = combine(value, shuffled(kernel, value, 1 << bit))
+        value = combine(value, shuffled(kernel, value, apart << bit))
     return value
 
 

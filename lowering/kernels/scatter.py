@@ -36,11 +36,12 @@ from dotfuse.dialects.ops.movement import Scatter
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.bindings import Tensor
+from dotfuse.lowering.kernels.buffers import MAX_SHORT_ELEMENTS
 from dotfuse.lowering.kernels.cpu.scratch import each_vector, repeat, sweep
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.index import Index, lane_index, unflatten
-from dotfuse.lowering.kernels.job import MAX_SHORT_ELEMENTS, Job
+from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.maps import each_item, native_lanes
 from dotfuse.lowering.kernels.shared import LocalBuffer
 from dotfuse.lowering.kernels.sorting import sort

@@ -11,23 +11,20 @@ from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ops.elementwise import DequantizeLinear
 from dotfuse.dialects.ops.linear import Convolution
-from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
+from dotfuse.dialects.ops.views import MultiBroadcast, Transpose
 from dotfuse.dialects.ops.windows import WindowAxis
 from dotfuse.lowering.conversions import from_storage
 from dotfuse.lowering.number import Number, splat
 from dotfuse.lowering.portable import tosa
-from dotfuse.lowering.portable.group import Group, Held, Reader, stored
+from dotfuse.lowering.portable.group import Group, Held, Reader
 from dotfuse.lowering.portable.loops import START, Loops, Position
 from dotfuse.lowering.portable.reductions import as_type, sum_dtype
 from dotfuse.lowering.sizes import lens_of
 from dotfuse.lowering.tensors import (
     apart,
-    bitcast,
     block,
     filled,
-    is_computed,
     reshape,
     zero_padded,
 )
@@ -39,11 +36,9 @@ def lower_dot(group: Group, dot: Instruction) -> Reader:
     total = sum_dtype(dot.shape.dtype)
     if a.shape.elements == 0:
         return _sums(group, dot, filled(dot.shape.lens, splat(0, storage_type(total))))
-    if (decoded := _decoded_blocks(group, b)) is not None:
-        return _sums(group, dot, _dot_by_blocks(group, a, decoded))
     if (product := tosa.matmul(group, dot)) is not None:
         return _sums(group, dot, product)
-    (left, left_axes), (right, right_axes) = contracted(group, a), contracted(group, b)
+    (left, left_axes), (right, right_axes) = _contracted(group, a), _contracted(group, b)
     # Along an axis that both operands repeat, so does the result. IREE crashes on such a loop.
     lens = [n if axis in left_axes + right_axes else 1 for axis, n in enumerate(dot.shape.lens)]
     with Loops([*lens, a.shape.lens[-1]]) as loops:
@@ -65,34 +60,6 @@ def lower_dot(group: Group, dot: Instruction) -> Reader:
     return lambda loops, index: read(
         loops, tuple(START if n == 1 else at for at, n in zip(index, lens, strict=True))
     )
-
-
-def _decoded_blocks(group: Group, weights: Instruction) -> Instruction | None:
-    """A matrix dequantized as [block, place in the block, column], where IREE can fuse that."""
-    match weights:
-        case Instruction(Reshape(), [Instruction(DequantizeLinear()) as blocks]):
-            is_matrix = weights.shape.rank == 2 and blocks.shape.lens[2:] == weights.shape.lens[1:]
-            suits = weights.shape.dtype in (DType.F16, DType.BF16, DType.F32)
-            return (
-                blocks
-                if is_matrix and suits and group.device.can(Ability.PORTABLE_MATRICES)
-                else None
-            )
-    return None
-
-
-def _dot_by_blocks(group: Group, a: Instruction, blocks: Instruction) -> ir.Value:
-    """Sums over both axes of the depth. With no reshape between, IREE decodes as it multiplies."""
-    (count, each, columns), rows, dtype = blocks.shape.lens, a.shape.lens[0], a.shape.dtype
-    left = reshape(_operand(group, a), [rows, count, each])
-    with Loops(blocks.shape.lens) as loops:
-        bits = Number(stored(loops, group.read(loops, blocks, loops.index), dtype))
-        (right,) = loops.collect([bits.bitcast(native_type(dtype)).value])
-    with Loops([rows, columns, count, each]) as loops:
-        row, column, *depth = loops.index
-        factors = loops.operand(left, (row, *depth)), loops.operand(right, (*depth, column))
-        first, second = (_widened(x, dtype, group.device) for x in factors)
-        return _sum_of_products(loops, first, second, 2)
 
 
 def lower_convolution(group: Group, convolution: Instruction) -> Reader:
@@ -140,15 +107,10 @@ def _sums(group: Group, root: Instruction, sums: ir.Value) -> Reader:
     return as_type(root.shape.dtype, Held(sums, sum_dtype(root.shape.dtype)))
 
 
-def contracted(group: Group, value: Instruction) -> tuple[ir.Value, list[int]]:
+def _contracted(group: Group, value: Instruction) -> tuple[ir.Value, list[int]]:
     """A tensor, and the value's axis for each of its own. Transposes and batches take no copy."""
-    source, axes = contracted_source(group, value)
-    return reshape(_operand(group, source), [value.shape.lens[axis] for axis in axes]), axes
-
-
-def contracted_source(group: Group, value: Instruction) -> tuple[Instruction, list[int]]:
-    """What `contracted` would make a tensor of, and its axes. This emits nothing."""
-    axes: list[int | None] = list(range(value.shape.rank))
+    lens = value.shape.lens
+    axes: list[int | None] = list(range(len(lens)))
     while value not in group.readers and isinstance(value.op, Transpose | MultiBroadcast):
         source = value.inputs[0].shape
         if isinstance(value.op, Transpose):
@@ -161,34 +123,21 @@ def contracted_source(group: Group, value: Instruction) -> tuple[Instruction, li
                 break
             axes = narrowed
         value = value.inputs[0]
-    return value, [axis for axis in axes if axis is not None]
+    own = [axis for axis in axes if axis is not None]
+    return reshape(_operand(group, value), [lens[axis] for axis in own]), own
 
 
 def _operand(group: Group, value: Instruction) -> ir.Value:
-    """What IREE can contract. bf16 and fp8 are widened unless a matrix instruction has them."""
+    """What IREE can contract. bf16 and fp8 are widened."""
     dtype, device = value.shape.dtype, group.device
     held = group.operand(value)
-    if device.can(Ability.PORTABLE_MATRICES) and is_computed(held):
-        held = apart(held)  # IREE would fold a broadcast into the product, and crash on that.
     if storage_type(dtype) == native_type(dtype):
         return held
-    if has_matrix_instruction(device, dtype):
-        return bitcast(held, native_type(dtype))
     with Loops(value.shape.lens) as loops:
-        element = Held(held, dtype)(loops, loops.index)
-        if has_matrix_instruction(device, DType.BF16):  # Which holds every fp8 value.
-            element = (element.bits() >> 16).to_integer(16).bitcast(native_type(DType.BF16))
-        (widened,) = loops.collect([element.value])
+        (widened,) = loops.collect([Held(held, dtype)(loops, loops.index).value])
     # Fused into a convolution, a GPU would widen the whole image into workgroup memory, and a CPU
     # an open one onto its stack.
     return widened if device.can(Ability.HOST_CODE) and not group.is_open else apart(widened)
-
-
-def has_matrix_instruction(device: Device, dtype: DType) -> bool:
-    """Whether IREE's own schedule uses one."""
-    return device.can(Ability.PORTABLE_MATRICES) and any(
-        shape.operand is dtype for shape in device.matrix_shapes
-    )
 
 
 def _widened(element: ir.Value, dtype: DType, device: Device) -> Number:

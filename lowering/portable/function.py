@@ -25,12 +25,11 @@ from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Contraction, Convolution, Dot
 from dotfuse.dialects.ops.movement import Scatter
 from dotfuse.dialects.ops.nested import GetTupleElem
-from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import ArgExtreme, PrefixScanSum, Reduce, TopK
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.lowering import registry
-from dotfuse.lowering.portable import attention, contractions, reductions, scan, scatter, topk, tosa
+from dotfuse.lowering.portable import contractions, reductions, scan, scatter, topk, tosa
 from dotfuse.lowering.portable.group import Group, Held, Reader, is_deferred
 from dotfuse.lowering.sizes import open_lens, sized_by
 from dotfuse.lowering.tensors import empty_like, location_of, nested_ops, parts_of, reshape, tied
@@ -40,7 +39,6 @@ from dotfuse.lowering.weights import dense
 ROOTS: dict[type[Operator], Callable[[Group, Instruction], Reader | list[Reader] | None]] = {
     Dot: contractions.lower_dot,
     Convolution: contractions.lower_convolution,
-    Attention: attention.lower_attention,
     Reduce: reductions.lower_reduce,
     ArgExtreme: reductions.lower_arg_extreme,
     Pooling: reductions.lower_pooling,
@@ -63,7 +61,7 @@ class Function:
 
 def emit_function(name: str, module: Module, device: Device) -> Function:
     """A `func.func` at the insertion point, taking the module's parameters as inputs bind them."""
-    module = _simplified(module, device)
+    module = _simplified(module)
     inputs = tuple(parameter.shape for parameter in module.bound_parameters)
     dims = dims_in(dim for value in module for dim in dims_of(value.op))
     taken = [*map(tensor_type, inputs), *[ir.IndexType.get()] * len(dims)]
@@ -175,7 +173,7 @@ def _is_chain(module: Module) -> bool:
     )
 
 
-def _simplified(module: Module, device: Device) -> Module:
+def _simplified(module: Module) -> Module:
     """A copy with composites expanded, tuple results unpacked and an explicit `@return`."""
     simple = Module(module.name)
     build = Builder(simple)
@@ -184,9 +182,7 @@ def _simplified(module: Module, device: Device) -> Module:
     simple.add_return(
         [part for x in results for part in (build.unpack(x) if x.shape.is_tuple else [x])]
     )
-    while composites := [
-        x for x in simple if isinstance(x.op, Composite) and not attention.is_one_op(x, device)
-    ]:
+    while composites := [x for x in simple if isinstance(x.op, Composite)]:
         for found in composites:
             assert isinstance(found.op, Composite)
             expansion = found.op.expand(Builder(simple, found, found.origin), *found.inputs)

@@ -15,7 +15,7 @@ from dotfuse.runtime.signature import needs_of
 if TYPE_CHECKING:
     from iree.compiler import ir
 
-Phase: TypeAlias = Literal["flow", "executable-sources", "executable-targets"]
+Phase: TypeAlias = Literal["flow", "executable-targets"]
 Edit: TypeAlias = "Callable[[ir.Module], None]"
 
 

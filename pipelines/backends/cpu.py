@@ -34,7 +34,7 @@ class Cpu(Backend):
     assembly_suffixes = (".s",)
 
     def abilities(self, device: Device) -> set[Ability]:
-        return {Ability.SCHEDULED_KERNELS, Ability.HOST_CODE, Ability.LONG_GRIDS}
+        return {Ability.HOST_CODE, Ability.LONG_GRIDS}
 
     def executable_target(self, device: Device) -> str:
         family = "aarch64" if "neon" in device.features else "x86_64"

@@ -38,7 +38,7 @@ class Cuda(Backend):
 
     def abilities(self, device: Device) -> set[Ability]:
         capability = compute_capability(device.arch)
-        found = {Ability.SCHEDULED_KERNELS, Ability.LONG_GRIDS, Ability.PTX}
+        found = {Ability.LONG_GRIDS, Ability.PTX}
         if capability == _TURING:
             found.add(Ability.SHALLOW_MATRICES)
         if capability >= _AMPERE:

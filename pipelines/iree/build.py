@@ -161,7 +161,8 @@ class Build:
         sort = partial(variants.keep_own_variants, architectures=self._architectures)
         sorting = sort if self.lowered.other_kernels else None
         divisors = keep_sound_divisors if self._has_open_functions else None
-        if any(edits := [sorting, divisors, self.edits.get("executable-sources"), conditions]):
+        edits: list[Edit | None] = [sorting, divisors, conditions]
+        if any(edits):
             source = self._edited(self._run_to("executable-sources", source), edits)
         edits = [self.edits.get("executable-targets"), self._add_plans]
         return self._edited(self._run_to("executable-targets", source, step="lowered"), edits)

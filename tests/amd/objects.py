@@ -64,6 +64,7 @@ class Kernel:
         self.name, self.chip = self.metadata[".name"], self.module.chip
         self.generation = generation_of(self.chip)
         self.lanes = 32 if self.properties >> 10 & 1 else 64
+        self.float_mode = self.rsrc1 >> 12 & 0xFF
         self.arguments = self.metadata.get(".args", [])
         self.steps = {}
 

@@ -31,6 +31,15 @@ def reader(operand, kind, shuffle=None):
     """A function from waves to an operand's values. They may be a view of its register."""
     if kind == "mask":
         return _mask_reader(operand)
+    read = _number_reader(operand, kind, shuffle)
+    return (lambda waves: _flushed(waves, read(waves))) if kind == "f32" else read
+
+
+def _flushed(waves, values):
+    return values * (abs(values) >= np.finfo(np.float32).tiny) if waves.flushes else values
+
+
+def _number_reader(operand, kind, shuffle):
     dtype = dtype_of(kind)
     fetch = _fetcher(operand, dtype)
     if not (shuffle or operand.part or operand.absolute or operand.negated or dtype.itemsize < 4):
@@ -101,7 +110,8 @@ def writer(operand, kind):
     field = (1 << width) - 1 << start
 
     def write(waves, values, where):
-        bits = bits_of(values.astype(dtype, copy=False))
+        values = values.astype(dtype, copy=False)
+        bits = bits_of(_flushed(waves, values) if kind == "f32" else values)
         if dtype.itemsize == 8:
             return write_words(
                 waves, operand, [bits.astype("u4"), (bits >> 32).astype("u4")], where

@@ -8,18 +8,16 @@ import pytest
 
 from tests.amd import CHIPS
 from tests.amd.decoding import find_llvm
-from tests.fuzz.test_compiled import BATCH
-from tests.support import lacks
+from tests.support import lacks, slow
 
-GRAPHS = 1000
 SUITES = {
-    "primitives": ["tests/lowering/test_portable.py::test_matches_the_reference"],
-    "elements": ["tests/lowering/test_scalar.py"],
-    "graphs": [
-        f"tests/fuzz/test_compiled.py::test_many_graphs_agree_with_the_reference[rocm-{first}]"
-        for first in range(0, GRAPHS, BATCH)
-    ],
-    "minilm": ["tests/targets/test_models.py::test_a_short_sentence_matches_onnxruntime"],
+    "calibration": ["tests/amd/calibration.py"],
+    "released": ["tests/runtime/test_released.py", "-k", "gfx"],
+    "primitives": ["tests/amd/sweeps.py::test_every_primitive"],
+    "graphs": ["tests/amd/sweeps.py::test_random_graphs"],
+    "minilm": ["tests/targets/test_models.py", "-m", "slow", "-k", "short_sentence and rocm"],
+    "kernels": ["tests/kernels", "tests/lowering", "-k", "rocm"],
+    "plans": ["tests/runtime", "tests/planning", "tests/dims", "tests/state", "-k", "rocm"],
 }
 
 
@@ -33,13 +31,13 @@ def emulate(chips, *arguments):
     return done.stdout
 
 
-def test_a_sample_is_right_on_each_chip():
-    assert emulate("all", "-m", "tests.amd.sample").split() == list(CHIPS)
+@pytest.mark.parametrize("chip", [CHIPS[0], *map(slow, CHIPS[1:])])
+def test_a_sample_is_right(chip):
+    assert emulate(chip, "-m", "tests.amd.sample").split() == [chip]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("suite", SUITES)
 def test_suite(suite, chip):
-    printed = emulate(chip, "-m", "pytest", "-m", "slow or not slow", "-k", "rocm", *SUITES[suite])
-    assert " passed" in printed
+    assert " passed" in emulate(chip, "-m", "pytest", *SUITES[suite])

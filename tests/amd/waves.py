@@ -12,7 +12,8 @@ from tests.amd.registers import lanes_of, words_of
 _LANES_AT_ONCE = 16384
 _UNSET = 0x7FF7FFFF
 """What a register holds at first: NaN in every float type, and an address that is out of range."""
-_ROUNDS_TO_EVEN_AND_KEEPS_SUBNORMALS = 0xF0
+_KEEPS_SUBNORMALS, _FLUSHES_F32 = 0xF0, 0xC0
+"""The float modes that are known. Both round to even."""
 _PRELOAD_PROLOGUE_BYTES = 256
 _READY, _WAITING, _ENDED = range(3)
 
@@ -39,7 +40,7 @@ def _check(kernel, block, lds):
         raise Fault(f"{kernel.name} was not compiled for workgroups of {block}")
     if lds > (160 if kernel.chip == "gfx950" else 64) << 10:
         raise Fault(f"{kernel.name} asks for {lds} bytes of LDS")
-    if kernel.rsrc1 >> 12 & 0xFF != _ROUNDS_TO_EVEN_AND_KEEPS_SUBNORMALS:
+    if kernel.float_mode not in (_KEEPS_SUBNORMALS, _FLUSHES_F32):
         raise Fault(f"{kernel.name} asks for a float mode that the emulator lacks")
 
 
@@ -63,6 +64,7 @@ class Waves:
 
     def __init__(self, kernel, arena, lds, arguments, workgroup_ids, block, members):
         self.kernel, self.arena, self.lds = kernel, arena, lds
+        self.flushes = kernel.float_mode == _FLUSHES_F32
         workgroup, member = np.divmod(np.arange(len(workgroup_ids[0]) * len(members)), len(members))
         self.workgroup, member = workgroup[:, None], members[member][:, None]
         self.shape = (len(member), kernel.lanes)

@@ -19,7 +19,7 @@ from tests.support import require, slow
 RAGGED = [0, 1, 2, 5, 15, 16, 17, 33, 64, 65, 130]
 
 
-@pytest.fixture(params=["vulkan", "cuda"])
+@pytest.fixture(params=["vulkan", "cuda", "rocm"])
 def gpu(request):
     require(request.param)
     return request.param

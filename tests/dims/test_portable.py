@@ -25,12 +25,10 @@ from tests.passes import networks
 from tests.runtime.programs import run_in_stock_iree
 from tests.support import TARGETS, assert_close, relative_error, require
 
-DEVICES = [name for name in TARGETS if name != "rocm"]
-
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("target", DEVICES)
+@pytest.mark.parametrize("target", TARGETS)
 def test_matches_the_reference(family, target):
     require(target)
     family(cases := OpenCases())
@@ -59,7 +57,7 @@ SAMPLE = """
     @return(mean, values, places)"""
 
 
-@pytest.mark.parametrize("target", DEVICES)
+@pytest.mark.parametrize("target", TARGETS)
 def test_a_sample_at_sizes_of_0_and_1_and_under_stock_iree(target, tmp_path):
     """IREE packs the two results of a topk into one buffer, at an open offset."""
     require(target)
@@ -82,7 +80,7 @@ def test_only_a_tensor_that_may_be_empty_is_read_under_a_condition(least, guards
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", DEVICES)
+@pytest.mark.parametrize("target", TARGETS)
 def test_a_branch_need_not_suit_the_sizes_unless_it_is_taken(target):
     require(target)
     program = df.parse_text("""
@@ -108,7 +106,7 @@ def test_a_branch_need_not_suit_the_sizes_unless_it_is_taken(target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", DEVICES)
+@pytest.mark.parametrize("target", TARGETS)
 def test_more_workgroups_than_vulkan_has_along_an_axis(target):
     require(target)
     text = "x = @param:x -> f32[n]\ny = abs(x)\nz = reduce_sum[axes={0}](y)\n@return(y, z)"
@@ -138,7 +136,7 @@ def test_more_lengths_than_vulkan_can_pass_to_a_dispatch_must_be_pinned():
     ("precision", "allowed"),
     [("fp16", 5e-3), ("bf16", 4e-2), ("int8", 5e-2), ("fp8", 0.15), ("int4_weights", 1e-4)],
 )
-@pytest.mark.parametrize("target", DEVICES)
+@pytest.mark.parametrize("target", TARGETS)
 def test_a_transformer_at_each_precision(target, precision, allowed):
     """Where activations are rounded, it may stray from the reference as that does from f32."""
     require(target)
@@ -151,7 +149,7 @@ def test_a_transformer_at_each_precision(target, precision, allowed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", DEVICES)
+@pytest.mark.parametrize("target", TARGETS)
 def test_the_published_minilm(target):
     require(target)
     executable = df.compile(df.parse_onnx(path := model_path("minilm")), target, portable=True)
@@ -194,12 +192,6 @@ def test_results_that_iree_packs_together_get_a_block_each():
     cases.add("open", cases.build("topk", cases.random("f32", N, 4), k=2, axis=1))
     returned = df.read_stage(cases.program, "plan", "cpu", portable=True).splitlines()[-1]
     assert "+" not in returned and len(set(re.findall(r"%\d+", returned))) == 4
-
-
-def test_rocm_asks_for_the_sizes():
-    program = df.parse_text(SAMPLE)
-    with pytest.raises(NeedsNumberError, match="the target rocm needs the size of b, n, m"):
-        df.compile(program, arch="gfx942")
 
 
 def test_a_failure_of_iree_on_open_lengths_asks_for_them(monkeypatch):

@@ -51,7 +51,7 @@ def test_top_p_over_a_row_that_is_cut_into_parts():
     assert set(cases.program.eval(cases.inputs)[0].ravel()) == {5, 1030}
 
 
-@pytest.mark.parametrize("target", [slow("cpu"), "vulkan", "cuda"])
+@pytest.mark.parametrize("target", [slow("cpu"), "vulkan", "cuda", "rocm"])
 def test_a_device_chooses_as_the_reference_does(target):
     require(target)
     logits = np.random.default_rng(0).normal(0, 3, (4, 2053)).astype(np.float32)

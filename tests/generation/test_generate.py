@@ -14,7 +14,7 @@ from tests.support import require, slow
 PROMPT, OTHER = [3, 1, 4, 1, 5], [9, 2]
 
 
-@pytest.fixture(params=["ref", "cpu", slow("vulkan"), "cuda"])
+@pytest.fixture(params=["ref", "cpu", slow("vulkan"), "cuda", "rocm"])
 def model(request):
     if request.param != "ref":
         require(request.param)

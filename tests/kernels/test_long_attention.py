@@ -161,8 +161,6 @@ def test_heads_of_any_width(target, width):
 
 @pytest.mark.parametrize("queries", [1, slow(70)])
 def test_the_unused_part_of_a_cache_is_not_read(target, queries):
-    if target == "rocm":
-        pytest.skip("the portable route reads every key")
     add_case(
         cases := Cases(),
         "f32",

@@ -36,8 +36,7 @@ def normal(*lens):
 def assert_exact(cases, target, **options):
     """Zeros must agree in sign too. Running twice shows a read of scratch that nothing wrote."""
     program = cases.program
-    if target != "rocm":
-        assert lower(program, target, **options).fallbacks == {}
+    assert lower(program, target, **options).fallbacks == {}
     executable, wanted = compile(program, target, **options), program.eval(cases.inputs)
     for _ in range(2):
         results = zip(program.get_output_names(), executable.run(cases.inputs), wanted, strict=True)
@@ -124,9 +123,8 @@ def test_a_scatter_updates_a_temporary_in_place(target):
         inputs = {"x": normal(600, 8), "rows": some_rows(count, 40), "new": normal(count, 8)}
         np.testing.assert_array_equal(executable.run(inputs)[0], program.eval(inputs)[0])
     inputs = {**inputs, "rows": inputs["rows"][:3], "new": inputs["new"][:3]}
-    if target != "rocm":
-        assert not kernel_times(executable, inputs, seconds=0, only=lambda name: name == "copy")
-        assert len(dispatches(executable, inputs=inputs)) == 2
+    assert not kernel_times(executable, inputs, seconds=0, only=lambda name: name == "copy")
+    assert len(dispatches(executable, inputs=inputs)) == 2
 
 
 def test_cores_share_a_scatter_by_rows():

@@ -98,7 +98,7 @@ def test_four_bit_weights_stay_packed(target):
             with_epilogue(cases, build("dot", x, build.reshape(matrix, [-1, columns]))),
         )
     assert_scheduled(cases, target)
-    if target in ("cuda", "vulkan"):
+    if target != "cpu":
         assert "tensor<8192xi32>" in lower(cases.program, target).mlir
 
 
@@ -148,7 +148,7 @@ def test_code_for_older_cards_runs_on_later_ones(arch):
 
 def check_tilings(target, dtype, count, seed):
     """Gives each of some problems another of its candidate tilings."""
-    if target in ("cpu", "rocm"):
+    if target == "cpu":
         pytest.skip(f"{target} has no tilings to choose from")
     cases, rng = Cases(), random.Random(seed)
     for number in range(count):

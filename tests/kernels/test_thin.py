@@ -106,7 +106,7 @@ def decoder_program(rows, dtype="f16", stored=None, table=16):
 
 
 def gpu(target):
-    if target in ("cpu", "rocm"):
+    if target == "cpu":
         pytest.skip(f"{target} has kernels of its own")
     return target
 

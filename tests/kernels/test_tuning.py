@@ -67,7 +67,7 @@ def test_a_bad_record_is_refused_by_name(tmp_path, edit, cause):
         get_target(arch="sm_80", tuning=path)
 
 
-@pytest.mark.parametrize("api", ["vulkan", "cuda"])
+@pytest.mark.parametrize("api", ["vulkan", "cuda", "rocm"])
 def test_tune_records_the_fastest_tiling(api, tmp_path):
     device = require(api)
     model, record = tmp_path / "dot.dfir", tmp_path / "tuning.json"

@@ -77,7 +77,10 @@ def test_each_is_worked_around(target, portable):
 @pytest.mark.parametrize("arch", ["gfx950", *map(slow, ("gfx90a", "gfx942", "gfx1100", "gfx1201"))])
 def test_each_compiles_for_rocm(arch):
     program = faults().program
-    assert df.compile(program, arch=arch).get_output_shapes() == program.get_output_shapes()
+    assert (
+        df.compile(program, arch=arch, portable=True).get_output_shapes()
+        == program.get_output_shapes()
+    )
 
 
 def test_changing_an_array_afterwards_does_not_reach_the_model():

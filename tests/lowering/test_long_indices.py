@@ -30,8 +30,6 @@ def test_the_reference_gathers_from_a_broadcast_without_copying_it():
 
 
 def test_views_and_gathers(target):
-    if target == "rocm":
-        pytest.skip("the portable route stores the table that it reshapes")
     cases = Cases()
     build = cases.build
     flat = [build.reshape(square(cases), [-1]) for _ in range(3)]

@@ -253,7 +253,7 @@ def test_half_precision_does_not_overflow_the_areas_of_boxes():
 
 
 @pytest.mark.slow
-def test_padded_models_compile_for_a_target_that_takes_no_open_dimension():
+def test_padded_models_compile_for_an_absent_card():
     models = [*map(model_of, PADDED), suppression(0, 2, 3, 150, 7, 2.5)[0]]
     for model in models:
         program = df.parse_onnx(model)

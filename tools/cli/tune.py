@@ -26,7 +26,9 @@ def run(options: Namespace, console: Console) -> None:
         raise InputError("tune measures scheduled kernels on a device; drop --arch and --portable")
     target = request.target
     if not isinstance(target, DeviceTarget) or not has_gpu_kernels(target.device):
-        raise InputError(f"{target.name} has no tilings to tune; give --target cuda or vulkan")
+        raise InputError(
+            f"{target.name} has no tilings to tune; give --target cuda, rocm or vulkan"
+        )
     if path == default_record():
         path.parent.mkdir(parents=True, exist_ok=True)
     request.check_output(path)

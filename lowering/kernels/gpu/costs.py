@@ -10,9 +10,10 @@ from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.lowering.kernels.buffers import WORD
+from dotfuse.lowering.kernels.gpu import amd_plans
 from dotfuse.lowering.kernels.gpu.plans import LARGEST_TILE, Plan, Problem, sensible_plans
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
@@ -54,6 +55,9 @@ _RATES = {
     "wgmma": Rates(0.087, 21, 5.6, 250, 170, 0.32, 36, 670, 140, 3.4, 47, 3.1),
     "mma_sync": Rates(0.7, 27, 7.7, 31, 210, 1.4, 7.7, 1600, 20, 4.9, 76, 4.8),
     "cooperative": Rates(0.65, 35, 2.2, 5.5, 450, 0.32, 2.4, 140, 9.1, 2.8, 180, 190),
+    # These two are not fitted. They follow from the units' published rates.
+    "mfma": Rates(1, 32, 8, 300, 100, 4, 10, 600, 20, 5, 30, 10),
+    "wmma": Rates(2, 32, 12, 300, 100, 4, 10, 600, 20, 5, 30, 10),
     "fma": Rates(14, 47, 6, 93, 21, 3, 10, 350, 16, 5, 14, 24),
 }
 _RATES["packed_dots"] = replace(_RATES["fma"], product=7)  # Four bytes take an fma's time.
@@ -64,11 +68,15 @@ _UNKNOWN = float(1 << 40)
 _LAID_OUT_TOGETHER = 16
 
 
-def ranked_tilings(
-    problem: Problem, device: Device, within: float = math.inf
-) -> dict[Tiling, float]:
-    """The valid tilings, fastest first, each with its time over the first one's, up to a limit."""
-    return candidates_for(problem, device).ranked(problem, within)
+def ranked_tilings(problem: Problem, device: Device) -> list[Tiling]:
+    """The valid tilings: the default, and then the others from the fastest on."""
+    default = default_tiling(problem, device)
+    ranked = candidates_for(problem, device).ranked(problem, math.inf, by_time_alone=True)
+    return sorted(ranked, key=lambda tiling: tiling != default)
+
+
+def default_tiling(problem: Problem, device: Device) -> Tiling | None:
+    return next(iter(candidates_for(problem, device).ranked(problem, within=1)), None)
 
 
 def candidates_for(problem: Problem, device: Device) -> Candidates:
@@ -98,11 +106,17 @@ class Candidates:
         self._columns = np.array(rows, float).T
         self._resident = np.full(len(plans), _UNKNOWN)
         self._is_dropped = np.zeros(len(plans), bool)
+        self._bar = amd_plans.Bar(plans) if plans and amd_plans.has_bar(plans[0]) else None
 
-    def ranked(self, problem: Problem, within: float) -> dict[Tiling, float]:
+    def ranked(
+        self, problem: Problem, within: float, *, by_time_alone: bool = False
+    ) -> dict[Tiling, float]:
+        """The valid tilings, best first, each with its cost over the first one's, up to a limit."""
         while not self._is_dropped.all():
             kept = np.flatnonzero(~self._is_dropped)
             cycles = self._cycles(problem)[kept]
+            if self._bar is not None and not by_time_alone:
+                cycles = cycles * self._bar.penalties(problem, self._resident)[kept]
             order = np.argsort(cycles, kind="stable")
             numbers, times = kept[order], cycles[order] / cycles.min()
             count = np.count_nonzero(times <= within)
@@ -140,6 +154,8 @@ class _Workgroup(NamedTuple):
 
 def _resident_workgroups(plan: Plan) -> int:
     device, tiling, fragment = plan.device, plan.tiling, plan.fragment
+    if device.can(Ability.AMDGPU):
+        return amd_plans.resident_workgroups(plan)
     registers = _REGISTERS_BESIDE_SUMS + plan.sums_per_thread
     if not plan.unit.background(tiling):
         operands = (tiling.group_m + tiling.group_n) * fragment.k * fragment.a.size

@@ -11,6 +11,7 @@ from dotfuse.lowering.kernels.emitter import Kernel, Values
 from dotfuse.lowering.kernels.gpu.epilogue import destination_of, drain
 from dotfuse.lowering.kernels.gpu.plans import Plan, Problem
 from dotfuse.lowering.kernels.gpu.staging import Loader, stream_tiles, tile_start
+from dotfuse.lowering.kernels.gpu.turning import turning_if_better
 from dotfuse.lowering.kernels.index import Coordinates, Index, unflatten
 from dotfuse.lowering.kernels.problem import Operand, Product
 from dotfuse.lowering.kernels.shared import Layout, Shared, Tile
@@ -31,9 +32,10 @@ def emit_product(elements: Elements, product: Product, plan: Plan) -> None:
     unit = plan.unit(shared, thread, tiling, plan.fragment)
 
     def loader(operand: Operand, layout: Layout, first: Index) -> Loader:
-        return Loader(
+        plain = Loader(
             elements, shared, thread, operand, layout, batch, lambda step: (first, step * tiling.k)
         )
+        return turning_if_better(plain)
 
     def multiply(step: Index, tiles: Sequence[Tile], sums: Values) -> Values:
         return unit.multiply(tiles[0], tiles[1], sums)

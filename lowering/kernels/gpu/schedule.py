@@ -17,7 +17,7 @@ from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.classes import by_alignment, emit_classes
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.gpu import thin
-from dotfuse.lowering.kernels.gpu.costs import candidates_for, ranked_tilings
+from dotfuse.lowering.kernels.gpu.costs import candidates_for, default_tiling
 from dotfuse.lowering.kernels.gpu.plans import Problem, plan_with
 from dotfuse.lowering.kernels.gpu.products import emit_product
 from dotfuse.lowering.kernels.gpu.thin.plans import reductions_before
@@ -110,7 +110,7 @@ def _apart_from_norm(job: Job, product: Product) -> tuple[Job | None, Product]:
 
 def _best_tiling(problem: Problem, device: Device, tuning: Tuning, name: str) -> Tiling | None:
     tuned = _tuned(problem, device, tuning.get(name) or tuning.get(problem.key))
-    return tuned or next(iter(ranked_tilings(problem, device, within=1)), None)
+    return tuned or default_tiling(problem, device)
 
 
 def _tuned(problem: Problem, device: Device, entry: Mapping[str, Any] | None) -> Tiling | None:

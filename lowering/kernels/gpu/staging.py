@@ -13,7 +13,6 @@ from dotfuse.dialects.dims import common_factor, divides, highest, is_open
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import ptx, vectors
-from dotfuse.lowering.kernels.buffers import word_type
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Condition, Kernel, Values
 from dotfuse.lowering.kernels.gpu.units.base import Background
@@ -123,12 +122,7 @@ class Loader:
             return self._evaluated(row, k)
         parameter, number, conditions = raw
         buffer = self.elements.bindings.input(parameter)
-        return self.shared.kernel.choose(
-            conditions,
-            [word_type()],
-            lambda: [buffer.load_word(number)],
-            lambda: [vectors.zeros(word_type())],
-        )[0]
+        return buffer.load_or_zeros(number, self.layout.per_word, conditions)
 
     def _evaluated(self, row: Index, k: Index) -> ir.Value:
         operand, elements = self.operand, self.elements

@@ -1,44 +1,23 @@
-"""AMD cards, through HIP. IREE schedules all of their code, with some tiles of our choosing."""
+"""AMD cards, through HIP."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.pipelines.backends.base import Backend, Edit, Phase
-from dotfuse.pipelines.backends.gpu import card, matrices
+from dotfuse.pipelines.backends.gpu import target_info
+from dotfuse.pipelines.backends.rocm.chips import FAMILIES
 
-_F16, _BF16, _F32, _I8 = DType.F16, DType.BF16, DType.F32, DType.I8
-_FP8, _FP8_FNUZ = (DType.F8E4M3FN, DType.F8E5M2), (DType.F8E4M3FNUZ, DType.F8E5M2FNUZ)
-_CDNA2 = matrices(16, _F16, _BF16, _I8) + matrices(4, _F32)
-_CDNA3 = matrices(16, _F16, _BF16) + matrices(32, _I8) + matrices(4, _F32)
-_RDNA3 = matrices(16, _F16, _BF16, _I8)
+if TYPE_CHECKING:
+    from iree.compiler import ir
 
 
 class Rocm(Backend):
     driver = "hip"
-    architectures = (
-        card("rocm", "gfx90a", _CDNA2, units=104, subgroup=64, kibibytes=64),
-        card(
-            "rocm",
-            "gfx942",
-            _CDNA3 + matrices(32, *_FP8_FNUZ),
-            units=304,
-            subgroup=64,
-            kibibytes=64,
-        ),
-        card("rocm", "gfx950", _CDNA3 + matrices(32, *_FP8), units=256, subgroup=64, kibibytes=160),
-        card("rocm", "gfx1100", _RDNA3, units=96, subgroup=32, kibibytes=64),
-        card("rocm", "gfx1201", _RDNA3 + matrices(16, *_FP8), units=64, subgroup=32, kibibytes=64),
-    )
-    flags = (
-        "--iree-dispatch-creation-enable-fuse-padding-into-linalg-consumer-ops",
-        "--iree-dispatch-creation-enable-aggressive-fusion",
-        "--iree-opt-generalize-matmul",
-        # Padding before the implicit product, rather than after, can spill thousands of registers.
-        "--iree-codegen-llvmgpu-igemm-pad-convolution=false",
-    )
+    architectures = tuple(family.card(arch) for arch, family in FAMILIES.items())
     assembly_suffixes = (".rocmasm",)
     shares_files = True
 
@@ -51,17 +30,36 @@ class Rocm(Backend):
         return any(found.arch == device.arch for found in self.architectures)
 
     def abilities(self, device: Device) -> set[Ability]:
-        return {Ability.PORTABLE_MATRICES}
+        own = FAMILIES[device.arch].abilities if device.arch in FAMILIES else ()
+        return {Ability.LONG_GRIDS, Ability.AMDGPU, *own}
 
     def executable_target(self, device: Device) -> str:
-        from dotfuse.pipelines.backends.rocm.chips import executable_target
-
-        return executable_target(device.arch)
+        """It names no matrix instructions: with them IREE gets some convolutions wrong."""
+        info = target_info(
+            device,
+            arch=device.arch,
+            features="",
+            subgroup="shuffle|arithmetic",
+            grid_width=2**31 - 1,
+        )
+        return f'#hal.executable.target<"rocm", "rocm-hsaco-fb", {{abi = "hip", {info}}}>'
 
     def edits(self, device: Device) -> dict[Phase, Edit]:
-        from dotfuse.pipelines.backends.rocm.tiles import choose_tiles
+        from dotfuse.pipelines.backends.threads import give_each_thread_one_element
 
-        return {"executable-sources": choose_tiles}
+        return {
+            "flow": partial(
+                give_each_thread_one_element, device=device, is_unvectorizable=_sums_ragged_rows
+            )
+        }
+
+
+def _sums_ragged_rows(op: ir.Operation) -> bool:
+    """IREE may take those in vectors of 5 or 7, on which LLVM crashes."""
+    from dotfuse.lowering.tensors import reduces
+
+    shapes = (getattr(operand.type, "shape", []) for operand in op.operands)
+    return reduces(op) and any(shape and shape[-1] % 4 for shape in shapes)
 
 
 BACKEND = Rocm()

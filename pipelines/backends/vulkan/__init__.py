@@ -76,7 +76,7 @@ class Vulkan(Backend):
         return super().completed(device)
 
     def abilities(self, device: Device) -> set[Ability]:
-        found = {Ability.SCHEDULED_KERNELS, Ability.SPIRV}
+        found = {Ability.SPIRV}
         if device.subgroup_size <= WIDEST_EMULATED_SUBGROUP:
             found.add(Ability.EMULATED)
         # Cards before Ampere, which lack bf16, have other matrix instructions.

@@ -17,7 +17,9 @@ from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.attention import few_rows
 from dotfuse.lowering.kernels.gpu.attention.in_registers import InRegisters
+from dotfuse.lowering.kernels.gpu.attention.in_teams import InTeams
 from dotfuse.lowering.kernels.gpu.attention.plans import Plan, plans
+from dotfuse.lowering.kernels.gpu.attention.team_chains import TeamChain
 from dotfuse.lowering.kernels.gpu.attention.thin import Thin, ThinAttention
 from dotfuse.lowering.kernels.gpu.attention.through_memory import ThroughMemory
 from dotfuse.lowering.kernels.heads import Heads
@@ -74,6 +76,8 @@ def _emit(
 ) -> None:
     if isinstance(plan, Thin):
         ThinAttention(elements, heads, plan, partials).emit()
+    elif issubclass(plan.unit, TeamChain):
+        InTeams(elements, heads, plan, partials).emit()
     else:
         kind = InRegisters if plan.in_registers else ThroughMemory
         kind(elements, heads, plan, partials).emit()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -20,6 +20,7 @@ from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.gpu.attention.plans import Plan
 from dotfuse.lowering.kernels.gpu.epilogue import Destination
 from dotfuse.lowering.kernels.gpu.staging import Loader, Step, stream_tiles, tile_start
+from dotfuse.lowering.kernels.gpu.turning import turning_if_better
 from dotfuse.lowering.kernels.heads import Heads
 from dotfuse.lowering.kernels.index import Guard, Index, guards, lane_index, unflatten
 from dotfuse.lowering.kernels.partials import Partials
@@ -34,6 +35,9 @@ _BAND = 16
 
 
 class OnlineSoftmax:
+    apart = 1
+    """The distance between the threads that share a row."""
+
     def __init__(
         self, elements: Elements, heads: Heads, plan: Plan, partials: Partials | None
     ) -> None:
@@ -110,7 +114,7 @@ class OnlineSoftmax:
             queries.begin(Index(), self.queries.start)
             is_ragged = is_open(self.blocks) or not divides(plan.scoring.n, heads.keys)
             return stream_tiles(
-                loaders,
+                list(map(turning_if_better, loaders)),
                 self.blocks,
                 plan.scoring.stages,
                 consume,
@@ -208,7 +212,7 @@ class OnlineSoftmax:
             return Number(vectors.spread(x.value, lanes))
 
         local = vectors.fold(reduce(arith.maxnumf, scores), arith.maxnumf)
-        top = Number(shuffle_fold(self.kernel, local, sharing, arith.maxnumf))
+        top = Number(shuffle_fold(self.kernel, local, sharing, arith.maxnumf, self.apart))
         scaled = top if unit is None else top * unit
         raised = arith.maxnumf(highest, scaled.value)
         shift = softmax_shift(Number(raised))
@@ -225,13 +229,25 @@ class OnlineSoftmax:
 
     def end_row(self, row: Index, highest: ir.Value, total: ir.Value, sharing: int) -> ir.Value:
         """The factor for a row's sums. A split leaves them as they are, beside their total."""
-        total = shuffle_fold(self.kernel, total, sharing, arith.addf)
+        total = shuffle_fold(self.kernel, total, sharing, arith.addf, self.apart)
         if self.partials is None:
             return self.scoring.normalizer(total)
         row += self.first_row
-        with self.kernel.when(guards(row, self.heads.rows) + guards(self.thread % sharing, 1)):
+        is_first = guards(self.thread // self.apart % sharing, 1)
+        with self.kernel.when(guards(row, self.heads.rows) + is_first):
             self.partials.store_row(self.elements, (self.batch, row, self.split), highest, total)
         return scalar.constant(1, DType.F32)
+
+    def write_quads(self, row: Index, columns: Sequence[Index], quads: Iterable[ir.Value]) -> None:
+        """A thread's results in one row, each four columns from one of those."""
+        pending = []
+        for column, quad in zip(columns, quads, strict=True):
+            if divides(4, self.destination.columns):
+                parts = [(column + lane_index(4), quad)]
+            else:
+                parts = [(column + lane, vectors.lane_of(quad, lane)) for lane in range(4)]
+            pending += [self.destination.stores(row, *part) for part in parts]
+        self.destination.write(pending)
 
     @staticmethod
     def initial_row() -> Values:

@@ -1,6 +1,6 @@
 """Matrix units whose sums lie in known lanes, where the next product wants its first operand.
 
-Each gives and takes scalars, in the order that `units/nvidia.py` describes.
+NVIDIA's give and take scalars, in the order that `units/nvidia.py` describes.
 """
 
 from __future__ import annotations

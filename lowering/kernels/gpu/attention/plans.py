@@ -17,6 +17,7 @@ from dotfuse.lowering.kernels.gpu.attention.chains import (
     WarpChain,
     WarpgroupChain,
 )
+from dotfuse.lowering.kernels.gpu.attention.team_chains import MfmaChain, TeamChain, WmmaChain
 from dotfuse.lowering.kernels.gpu.epilogue import scratch_layout
 from dotfuse.lowering.kernels.gpu.staging import (
     copies_asynchronously,
@@ -38,11 +39,19 @@ _LARGE: dict[type[Unit], tuple[int, int, int]] = {
 """For narrow heads and much work: a block's rows and keys, and a group's rows of fragments."""
 _NARROW, _MANY_KEYS, _ROWS_TO_FILL = 64, 256, 128
 _SIZES = (64, 32, 16)
+_TEAM_KEYS = 32
+"""In a block on AMD's cards. With more, workgroup memory would hold too few waves."""
 _START, _MARGIN = 1 << 14, 32
 """In scores, the time to start; in rows and keys, what a block's loads and barriers add to it."""
 _GAIN, _MISFIT = 0.7, 2
 """The time of a plan that has an advantage, and of one outside the sizes that it is for."""
-_UNITS: tuple[type[Unit], ...] = (WarpgroupChain, WarpChain, CooperativeChain, Cooperative, Fma)
+_UNITS: tuple[type[Unit], ...] = (
+    WarpgroupChain,
+    WarpChain,
+    CooperativeChain,
+    Cooperative,
+    Fma,
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,8 @@ class Plan:
 
     @cached_property
     def values(self) -> Layout:
-        return self.unit.layout(self.mixing.n, self.mixing.k, self.fragment.b, along_depth=False)
+        along_depth = all(self.unit.orientations(self.fragment, is_b=True))
+        return self.unit.layout(self.mixing.n, self.mixing.k, self.fragment.b, along_depth)
 
     @cached_property
     def weights(self) -> Layout:
@@ -103,6 +113,8 @@ class Plan:
 
     @property
     def words(self) -> int:
+        if issubclass(self.unit, TeamChain):
+            return self.streamed_end
         if issubclass(self.unit, Chain):
             return max(self.streamed_end + self.unit.checking_words, self.sums.words)
         return (
@@ -148,6 +160,7 @@ def plans(device: Device, heads: Heads, rows: int, keys: int) -> Iterator[Plan]:
     """Those that fit, the best for so many rows and keys first. Each suits any number."""
     if heads.q.dtype is DType.F64:
         return
+    yield from _in_teams(device, heads, rows)
     sizes = (16,) if device.can(Ability.EMULATED) else _SIZES
     heights, blocks = ([size for size in sizes if size // 2 < max(n, 16)] for n in (rows, keys))
     shapes = [(unit, *shape) for unit in _UNITS for shape in itertools.product(blocks, heights)]
@@ -161,6 +174,17 @@ def plans(device: Device, heads: Heads, rows: int, keys: int) -> Iterator[Plan]:
     yield from fitting
 
 
+def _in_teams(device: Device, heads: Heads, rows: int) -> list[Plan]:
+    """AMD's tiles load through registers, so even a few rows get four subgroups if those fit."""
+    tall = (128,) if device.subgroup_size == 32 and rows > 64 else ()
+    for heights in ((*tall, 64), (32,), (16,)):
+        shapes = itertools.product((MfmaChain, WmmaChain), (_TEAM_KEYS, 16), heights)
+        found = (_plan(device, heads, unit, height, block) for unit, block, height in shapes)
+        if fitting := list(dict.fromkeys(filter(None, found))):
+            return fitting
+    return []
+
+
 def _plan(
     device: Device,
     heads: Heads,
@@ -172,7 +196,11 @@ def _plan(
     """A group has `down` rows of fragments. Heads are padded to whole fragments."""
     fragment = unit.fragment_for(device, heads.q.dtype, heads.q.dtype)
     depth, width = (ceil_div(highest(n), 16) * 16 for n in (heads.q.depth, heads.width))
-    if fragment is None or 16 % fragment.k or rows % (fragment.m * down):
+    if fragment is None or rows % (fragment.m * down):
+        return None
+    if issubclass(unit, TeamChain):
+        depth, block = (ceil_div(n, fragment.k) * fragment.k for n in (depth, block))
+    elif 16 % fragment.k:
         return None
     if max(depth, width) > (_WIDEST_IN_STRIPS if unit in (WarpgroupChain, WarpChain) else _WIDEST):
         return None

@@ -8,7 +8,6 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 from iree.compiler.dialects import math as math_ops
 
-from dotfuse.dialects.dims import divides
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
@@ -18,7 +17,7 @@ from dotfuse.lowering.kernels.gpu.staging import (
     word_of,
 )
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
-from dotfuse.lowering.kernels.index import Index, lane_index
+from dotfuse.lowering.kernels.index import Index
 from dotfuse.lowering.kernels.shared import Tile
 
 
@@ -67,12 +66,4 @@ class ThroughMemory(OnlineSoftmax):
             consume, self.initial_row() + [scalar.constant(0, DType.F32, 4)] * len(columns)
         )
         inverse = vectors.spread(self.end_row(row, state[0], state[1], sharing), 4)
-        pending = []
-        for sums, column in zip(state[2:], columns, strict=True):
-            result = arith.mulf(sums, inverse)
-            if divides(4, self.destination.columns):
-                parts = [(column + lane_index(4), result)]
-            else:
-                parts = [(column + lane, vectors.lane_of(result, lane)) for lane in range(4)]
-            pending += [self.destination.stores(row, *part) for part in parts]
-        self.destination.write(pending)
+        self.write_quads(row, columns, (arith.mulf(sums, inverse) for sums in state[2:]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dotfuse.lowering.kernels.gpu.units.amd import Mfma, Wmma
 from dotfuse.lowering.kernels.gpu.units.base import Unit
 from dotfuse.lowering.kernels.gpu.units.cooperative import Cooperative
 from dotfuse.lowering.kernels.gpu.units.fma import Fma
@@ -9,5 +10,5 @@ from dotfuse.lowering.kernels.gpu.units.nvidia import MmaSync, Wgmma
 from dotfuse.lowering.kernels.gpu.units.packed import PackedDots
 
 UNITS: dict[str, type[Unit]] = {
-    unit.name: unit for unit in (Wgmma, MmaSync, Cooperative, PackedDots, Fma)
+    unit.name: unit for unit in (Wgmma, MmaSync, Cooperative, Mfma, Wmma, PackedDots, Fma)
 }

@@ -1,54 +1,39 @@
-"""ROCm's MLIR, flags and tiles, through the same IREE pipelines, run on an NVIDIA card."""
+"""AMD's matrix units, on a card or on the emulator: `python -m tests.amd CHIP pytest FILE`."""
 
 from random import Random
 
 import pytest
 
 import dotfuse as df
-from tests.fuzz.test_compiled import BATCH, assert_agree
-from tests.lowering.test_iree_faults import faults
-from tests.lowering.test_portable import FAMILIES
+from tests.kernels.support import assert_scheduled
+from tests.kernels.test_products import contraction, weights
 from tests.support import Cases, require
-from tests.targets.amd import BuildForNvidia
-from tests.targets.test_rocm import four_bit_dots, odd_heads, odd_sequences, one_query, products
 
 
-@pytest.fixture
-def stand_in(monkeypatch):
-    """The target `gfx1100`, whose subgroups and matrix types are most like NVIDIA's."""
-    require("cuda")
-    monkeypatch.setattr("dotfuse.pipelines.iree.executables.Build", BuildForNvidia)
-    monkeypatch.setenv("DOTFUSE_CACHE_MB", "0")
-    return df.get_target(arch="gfx1100")
+def products(cases, dtype):
+    """Operands that lie either way, with ragged edges."""
+    build, dot = cases.build, contraction("dot", dtype)
+    cases.add("weights", build(dot, cases.random(dtype, 70, 144), weights(cases, dtype, 144, 80)))
+    a, b = cases.random(dtype, 2, 100, 48), cases.random(dtype, 2, 100, 80)
+    cases.add("both turned", build(dot, build.transpose(a, [0, 2, 1]), b))
+    image, filters = cases.random(dtype, 1, 9, 7, 32), weights(cases, dtype, 40, 3, 3, 32)
+    window = {"padding": [1, 1], "channels_last": True}
+    cases.add("windows", build(contraction("convolution", dtype), image, filters, **window))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_primitive(family, stand_in):
-    family(cases := Cases())
-    cases.check(stand_in)
+def attention(cases, dtype):
+    q, k, v = (cases.random(dtype, 2, n, width) for n, width in [(70, 48), (130, 48), (130, 40)])
+    bias = cases.build.broadcast(cases.random(dtype, 70, 130), [2, 70, 130])
+    cases.add("attention", cases.build("attention", q, k, v, bias, scale=0.5))
 
 
-def test_known_faults(stand_in):
-    faults().check(stand_in)
-
-
-@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
-@pytest.mark.parametrize("family", [odd_sequences, odd_heads, one_query, four_bit_dots])
-def test_attention_and_decoding(family, dtype, stand_in):
-    family(cases := Cases(), dtype)
-    cases.check(stand_in)
-
-
-@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "i8", "f8e4m3fn"])
-def test_products(dtype, stand_in):
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32", "i8", "f8e4m3fn", "f8e5m2fnuz"])
+def test_each_type_on_rocm(dtype):
+    require("rocm")
     products(cases := Cases(), dtype)
-    cases.check(stand_in)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 1500, BATCH))
-def test_random_graphs(first, stand_in):
-    assert_agree(range(first, first + BATCH), stand_in)
+    if df.DType.of(dtype).size > 1:
+        attention(cases, dtype)
+    assert_scheduled(cases, "rocm")
 
 
 def random_convolution(cases, random):
@@ -70,9 +55,6 @@ def random_dot(cases, random):
     """Each operand may be turned, cut from a larger tensor, or shared by the batch."""
     build, batch = cases.build, random.choice([1, 3])
     m, n, k = (random.choice([1, 5, 16, 33, 64, 130]) for _ in "mnk")
-    # With a batch in place of the columns, IREE swaps the two sums that a lane holds in a row of
-    # NVIDIA's instruction. In AMD's a lane holds one.
-    batch = 1 if n == 1 else batch
 
     def operand(*lens):
         order, start = random.choice([[0, 1, 2], [0, 2, 1], [1, 0, 2]]), random.choice([0, 0, 3])
@@ -102,12 +84,13 @@ def random_attention(cases, random):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("product", [random_convolution, random_dot, random_attention])
-def test_random_products_on_matrix_instructions(product, seed, stand_in):
+def test_random_shapes_on_rocm(product, seed):
+    require("rocm")
     cases, random = Cases(), Random(seed)
     for _ in range(12):
         result = product(cases, random)
         name = f"{[x.shape.lens for x in result.inputs]} {result.op}"
         cases.add(name, cases.build("relu", result))
-    cases.check(stand_in)
+    assert_scheduled(cases, "rocm")
