@@ -29,11 +29,12 @@ from dotfuse.dialects.ir.module import Module
 if sys.platform == "linux":
     from dotfuse.dialects.leases import take_lease
 
-LARGEST_READ = 256 << 10
-"""Bytes. A file up to this size is read instead, and so needs no watching."""
+LARGEST_READ = sys.maxsize if sys.platform == "win32" else 256 << 10
+"""Bytes. A file up to this size is read instead, and so needs no watching. On Windows that is
+every file, since a mapped one could be neither deleted nor replaced."""
 
 _PIECE_BYTES = 16 << 20
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 0x1
 _unprotected: weakref.WeakSet[MappedFile] = weakref.WeakSet()
 
 
@@ -108,7 +109,11 @@ class MappedFile(mmap.mmap):
     def keep_start(self, size: int) -> None:
         """Makes the first bytes private now, for a reader that cannot call `check` first."""
         if sys.platform == "linux" and self._descriptor >= 0:
-            with os.fdopen(os.memfd_create("dotfuse"), "wb") as copy:
+            # conda's Python lacks `os.memfd_create`.
+            libc = ctypes.CDLL(None, use_errno=True)
+            if (descriptor := libc.memfd_create(b"dotfuse", _MFD_CLOEXEC)) < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            with os.fdopen(descriptor, "wb") as copy:
                 self._move_to(copy, min(size + -size % mmap.PAGESIZE, len(self)))
 
     def before_write(self) -> None:

@@ -16,6 +16,7 @@ import pytest
 import dotfuse as df
 from dotfuse import InputError
 from dotfuse.pipelines.backends import ARCHITECTURES
+from dotfuse.pipelines.cache import Cache
 from dotfuse.pipelines.settings import Settings
 from dotfuse.pipelines.targets import DeviceTarget
 from dotfuse.runtime import archive, devices, timing
@@ -56,6 +57,24 @@ def test_saving_over_its_own_file(saved):
     executable.save(saved)
     assert saved.read_bytes() == before
     assert_layers_right(executable.run(layer_inputs()), layer_inputs())
+
+
+def test_a_large_file_in_use_is_cached_replaced_and_deleted(tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    program = df.parse_text(
+        "x = @param:x -> f32[99999]\nw = @literal{seed=1} -> f32[99999]\ny = add(x, w)"
+    )
+    cache, path = Cache(tmp_path / "cache"), tmp_path / "model.vmfb"
+    (compiled := df.compile(program, "cpu", cache=cache)).save(path)
+    (loaded := load(path)).save(path)
+    assert cache.size() == path.stat().st_size > 399_996
+    path.unlink()
+    cache.clear()
+    assert [x for x in tmp_path.rglob("*") if x.is_file()] == []
+    inputs = df.generate_inputs(program)
+    for executable in (compiled, loaded):
+        np.testing.assert_array_equal(executable.run(inputs), program.eval(inputs))
 
 
 def assert_apart_right(executable):
