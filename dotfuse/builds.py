@@ -27,8 +27,9 @@ from dotfuse.pipelines.compiler import compile
 from dotfuse.pipelines.targets import DeviceTarget
 from dotfuse.recent import Recent
 from dotfuse.runtime import devices
+from dotfuse.runtime.arrays import DeviceArray
 from dotfuse.runtime.executable import Executable
-from dotfuse.runtime.foreign import AnyArray
+from dotfuse.runtime.foreign import AnyArray, Repeat
 
 Inputs: TypeAlias = Mapping[str, Array]
 Lengths: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -111,6 +112,17 @@ class Builds:
             results = self._call(build, inputs, key, submits)
         self._last = None if build.values else (lens, build)
         return results
+
+    def repeat(self, inputs: Mapping[str, DeviceArray]) -> Repeat | None:
+        """The last call, if it had these lengths, and they alone decide all that it does."""
+        if (last := self._last) is None or last[0] != {k: x.shape.lens for k, x in inputs.items()}:
+            return None
+        build, compiled = last[1], last[1].compiled
+        if build.draws or not build.can_submit or not isinstance(compiled, Executable):
+            return None
+        if compiled.signature.specializations[0].inner_dims:
+            return None
+        return Repeat(compiled, inputs)
 
     def executables(self) -> list[Build]:
         """The loaded builds that another process could `adopt`."""

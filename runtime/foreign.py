@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -10,9 +10,28 @@ import numpy as np
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.arrays import DeviceArray, download, upload
+from dotfuse.runtime.executable import Executable
+from dotfuse.runtime.memory import Region
 from dotfuse.runtime.queues import Queue
 
 AnyArray: TypeAlias = Array | DeviceArray
+
+
+class Repeat:
+    """A call that has succeeded, for other memory of the same shapes. It checks and copies nothing.
+
+    The function must have no state, and measure no length.
+    """
+
+    def __init__(self, executable: Executable, inputs: Mapping[str, DeviceArray]) -> None:
+        self.executable, self._entry = executable, executable._entries.select(inputs)
+        self.input_shapes, self.output_shapes = self._entry.input_shapes, self._entry.output_shapes
+
+    def __call__(self, inputs: Sequence[Region], outputs: Sequence[Region]) -> None:
+        """Queues the work. Both are in the order of their shapes, and no output overlaps any."""
+        entry, loaded = self._entry, self.executable._open()
+        with loaded.queue:
+            loaded.call_of(entry.specialization).run_into(inputs, entry.sizes, outputs)
 
 
 def array_at(queue: Queue, address: int, shape: Shape, owner: object) -> DeviceArray:

@@ -50,11 +50,19 @@ class Replay:
         if not plan.is_open:
             self._fit(Sizes())
 
-    def begin(self, inputs: Sequence[Region], sizes: Sizes, state: Storage | None = None) -> Call:
+    def begin(
+        self,
+        inputs: Sequence[Region],
+        sizes: Sizes,
+        state: Storage | None = None,
+        given: Mapping[int, Region] | None = None,
+    ) -> Call:
+        """`given` has the caller's memory for some blocks, by slot."""
         if self._unmeasured:
             sizes = Sizes(sizes.by_name | self._unmeasured)
         self._fit(sizes)
-        kept, take, needed = self._kept, self._queue.pool.take, self._slot_sizes
+        kept = {**self._kept, **given} if given else self._kept
+        take, needed = self._queue.pool.take, self._slot_sizes
         blocks = [kept.get(slot) or take(sizes[needed[slot]]) for slot in self._blocks]
         slots = [*self._placed(inputs), *(state.regions if state else ()), *blocks]
         owner = state if state and self._runner.has_fixed_slots else self
@@ -65,6 +73,25 @@ class Replay:
         self._steps(call)
         slots, sizes = call.slots, call.sizes
         return self._detach([slots[x].part(at, sizes[n]) for x, at, n in self._results])
+
+    def run_into(self, inputs: Sequence[Region], sizes: Sizes, outputs: Sequence[Region]) -> None:
+        """A whole call that measures nothing. The outputs must overlap no other memory of it."""
+        own, rest = self._by_block
+        call = self.begin(inputs, sizes, given={slot: outputs[i] for slot, i in own.items()})
+        self._steps(call)
+        for position in rest:
+            (slot, offset, _), output = self._results[position], outputs[position]
+            self._queue.copy([call.slots[slot].part(offset, output.size)], [output])
+
+    @cached_property
+    def _by_block(self) -> tuple[dict[int, int], list[int]]:
+        """The position of the result that fills each block, and those of the other results."""
+        own = {
+            slot: position
+            for position, (slot, _, size) in enumerate(self._results)
+            if slot in self._blocks and slot not in self._to_keep and size == self._slot_sizes[slot]
+        }
+        return own, sorted(set(range(len(self._results))).difference(own.values()))
 
     def resize(self, call: Call, changes: Mapping[str, int]) -> None:
         """A block that grows in the middle of a call keeps its content."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -74,8 +73,7 @@ class Compiled:
     def _outputs(self, arguments: Sequence[Any]) -> list[Any]:
         if self._exchange is None:
             return []
-        inputs = dict(zip(self._names, self._inputs(arguments), strict=True))
-        outputs = self._exchange.call(self._submit, inputs, self._places)
+        outputs = self._exchange.call(self._inputs(arguments))
         for position in self._scalars:
             outputs[position] = outputs[position].item()
         return outputs
@@ -99,9 +97,7 @@ class Compiled:
         tensors = [*self._weights.values(), *(arguments[i] for i in self._roles.data)]
         chosen = {"dims": typical, **_where(tensors, options), **options}
         builds = InferenceSession(model, **chosen)._builds
-        self._names = [info.name for info in model.graph.input]
-        self._submit = partial(builds.call, submits=True)
-        self._exchange = Exchange(builds.device)
+        self._exchange = Exchange(builds, [x.name for x in model.graph.input], self._places)
         if away := {x.device for x in tensors} - {HOST, self._exchange.place}:
             message = f"tensors on {away.pop()} pass through the host to reach {builds.target}"
             warnings.warn(f"dotfuse: {message}", stacklevel=2)

@@ -30,7 +30,7 @@ def test_torch_compile(torch):
 
 
 @pytest.mark.filterwarnings("error:.*compiles .*for each")
-def testcompiles_a_dynamic_graph_once(torch, monkeypatch):
+def test_compiles_a_dynamic_graph_once(torch, monkeypatch):
     monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", False)  # It has no ONNX form.
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     calls = [(torch.randn(batch, n, 16),) for batch, n in [(3, 5), (2, 9), (7, 70), (4, 4)]]
@@ -38,7 +38,7 @@ def testcompiles_a_dynamic_graph_once(torch, monkeypatch):
     assert [dim.typical for dim in program.dims.values()] == [3, 5]
 
 
-def testcompiles_in_a_float_only_if_it_is_an_attribute(torch):
+def test_compiles_in_a_float_only_if_it_is_an_attribute(torch):
     def leaky(x, slope, scale):
         return torch.nn.functional.leaky_relu(x, slope) * scale
 
@@ -164,3 +164,19 @@ def test_a_large_input_is_read_where_it_lies_and_an_index_is_checked(torch, monk
     assert uploaded == [rows.nbytes] * 2
     with pytest.raises(InputError, match="256"):
         pick(table, rows * 2)
+
+
+def test_a_repeated_call_writes_its_results_in_place(torch, monkeypatch):
+    def several(x, y):
+        total = x + y
+        return total, total.clone(), y.clone(), total.sum(1) > 0, x.half()[1:] * 2
+
+    from dotfuse.torch_backend import tensors
+
+    copies, copy = [], tensors.copy_arrays
+    monkeypatch.setattr(tensors, "copy_arrays", lambda *x: copies.append(copy(*x)))
+    lengths = [130, 130, 131, 130, 131]
+    calls = [(torch.randn(n, 128), torch.randn(n, 128)) for n in lengths]
+    calls.append((torch.randn(130 * 128 + 1)[1:].view(130, 128), calls[0][1]))
+    assert len(compiles(torch, several, calls, dynamic=True, target="cpu")) == 1
+    assert len(copies) == 2
