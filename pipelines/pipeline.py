@@ -8,6 +8,7 @@ from dotfuse.pipelines.passes import PASSES
 from dotfuse.pipelines.passes.dots import MergeDots
 from dotfuse.pipelines.passes.fusion.roots import FuseMlir, WrapRoots
 from dotfuse.pipelines.passes.large_weights import SplitWeights
+from dotfuse.pipelines.passes.split_reductions import split_reductions, split_variances
 
 _TIDY = ("simplify", "eliminate_common_subexpression")
 
@@ -42,7 +43,9 @@ def optimization_passes(device: Device | None = None) -> list[Pass]:
         *early,
         MergeDots(for_gpu=on_gpu),
         *([SplitWeights(device.largest_binding)] if device and device.largest_binding else []),
-        *named_passes("split_reductions", "narrow_storage", "eliminate_common_subexpression"),
+        split_variances(device),
+        split_reductions(device),
+        *named_passes("narrow_storage", "eliminate_common_subexpression"),
     ]
 
 

@@ -25,7 +25,7 @@ from dotfuse.pipelines.passes.narrow_storage import narrow_storage
 from dotfuse.pipelines.passes.simplify import simplify, simplify_views
 from dotfuse.pipelines.passes.simplify_qdq import rewrite_quantization, simplify_qdq
 from dotfuse.pipelines.passes.sink_reshapes import sink_reshapes
-from dotfuse.pipelines.passes.split_reductions import split_reductions
+from dotfuse.pipelines.passes.split_reductions import split_reductions, split_variances
 from dotfuse.pipelines.passes.tables import TieTables
 
 _FACTORIES: tuple[Callable[..., Pass], ...] = (
@@ -48,6 +48,7 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     TieTables,
     MergeDots,
     SplitWeights,
+    split_variances,
     split_reductions,
     narrow_storage,
     ExactHalves,

@@ -8,13 +8,15 @@ from dataclasses import replace
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.builtins import Literal
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ir.shape import MAX_RANK
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.movement import Concat, Gather, Pad
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 from dotfuse.dialects.ops.windows import Pooling
-from dotfuse.pipelines.passes.matching import inverse, is_cast, reshape_groups
+from dotfuse.pipelines.passes.matching import inverse, is_broadcast, is_cast, reshape_groups
+from dotfuse.pipelines.passes.regrouping import Regrouping
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 from dotfuse.pipelines.passes.simplify_views import merge_transposes
 
@@ -116,6 +118,53 @@ def sink_transpose_past_reshape(root: Instruction, build: Builder) -> Replacemen
     return None
 
 
+@rule(Elementwise, Reduce)
+def sink_regrouping(root: Instruction, build: Builder) -> Replacement:
+    """f(reshape(transpose(image))) -> reshape(transpose(f(image with its axes split)))
+
+    So a group norm, whose reshape merges channels with pixels, leaves the channels last.
+    """
+    regrouped = [x for x in root.inputs if not is_broadcast(x)]
+    if not regrouped or not all(map(_reshapes_an_image, regrouped)):
+        return None
+    moved = regrouped[0].inputs[0]
+    assert isinstance(moved.op, Transpose)
+    if any(x.inputs[0].shape.lens != moved.shape.lens for x in regrouped):
+        return None
+    found = Regrouping.of(moved.op.permutation, moved.shape.lens, regrouped[0].shape.lens)
+    if found is None or len(found.lens) > MAX_RANK:
+        return None
+    inputs = [
+        found.store_broadcast(build, x)
+        if is_broadcast(x)
+        else build.reshape(x.inputs[0].inputs[0], found.lens)
+        for x in root.inputs
+    ]
+    if isinstance(root.op, Reduce):
+        op = replace(root.op, axes=found.axes(root.shape.axes(root.op.axes)))
+        return found.restore(build, build(op, *inputs), root.shape.lens) if op.axes else None
+    image = build.reshape(build(root.op, *inputs), moved.inputs[0].shape.lens)
+    return build.reshape(build(moved.op, image), root.shape.lens)
+
+
+def _reshapes_an_image(value: Instruction) -> bool:
+    match value:
+        case Instruction(Reshape(), [Instruction(Transpose(order), [x])]):
+            return order == inverse(_channels_to_end(len(order))) and bool(x.inputs)
+    return False
+
+
+@rule(Reshape)
+def undo_regrouping(root: Instruction, build: Builder) -> Replacement:
+    """reshape(reshape(transpose(image))) -> transpose(image), if that is the same shape"""
+    (x,) = root.inputs
+    is_undone = _reshapes_an_image(x) and x.inputs[0].shape.lens == root.shape.lens
+    return x.inputs[0] if is_undone else None
+
+
 def channels_last() -> Rewrite:
-    rules = (put_channels_last, merge_transposes, sink_transpose, sink_transpose_past_reshape)
+    rules = (
+        *(put_channels_last, merge_transposes, sink_transpose, sink_transpose_past_reshape),
+        *(sink_regrouping, undo_regrouping),
+    )
     return Rewrite("channels_last", rules, revisit=False)

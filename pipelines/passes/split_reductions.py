@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.dims import ceil_div, divides, highest, is_open, typical
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import MAX_RANK
 from dotfuse.dialects.ops import numerics
 from dotfuse.dialects.ops.movement import Iota, Pad
 from dotfuse.dialects.ops.reductions import Reduce
+from dotfuse.pipelines.passes.matching import unbroadcast
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 
 # A kernel works on a row with one workgroup, so a few very long rows leave a device idle.
 _FEW_ROWS = 16
 _LONG_ROW = 1 << 18
 _MOST_PARTS = 512
+_MOST_LINES = 4096
+"""Of an open image, each of which is a part, so that none needs padding."""
+_SHORTEST_PART = 64
+_LONGEST_PIECE = 128
+_ROWS_SIDE_BY_SIDE = 32
+"""How many rows a workgroup takes if they are neighbours in memory, as an image's channels are."""
+_LONG_STRIDED_WORK = 1 << 14
+"""Elements. A workgroup that strides through more takes longer than the further launches do."""
+
+_MEAN = Reduce("reduce_mean")
 
 
 def has_enough_rows(reduction: Instruction) -> bool:
@@ -25,6 +37,106 @@ def has_enough_rows(reduction: Instruction) -> bool:
     rows, elements = reduction.shape.elements, reduction.inputs[0].shape.elements
     size = highest if highest(rows) < _FEW_ROWS else typical
     return size(rows) >= _FEW_ROWS or size(elements) <= size(rows) * _LONG_ROW
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """How the input of a reduction, seen with the lengths `lens`, is cut into equal parts."""
+
+    lens: tuple[int, ...]
+    axis: int
+    parts: int
+    early: tuple[int, ...]
+    """The axes that the first stage reduces. Of `axis`, it reduces each part."""
+    late: tuple[int, ...]
+    """The innermost axes, if others that are kept come before them. The second stage has these,
+    so that the first reads whole lines of memory."""
+
+    @property
+    def padding(self) -> int:
+        return self.parts * self._each - self.lens[self.axis]
+
+    def in_parts(self, build: Builder, x: Instruction, op: Reduce) -> Instruction:
+        """Widened, and padded with the reduction's identity."""
+        lens, axis = self.lens, self.axis
+        wide = build.reshape(build.widen(x), lens)
+        if self.padding != 0:
+            pads = [0] * (2 * len(lens))
+            pads[len(lens) + axis] = self.padding
+            wide = build(Pad(tuple(pads), numerics.identity_of(op.kind, wide.shape.dtype)), wide)
+        return build.reshape(wide, (*lens[:axis], self.parts, self._each, *lens[axis + 1 :]))
+
+    def first_stage(self, build: Builder, parts: Instruction, op: Reduce) -> Instruction:
+        return build(replace(op, axes=tuple(a + (a >= self.axis) for a in self.early)), parts)
+
+    def gathered(self, build: Builder, partial: Instruction) -> Instruction:
+        """A first stage's result, in the rank of the input."""
+        lens = partial.shape.lens
+        return build.reshape(partial, (*lens[: self.axis + 1], *lens[self.axis + 2 :]))
+
+    def second_stage(self, build: Builder, gathered: Instruction, op: Reduce) -> Instruction:
+        return build(replace(op, axes=(self.axis, *self.late)), gathered)
+
+    @property
+    def _each(self) -> int:
+        return (
+            1 if self.parts == self.lens[self.axis] else ceil_div(self.lens[self.axis], self.parts)
+        )
+
+
+def _cut_of(reduction: Instruction, device: Device | None) -> _Cut | None:
+    """None if one stage is faster. An early axis is cut, which keeps each part contiguous."""
+    op, shape = reduction.op, reduction.inputs[0].shape
+    assert isinstance(op, Reduce)
+    if not op.axes or shape.rank == MAX_RANK or (op.kind == "mean" and shape.dtype.is_integer):
+        return None
+    lens, axes = shape.lens, sorted(shape.axes(op.axes))
+    outer, late = _strided_axes(lens, axes)
+    if has_enough_rows(reduction):
+        if device is None or not _leaves_device_idle(reduction, outer, late, device):
+            return None
+        depth = typical(math.prod(lens[axis] for axis in outer or axes))
+        best = min(max(depth // _SHORTEST_PART, _FEW_ROWS), _MOST_PARTS)
+    else:
+        best = _MOST_PARTS
+    early = [axis for axis in axes if axis not in late]
+    if (
+        len(outer) > 1
+        and is_open(first := lens[outer[0]])
+        and _FEW_ROWS <= typical(first) <= _MOST_LINES
+    ):
+        return _Cut(lens, outer[0], first, tuple(early), tuple(late))
+    if is_open(*(lens[axis] for axis in early)):
+        lens, early = _merged(lens, early)
+    for axis in early:
+        if counts := [n for n in range(_FEW_ROWS, _MOST_PARTS + 1) if divides(n, lens[axis])]:
+            parts = min(counts, key=lambda n: abs(math.log(n / best)))
+            return _Cut(lens, axis, parts, tuple(early), tuple(late))
+    axis = max(early, key=lambda axis: typical(lens[axis]))
+    parts = best if len(early) == 1 else min(typical(lens[axis]), best)
+    return _Cut(lens, axis, parts, tuple(early), tuple(late)) if parts >= _FEW_ROWS else None
+
+
+def _strided_axes(lens: tuple[int, ...], axes: list[int]) -> tuple[list[int], list[int]]:
+    """The reduced axes before the last kept one and after it, if a row is many short pieces."""
+    last_kept = max((a for a, n in enumerate(lens) if a not in axes and n != 1), default=-1)
+    outer = [axis for axis in axes if axis < last_kept and lens[axis] != 1]
+    late = [axis for axis in axes if axis > last_kept and lens[axis] != 1]
+    pieces, each = (typical(math.prod(lens[axis] for axis in part)) for part in (outer, late))
+    return (outer, late) if pieces >= _SHORTEST_PART and each <= _LONGEST_PIECE else ([], [])
+
+
+def _leaves_device_idle(
+    reduction: Instruction, outer: list[int], late: list[int], device: Device
+) -> bool:
+    lens, rows = reduction.inputs[0].shape.lens, typical(reduction.shape.elements)
+    length = typical(math.prod(lens)) // max(rows, 1)
+    if not outer:
+        return 2 * rows < device.compute_units and length > _LONG_ROW // 2
+    if late:  # One stage would use a small part of each line of memory that it reads.
+        return length > _LONG_STRIDED_WORK or device.can(Ability.HOST_CODE)
+    together = min(rows, _ROWS_SIDE_BY_SIDE)
+    return rows < together * device.compute_units and together * length > _LONG_STRIDED_WORK
 
 
 def _merged(lens: tuple[int, ...], axes: list[int]) -> tuple[tuple[int, ...], list[int]]:
@@ -36,55 +148,58 @@ def _merged(lens: tuple[int, ...], axes: list[int]) -> tuple[tuple[int, ...], li
     return tuple(merged), kept
 
 
-def _cut(lens: tuple[int, ...], axes: list[int]) -> tuple[int, int] | None:
-    """The axis to cut, and into how many parts. An early one keeps each part contiguous.
+def split_reductions(device: Device | None = None) -> Rewrite:
+    @rule(Reduce)
+    def reduce_in_two_stages(root: Instruction, build: Builder) -> Replacement:
+        """reduce(x) -> reduce(reduce(x cut into equal parts))"""
+        op, (x,) = root.op, root.inputs
+        assert isinstance(op, Reduce)
+        if (cut := _cut_of(root, device)) is None:
+            return None
+        if op.kind == "mean" and cut.padding != 0:
+            op = Reduce("reduce_sum")
+        partial = cut.first_stage(build, cut.in_parts(build, x, op), op)
+        total = cut.second_stage(build, cut.gathered(build, partial), op)
+        if op.name != root.name:
+            count = build(Iota(1, math.prod(cut.lens[a] for a in (*cut.early, *cut.late))))
+            total = build.elementwise("div", total, build.convert(count, total.shape.dtype))
+        return build.convert(total, x.shape.dtype)
 
-    If nothing large divides any of them, an open one will be padded to fit.
-    """
-    for axis in axes:
-        parts = next(n for n in range(_MOST_PARTS, 0, -1) if divides(n, lens[axis]))
-        if parts >= _FEW_ROWS:
-            return axis, parts
-    axis = max(axes, key=lambda axis: typical(lens[axis]))
-    parts = _MOST_PARTS if len(axes) == 1 else min(typical(lens[axis]), _MOST_PARTS)
-    return (axis, parts) if is_open(lens[axis]) and parts >= _FEW_ROWS else None
-
-
-def _padded(build: Builder, x: Instruction, axis: int, length: int, kind: str) -> Instruction:
-    """With the reduction's identity after the end of an axis, up to the length."""
-    pads = [0] * (2 * x.shape.rank)
-    pads[x.shape.rank + axis] = length - x.shape.lens[axis]
-    return build(Pad(tuple(pads), numerics.identity_of(kind, x.shape.dtype)), x)
-
-
-@rule(Reduce)
-def reduce_in_two_stages(root: Instruction, build: Builder) -> Replacement:
-    """reduce(x) -> reduce(reduce(x cut into equal parts))"""
-    op, (x,) = root.op, root.inputs
-    assert isinstance(op, Reduce)
-    truncates = op.kind == "mean" and x.shape.dtype.is_integer
-    if has_enough_rows(root) or not op.axes or truncates or x.shape.rank == MAX_RANK:
-        return None
-    lens, axes = x.shape.lens, sorted(x.shape.axes(op.axes))
-    if is_open(*(lens[axis] for axis in axes)):
-        lens, axes = _merged(lens, axes)
-    if (chosen := _cut(lens, axes)) is None:
-        return None
-    (axis, parts), wide = chosen, build.reshape(build.widen(x), lens)
-    each = ceil_div(lens[axis], parts)
-    if parts * each != lens[axis]:
-        op = Reduce("reduce_sum") if op.kind == "mean" else op
-        wide = _padded(build, wide, axis, parts * each, op.kind)
-    cut = build.reshape(wide, (*lens[:axis], parts, each, *lens[axis + 1 :]))
-    partial = build(replace(op, axes=tuple(a + (a >= axis) for a in axes)), cut)
-    rows = list(root.shape.lens)
-    rows[axis] = parts
-    total = build(replace(op, axes=(axis,)), build.reshape(partial, rows))
-    if op.name != root.name:
-        count = build(Iota(1, math.prod(lens[axis] for axis in axes)))
-        total = build.elementwise("div", total, build.convert(count, total.shape.dtype))
-    return build.convert(total, x.shape.dtype)
-
-
-def split_reductions() -> Rewrite:
     return Rewrite("split_reductions", (reduce_in_two_stages,), revisit=False)
+
+
+def split_variances(device: Device | None = None) -> Rewrite:
+    """It comes before `split_reductions`, whose stages of the mean then equal those made here."""
+
+    @rule("reduce_mean")
+    def combine_variances(root: Instruction, build: Builder) -> Replacement:
+        """variance(x) -> mean(variance(part) + (mean(part) - mean(x))^2), which reads x once"""
+        if (x := _varying(root)) is None or (cut := _cut_of(root, device)) is None:
+            return None
+        if cut.padding != 0 or x.shape.dtype.is_narrow_float:
+            return None
+
+        def squared_distance(value: Instruction, mean: Instruction) -> Instruction:
+            centred = build.elementwise("sub", value, mean)
+            return build("mul", centred, centred)
+
+        parts = cut.in_parts(build, x, _MEAN)
+        means = cut.first_stage(build, parts, _MEAN)
+        within = cut.first_stage(build, squared_distance(parts, means), _MEAN)
+        means, within = cut.gathered(build, means), cut.gathered(build, within)
+        between = squared_distance(means, cut.second_stage(build, means, _MEAN))
+        return cut.second_stage(build, build("add", within, between), _MEAN)
+
+    return Rewrite("split_variances", (combine_variances,), revisit=False)
+
+
+def _varying(reduction: Instruction) -> Instruction | None:
+    """x, if this is mean((x - mean(x))^2)."""
+    (square,) = reduction.inputs
+    if square.name != "mul" or (centred := square.inputs[0]) is not square.inputs[1]:
+        return None
+    if centred.name != "sub":
+        return None
+    x, mean = centred.inputs[0], unbroadcast(centred.inputs[1])
+    is_its_mean = mean.name == "reduce_mean" and mean.inputs[0] is x
+    return x if is_its_mean and mean.shape.lens == reduction.shape.lens else None

@@ -348,3 +348,16 @@ def long_reduction(d):
     x, copies = d.values(d.float_type(), (2, 64), spoiled=True), 4097 if d.chance(0.1) else 2
     repeated = d.reshape(d.broadcast(d.given(x[:, None]), (2, copies, 64)), (2, -1))
     return d(d.pick("reduce_max", "reduce_min", "reduce_mean"), repeated, axes=[1])
+
+
+@pattern
+def group_norm(d):
+    dtype, side = d.float_type(), d.pick(3, 8, 8, 65 if d.chance(0.3) else 9)
+    x = d("convolution", d.input(dtype, 2, 1, side, side, risk=0.4), d.constant(dtype, 8, 1, 1, 1))
+    rows = d.leak(d.reshape(x, (2, d.pick(1, 2, 2, 3 if side == 3 else 4), -1)))
+    centred = d.leak(d.elementwise("sub", rows, d("reduce_mean", rows, axes=[2])))
+    spread = d(
+        d.pick("reduce_mean", "reduce_mean", "reduce_max"), d("mul", centred, centred), axes=[2]
+    )
+    scaled = d.apply("mul", centred, d.constant(dtype, *d.pick((), (rows.shape.lens[1], 1))))
+    return [d.reshape(scaled, x.shape.lens), spread]

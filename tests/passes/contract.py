@@ -5,7 +5,7 @@ from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.structure import dependency_order
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
-from dotfuse.dialects.ops.movement import Concat, Pad
+from dotfuse.dialects.ops.movement import Concat
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS
@@ -85,7 +85,7 @@ def _assert_root(body, steps, root):
 def _assert_reduction(body, steps, reductions):
     assert all(isinstance(x.op, Reduce) for x in reductions)
     ((full, reduced),) = {(x.inputs[0].shape.lens, x.shape.lens) for x in reductions}
-    assert not any(isinstance(x.op, Concat | Pad) and not x.shape.is_open for x in steps)
+    assert not any(isinstance(x.op, Concat) and not x.shape.is_open for x in steps)
     for step in _after(steps, reductions):
         if isinstance(step.op, Reshape | Transpose):
             assert all(x.name in ("reshape", "transpose", "@return") for x in step.users)

@@ -65,7 +65,7 @@ def test_files_that_name_their_tensors(dotfuse):
     np.testing.assert_allclose(got, embed(IDS, VALUES), atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", [x for x in TENSOR_TYPES if x.value[1:] != "4"], ids=str)
+@pytest.mark.parametrize("dtype", [x for x in TENSOR_TYPES if x.value[1] not in "246" or x.size == 8], ids=str)
 def test_safetensors_of_every_type(dtype, tmp_path):
     arrays = {str(lens): df.generate_argument(df.Shape(dtype, lens)) for lens in [(2, 3), (), (0,)]}
     save_file(arrays, tmp_path / "x.safetensors")
@@ -102,11 +102,12 @@ def test_outputs_keep_any_name_and_value(dotfuse):
         np.testing.assert_equal(dict(stored), {"file": [1.5, np.nan], "../a b:0": -3})
 
 
-def test_an_input_that_decides_a_shape_becomes_a_constant(dotfuse):
+def test_an_input_may_decide_a_shape(dotfuse):
     model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["" : 18]>
         reshape (float[4] x, int64[2] lens) => (float[?, ?] y) { y = Reshape(x, lens) }""")
     onnx.save(model, "reshape.onnx")
-    assert "--input lens=FILE" in dotfuse("run reshape.onnx --ref", code=2).err
+    refusal = dotfuse("run reshape.onnx --ref", code=2).err
+    assert "no --input for x, lens" in refusal and "'Reshape:y' computes the length" in refusal
     save_npz("in.npz", x=VALUES, lens=np.array([2, 2]))
     assert result(dotfuse, "reshape.onnx", "--input", "in.npz").tolist() == [[0.5, -1], [0, 2]]

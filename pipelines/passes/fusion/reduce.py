@@ -46,8 +46,7 @@ class FuseReduce:
 
 
 def _allows(value: Instruction, paths: set[Path]) -> bool:
-    fills_parts = isinstance(value.op, Pad) and value.shape.is_open  # See `split_reductions`.
-    return is_pointwise(value) or isinstance(value.op, Gather) or fills_parts
+    return is_pointwise(value) or isinstance(value.op, Gather | Pad)
 
 
 def _rows(reduction: Instruction) -> tuple[tuple[int, ...], tuple[int, ...]]:
