@@ -260,6 +260,13 @@ def dots_of_one_matrix(d):
 
 
 @pattern
+def outer_product(d):
+    dtype = d.float_type()
+    product = d("dot", d.input(dtype, 2, 5, 1), d.input(dtype, 2, 1, 3))
+    return d.swap_last(d.leak(product)) if d.chance(0.7) else product
+
+
+@pattern
 def quantized_product(d):
     far = d.number(T.F32, 1e20, 1e-21) if d.chance(0.2) else None  # Its square is out of range.
 
@@ -320,6 +327,8 @@ def attention(d):
         for x in (k, v)
     )
     q, k = (d.apply("mul", x, d.number(dtype, 0.6, 4)) if d.chance(0.2) else x for x in (q, k))
+    if d.chance(0.15):
+        k = d.swap_last(d.reshape(d.swap_last(d.reshape(k, (2, 2, keys, 8))), (4, 8, keys)))
     scores = d.leak(d("dot", q, d.swap_last(k)))
     scores = d.widen(scores) if d.chance(0.5) else scores
     for _ in d.some(4):
@@ -352,7 +361,7 @@ def long_reduction(d):
 
 @pattern
 def group_norm(d):
-    dtype, side = d.float_type(), d.pick(3, 8, 8, 65 if d.chance(0.3) else 9)
+    dtype, side = d.float_type(), d.pick(3, 8, 8, 9, 65)
     x = d("convolution", d.input(dtype, 2, 1, side, side, risk=0.4), d.constant(dtype, 8, 1, 1, 1))
     rows = d.leak(d.reshape(x, (2, d.pick(1, 2, 2, 3 if side == 3 else 4), -1)))
     centred = d.leak(d.elementwise("sub", rows, d("reduce_mean", rows, axes=[2])))

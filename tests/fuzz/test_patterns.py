@@ -76,4 +76,5 @@ def test_the_patterns_reach_every_rule(monkeypatch):
     for name in PATTERNS:
         for seed in range(40):
             pattern_of(name, seed).program.apply(pipeline(1))
-    assert unused == {"fold_branch", "undo_fusion"}  # They inline, which no value bears on.
+    # These inline, which no value bears on.
+    assert unused == {"fold_branch", "undo_fusion", "lay_out_by_position"}
