@@ -52,8 +52,9 @@ def test_dotfuses_own_code_pins_nothing_inside_prepare(prepare):
 
 def test_only_the_dimension_that_a_node_needs_is_pinned():
     model = text_model("""g (float[a,n] x) => (z) {
-        [pieces] parts = SplitToSequence <axis = 1> (x)
-        z = ConcatFromSequence <axis = 0> (parts) }""")
+        two = Constant <value_int = 2> ()
+        [pieces] parts = SplitToSequence <axis = 1> (x, two)
+        z = ConcatFromSequence <axis = 1> (parts) }""")
     calls = [{"x": lens} for lens in [(2, 3), (5, 3), (2, 4), (7, 4), (1, 3)]]
     with announcing("each size of n, since node 'pieces' (SplitToSequence) needs it"):
         assert compiled_for(model, calls) == ["f32[a,3]", "f32[a,4]"]
