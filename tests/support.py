@@ -36,6 +36,12 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def slow_on(*names, fixture="target", among=TARGETS):
+    """Marks a test as slow on these targets, where it adds least for its time."""
+    chosen = [slow(name) if name in names else name for name in among]
+    return pytest.mark.parametrize(fixture, chosen, indirect=True, scope="session")
+
+
 def relative_error(got, want):
     """The L2 norm of the difference over that of the expected values."""
     got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)

@@ -59,12 +59,13 @@ def test_compiles_for_cuda(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "columns"), [("pad", "3*n-4*(n//2)"), slow("convolution", "3*((n+2)//3)-1")]
+    ("name", "workgroups"),
+    [("pad", "(3*n-4*(n//2)+63)//64"), slow("convolution", "3*((n+2)//3)-1")],
 )
-def test_the_grid_of_a_padding_on_cuda_has_a_thread_for_each_column(name, columns):
+def test_the_grid_of_a_padding_on_cuda_covers_every_column(name, workgroups):
     plan = df.read_stage(df.parse_text(PROGRAMS[name]), "plan", arch="sm_90", portable=True)
     (grid,) = re.findall(r"launch \w+_elementwise_\w+<(.*), 1, 1>", plan)
-    ratios = {eval(f"({grid}) / -(-({columns}) // 64)", {"n": n}) for n in range(4, 200)}
+    ratios = {eval(f"({grid}) / ({workgroups})", {"n": n}) for n in range(4, 200)}
     assert len(ratios) == 1
 
 

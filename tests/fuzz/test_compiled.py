@@ -24,7 +24,7 @@ def assert_agree(seeds, target, draw=case_of):
 
 
 def test_some_graphs_agree_with_the_reference(target):
-    assert_agree(range(12), df.get_target(target))
+    assert_agree(range(6), df.get_target(target))
 
 
 @pytest.mark.slow

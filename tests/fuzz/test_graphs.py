@@ -42,7 +42,7 @@ def test_the_pipeline_keeps_the_result_at_every_step(case):
 @given(cases())
 def test_each_pass_alone_keeps_the_result(case):
     for name, make_pass in PASSES.items():
-        if name != "fp_to_double":  # It exists to round differently.
+        if name not in ("fp_to_double", "keep_last_logits"):  # These exist to change results.
             program = case.program.copy()
             program.apply([make_pass()])
             assert not case.complaint(program.eval(case.inputs)), f"after {name}"

@@ -13,7 +13,7 @@ def heads(cases, dtype, batch, tokens, count, width):
     return cases.build.transpose(cases.random(dtype, batch, tokens, count, width), [0, 2, 1, 3])
 
 
-@pytest.mark.parametrize("dtype", ["f16", "f32", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["f16", slow("f32"), slow("bf16")])
 def test_attention(target, dtype):
     cases = Cases()
     build = cases.build

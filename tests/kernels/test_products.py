@@ -14,7 +14,7 @@ from dotfuse.pipelines.backends import ARCHITECTURES
 from dotfuse.pipelines.compiler import lower, read_stage
 from dotfuse.pipelines.tuning.problems import tunable_ops
 from tests.kernels.support import assert_scheduled
-from tests.support import Cases, require
+from tests.support import Cases, require, slow
 
 
 def weights(cases, dtype, *lens):
@@ -60,9 +60,13 @@ def add_convolutions(cases, dtype):
 
 
 @pytest.mark.parametrize(
-    "dtype", ["f16", "f32", "i8", pytest.param("bf16", marks=pytest.mark.slow)]
+    ("add", "dtype"),
+    [
+        *((add_dots, "f16"), slow(add_dots, "f32"), (add_dots, "i8"), slow(add_dots, "bf16")),
+        *((add_convolutions, "f16"), (add_convolutions, "f32")),
+        *(slow(add_convolutions, "i8"), slow(add_convolutions, "bf16")),
+    ],
 )
-@pytest.mark.parametrize("add", [add_dots, add_convolutions])
 def test_awkward_shapes(target, dtype, add):
     cases = Cases()
     add(cases, dtype)

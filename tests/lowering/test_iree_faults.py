@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dotfuse as df
-from tests.support import Cases, require, slow
+from tests.support import Cases, require, slow, slow_on
 
 
 def split_depths(cases):
@@ -70,6 +70,7 @@ def faults():
 
 
 @pytest.mark.parametrize("portable", [slow(False), True], ids=["scheduled", "portable"])
+@slow_on("cpu")
 def test_each_is_worked_around(target, portable):
     faults().check(target, portable=portable)
 

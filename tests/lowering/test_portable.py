@@ -5,7 +5,7 @@ import pytest
 
 from dotfuse import DType, Module, Shape, compile
 from dotfuse.dialects.builder import Builder
-from tests.support import TARGETS, Cases, require, slow
+from tests.support import Cases, slow, slow_on
 
 
 def views(cases):
@@ -229,10 +229,9 @@ FAMILIES = [
 ]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("target", [name if name != "vulkan" else slow(name) for name in TARGETS])
+@pytest.mark.parametrize("family", [slow(x) if x is ordering else x for x in FAMILIES])
+@slow_on("vulkan")
 def test_matches_the_reference(family, target):
-    require(target)
     family(cases := Cases())
     cases.check(target, portable=True)
 

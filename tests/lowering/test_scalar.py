@@ -62,7 +62,7 @@ def tolerance(name, dtype):
     return {DType.F16: 1e-3, DType.BF16: 8e-3}.get(dtype, 0), 2e-38
 
 
-QUICK = [DType.F32, DType.I8]
+QUICK = [DType.F32]
 COMPUTED = [dtype for dtype in ALL_TYPES if dtype is not DType.F8E8M0]
 
 

@@ -12,6 +12,7 @@ import dotfuse.backend
 from dotfuse import InferenceSession, InputError
 from dotfuse.dialects.onnx.tensors import read_tensor_file
 from tests.onnx.conformance import DRAWN, Case, assert_all_pass, node_cases, outcomes
+from tests.support import TARGETS, slow_on
 
 HERE = Path(__file__).parent
 TRAPS = sorted((HERE / "traps").iterdir())
@@ -63,6 +64,7 @@ def _trap(folder):
     return Case(folder.name, path, inputs, arrays("output"), **tolerances)
 
 
+@slow_on("vulkan", fixture="any_target", among=["ref", *TARGETS])
 def test_known_traps(any_target):
     assert_all_pass([_trap(folder) for folder in TRAPS], any_target)
 

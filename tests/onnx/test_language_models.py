@@ -7,7 +7,7 @@ from onnx import numpy_helper
 import dotfuse as df
 from dotfuse.pipelines.state import functions_of
 from tests.onnx.support import Fixed, peer, single_node, text_model
-from tests.support import assert_close
+from tests.support import TARGETS, assert_close, slow_on
 
 RANDOM = np.random.default_rng(0)
 
@@ -117,6 +117,7 @@ def assert_with_a_state(model, target, prepare=None, tolerance=None):
             assert_close(got, expected[0], tolerance)
 
 
+@slow_on("vulkan", fixture="any_target", among=["ref", *TARGETS])
 def test_a_state_only_appends_whatever_the_lengths_of_its_sequences(any_target):
     assert_with_a_state(grouped(*VARIANTS["window"]), any_target)
 

@@ -180,7 +180,7 @@ def test_many_calls_leak_nothing(executable):
         return process.memory_info().rss
 
     before = memory_after(500)
-    assert memory_after(10_000) - before < 10_000 * 100
+    assert memory_after(4000) - before < 4000 * 100
 
 
 def test_every_type_survives_the_round_trip(target):

@@ -11,7 +11,7 @@ import dotfuse as df
 from dotfuse.runtime.plan import Copy
 from tests.runtime.programs import run_in_stock_iree
 from tests.state.support import HEADS, WIDTH, decoder, stateful, step_inputs
-from tests.support import TARGETS, assert_close, require
+from tests.support import TARGETS, assert_close, require, slow_on
 
 TOKENS = np.random.default_rng(1).integers(0, 32, (2, 300))
 
@@ -208,6 +208,7 @@ def test_stock_iree_takes_and_gives_the_state_as_it_is_stored(target, tmp_path):
         state = dict(zip(state, after, strict=True))
 
 
+@slow_on("vulkan")
 def test_a_state_is_stored_in_the_precision_that_reads_it(target):
     program = stateful(decoder(batch=2, layers=1))
     df.quantize_fp16(program)
@@ -261,6 +262,7 @@ def test_a_merged_model_takes_its_first_branch_once(anywhere):
     assert total(1, 3) == 82
 
 
+@pytest.mark.slow
 def test_the_portable_route_gives_the_same_and_says_that_it_copies():
     with pytest.warns(UserWarning, match="written whole"):
         executable = df.compile(stateful(decoder(batch=2, layers=1)), "cpu", portable=True)

@@ -65,7 +65,10 @@ def test_files_that_name_their_tensors(dotfuse):
     np.testing.assert_allclose(got, embed(IDS, VALUES), atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", [x for x in TENSOR_TYPES if x.value[1] not in "246" or x.size == 8], ids=str)
+SUB_BYTE = ("i2", "u2", "i4", "u4", "f4e2m1", "f6e2m3", "f6e3m2")
+
+
+@pytest.mark.parametrize("dtype", [x for x in TENSOR_TYPES if x.value not in SUB_BYTE], ids=str)
 def test_safetensors_of_every_type(dtype, tmp_path):
     arrays = {str(lens): df.generate_argument(df.Shape(dtype, lens)) for lens in [(2, 3), (), (0,)]}
     save_file(arrays, tmp_path / "x.safetensors")
