@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from dotfuse.dialects.dims import minimum
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.elementwise import Elementwise
-from dotfuse.dialects.ops.linear import Convolution, Dot
+from dotfuse.dialects.ops.linear import Contraction, Convolution, Dot
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.windows import Pooling
@@ -30,6 +31,12 @@ def operation_count(instruction: Instruction) -> int:
         case Elementwise():
             return elements
     return sum(operation_count(inner) for module in instruction.modules for inner in module)
+
+
+def multiplied_type(instruction: Instruction) -> DType | None:
+    """Of the first operand of a fused group's dot, convolution or attention, if it has one."""
+    products = (x for x in instruction.modules[0] if isinstance(x.op, Contraction | Attention))
+    return next((x.inputs[0].shape.dtype for x in products), None)
 
 
 def byte_count(instruction: Instruction) -> int:

@@ -62,6 +62,8 @@ class MlirOpRecord:
     bytes: int = 0
     fallback: str = ""
     """Why it takes a slower route than the one that was asked for, if it does."""
+    multiplies: DType | None = None
+    """The type of the first operand, if its root sums products."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from dotfuse.dialects.costs import byte_count, operation_count
+from dotfuse.dialects.costs import byte_count, multiplied_type, operation_count
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.dims.requirements import strongest
 from dotfuse.dialects.ir.instruction import Instruction
@@ -114,4 +114,5 @@ def _record(op: Instruction, assembly: Assembly, translation: Translation) -> Ml
         case Portable():
             fallback = _IRREGULAR
     root, costs = op.op.attributes()["op"].name, (operation_count(op), byte_count(op))
-    return MlirOpRecord(op.modules[0].name, root, op.origin, tuple(kernels), *costs, fallback)
+    name, dispatches = op.modules[0].name, tuple(kernels)
+    return MlirOpRecord(name, root, op.origin, dispatches, *costs, fallback, multiplied_type(op))

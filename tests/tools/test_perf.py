@@ -5,10 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from dotfuse import compile, parse_text
+from dotfuse import DType, compile, parse_text
 from dotfuse.pipelines.iree import process
 from dotfuse.runtime import executable
+from dotfuse.runtime.signature import MlirOpRecord
 from dotfuse.tools.onnxruntime_peer import Peer
+from dotfuse.tools.profile import OpTime
+from dotfuse.tools.roofline import Roof, standings
 
 PINNED = "model.onnx --cpu --dim batch=2 --dim length=3,5"
 
@@ -76,3 +79,27 @@ def test_code_generation_counts_its_parts_and_writes_the_same_file(dotfuse, monk
     program = parse_text(Path("two.dfir").read_text(), "two.dfir")
     compile(program, cache=False, **options).save("silent.vmfb")
     assert Path("silent.vmfb").read_bytes() == Path("two.vmfb").read_bytes()
+
+
+def test_the_roofline_lists_the_costliest_first(dotfuse, vmfb):
+    record = dotfuse("perf --seconds 0 --roofline --json", vmfb).json
+    shares = [x["share"] for x in record["roofline"]]
+    assert shares == sorted(shares, reverse=True) and sum(shares) == pytest.approx(1)
+    assert {x["op"] for x in record["roofline"]} == {x["name"] for x in record["mlir_ops"]}
+    assert {x["multiplies"] for x in record["mlir_ops"] if x["root"] == "dot"} == {"f32"}
+    assert re.search(r"roofline +reached +limit", dotfuse("perf --seconds 0 --roofline", vmfb).out)
+
+
+def test_a_roofline_is_the_longer_of_moving_and_multiplying():
+    def timed(kernel, seconds, size, operations=0):
+        dtype = DType.F16 if operations else None
+        return OpTime(MlirOpRecord(kernel, "", (), (kernel,), operations, size, "", dtype), seconds)
+
+    roof = Roof({100: 1.0, 1100: 3.0}, {DType.F16: 10.0})
+    ops = [timed("tiny", 4, 10), timed("norm", 60, 2200), *[timed("dot", 50, 600, 390)] * 2]
+    found = [(x.op.name, x.count, x.roofline, x.limit, x.is_slow) for x in standings(ops, roof)]
+    assert found == [
+        ("dot", 2, 40, "arithmetic", False),
+        ("norm", 1, 6, "memory", True),
+        ("tiny", 1, 1, "launch", False),
+    ]

@@ -123,6 +123,8 @@ def _threads(parser: _Parser) -> None:
 def _perf(parser: _Parser) -> None:
     parser.add_argument("--against", dest="peer", type=str.lower, choices=["onnxruntime"],
                         help="also time the ONNX model there, and compare the results")
+    parser.add_argument("--roofline", action="store_true",
+                        help="compare each kernel with the device's best, costliest first")
 
 
 def _info(parser: _Parser) -> None:

@@ -45,13 +45,17 @@ def run(options: Namespace, console: Console) -> None:
         )
     is_stateful = bool(executable.signature.specializations[0].state)
     calls = list((_stateful_calls if is_stateful else _calls_of)(request, executable))
-    records, rows = [], []
+    records, rows, rooflines = [], [], []
     for label, prepare in calls:
         console.phase(f"measuring at {label}" if label else "measuring")
         inputs, state = prepare()
         measured = profile(executable, inputs, options.seconds / len(calls), state)
         records.append(_record(executable, measured, inputs))
         rows.append(_row(label, measured))
+        if options.roofline and measured.ops:
+            console.phase("measuring the device's roofline")
+            text, records[-1]["roofline"] = _roofline(executable, measured)
+            rooflines.append(f"At {label}:\n{text}" if len(calls) > 1 else text)
         if rival:
             console.phase(
                 f"racing {options.peer} at {label}" if label else f"racing {options.peer}"
@@ -68,9 +72,9 @@ def run(options: Namespace, console: Console) -> None:
         text = table([(*heading, *rates), *rows], right=range(1, 8))
         if is_stateful and measured.ops:
             notes = [f"Each mlir_op at {label}:", _ops(measured), _roots(measured), *notes]
-        console.result("\n\n".join([*notes, text, *verdict]), {"sweep": records})
+        console.result("\n\n".join([*rooflines, *notes, text, *verdict]), {"sweep": records})
     else:
-        sections = [_ops(measured), _roots(measured)] if measured.ops else []
+        sections = [*(rooflines or [_ops(measured)]), _roots(measured)] if measured.ops else []
         calls_table = _calls(measured, f"{device} at {label}" if label else device)
         sections += [*notes, _memory(measured.memory), calls_table, *verdict]
         console.result("\n\n".join(sections), records[0])
@@ -137,6 +141,7 @@ def _record(
         "fallbacks": {op.name: op.fallback for op in executable.signature.fallbacks},
         "mlir_ops": [
             asdict(x.op)
+            | {"multiplies": x.op.multiplies and str(x.op.multiplies)}
             | {"seconds": x.seconds, "tflops": x.teraflops, "gbps": x.gigabytes_per_second}
             for x in measured.ops
         ],
@@ -172,6 +177,23 @@ def _ops(measured: Profile) -> str:
     ]
     heading = ("root", "node", "time", "share", "TFLOP/s", "GB/s", "mlir_op")
     return table([heading, *rows], right=range(2, 6))
+
+
+def _roofline(executable: Executable, measured: Profile) -> tuple[str, list[dict[str, object]]]:
+    """As a table, and as records."""
+    from dotfuse.tools.roofline import Roof, standings  # It needs the compiler.
+
+    found = standings(measured.ops, Roof.measure(executable, [x.op for x in measured.ops]))
+    rows = [
+        (
+            *(x.op.root, _nodes(x.op.origin), x.count, format_seconds(x.seconds), f"{x.share:.1%}"),
+            *(format_seconds(x.roofline), f"{x.reach:.0%}", "slow" * x.is_slow, x.limit, x.op.name),
+        )
+        for x in found
+    ]
+    heading = ("root", "node", "count", "time", "share", "roofline", "reached", "", "limit")
+    records = [vars(x) | {"op": x.op.name, "reach": x.reach, "is_slow": x.is_slow} for x in found]
+    return table([(*heading, "mlir_op"), *rows], right=range(2, 7)), records
 
 
 def _nodes(nodes: Sequence[str]) -> str:
