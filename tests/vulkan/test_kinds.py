@@ -59,14 +59,16 @@ def test_f16_products_run_on_a_device_without_it(add, portable):
 
 
 @pytest.mark.parametrize("types", ["i8 i8", slow("u8 i8"), slow("i8 u8"), slow("u8 u8")])
-def test_bytes_are_multiplied_four_at_a_time_without_matrix_cores(types):
+def test_bytes_are_multiplied_four_at_a_time_without_matrix_cores(types, monkeypatch):
     device, (a, b), cases = require("vulkan"), types.split(), Cases()
     device = replace(device, matrix_shapes=(), features=device.features | {"packed_dots"})
     cases.add("dot", cases.build("quant_dot", cases.random(a, 37, 150), cases.random(b, 150, 45)))
     if types != "i8 i8":
         add_convolutions(cases, a)
     assert "PackedVectorFormat4x8Bit" in df.lower(cases.program, device=device).mlir
-    cases.check("vulkan", device=device)
+    monkeypatch.setattr(devices, "shortcomings", lambda *_: [])  # They are right, if not quick.
+    (need,) = cases.check("vulkan", device=device).signature.devices
+    assert "packed_dots" in need.features
 
 
 def test_attention_has_a_kernel_for_subgroups_of_128():

@@ -22,7 +22,7 @@ _FEATURES = {
     "preserves_nan_16": {"Float16"},
     "preserves_nan_64": {"Float64"},
     "rounds_to_even_16": {"RoundingModeRTE"},
-    "packed_dots": set[str](),  # It only says that they are quick: Vulkan 1.3 requires them.
+    "packed_dots": {"DotProduct"},  # Every device has them, but one that emulates them spills.
 }
 
 
