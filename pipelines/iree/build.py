@@ -164,7 +164,8 @@ class Build:
         edits: list[Edit | None] = [sorting, divisors, conditions]
         if any(edits):
             source = self._edited(self._run_to("executable-sources", source), edits)
-        edits = [self.edits.get("executable-targets"), self._add_plans]
+        apart = variants.keep_binaries_apart if self._architectures > 1 else None
+        edits = [self.edits.get("executable-targets"), apart, self._add_plans]
         return self._edited(self._run_to("executable-targets", source, step="lowered"), edits)
 
     def _add_plans(self, module: ir.Module) -> None:

@@ -61,6 +61,18 @@ def keep_own_variants(module: ir.Module, architectures: int) -> None:
             guest.erase()
 
 
+def keep_binaries_apart(module: ir.Module) -> None:
+    """IREE stores equal binaries once, but a plan names each by its executable and variant.
+
+    A binary holds the locations of its exports, so these are made to differ.
+    """
+    for executable in top_level(module, "hal.executable"):
+        for position, variant in enumerate(children(executable)[:-1]):
+            for op in children(variant):
+                if op.name == "hal.executable.export":
+                    op.location = ir.Location.file(symbol_of(executable), position, 0)
+
+
 def add_conditions(module: ir.Module) -> None:
     """Edits a module at the end of IREE's phase `executable-sources`."""
     for op in module.body.operations:

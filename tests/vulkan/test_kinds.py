@@ -109,6 +109,13 @@ def test_variants_that_hold_f16_differently_share_a_file(first):
     assert_matches_reference(ATTENDING, target, tolerance=4e-3)
 
 
+def test_variants_whose_code_is_equal_each_have_their_own():
+    here = require("vulkan")
+    absent = replace(here, name="absent", workgroup_memory=1 << 20)
+    target = DeviceTarget(Settings((absent, replace(here, name="here"))))
+    assert_matches_reference("x = @param:x -> f32[64]\ny = abs(x)", target)
+
+
 def test_code_for_a_cpu_is_not_given_to_a_card():
     need = replace(PLAIN, subgroup_size=8)
     assert devices.shortcomings(AMPERE, need) == ["subgroups of 8 (it has 32)"]
