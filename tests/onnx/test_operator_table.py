@@ -17,10 +17,14 @@ def page():
     lines = [
         "# ONNX operators",
         "",
-        "`dotfuse ops` prints this list, and `python -m tests.onnx.test_operator_table` writes",
-        "this page. Each operator follows the rules of every opset from the one shown",
-        f"to {NEWEST_OPSET}.",
+        "This page lists the ONNX operators that dotfuse imports, and those that it refuses. An",
+        "*opset* is a numbered version of ONNX's operators. Each operator follows the rules of",
+        f"every opset from the one shown to {NEWEST_OPSET}. The note *by its ONNX function body*",
+        "means that dotfuse expands ONNX's own definition of the operator in terms of others.",
         "[ONNX models](onnx.md) has the limits that apply to all of them.",
+        "",
+        "`dotfuse ops` prints the same list, and `python -m tests.onnx.test_operator_table` writes",
+        "this page.",
     ]
     for domain, group in groupby((row for row in rows if row.supported), lambda row: row.domain):
         lines += ["", f"## {domain}", "", "| Operator | From opset | Notes |", "|---|---|---|"]
