@@ -46,11 +46,11 @@ class Build:
     compiled: Executable | Program
     """For a target that makes no file, such as `ref`, the program itself."""
     draws: bool
-    """Whether it takes the key of random numbers."""
+    """Whether the model draws random numbers, and so takes their key as an input."""
     can_submit: bool
     """False if the host must trim a result, or there is no device."""
     is_exact: bool = False
-    """Whether all that could be fixed was, so that no other build would take a call it refuses."""
+    """Whether every size is pinned, so that no other build could take a call that it refuses."""
 
     def fits(self, lens: Lengths, inputs: Mapping[str, AnyArray]) -> bool:
         return (

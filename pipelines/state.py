@@ -72,7 +72,10 @@ def _told(main: Module, is_filled: bool) -> Module:
 
 
 def _named_sums(main: Module) -> dict[str, int]:
-    """Exporters give a mask's length a dimension of its own, and a name such as `past + new`."""
+    """For each dimension with a name such as `past + new`, the sum that the name spells.
+
+    Exporters give a mask's length a dimension of its own, and name it like that.
+    """
     dims = {dim.name: dim for dim in main.dims}
     sums = {name: [term.strip() for term in name.split("+")] for name in dims if "+" in name}
     return {
@@ -93,7 +96,10 @@ def _tidied(main: Module) -> Module:
 
 
 def _with_unchanged(main: Module) -> list[Carried]:
-    """Exporters give an empty result for a tensor that a call leaves as it is."""
+    """The carried tensors, with those marked that a call leaves as they are.
+
+    Exporters give an empty result for such a tensor.
+    """
     results = dict(zip(main.result_names, main.results, strict=True))
     return [
         replace(x, after=x.before, is_written=False)

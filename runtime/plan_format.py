@@ -14,7 +14,7 @@ _KEY, _KEY_OF_VERSION_1 = "dotfuse.plan.2", "dotfuse.plan.1"
 
 
 def plan_reflection(plan: Plan) -> dict[str, str]:
-    """A list of one. In older files, architectures share their functions and each has an entry."""
+    """Stores a plan as a list of one. In older files, the list has one for each architecture."""
     return {_KEY: json.dumps(to_json((plan,)), separators=(",", ":"))}
 
 

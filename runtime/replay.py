@@ -15,11 +15,11 @@ from dotfuse.runtime.state import Storage
 from dotfuse.runtime.steps import Call, Steps
 
 _LEAST_OPEN_BLOCK = 64 << 10
-"""So that a small block, such as a decoder's mask, seldom grows."""
+"""The least bytes of a block of open size, so that a small one, such as a mask, seldom grows."""
 
 
 class Replay:
-    """Results get blocks of their own. Temporaries are kept: the next call runs after this one.
+    """The buffers and steps of one function. Each call gets new results, but reuses temporaries.
 
     A kept block of an open size grows to the most that any call has needed.
     """

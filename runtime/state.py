@@ -15,7 +15,7 @@ from dotfuse.runtime.queues import Queue
 from dotfuse.runtime.signature import Specialization
 
 _LEAST_ROOM = 256
-"""Positions, for a state that has no capacity. Its room doubles from there."""
+"""The positions that a state with no capacity first has room for. Its room doubles from there."""
 
 
 class Kinds:
@@ -54,7 +54,7 @@ class DeviceState(State):
         self._leaders = kinds.leaders(function)
         self._storage = Storage()
         self.lens: tuple[Lens, ...] | None = None
-        """Those of each kind, or None while it is empty."""
+        """The lengths of each kind of tensor, or None while the state is empty."""
 
     @property
     def length(self) -> int:
@@ -64,7 +64,7 @@ class DeviceState(State):
         self.lens = None
 
     def lens_for(self, function: Specialization, given: Mapping[str, Lens]) -> Sequence[Lens]:
-        """Those that it has as a function is called on inputs of the given lengths."""
+        """The lengths of each kind of tensor, as a call on inputs of these lengths begins."""
         leaders = self.kinds.leaders(function)
         return self.lens or first_lens(leaders, function.input_shapes, given, self._capacity)
 

@@ -109,11 +109,11 @@ class Steps:
 class _Recording(NamedTuple):
     launch: Launcher
     extents: tuple[int, ...]
-    """Of its buffers, if it would refuse smaller ones."""
+    """The sizes of the buffers that it was recorded on, if it would refuse smaller ones."""
 
 
 class _Run:
-    """It is recorded for the numbers that its commands come to, and the latest few are kept.
+    """A run, with recordings for the latest few sets of grids and constants that calls have had.
 
     A device that can also take commands unrecorded does so until some numbers prove to be common.
     """

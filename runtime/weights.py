@@ -22,7 +22,7 @@ _TAG = b"dotfuse 2 crc32="
 METADATA_BYTES = len(_TAG) + 8
 
 _DIGESTED_TYPES = (b"f32", b"f16", b"i8", b"i16", b"i32", b"i64", b"f64")
-"""One of these begins each name's digest. The file does not say which."""
+"""A weight's name is a digest of one of these and its bytes. The file does not say which one."""
 
 
 def metadata_for(checksum: int) -> bytes:

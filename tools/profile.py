@@ -65,9 +65,9 @@ class Profile:
     """The time for each call, with several in flight."""
     ops: tuple[OpTime, ...]
     dispatch_seconds: tuple[float, ...]
-    """Of every dispatch and transfer, whether an `mlir_op` accounts for it or not."""
+    """The time of every dispatch and transfer, whether an `mlir_op` accounts for it or not."""
     sizes: Mapping[str, int]
-    """Of the open dimensions."""
+    """The size of each open dimension."""
     memory: Memory
 
 

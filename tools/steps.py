@@ -32,7 +32,7 @@ def describe_functions(program: Program) -> list[Specialization]:
 class Step(NamedTuple):
     inputs: dict[str, Array]
     added: int
-    """Its positions, which are 1 for a model that has none."""
+    """How many positions it adds to the state. This is 1 if the state does not grow."""
 
 
 class Steps:
@@ -67,17 +67,17 @@ class Steps:
 
     @property
     def capacity(self) -> int | None:
-        """For the state. It is the length of a static cache, if no input gives that."""
+        """The capacity to give the state: the length of a static cache, if no input gives that."""
         taken = dims_in(n for x in self._first.inputs for n in x.shape.lens)
         own = (dim for x in self._first.state for dim in x.before.dims)
         return next((self._sizes[x] for x in own if x not in (*taken, *self.past)), None)
 
     def first(self) -> Step:
-        """For an empty state, at the sizes that were asked for or else at typical ones."""
+        """The call on an empty state, at the sizes that were asked for or else at typical ones."""
         return self._step(self._first, self._sizes, self._given, 0)
 
     def after(self, held: int, count: int, number: int = 0) -> Step:
-        """For a state that has taken `held` positions. It adds as near to `count` as it may.
+        """A call on a state of `held` positions. It adds as near to `count` as the model allows.
 
         Each `number` has other data. It raises SizeError if the model takes no such call.
         """

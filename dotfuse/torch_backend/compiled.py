@@ -103,7 +103,7 @@ class Compiled:
             warnings.warn(f"dotfuse: {message}", stacklevel=2)
 
     def _stamp_of(self, arguments: Sequence[Any]) -> list[int]:
-        """The address of each weight, and how often torch has seen each change."""
+        """Each weight's address and torch's count of its edits, which show if it changed."""
         at = arguments.__getitem__
         return [
             *map(_address, map(at, self._roles.weights)),

@@ -24,7 +24,7 @@ class Roles:
     weights: tuple[int, ...]
     """Tensors that are compiled in."""
     axes: frozenset[tuple[int, int]]
-    """The open ones, each as a tensor of data and one of its axes."""
+    """The open axes, each as the position of a tensor of data and the number of its axis."""
     lengths: Mapping[int, tuple[int, int]]
     """Integers that are the length of such an axis."""
     counts: tuple[int, ...]
@@ -69,13 +69,13 @@ class Roles:
         return replace(self, axes=frozenset(), lengths={}, counts=(), numbers=numbers)
 
     def at(self, arguments: Sequence[Any]) -> Roles:
-        """With each count compiled in whose value no length can have."""
+        """These roles, but a count is compiled in if its value is one that no length can have."""
         wide = [i for i in self.counts if not 0 <= arguments[i] <= MAX_LENGTH]
         counts = tuple(i for i in self.counts if i not in wide)
         return replace(self, counts=counts, numbers=(*self.numbers, *wide))
 
     def passing(self, tensors: Collection[int]) -> Roles:
-        """With these among the data."""
+        """These roles, with the given tensors passed to each call and no longer compiled in."""
         weights = tuple(i for i in self.weights if i not in tensors)
         return replace(self, data=tuple(sorted({*self.data, *tensors})), weights=weights)
 

@@ -50,7 +50,7 @@ _LEAST_ALIGNED = 64
 class SizeClass(Generic[Variant]):
     variant: Variant
     sample: Mapping[str, int]
-    """Sizes of the dimensions that stand for it."""
+    """A size for each dimension, which is representative of the class."""
     most: int | None
     """The greatest length that it takes. The last class takes all that remain."""
 
@@ -58,7 +58,7 @@ class SizeClass(Generic[Variant]):
 def by_alignment(
     job: Job, root: Instruction, lengths: Iterable[int], unit: int
 ) -> list[tuple[Job, Instruction]]:
-    """The job and its root, as two that share out the sizes if that lets one move whole vectors.
+    """Splits a job in two by its sizes, if one of the two could then move whole vectors.
 
     In the first one's module, the open ones of these lengths are multiples of the unit.
     """

@@ -31,7 +31,7 @@ class KernelLibrary:
         """The jobs that were generated, each with the measured dimensions that it was made for."""
 
     def note_measured(self, dims: Iterable[Dim]) -> None:
-        """`mlir_op`s that differ only in which of these they have will share their kernels."""
+        """Lets `mlir_op`s share kernels if they differ only in these measured dimensions."""
         self._measured.update(dim.name for dim in dims if dim.name not in self._live)
 
     def job_for(self, mlir_op: Instruction, starts: Sequence[int] = ()) -> Job | str:

@@ -36,7 +36,8 @@ _MERGING_THREADS = 128
 
 
 class Partial(NamedTuple):
-    """Of some of a row's keys: the highest score, and the weights and values summed below it."""
+    """The softmax over some of a row's keys: the highest score, and the sums of the weights and of
+    the weighted values, both relative to that score."""
 
     peak: ir.Value
     total: ir.Value
@@ -95,7 +96,7 @@ class Partials:
         return flatten(at, self._tensor.shape.lens)
 
     def store_sums(self, elements: Elements, at: tuple[Index, ...], sums: ir.Value) -> None:
-        """At a batch, row, split and columns. Those may run on to the next multiple of 4."""
+        """`at` is a batch, row, split and columns. The columns may run on to a multiple of 4."""
         self.buffer(elements).store(self.offset(at), sums)
 
     def store_row(

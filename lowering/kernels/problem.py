@@ -56,7 +56,7 @@ class Operand:
     def word_at(
         self, batch: Index, row: Index, k: Index
     ) -> tuple[Instruction, Index, tuple[Guard, ...]] | None:
-        """If the lanes are one aligned word of a parameter: that, the word and its guards."""
+        """The parameter, the word's number and its guards, if the lanes are one aligned word."""
         chain = Chain.ending_at(self.value)
         if chain is None:
             return None

@@ -69,7 +69,10 @@ def _schedule_whole(job: Job, tuning: Tuning) -> None:
 
 
 def _check_sizes(job: Job) -> None:
-    """On a GPU, only maps and reductions take long indices, and only into what no buffer holds."""
+    """Raises Unschedulable for an empty tensor, or one that is too large for a GPU's indices.
+
+    Only maps and reductions can use 64-bit indices, and only for values that no buffer holds.
+    """
     module = job.module
     has_root = any(x.op.has(Trait.ROOT) or type(x.op) in _STANDING_ALONE for x in module)
     takes_long = not has_root and DType.I64 in job.device.types

@@ -68,7 +68,10 @@ def _readers(value: Instruction) -> set[Instruction]:
 
 
 def _record_positions(main: Module, positions: Instruction, name: str) -> Instruction:
-    """Of the rows that were given one position, the last holds it. Gives the extended record."""
+    """Records the position of each row in a tensor of state, and gives that tensor's new value.
+
+    If several rows were given the same position, the last of them holds it.
+    """
     assert isinstance(positions.op, CachePositions)
     build, (batch, total) = Builder(main, positions, positions.origin), positions.shape.lens
     apply = build.elementwise

@@ -18,7 +18,7 @@ from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rebuild, rule
 from dotfuse.pipelines.passes.simplify import SIMPLIFYING_RULES
 
 _MOST_GROWTH = 2**12
-"""Of weights. A batch norm's own factor is at most 1 / sqrt(epsilon), or some hundreds."""
+"""How much folding may enlarge a weight. A batch norm's factor is at most some hundreds."""
 
 
 def channel_axis(window: Instruction) -> int:
@@ -40,7 +40,7 @@ def _with_bias(value: Instruction) -> tuple[Instruction, Array | None] | None:
 
 
 def _scales_safely(weights: Array, factors: Array, scaled: Array) -> bool:
-    """A weight that underflows could make NaN of an infinity, and one far larger could overflow."""
+    """Whether no weight underflows, which could make NaN of an infinity, or grows too much."""
     before, after = np.abs(weights), np.abs(scaled)
     grew = ~np.isfinite(after) | (after > _MOST_GROWTH * before)
     vanished = (after < np.minimum(before, np.finfo(after.dtype).tiny)) & (factors != 0)
@@ -127,7 +127,7 @@ def _pad_axis(build: Builder, x: Instruction, axis: int, before: int, length: in
 
 
 def _joined_pixels(build: Builder, x: Instruction, axis: WindowAxis) -> Instruction:
-    """A stride's pixels as one, if a window is whole strides, and otherwise a window's.
+    """Joins pixels into channels: a stride's if a window is whole strides, else a window's.
 
     No window may take in a pixel more, even with a weight of 0, since that pixel could be NaN.
     """

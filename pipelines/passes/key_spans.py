@@ -20,7 +20,7 @@ from dotfuse.pipelines.passes.cleanup import ensure_return, erase_if_dead
 from dotfuse.pipelines.passes.matching import compact, is_constant, origins, varying_lens
 
 HIDING_GAP = 6e4
-"""A key is hidden if so much less is added to it than to another. The least f16 is enough."""
+"""A key is hidden if its bias is this far below the largest of its row. The least f16 is enough."""
 _FEWEST_QUERIES, _FEWEST_KEYS = 64, 256
 _STEP_QUERIES, _CACHED_KEYS = 16, 512
 _FEWEST_READERS = 4
@@ -51,7 +51,7 @@ class FindKeySpans:
 
 
 def _can_pay(layers: list[Instruction]) -> bool:
-    """For a mask that differs between many queries, or for a step over a cache of fixed room.
+    """Whether the mask differs between many queries, or is for a step over a cache of fixed room.
 
     A length such as `past + 1` is that of a cache which grows, and has no unused part.
     """
@@ -68,7 +68,11 @@ def _can_pay(layers: list[Instruction]) -> bool:
 
 
 def _spans(build: Builder, attention: Instruction) -> list[Instruction]:
-    """No key stands out in a row that is wholly hidden, so its span holds them all."""
+    """For each query, the first visible key, the end of the visible keys, and the end of the part
+    in which the mask has no effect.
+
+    In a row that is wholly hidden no key is below the others, so its span holds them all.
+    """
     op, apply = attention.op, build.elementwise
     assert isinstance(op, Attention)
     bias, mask = (x and compact(build, x) for x in op.bias_and_mask(attention.inputs))

@@ -1,4 +1,4 @@
-"""Measuring less often: lengths that turn out to be known, and those that are ready together."""
+"""Making the host wait less for measured lengths, by folding some and reading others together."""
 
 from __future__ import annotations
 

@@ -21,19 +21,23 @@ _FEW_ROWS = 16
 _LONG_ROW = 1 << 18
 _MOST_PARTS = 512
 _MOST_LINES = 4096
-"""Of an open image, each of which is a part, so that none needs padding."""
+"""The most lines of an open image for which each line is one part, so that none needs padding."""
 _SHORTEST_PART = 64
 _LONGEST_PIECE = 128
 _ROWS_SIDE_BY_SIDE = 32
 """How many rows a workgroup takes if they are neighbours in memory, as an image's channels are."""
 _LONG_STRIDED_WORK = 1 << 14
-"""Elements. A workgroup that strides through more takes longer than the further launches do."""
+"""A workgroup that strides through more elements than this is slower than further launches."""
 
 _MEAN = Reduce("reduce_mean")
 
 
 def has_enough_rows(reduction: Instruction) -> bool:
-    """A second stage costs little at a small size, so rows that are always few count as longest."""
+    """Whether the rows are many enough, or short enough, to reduce in one stage.
+
+    If they are few at every size, their greatest length decides, since a second stage costs little
+    at a small size.
+    """
     rows, elements = reduction.shape.elements, reduction.inputs[0].shape.elements
     size = highest if highest(rows) < _FEW_ROWS else typical
     return size(rows) >= _FEW_ROWS or size(elements) <= size(rows) * _LONG_ROW

@@ -36,7 +36,7 @@ _SMALLEST_SCALE = 1e-18
 """The product of two scales, and the reciprocal of one, stay normal f32 numbers."""
 
 Calibration: TypeAlias = Mapping[tuple[int, int], Statistics]
-"""By an instruction's place in its module, which a copy keeps, and the position of its input."""
+"""Keyed by an instruction's place in its module, which a copy keeps, and an input's position."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _Read:
 
     @property
     def chain(self) -> list[Instruction]:
-        """The views back to the tensor that is quantized: the last with all the same elements."""
+        """The views from this input back to the tensor to quantize. They stop at any slice."""
         chain = view_chain(self.value)
         sliced = (i + 1 for i, view in enumerate(chain) if isinstance(view.op, Slice))
         return chain[: next(sliced, len(chain))]
@@ -66,7 +66,7 @@ class _Read:
 
     @property
     def weights(self) -> Array | None:
-        """The literal that this is the first operand of a product with."""
+        """The product's constant second operand, if this is its first operand and it has one."""
         is_first = self.user.name != "add" and not self.position
         return self.user.inputs[1].literal if is_first else None
 
@@ -248,7 +248,7 @@ def _drift(product: Instruction, mean: Array, error: Array) -> Array:
 
 
 def _subtract(module: Module, product: Instruction, drift: Array) -> None:
-    """Takes the drift out of the product's bias. One that has none is not worth giving one."""
+    """Subtracts the drift from the product's bias, if it has one. Adding one would not pay."""
     if product.user_count > 1 or product.users[0].name != "add":
         return
     (biased,) = product.users

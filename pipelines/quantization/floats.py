@@ -68,7 +68,10 @@ class NarrowFloats:
 
 
 def _only_decides(module: Module) -> bool:
-    """A branch or a body that compares floats and gives none has nothing to store in fewer bits."""
+    """Whether it is a branch or a body that has no root, and gives no floats.
+
+    It may compare floats, but it has nothing to store in fewer bits.
+    """
     gives_floats = any(shape.dtype.is_float for shape in module.get_output_shapes())
     return not (module.name == "main" or gives_floats or any(x.op.has(Trait.ROOT) for x in module))
 
@@ -86,7 +89,7 @@ def narrowable(instruction: Instruction) -> bool:
 
 
 def _decodes_weights(instruction: Instruction) -> bool:
-    """A dot reads quantized weights only if they decode straight to its own type."""
+    """Whether it dequantizes a dot's weights, which must then decode straight to the dot's type."""
     if not isinstance(instruction.op, DequantizeLinear):
         return False
     dtype = instruction.inputs[0].shape.dtype
@@ -106,13 +109,16 @@ def _is_multiplied(value: Instruction) -> bool:
 
 
 def _converted(build: Builder, value: Instruction, dtype: DType) -> Instruction:
-    """A constant is converted before its views, so that one that they repeat stays small."""
+    """Converts a value. A constant is converted before its views, so a broadcast stays small."""
     *views, source = view_chain(value) if is_constant(value) else [value]
     return replay(build, views, build.convert(source, dtype))
 
 
 def _is_given_bias(instruction: Instruction, position: int) -> bool:
-    """Attention takes a bias of any type, so converting a parameter would only add a dispatch."""
+    """Whether this is a parameter that attention takes as its bias.
+
+    Attention takes a bias of any type, so converting it would only add a dispatch.
+    """
     is_bias = isinstance(instruction.op, Attention) and position == 3
     return is_bias and isinstance(source_of(instruction.inputs[3]).op, Parameter)
 

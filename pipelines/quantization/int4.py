@@ -54,7 +54,10 @@ def _is_projection(value: Instruction) -> bool:
 
 
 def _is_embedding(value: Instruction) -> bool:
-    """A large table whose rows lead to a dot by weights. Those of rotary angles do not."""
+    """Whether it gathers from a large table, and the rows lead to a dot by weights.
+
+    The second condition leaves out tables of rotary angles.
+    """
     table = table_of(value)
     if table is None or table.size < _SMALLEST_EMBEDDING:
         return False

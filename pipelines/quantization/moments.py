@@ -22,7 +22,7 @@ from dotfuse.pipelines.passes.matching import constant_along, is_constant, varyi
 from dotfuse.pipelines.passes.tables import table_of
 
 _WIDEST = 2048
-"""Channels that are related at most, which bounds the time and the memory for each weight."""
+"""The most channels in a window. Only those of one window are related, to bound time and memory."""
 _MOST_TABLE_ROWS = 1 << 14
 _DOUBT_OF_ESTIMATES, _LEAST_DOUBT, _DOUBT_OF_FEW_ROWS = 0.5, 0.05, 0.1
 
@@ -100,7 +100,7 @@ class Observed:
 
     @property
     def moments(self) -> Moments | None:
-        """Few rows make channels seem more related than they are."""
+        """None if no row was seen. Few rows overstate how channels relate, so doubt rises."""
         if self._sum is None or not self._rows:
             return None
         squares = self._sum.squares

@@ -18,10 +18,10 @@ from dotfuse.runtime.parallel import run_all
 
 _STEPS = 15
 _STRETCHES = (1.0, 0.94, 0.97, 1.03, 1.06, 1.09, 1.12)
-"""The ranges that are tried, as a block's own over that of the codes. Above 1 they clip."""
+"""The ratios to try of a block's own range to the range of its codes. Above 1 they clip."""
 _LEAST_IMPORTANCE = 0.01
 _PIECE = 1 << 17
-"""Weights: few enough to stay in a cache, and enough that threads seldom wait for Python."""
+"""Weights in one task: few enough to stay in a cache, yet enough that threads seldom wait."""
 _ROUNDED_COLUMNS = 8192
 _BATCHES = (256, 32, 8, 1)
 """Errors reach later rows in batches of these sizes, so that most work is in large products."""
@@ -42,7 +42,7 @@ class Feedback(NamedTuple):
     """
 
     rows: Array
-    """In the order of rounding. Those with the largest inputs have the most rows after them."""
+    """The rows in the order of rounding. Large inputs come first, so more rows can correct them."""
     shares: Array
     """For each row, how much of every earlier one's error to add to it."""
     importance: Array
@@ -156,7 +156,7 @@ def _round_in_turn(weights: Array, codes: Codes, feedback: Feedback) -> None:
     errors = weights[feedback.rows]
 
     def round_rows(targets: Array, start: int, size: int, *smaller: int) -> None:
-        """The targets are of rows from `start` on, and hold the errors of all before that."""
+        """Rounds the rows from `start` on. `targets` already hold the errors of earlier rows."""
         for offset in range(0, len(targets), size):
             batch, first = targets[offset : offset + size], start + offset
             shares = feedback.shares[first : first + len(batch), start:first]

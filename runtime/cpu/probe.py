@@ -54,7 +54,7 @@ X86_LEVELS = {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": fr
 
 
 def find() -> list[Found]:
-    """Its `arch` is a generic LLVM CPU, so that `features` is all that compiled code may use."""
+    """The host's CPU. Its `arch` is a generic one, so code may use only what `features` lists."""
     info = _cpuinfo()
     if platform.machine().lower() in ("aarch64", "arm64"):
         features = _features(_ARM, info.get("Features")) | {"neon"}
@@ -68,7 +68,7 @@ def find() -> list[Found]:
 
 
 def _features(names: Mapping[str, tuple[str, str]], listed: str | None) -> frozenset[str]:
-    """Those that Linux lists. Elsewhere numpy has asked the processor, and the system."""
+    """The features that Linux lists. On other systems, they are those that numpy has detected."""
     if listed:
         return frozenset(name for name, (flag, _) in names.items() if flag in listed.split())
     found = getattr(import_module("numpy._core._multiarray_umath"), "__cpu_features__", {})

@@ -103,7 +103,7 @@ class Request(Compiling):
         return threads
 
     def compile_to_run(self, programs: Sequence[Program]) -> Executable:
-        """They are quantized first, and the result uses the threads of `--threads`."""
+        """Quantizes and compiles the programs. The result uses the threads of `--threads`."""
         from dotfuse.runtime.executable import Executable
 
         self._check_threads(self.target.name)
@@ -180,7 +180,7 @@ class Request(Compiling):
         return settings
 
     def inputs_for(self, entry: Specialization, setting: Mapping[str, int]) -> dict[str, Array]:
-        """Those that were given, and valid ones for the rest, at the setting's typical sizes."""
+        """The inputs that were given, and generated ones for the rest, at the setting's sizes."""
         sizes = sizes_near(entry, setting)
         shapes = {x.name: x.shape.with_dims(sizes.by_name) for x in entry.inputs}
         inputs = generate_arguments(
@@ -266,7 +266,7 @@ def _dims(flags: Sequence[tuple[str, list[int] | Range]]) -> dict[str, list[int]
 
 
 def _ties(flags: Sequence[str]) -> dict[str, str] | None:
-    """None asks for the usual names."""
+    """The pairs of `--state`, or None if it was given alone to pair by the usual names."""
     pairs = [flag.partition("=") for flag in flags if flag]
     if wrong := ["".join(pair) for pair in pairs if not all(pair)]:
         raise InputError(f"--state takes OUTPUT=INPUT or nothing, not {wrong[0]!r}")

@@ -68,7 +68,7 @@ def run(options: Namespace, console: Console) -> None:
 def _first_call(
     request: Request, model: Program | Executable
 ) -> tuple[dict[str, Array], Callable[[Mapping[str, Any]], list[Array]]]:
-    """Of a model that keeps a state, which is empty before it."""
+    """The inputs of a stateful model's first call, and a function that makes it on a new state."""
     if isinstance(model, Program):
         steps, model = request.steps_for(model), request.compile_to_run([model])
     else:

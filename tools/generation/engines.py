@@ -38,7 +38,7 @@ class Engine(ABC):
         """A call on an empty state may take other lengths than later ones do."""
         self.outputs = dict(zip(model.get_output_names(), model.get_output_shapes(), strict=True))
         self.index_limits: dict[str, int] = {}
-        """Of the inputs that index a table. A call does not check those that are on a device."""
+        """The limit of each input that indexes a table. Calls check none on a device."""
 
     def together(self) -> AbstractContextManager[None]:
         """What is queued inside it goes to the device at once."""
@@ -62,7 +62,7 @@ class Engine(ABC):
 
     @abstractmethod
     def fetch(self, array: Any) -> Callable[[], Array]:
-        """What waits for its values as they are now, and for no later work."""
+        """A function that gives the array's present values, and waits for no later work."""
 
 
 def engine_of(model: Executable | Evaluated, cache: bool = True) -> Engine:
@@ -148,7 +148,7 @@ class _OnDevice(Engine):
 
 @lru_cache(maxsize=16)
 def _compiled(sampler: Sampler, device: Device, threads: int | None, cache: bool) -> Executable:
-    """On a CPU it shares the model's threads."""
+    """The sampler, compiled for the model's device. On a CPU it shares the model's threads."""
     target = get_target(device=device)
     assert isinstance(target, DeviceTarget)
     executable = target.compile([sampler.program()], cache=cache)

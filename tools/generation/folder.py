@@ -131,7 +131,7 @@ class Folder:
         return export
 
     def _exports(self) -> Iterator[tuple[str, Export]]:
-        """By variant, the least preferred first."""
+        """Each export in the folder with its variant's name, the least preferred first."""
         for folder in (self.path, self.path / "onnx"):
             for stems in reversed(_DECODERS):
                 for file in sorted(folder.glob(f"{stems[0]}*.onnx")):

@@ -21,9 +21,9 @@ class Role(Enum):
     MASK = auto()
     """1 for each position that holds a token, the new ones included."""
     POSITIONS = auto()
-    """Of each new token in its own prompt, where padding does not count."""
+    """The place of each new token in its own prompt, where padding does not count."""
     SLOTS = auto()
-    """Of each new token in the cache."""
+    """The place of each new token in the cache."""
     START = auto()
     """The slot of each row's first new token."""
     END = auto()

@@ -33,7 +33,7 @@ class Sampler:
     """All that the program depends on."""
 
     logits: Shape
-    """Of one position in each row."""
+    """The shape of the logits of one position in each row."""
     method: Method
     fields: tuple[tuple[Role, DType], ...]
     """The model's inputs, but for the mask."""
@@ -54,7 +54,7 @@ class Sampler:
     def first_cursor(
         self, sampling: Sampling, seed: int, length: int, pads: Array, width: int
     ) -> Array:
-        """After a prompt that ends at `length`. A mask whose `width` is 0 grows with the state."""
+        """The cursor after a prompt of this length. A mask of `width` 0 grows with the state."""
         temperature = 1 if sampling.temperature is None else sampling.temperature
         temperature = min(max(temperature, _LEAST_TEMPERATURE), 1 / _LEAST_TEMPERATURE)
         cursor = np.zeros(self._lines.lens, np.int32)
@@ -70,7 +70,7 @@ class Sampler:
         return self._offset(_CHOSEN), Shape(DType.I32, [self.rows])
 
     def arguments(self) -> dict[Role, tuple[int, Shape]]:
-        """The same for each of the model's inputs."""
+        """The offset in bytes, and the shape, of each of the model's inputs in the cursor."""
         lens = {Role.SLOTS: [1], Role.START: [self.rows], Role.END: [self.rows]}
         return {
             role: (self._offset(line), Shape(dtype, lens.get(role, [self.rows, 1])))
@@ -124,7 +124,7 @@ class Sampler:
         return program
 
     def _line(self, build: Builder, values: Instruction, dtype: DType) -> Instruction:
-        """None is negative, so the upper word of an i64 is 0."""
+        """Values as a line of the cursor. None is negative, so the upper word of an i64 is 0."""
         column = build.reshape(build.broadcast(values, [self.rows]), (self.rows, 1))
         wide = build("pad", column, pads=[0, 0, 0, dtype.size // _WORD - 1])
         rest = self._lines.lens[1] - wide.shape.elements

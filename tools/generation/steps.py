@@ -29,7 +29,7 @@ class Batch:
     """A row for each prompt. Shorter ones are padded at the start."""
     pads: Array
     rests: Sequence[Array] = ()
-    """Or else all are cut to one length, and these are their other tokens, which steps take."""
+    """If prompts are cut to one length and not padded, their other tokens, which steps feed in."""
 
     @staticmethod
     def cut(prompts: Sequence[Array]) -> Batch:

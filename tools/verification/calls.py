@@ -29,9 +29,9 @@ _LATER_COUNTS = (1, 1, 1, 3)
 @dataclass(frozen=True)
 class Run:
     checks: tuple[Check, ...]
-    """It stops at the first that fails."""
+    """One for each call that was made. The run stops at the first that fails."""
     arguments: Mapping[str, Array]
-    """Those of the last call that was made, with the reference's state among them."""
+    """The inputs of the last call that was made, including the reference's state."""
     notes: tuple[str, ...]
 
 

@@ -55,7 +55,10 @@ class Checker:
         expected: Sequence[Array] | None,
         catch: bool,
     ) -> list[Check]:
-        """As `judge`. With `catch`, an error in compiling or running is a failed check."""
+        """Builds and runs the whole program, and gives the checks that `judge` makes of it.
+
+        With `catch`, an error in compiling or running becomes a failed check.
+        """
         want = self.reference(program, inputs) if expected is None else expected
         try:
             got = _run(built := build(), inputs)
@@ -76,7 +79,10 @@ class Checker:
         expected: Sequence[Array] | None,
         catch: bool,
     ) -> list[Check]:
-        """As `whole`, for a compiled file. Its callers use both names and positions."""
+        """Does what `whole` does for a compiled file, after checking its inputs and outputs.
+
+        Both their names and their order must match, since the file's callers may use either.
+        """
         entry, program = function.entry, function.program
         sizes = sizes_of(entry.input_shapes, inputs).by_name if entry.dims else {}
         taken = (

@@ -53,7 +53,7 @@ class Comparison:
 
     @property
     def differs(self) -> bool:
-        """Whether it failed for what the target gave, and not for want of values to compare."""
+        """Whether the target's values were wrong, as opposed to there being none to compare."""
         return any(problem != _NO_FINITE_VALUE for problem in self.problems)
 
 
@@ -183,13 +183,13 @@ class _Pair:
             yield f"{wrong.sum()} of {wrong.size} value(s) {how}"
 
     def one_way(self, excused: Array) -> Iterator[str]:
-        """Ties fall both ways, so they do not explain a shift of nearly every integer."""
+        """Complains if nearly every integer is off the same way, since ties fall both ways."""
         shifted = abs(int(np.sign(self.got - self.want)[excused].sum()))
         if self._dtype.is_integer and shifted > max(FEW, 0.75 * excused.size):
             yield f"{shifted} of {excused.size} values are off the same way, which is no rounding"
 
     def relative_error(self, counted: Array) -> tuple[float, str]:
-        """That of the worst band, and what to call it."""
+        """The relative error of the worst band of magnitudes, and its label for a message."""
         errors = [_figures(self.got[x & counted], self.want[x & counted])[1] for x in self._bands]
         worst = int(np.argmax(errors))
         if worst == len(errors) - 1:

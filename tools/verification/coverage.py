@@ -69,7 +69,7 @@ class Coverage:
         self.points = sorted(found[1:], key=self._work)
 
     def _ends(self, dim: Dim) -> list[Point]:
-        """Both ends of its range, and 1 beside an empty end."""
+        """The points at both ends of a dimension's range, and at 1 if the range starts at 0."""
         base = self._base
         low, high = self._bound(base, dim, dim.min), self._bound(base, dim, dim.max)
         if not self._is_affordable(base | {dim.name: high}):
@@ -88,7 +88,7 @@ class Coverage:
         return [point for size, way in ends if (point := self._valid(base, dim, size, way))]
 
     def _class_edges(self, line: Point, dim: Dim) -> dict[Hashable, Edge]:
-        """By the launches that run on each side."""
+        """The edges between size classes, keyed by the launches that run on each side."""
         running = self._running(line, dim)
         return {
             (running(size), running(size + 1)): self._sides(line, dim, size)
@@ -140,7 +140,7 @@ class Coverage:
         return [point for point in sides if point]
 
     def _valid(self, line: Point, dim: Dim, size: int, way: int) -> Point | None:
-        """The nearest in one direction that meets every requirement."""
+        """The point nearest to `size`, in the direction `way`, that meets every requirement."""
         for near in range(size, size + way * _NEIGHBOURS, way):
             point = line | {dim.name: near}
             if dim.min <= near <= dim.max and all(map(Sizes(point).meet, self._conditions)):

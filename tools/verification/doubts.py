@@ -17,7 +17,7 @@ class Choice:
 
     scores: Array
     slack: Array
-    """Like `scores`, a matrix with a row for each choice."""
+    """How far each score may be off on a target. Both are matrices with a row for each choice."""
     count: int
     """How many are chosen from a row."""
     places: Array
@@ -44,7 +44,10 @@ class Doubt:
     choice: Choice | None = None
 
     def explains(self, got: Array, want: Array) -> Array:
-        """The sides may be shorter than the range, if their length depends on the data."""
+        """For each element, whether both its values lie within the range that the ties allow.
+
+        `got` and `want` may be shorter than `low` and `high`, if their length depends on the data.
+        """
         real = tuple(map(slice, want.shape))
         low, high = (numerics.for_arithmetic(end[real]) for end in (self.low, self.high))
         if low.shape != want.shape:

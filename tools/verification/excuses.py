@@ -27,7 +27,7 @@ _UNMOVED = 0.01
 @dataclass(frozen=True)
 class Excuse:
     doubt: Doubt | None = None
-    """What near ties leave open."""
+    """The values that near ties allow for each element."""
     rounding: Array | None = None
     """Errors as large as a right build may make, in f64. They need not be at the same elements."""
     ceiling: Array | float = np.inf
@@ -41,7 +41,7 @@ def find_excuses(
     precision: Precision,
     quantized: Callable[[], Program],
 ) -> list[Excuse]:
-    """For each of the program's results. `quantized` gives the program at the precision."""
+    """An excuse for each result of the program. `quantized` gives the program at the precision."""
     count, is_coarse = len(program.get_output_shapes()), rounds_coarsely(program)
     # The reference at the precision shows only the roundings that the precision adds.
     is_measurable = bool(precision) and not is_coarse
@@ -89,7 +89,10 @@ def _operands_of_decisions(
 
 
 def _excuse(doubt: Doubt | None, errors: list[Array]) -> Excuse:
-    """An error at a near tie is a whole step, which says nothing of the other elements."""
+    """Keeps the largest error of each element, except at near ties.
+
+    An error there is a whole step, which says nothing of how the other elements are rounded.
+    """
     if not errors:
         return Excuse(doubt)
     is_certain = doubt is None or doubt.low == doubt.high
@@ -97,7 +100,7 @@ def _excuse(doubt: Doubt | None, errors: list[Array]) -> Excuse:
 
 
 def _confined_to_rows(excuse: Excuse) -> Excuse:
-    """A row that rounding moves far more than others, as it may padding, excuses only itself."""
+    """Stops a row with unusually large rounding errors, such as padding, from excusing others."""
     if excuse.rounding is None or excuse.rounding.ndim < 2 or not excuse.rounding.any():
         return excuse
     rows = excuse.rounding.max(axis=-1, keepdims=True)
@@ -106,7 +109,7 @@ def _confined_to_rows(excuse: Excuse) -> Excuse:
 
 
 def _confined_to_elements(excuse: Excuse) -> Excuse:
-    """In f32, an element that rounding moves far more than others excuses only itself."""
+    """Stops an f32 element with an unusually large rounding error from excusing others."""
     if excuse.rounding is None or not excuse.rounding.any():
         return excuse
     usual = np.median(excuse.rounding)

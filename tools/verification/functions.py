@@ -30,7 +30,7 @@ class Function:
 
     @property
     def grids(self) -> list[tuple[int, ...]]:
-        """Those of its launches that vary, in the program's dimensions."""
+        """The grids of its launches that vary with the sizes, in the program's dimensions."""
         plan = self.executable._archive.plan(self.entry.function)
         lengths = _lengths(self.entry, self.program)
         own = {x.grid: None for x in (plan.commands if plan else ()) if isinstance(x, Launch)}
@@ -39,7 +39,7 @@ class Function:
 
 
 def functions_for(executable: Executable, program: Program) -> list[Function]:
-    """One for a fixed program. An open one may be served by several."""
+    """The file's functions that serve a program. Only an open program can have several."""
     entries, shapes = executable.signature.specializations, program.get_parameter_shapes()
     served = ((entry, _restricted(program, entry)) for entry in entries)
     if found := [Function(executable, entry, part) for entry, part in served if part is not None]:
@@ -56,7 +56,7 @@ def functions_for(executable: Executable, program: Program) -> list[Function]:
 
 
 def _restricted(program: Program, entry: Specialization) -> Program | None:
-    """None if the function takes none of the program's sizes."""
+    """The program narrowed to the sizes that a function takes, or None if it takes none of them."""
     sides = entry.input_shapes, program.get_parameter_shapes()
     ours, theirs = ({name: shape.rank for name, shape in side.items()} for side in sides)
     if ours != theirs or not all(map(possibly, needs := list(_needs(entry, program)))):

@@ -32,7 +32,7 @@ class Check:
     error: str = ""
     """Why there is nothing to compare, if that is so."""
     sizes: Mapping[str, int] = field(default_factory=dict, hash=False)
-    """Those of the open dimensions, in a check of the whole program."""
+    """The size of each open dimension, if this is a check of the whole program."""
 
     @property
     def passed(self) -> bool:
@@ -40,7 +40,7 @@ class Check:
 
     @property
     def differs(self) -> bool:
-        """Whether it failed for what the target did, and not for want of values to compare."""
+        """Whether the target failed or was wrong, as opposed to having no values to compare."""
         return bool(self.error) or any(output.differs for output in self.outputs)
 
     @property

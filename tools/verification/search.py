@@ -130,5 +130,5 @@ class Search:
 
 
 def _lengths(instructions: Sequence[Instruction]) -> list[int]:
-    """Of the prefixes that end in a computed value."""
+    """The lengths of the prefixes that end in a computed value."""
     return [n for n, last in enumerate(instructions, 1) if not is_source(last)]

@@ -216,7 +216,7 @@ class Ties:
 
 
 def _with_margin(errors: Array, sizes: Array) -> Array:
-    """An error may be small by chance, so each is taken to be at least the usual one."""
+    """The errors times a margin. Each counts as at least the usual, as it may be lucky."""
     return np.asarray(_MARGIN * np.maximum(errors, rms(errors / sizes) * sizes))
 
 

@@ -13,7 +13,7 @@ from dotfuse.dialects.program import Program
 from dotfuse.pipelines.quantization import Precision
 
 FEW = 16
-"""So few elements say nothing of a trend."""
+"""With this many elements or fewer, no conclusion is drawn from how errors are distributed."""
 ROUNDING = {DType.F64: 1e-14, DType.F32: 4e-6, DType.F16: 2**-10, DType.BF16: 2**-7}
 """One rounding, relative to a value. That of f32 allows for long sums and approximate functions."""
 # Values are in separate bands if the larger are at least this large, and this many times the rest.
@@ -59,7 +59,7 @@ def rounds_coarsely(program: Program) -> bool:
 
 
 def default_tolerances(program: Program, precision: Precision) -> Tolerances:
-    """By the coarsest rounding in the program, or in the quantization that is to be applied."""
+    """The limits for the coarsest rounding that the program has, or that `precision` will add."""
     types = _types(program)
     rounds_to_8_bits = any(dtype.size == 1 for dtype in types)
     if below_16_bits(precision):
@@ -89,7 +89,7 @@ def errors_between(coarse: Array, exact: Array) -> Array:
 
 
 def rms(array: Array) -> float:
-    """Of the finite values."""
+    """The root mean square of the finite values."""
     finite = array[np.isfinite(array)].astype(np.float64)
     return math.sqrt(np.mean(finite**2)) if finite.size else 0.0
 

@@ -21,7 +21,8 @@ from dotfuse.tools.verification.judges import Against, expected_outputs
 from dotfuse.tools.verification.results import Check
 
 Judge: TypeAlias = Callable[[Mapping[str, Array], Sequence[Array] | None, bool], list[Check]]
-"""From inputs, any outputs expected from outside, and whether an error is to fail the check."""
+"""Checks one call. It takes the inputs, any expected outputs from outside dotfuse, and whether an
+error should become a failed check and not be raised."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,12 @@ class Trials:
 
     @property
     def telling(self) -> Trial:
-        """The first that failed, or else the first."""
+        """The trial to report: the first that failed, or the very first if all passed."""
         assert self._kept is not None
         return self._kept
 
     def first_inputs(self, program: Program, typical: Mapping[str, int]) -> dict[str, Array]:
-        """At the sizes that the given inputs decide, and otherwise at or near typical ones."""
+        """A whole set of inputs. Sizes that the given inputs do not decide are near typical."""
         if not program.dims:
             return self._inputs(program)
         binder, free = binder_of(program.get_main_module()), self._free(program)
@@ -78,7 +79,7 @@ class Trials:
         grids: Sequence[Sequence[int]],
         judge: Judge,
     ) -> None:
-        """Saved outputs are of one size, and so is a program whose inputs were all given."""
+        """Checks the sizes that `Coverage` chooses, unless saved outputs or inputs fix them all."""
         if not (free := self._free(program)) or self._against not in (None, ONNXRUNTIME):
             return
         coverage = Coverage(program, sizes_for(program, first), free, grids)

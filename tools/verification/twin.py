@@ -74,7 +74,7 @@ class _Tracer:
         self._random = np.random.default_rng(0)
 
     def given(self, array: Array) -> Traced:
-        """An input, which no precision changes where it is a round number."""
+        """An input with its twin, which is rounded unless even bf16 holds the value exactly."""
         is_round = array == array.astype(ml_dtypes.bfloat16).astype(array.dtype)
         return Traced(array, np.where(is_round, array, self._rounded(array)))
 
@@ -171,7 +171,7 @@ def _across_rare_ties(twin: Array, exact: Array, doubt: Doubt) -> Array:
 
 
 def _broadcast(x: Traced, lens: tuple[int, ...]) -> Traced:
-    """A result of a `pointwise` that no input reaches is a scalar."""
+    """Broadcasts a result of a `pointwise`, which is a scalar if it depends on no input."""
     if x.exact.shape == lens:
         return x
     return Traced(np.broadcast_to(x.exact, lens), np.broadcast_to(x.twin, lens))

@@ -18,16 +18,16 @@ from dotfuse.dialects.dims import (
 from dotfuse.lowering.kernels.cpu.registers import Multiplier, Strips
 
 _CACHED_BYTES = 128 << 10
-"""Of the right operand at a time. It shares the second level with the next block, and with rows."""
+"""The size of a block of the right operand, which shares the L2 cache with the next, and rows."""
 _STAGED_BYTES = 32 << 10
 _SUMS_BYTES = 48 << 10
 _STRIP_DEPTH_BYTES = 1536
 _MOST_STRIPS = 40
 _NARROWEST_SHARE = 64
-"""Columns of a task, if the rows are open. With fewer, many rows would be read too often."""
+"""The fewest columns of a task if the rows are open. With fewer, rows would be read too often."""
 _TASKS_PER_CORE = 8
 _LEAST_TASK = 1 << 19
-"""Multiplications. Handing out a task costs about as much as a few thousand."""
+"""The fewest multiplications in a task. Handing one out costs as much as a few thousand."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def choose_blocking(
     stages_b: bool,
     b_size: int,
 ) -> Blocking:
-    """For a result of [batch, rows, columns], summed over the axes of a window."""
+    """The blocking for a result of [batch, rows, columns] that sums over the axes of a window."""
     (batch, rows, columns), size = lens, multiplier.factor.size
     strips, depth = Strips(rows), math.prod(window)
     block, panel_count = depth, ceil_div(columns, width)
@@ -113,7 +113,7 @@ def _share(count: int, most: int) -> int:
 
 
 def _depth_block(window: tuple[int, ...], most: int, multiplier: Multiplier) -> int:
-    """Whole runs of the innermost axis, or a part of one, where that leaves no padding."""
+    """A block's depth: whole runs of the innermost axis, or part of one, to avoid padding."""
     depth, run, group = math.prod(window), window[-1], multiplier.group
     if is_open(depth):  # Equal blocks of whole vectors.
         unit = multiplier.lanes * group

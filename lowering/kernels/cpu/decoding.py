@@ -51,7 +51,7 @@ def suits(heads: Heads) -> int:
 
 
 def splits_for(device: Device, heads: Heads) -> int:
-    """Enough to give each core a few tasks."""
+    """Into how many parts to split the keys, so that each core gets a few tasks."""
     if device.compute_units == 1 or surely(heads.keys <= heads.queries):
         return 1
     most = min(_MOST_SPLITS, ceil_div(highest(heads.keys), _BLOCK))
@@ -165,7 +165,7 @@ class Decoding:
         return raised
 
     def _prefetch(self, operand: Operand, key: Index) -> None:
-        """A head's rows may lie far apart, where the processor does not foresee them."""
+        """Prefetches a key's row, since rows may lie too far apart for the CPU to foresee."""
         chain = Chain.ending_at(operand.value)
         if chain is None or is_open(operand.depth):
             return

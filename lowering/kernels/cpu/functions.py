@@ -17,7 +17,7 @@ from dotfuse.lowering.number import Number, Operand
 _WHOLE = 1.5 * 2**23
 """Adding it rounds to a whole number, and leaves that in the low bits."""
 _ROUNDER = _WHOLE + 127
-"""The same, with the bias of an exponent."""
+"""Adding it rounds as `_WHOLE` does, and also adds the bias of an f32 exponent."""
 
 # Minimax fits: exp on [-0.35, 0.35], erf(x) / x in x^2 up to 1, and erfc^(-1/16) from there on.
 _EXP = (1.0, 0.99999969, 0.49999115, 0.16667675, 0.04190253, 0.00828948)
@@ -27,7 +27,7 @@ _ERFC_ROOT = (
     *(2.72714047e-3, -4.4725105e-4, 1.26821225e-4),
 )
 _SINE = [(-1) ** n / math.factorial(2 * n + 3) for n in range(6)]
-"""Of (x - sin x) / x^3, in x^2."""
+"""The coefficients of (x - sin x) / x^3, as a polynomial in x^2."""
 _NEAR_ANGLE = 512
 _PI_PARTS = (25736 * 2.0**-13, -19132 * 2.0**-31, 17106 * 2.0**-47, -3.430249e-15)
 """They add up to pi. Each but the last has 15 bits, so its product with a near angle's count of
@@ -42,7 +42,7 @@ def decay(x: Number) -> Number:
 
 
 def erf(x: Number) -> Number:
-    """Near 1 it is 1 less a small tail, and so rounds well: GELU subtracts that 1 again."""
+    """A result near 1 is computed as 1 less a small tail, since GELU subtracts that 1 again."""
     size = abs(x)
     root = _polynomial(size, _ERFC_ROOT)
     for _ in range(4):

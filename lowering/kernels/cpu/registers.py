@@ -62,7 +62,7 @@ class Multiplier:
 
     @property
     def lanewise(self) -> Multiplier:
-        """The same, for operands that both differ between lanes."""
+        """This multiplier for the case in which both operands differ between lanes."""
         return replace(self, factor=self.total, group=1)
 
     def width(self, rows: int, columns: int) -> int:
@@ -74,7 +74,7 @@ class Multiplier:
         return min(widths, key=lambda width: -(-columns // width) * (width + self.lanes / 4))
 
     def panel_width(self, columns: int) -> int:
-        """The same for a dot's constant weights, whose one packing serves any number of rows."""
+        """The columns of a tile of constant weights, which are packed once for any rows."""
         return self.width(_TALLEST, columns)
 
     def zeros(self, lanes: int) -> ir.Value:
@@ -110,7 +110,7 @@ class Strips:
 
     @cached_property
     def height(self) -> int:
-        """That of the first strips. The others have one row fewer."""
+        """The rows in each of the first strips. The other strips have one row fewer."""
         return clamped(ceil_div(self.rows, self.count), 1, _TALLEST)
 
     @cached_property
@@ -136,7 +136,7 @@ class Strips:
         branch(*self._heights())
 
     def _heights(self) -> list[int]:
-        """All that occur, tallest first. Many rows have only the tallest two."""
+        """The heights that a strip may have, tallest first. With many rows, only two occur."""
         fewest = max(lowest(self.rows), 1)
         heights = set()
         for rows in range(fewest, min(highest(self.rows), fewest + _TALLEST**2) + 1):

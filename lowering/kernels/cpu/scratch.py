@@ -100,7 +100,7 @@ def sweep(
     lanes: int,
     body: Callable[[Index, Index], object],
 ) -> None:
-    """The same by vectors, whose `lanes` divide `span`. The last of all may be shorter.
+    """`each_in_block` by vectors, whose `lanes` divide `span`. The very last may be shorter.
 
     Where the length leaves it open how much shorter, those elements go by fours, then singly.
     """

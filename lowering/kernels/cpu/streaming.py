@@ -38,7 +38,10 @@ _CACHE_LINE, _AHEAD = 64, 4096
 
 
 def suits(root: Instruction, constants: Collection[Instruction]) -> int:
-    """1 at the sizes that it suits. For open rows, only quantized weights repay a second kernel."""
+    """1 at the sizes that this kernel suits, and 0 at others.
+
+    If the rows are open, only quantized weights gain enough to be worth a second kernel.
+    """
     if root.name != Dot.name or root.shape.dtype not in FLOATS:
         return 0
     product = as_stored(Product.of(root))

@@ -17,7 +17,7 @@ from dotfuse.lowering.number import Number
 _RESERVED = 8
 """IREE's threads take this many workgroups at a time, so only the first of each eight has work."""
 _SHARES_PER_CORE = 32
-"""The shortest run is one such share of the tasks."""
+"""The tasks are divided into this many shares for each core, and no run is shorter than one."""
 
 
 @contextmanager

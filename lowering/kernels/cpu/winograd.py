@@ -45,16 +45,16 @@ from dotfuse.lowering.kernels.problem import Product
 from dotfuse.lowering.number import Number
 
 Points: TypeAlias = tuple[float, ...]
-"""The positive one of each pair."""
+"""The points of evaluation, which come in pairs of opposite sign. This lists the positive ones."""
 
 F32 = DType.F32
 _CHOICES = ((0.625, 1.5), (1.0,))  # Those two pairs halve the error of the usual 1 and 2.
 _LINE_POINTS = (0.5, 1.0, 2.0)
 """Along one axis the error is not squared, so three pairs lose about as much as two in an image."""
 _FEWEST_TILES = 40
-"""The weights grow up to 4 times. With fewer tiles, that memory would buy little."""
+"""With fewer tiles than this, the gain is not worth weights that are up to 4 times as large."""
 _LEAST_EXPECTED = {1: (1, 160), 2: (4, 28, 28)}
-"""Images and their lengths. One tile serves every open size, and large ones take the most time."""
+"""By rank, the least batch and lengths to assume of open ones, since large sizes take most time."""
 _FEWEST_CHANNELS = 16
 _CACHED_BYTES = 256 << 10
 _LINE = 16
@@ -66,7 +66,7 @@ class Tiling:
 
     points: Points
     taps: int = 3
-    """Of one piece."""
+    """The taps in one piece of the filter."""
     pieces: int = 1
 
     @property
@@ -79,7 +79,7 @@ class Tiling:
 
 
 def tiling_for(elements: Elements, product: Product) -> Tiling | None:
-    """The one that saves the most, of those that pay. None if the product does not suit."""
+    """The tiling that saves the most multiplications, or None if none would pay."""
     root, op = product.root, product.root.op
     if not isinstance(op, Convolution) or op.group > 1 or product.a.dtype is not F32:
         return None

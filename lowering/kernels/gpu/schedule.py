@@ -32,7 +32,7 @@ from dotfuse.lowering.kernels.views import Chain
 _MEASURED = 0.85
 """The time of a tuned tiling, over that of the cost model's choice."""
 _WORST = 1.6
-"""A tiling serves at no sample where it takes this many times as long as that choice."""
+"""A tiling is not considered at a sample where it takes this many times as long as the best."""
 
 
 def schedule_product(job: Job, product: Product, tuning: Tuning) -> bool:
@@ -99,7 +99,10 @@ def _schedule_classes(job: Job, product: Product, tuning: Tuning) -> bool:
 
 
 def _apart_from_norm(job: Job, product: Product) -> tuple[Job | None, Product]:
-    """For tiles, which take no norm: a job that stores A, and the product that reads that."""
+    """Splits off any norm before a product, since a tiled kernel cannot compute one.
+
+    It gives a job that stores the normalized A, if there is a norm, and the product that reads A.
+    """
     if not reductions_before(product):
         return None, product
     a = product.a.value

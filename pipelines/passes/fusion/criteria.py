@@ -76,7 +76,7 @@ def generator_of(value: Instruction) -> set[Instruction]:
 
 
 def is_store(instruction: Instruction) -> bool:
-    """Whether this only narrows a computed value that has other users: its producer's job."""
+    """Whether this only narrows a computed value with other users, as its producer should do."""
     steps = steps_of(instruction)
     if len(steps) != 1 or not steps[0].op.has(Trait.ENCODES):
         return False

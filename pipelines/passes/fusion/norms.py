@@ -27,7 +27,7 @@ _MOST_STEPS = 48
 
 
 def norm_before(dot: Instruction) -> set[Instruction]:
-    """All that computes its first operand and nothing else, if that reduces along its rows."""
+    """The instructions that serve only to compute its first operand, if they form a norm."""
     rows, depth = dot.inputs[0].shape.lens
     if is_open(depth) or not 1 < depth <= _LONGEST_ROW:
         return set()

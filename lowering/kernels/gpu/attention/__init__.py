@@ -50,7 +50,7 @@ def schedule_attention(job: Job, root: Instruction) -> None:
 
 
 def _schedule_classes(job: Job, heads: Heads) -> None:
-    """They go by the queries. Keys that vary apart from them are taken to be many."""
+    """Adds size classes by the number of queries. Keys that vary apart from them count as many."""
     keys_follow = set(dims_in([heads.keys])) <= set(dims_in([heads.queries]))
     keys = heads.keys if keys_follow else highest(heads.keys)
 

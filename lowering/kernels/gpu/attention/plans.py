@@ -30,7 +30,7 @@ from dotfuse.lowering.kernels.heads import Heads
 from dotfuse.lowering.kernels.shared import Layout, sums_layout
 
 _WIDEST, _WIDEST_IN_STRIPS = 256, 512
-"""Of heads. Strips need more workgroup memory than Vulkan gives."""
+"""The widest heads, whole and in strips. Strips need more workgroup memory than Vulkan gives."""
 _LARGE: dict[type[Unit], tuple[int, int, int]] = {
     WarpgroupChain: (64, 128, 1),
     WarpChain: (128, 64, 2),
@@ -40,11 +40,12 @@ _LARGE: dict[type[Unit], tuple[int, int, int]] = {
 _NARROW, _MANY_KEYS, _ROWS_TO_FILL = 64, 256, 128
 _SIZES = (64, 32, 16)
 _TEAM_KEYS = 32
-"""In a block on AMD's cards. With more, workgroup memory would hold too few waves."""
+"""The keys in a block on AMD's cards. With more, workgroup memory would hold too few waves."""
 _START, _MARGIN = 1 << 14, 32
-"""In scores, the time to start; in rows and keys, what a block's loads and barriers add to it."""
+"""Two terms of `Plan.cost`. The first is the time to start, counted in scores. The second is the
+time of a block's loads and barriers, counted in extra rows and keys."""
 _GAIN, _MISFIT = 0.7, 2
-"""The time of a plan that has an advantage, and of one outside the sizes that it is for."""
+"""Factors on a plan's time: if it has an advantage, and if it is outside its intended sizes."""
 _UNITS: tuple[type[Unit], ...] = (
     WarpgroupChain,
     WarpChain,
@@ -157,7 +158,7 @@ def _fills(device: Device, batch: int, rows: int, keys: int) -> bool:
 
 
 def plans(device: Device, heads: Heads, rows: int, keys: int) -> Iterator[Plan]:
-    """Those that fit, the best for so many rows and keys first. Each suits any number."""
+    """The plans that fit the device, the best for these sizes first. Each works at any size."""
     if heads.q.dtype is DType.F64:
         return
     yield from _in_teams(device, heads, rows)

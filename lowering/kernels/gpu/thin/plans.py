@@ -23,14 +23,14 @@ from dotfuse.lowering.kernels.views import Chain, source_of
 QUAD = 4
 """Lanes in the kernel's vectors."""
 _WORDS_IN_FLIGHT = 8
-"""Of weights, in each thread."""
+"""How many words of weights each thread is loading at once."""
 _NIBBLE_BLOCK = 8, 16
 """The columns and depths of a thread's 4-bit weights. More would leave room for too few threads."""
 _FEWEST_STRIPS, _MOST_STRIPS = 2, 8
 """Neighbouring words that are read together: from one sector of memory to one line."""
 _MOST_THREADS = 512
 _EXCHANGED_SHARE, STAGED_SHARE = 0.25, 0.4
-"""Of workgroup memory: for the threads' sums, and for normalized rows."""
+"""The shares of workgroup memory that hold the threads' sums, and the normalized rows."""
 _FULL = 0.95
 """The share of the compute units that must have a workgroup."""
 _WEIGHT_COST = 6
@@ -42,7 +42,7 @@ class Thin:
     """A variant of the kernel."""
 
     rows: int
-    """How many a workgroup takes."""
+    """How many rows a workgroup takes."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def costs(rows: int) -> dict[Thin, float]:
 
 
 def reductions_before(product: Product) -> list[Instruction]:
-    """Those that A is computed from, as in a norm."""
+    """The reductions from which A is computed, as in a norm."""
     return [x for x in dependency_order([product.a.value]) if isinstance(x.op, Reduce)]
 
 
@@ -134,7 +134,10 @@ def adding_together(device: Device, strips: int) -> int:
 
 
 def _is_packed_along_depth(device: Device, product: Product) -> bool:
-    """As the device's tiled kernels want it, so that a file holds the weights once."""
+    """Whether the device's tiled kernels pack weights along the depth.
+
+    The thin kernel uses the same order, so that a file holds the weights once.
+    """
     for unit in UNITS.values():
         if fragment := unit.fragment_for(device, product.a.dtype, product.b.dtype):
             return unit.orientations(fragment, is_b=True)[0]
