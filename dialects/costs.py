@@ -34,7 +34,7 @@ def operation_count(instruction: Instruction) -> int:
 
 
 def multiplied_type(instruction: Instruction) -> DType | None:
-    """Of the first operand of a fused group's dot, convolution or attention, if it has one."""
+    """The type of the first operand of a group's dot, convolution or attention, if any."""
     products = (x for x in instruction.modules[0] if isinstance(x.op, Contraction | Attention))
     return next((x.inputs[0].shape.dtype for x in products), None)
 

@@ -69,7 +69,7 @@ def _safe_input_limit(user: Instruction, inputs: Sequence[Instruction], limit: i
 
 
 def _largest(value: Instruction) -> int | None:
-    """Of the elements of a literal or an iota, seen through views."""
+    """The largest element of a literal or an iota, seen through views."""
     while value.op.output_alias() == 0:
         value = value.inputs[0]
     if isinstance(value.op, Iota):

@@ -29,7 +29,7 @@ from dotfuse.dialects.ops.nested import MlirOp, Pointwise
 from dotfuse.dialects.ops.views import Reshape, Slice, View
 
 _MAX_TRACED_ELEMENTS = 1 << 24
-"""Of a tensor whose elements are followed one by one."""
+"""The largest tensor whose elements are followed one by one."""
 
 _Bounds: TypeAlias = Array
 """Rows of the lowest value negated, and the highest, so that a minimum intersects two of them.

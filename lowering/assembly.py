@@ -61,7 +61,7 @@ class Portable:
 
     @property
     def fallback(self) -> str:
-        """The same, as users are told it."""
+        """The refusal, in the words that users are told."""
         return self.refusal and f"it takes the portable route, because {self.refusal}"
 
 
@@ -87,7 +87,7 @@ class Assembly:
             self.module = ir.Module.create()
         self.weights = Weights()
         self.code: dict[Instruction, Scheduled | Portable] = {}
-        """Of each `mlir_op` whose result is not empty, and each `append` that needs a copy."""
+        """The code of each `mlir_op` that has a result, and of each `append` that needs a copy."""
         own = kernels_for or device
         self._library = None if portable else KernelLibrary(self.module, own, tuning or {}, live)
         self._functions: dict[Hashable, Function] = {}

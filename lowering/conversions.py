@@ -16,7 +16,7 @@ from dotfuse.lowering.types import register_type, storage_type
 # Around this f32, the last bit is worth 1.
 _WHOLE, _WHOLE_BITS = 1.5 * 2**23, 0x4B400000
 _LEAST_POWER_BITS = 1 << 22
-"""Those of 2^-127, as an f32."""
+"""The bits of 2^-127 as an f32."""
 
 
 def from_storage(x: Number, dtype: DType) -> Number:

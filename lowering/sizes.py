@@ -69,7 +69,7 @@ def having(lens: Sequence[int], tensor: ir.Value) -> ir.Value:
 
 
 def open_lens() -> list[tuple[int, ...]]:
-    """Those of every tensor that has been noted."""
+    """The lengths of every open tensor that has been noted."""
     return list(_CURRENT.get().lens.values())
 
 

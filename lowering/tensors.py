@@ -92,7 +92,7 @@ def reshape(value: ir.Value, lens: Sequence[int]) -> ir.Value:
 
 
 def block(value: ir.Value, starts: Sequence[int], lens: Sequence[int]) -> ir.Value:
-    """Of a tensor whose lengths are fixed, unless it is all of it."""
+    """A block of a tensor. Unless the block is all of it, the tensor's lengths must be fixed."""
     if tuple(lens) == lens_of(value):
         return value
     kind = tensor_of(lens, value.type.element_type)

@@ -42,7 +42,7 @@ _DEFAULT_MEGABYTES = 10_000
 class Cache:
     folder: Path
     limit: int = _DEFAULT_MEGABYTES * 10**6
-    """Bytes. Beyond it, the entries that were used longest ago go."""
+    """The most bytes to keep. Beyond that, the entries that were used longest ago are removed."""
 
     @staticmethod
     def default() -> Cache:
@@ -118,7 +118,7 @@ class Cache:
 def cache_key(
     programs: Sequence[Program], devices: Sequence[Device], options: object
 ) -> str | None:
-    """None if a program has a user's operator, whose code may change while the key does not."""
+    """The key of a compile. None if it has a user's operator, whose code may change unseen."""
     digest = hashlib.sha256(_toolchain())
     digest.update(json.dumps([list(map(to_json, devices)), options], sort_keys=True).encode())
     for module in (module for program in programs for module in program.modules):

@@ -63,7 +63,7 @@ class Lowered:
 
     @property
     def types(self) -> set[DType]:
-        """Of all the programs' values."""
+        """The element types of all the programs' values."""
         modules = (module for program in self.programs for module in program.modules)
         return {part.dtype for module in modules for x in module for part in parts_of(x.shape)}
 

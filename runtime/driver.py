@@ -38,7 +38,7 @@ class Driver(ABC):
 
 
 def workgroup_shortcomings(device: Device, need: Device) -> list[str]:
-    """Those that any GPU may have."""
+    """The shortcomings that any GPU may have, in the memory and threads of a workgroup."""
     lacks = []
     if device.workgroup_memory < need.workgroup_memory:
         lacks.append(f"{need.workgroup_memory} bytes of workgroup memory")

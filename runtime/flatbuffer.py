@@ -18,7 +18,7 @@ class Table:
 
     @staticmethod
     def root(executable: bytes) -> Table:
-        """Of one of IREE's executables, which start with a header of their own."""
+        """The root table of one of IREE's executables, which start with a header of their own."""
         return Table(executable, _follow(executable, _HEADER_BYTES))
 
     def words(self, field: int, count: int) -> tuple[int, ...]:
@@ -30,7 +30,7 @@ class Table:
         return self.words(field, 1)[0]
 
     def position_of(self, field: int) -> int:
-        """In the data, of a field that is present."""
+        """Where a field that is present lies in the data."""
         return self._start + int(self._offsets[field])
 
     def bytes_of(self, field: int, item_size: int = 1) -> bytes:

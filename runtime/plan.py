@@ -230,7 +230,7 @@ class Plan:
 
     @cached_property
     def commands(self) -> list[Command]:
-        """Those of every branch, as written. `f.record` counts them in this order."""
+        """The commands of every branch, as written. `f.record` counts them in this order."""
         runs = (step for step in each_step(self.steps) if isinstance(step, Run))
         return [command for run in runs for command in run.commands]
 
@@ -259,7 +259,7 @@ _Placed = TypeVar("_Placed", bound=Command | Invoke)
 
 
 def relocated(item: _Placed, start_of: Callable[[int], Place]) -> _Placed:
-    """The same, with each slot replaced by the place where that now starts."""
+    """A copy with each slot replaced by the place where that slot now starts."""
 
     def moved(place: Place) -> Place:
         return start_of(place.slot).moved(place.offset)

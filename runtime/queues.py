@@ -40,7 +40,7 @@ class Queue(ABC):
     def __init__(self, found: Found) -> None:
         self.found = found
         self.is_inherited = False
-        """In a forked process, which has none of the threads that drive the device."""
+        """Whether this is a forked process, which has none of the threads that drive the device."""
         self.pool = Pool(self._allocate, self._clean_up)
         self._lock = threading.RLock()
         self._depth = 0

@@ -36,7 +36,7 @@ class Outcome:
     result: str
     """`right`, `wrong`, `refused` by dotfuse for this device, or `failed` in another way."""
     error: float | None = None
-    """Over the largest value. It is absent if a NaN or an infinity is out of place."""
+    """The largest error over the largest value. None if a NaN or an infinity is out of place."""
     seconds: float | None = None
     """For one call, when calls are queued without waiting."""
     message: str = ""

@@ -40,7 +40,7 @@ def needed_by(module: Module, results: Iterable[Instruction]) -> list[Instructio
 
 
 def live_values(instructions: Sequence[Instruction], length: int) -> list[Instruction]:
-    """Of the first `length` instructions, the last, and the computed ones used after it."""
+    """What a prefix must return: its last instruction, and computed values that are used later."""
     kept, last = set(instructions[:length]), instructions[length - 1]
     later = set(instructions[length:])
 

@@ -35,7 +35,7 @@ class Roof:
     moving: dict[int, float]
     """The seconds of a kernel that only reads and writes, by its bytes. The first is a launch."""
     operations_per_second: dict[DType, float]
-    """Of a large dot, by the type of its operands."""
+    """The rate of a large dot, for each type of operand."""
 
     @staticmethod
     def measure(executable: Executable, ops: Sequence[MlirOpRecord]) -> Roof:
@@ -81,9 +81,9 @@ class Standing:
     """The first of them."""
     count: int
     seconds: float
-    """Of each."""
+    """The time of one of these `mlir_op`s."""
     share: float
-    """Of the time of all `mlir_op`s, for these together."""
+    """Their share, together, of the time of all `mlir_op`s."""
     roofline: float
     """The seconds that one would take at the device's best."""
     limit: str

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def describe_functions(program: Program) -> list[Specialization]:
-    """Those that a compile of a stateful program would make."""
+    """The functions that a compile of a stateful program would make."""
     from dotfuse.pipelines.state import functions_of
     from dotfuse.runtime.signature import Specialization
 

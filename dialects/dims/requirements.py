@@ -49,7 +49,7 @@ def record(condition: Condition) -> None:
 
 
 def substituted(requirements: Requirements, values: Mapping[str, int]) -> Requirements:
-    """Those that still depend on a size. Raises if one can no longer be met."""
+    """The requirements that still depend on a size. Raises if one can no longer be met."""
     kept: Requirements = {}
     for condition, origin in requirements.items():
         changed: object = condition.at(lambda dim: values.get(dim.name, dim))
@@ -88,7 +88,7 @@ def needer(origin: Sequence[str]) -> str:
 
 
 def implies(a: object, b: object) -> bool:
-    """Of two comparisons that are open. False if it cannot tell."""
+    """Whether one open comparison implies another. It is False if that cannot be proved."""
     if not (isinstance(a, Condition) and isinstance(b, Condition)):
         return False
     return not b.is_equality and surely(b.length >= a.length)

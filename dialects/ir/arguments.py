@@ -34,7 +34,7 @@ def sizes_of(shapes: Mapping[str, Shape], given: Mapping[str, Any]) -> Sizes:
 
 
 def lens_of(name: str, value: Any) -> tuple[int, ...]:
-    """Of an array of any library, or of nested lists."""
+    """The lengths of an array of any library, or of nested lists."""
     try:
         shape = value.shape if hasattr(value, "shape") else np.shape(value)
     except ValueError as error:

@@ -66,7 +66,7 @@ def current_sizes() -> Sizes:
 
 
 def assign(measured: Mapping[Dim, int]) -> None:
-    """For a definer's `compute`: the sizes that its dimensions have from now on."""
+    """Gives measured dimensions their sizes from now on. Their definer's `compute` calls it."""
     for dim, size in measured.items():
         if not dim.min <= size <= dim.max:
             raise _OutOfRangeError(dim, size)

@@ -12,11 +12,11 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import Shape
 
 Checks: TypeAlias = dict[Instruction | None, Requirements]
-"""By the definer that they are checked right after. Those under None are checked on entry."""
+"""Requirements, keyed by the definer that they are checked after, or by None if on entry."""
 
 
 def requirements_of(module: Module) -> Requirements:
-    """Those that are checked on entry, since they mention no dimension that it measures."""
+    """The requirements that are checked on entry, since they use no dimension that it measures."""
     return checks_of(module)[None]
 
 

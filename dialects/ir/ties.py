@@ -20,7 +20,7 @@ class Carried:
     """A tensor that one call gives and the next takes. Its shapes have the model's own order."""
 
     name: str
-    """That of the input."""
+    """The name of the input that takes it."""
     output: str
     before: Shape
     after: Shape
@@ -60,7 +60,7 @@ def flag_of(main: Module) -> str:
 
 
 def ordinary_inputs(main: Module) -> dict[str, Shape]:
-    """Those that a caller gives, beside a state."""
+    """The inputs that a caller gives, which leaves out the state and its flag."""
     hidden = {flag_of(main), *(x.name for x in carried_by(main))}
     return {name: x for name, x in main.get_parameter_shapes().items() if name not in hidden}
 
@@ -78,7 +78,7 @@ def first_lens(
     given: Mapping[str, Sequence[int]],
     capacity: int | None,
 ) -> list[Lens]:
-    """Those of each tensor in an empty state, for a call whose inputs have the given lengths.
+    """The lengths of each tensor of an empty state, for a call on inputs of the given lengths.
 
     A dimension that nothing else decides, such as the length of a static cache, is the capacity.
     """

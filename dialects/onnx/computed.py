@@ -61,7 +61,7 @@ def sizes(node: Node, x: Tensor | Ints | None, role: str) -> list[int]:
 
 
 def signed_sizes(node: Node, x: Tensor | Ints | None, role: str) -> list[int]:
-    """The same where any sign is valid. Such an entry is the difference of two dimensions."""
+    """`sizes` for entries that may be negative. Each is then a difference of two dimensions."""
     parts: list[int | Tensor] = []
     for n in integers(node, x, role):
         if isinstance(n, Instruction) and not limits_of(node, n).is_at_least(0):
@@ -84,7 +84,7 @@ def measured(
 
 
 def measured_zero(node: Node, capacity: int) -> int:
-    """For an axis that was measured and is now sure to be empty, so that it is still padded."""
+    """A measured length of 0, so that an axis which is now sure to be empty is still padded."""
     length = node.new_dim(most=1)
     assert isinstance(length, Dim)
     node.constants.measures.capacities[length] = capacity
@@ -147,7 +147,7 @@ class _Entries:
 
 
 def limits_of(node: Node, x: int | Tensor) -> Limits:
-    """Of an integer tensor's elements, from the operators that compute it."""
+    """The limits of an integer tensor's elements, from the operators that compute it."""
     found: dict[Instruction, Limits] = {}
 
     def of(value: Instruction, depth: int) -> Limits:

@@ -204,7 +204,10 @@ def _on_integers(name: str, row: Sequence[Any], result: DType) -> int | None:
 
 
 def _as_type(length: int, dtype: DType) -> int | None:
-    """None if it may wrap. Types of 32 bits or more are meant to hold lengths, and so must."""
+    """A length converted to a type, or None if it may wrap.
+
+    Types of 32 bits or more are meant to hold lengths, so a length is required to fit them.
+    """
     if dtype is DType.BOOL:
         is_flag = lowest(length) >= 0 and highest(length) <= 1
         return length if is_flag else minimum(abs(length), 1)
@@ -255,7 +258,7 @@ def _on_floats(name: str, row: Sequence[Any], result: DType) -> object:
 
 
 def ratio_of(entry: Any) -> Ratio | None:
-    """None for a float such as 0.1, whose multiples are nearly all rounded."""
+    """An entry as an exact ratio. None for a float such as 0.1, whose multiples are rounded."""
     if isinstance(entry, Ratio | Unknown):
         return entry if isinstance(entry, Ratio) else None
     if not isinstance(entry, float):

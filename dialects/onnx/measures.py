@@ -45,7 +45,7 @@ class Measures:
         self.capacities: dict[Dim, int] = {}
         """For a dimension that counts things which were found, how many were looked at."""
         self.joined: dict[int, tuple[int, ...]] = {}
-        """For a length that measured ones broadcast to, those lengths."""
+        """For each length that results from broadcasting measured lengths, those lengths."""
         self._lengths: dict[tuple[int, Hashable], int] = {}
         self._outer: dict[int, tuple[Module, Module]] = {}
         self._numbers: dict[Instruction, int] = {}
@@ -79,7 +79,7 @@ class Measures:
         return dim
 
     def forget(self, dims: Iterable[Dim]) -> None:
-        """For those of a module that was discarded."""
+        """Forgets the dimensions that were measured in a module that has been discarded."""
         for dim in dims:
             self.dims.discard(dim)
             self.capacities.pop(dim, None)

@@ -139,7 +139,7 @@ def concatenated(node: Node, sequence: Packed, axis: int) -> Tensor:
 def _lens_at(
     node: Node, sequence: Packed, position: Tensor, *replaced: tuple[int, Tensor]
 ) -> list[int]:
-    """Those of one element, with one wait for all that are unknown."""
+    """The lengths of one element of a sequence, with one wait for all that are unknown."""
     lens = sequence.element.lens
     if None not in lens:
         return [n for n in lens if n is not None]

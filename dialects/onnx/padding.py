@@ -56,7 +56,10 @@ class _NotPaddableError(Exception):
 
 
 def padded(main: Module, measures: Measures) -> Module:
-    """The same with no measured dimension, and each result's length as a result. Or `main`."""
+    """A padded copy with no measured dimension, or `main` itself if it cannot be padded.
+
+    The copy gives the real length of each padded result as one more result.
+    """
     if not main.measured_dims:
         return main
     padder = _Padder(Module(main.name), measures, {})

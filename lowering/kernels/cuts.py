@@ -160,7 +160,7 @@ def _step_places(step: Instruction, places: dict[Instruction, Places]) -> Places
 
 
 def _sliced(step: Instruction, source: Places) -> Places | None:
-    """None unless each element is surely kept or surely dropped."""
+    """The places that a slice keeps. None unless each is surely kept or surely dropped."""
     places = {at: at for at in source}
     for axis, kept in _kept(step).items():
         moved = {_moved(at, axis, -kept.start): origin for at, origin in places.items()}

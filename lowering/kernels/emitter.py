@@ -171,7 +171,7 @@ class Kernel:
         return self.once(number, lambda: arith.constant(self.integer, number))
 
     def length(self, length: int, width: int) -> ir.Value:
-        """The same as an integer of 32 or 64 bits, computed as the kernel starts."""
+        """A length as an integer of 32 or 64 bits, computed as the kernel starts."""
         with self.prologue():
             return self._lengths[width][length]
 
@@ -219,7 +219,7 @@ class Kernel:
         return self.once(index, lambda: self._sum(index))
 
     def numeric(self, index: Index | int) -> Number:
-        """The same, for arithmetic with integers that come from data. `index_of` leads back."""
+        """An index as a Number, for arithmetic with data. `index_of` converts back."""
         return Number(self.number(Index() + index))
 
     def index_of(self, number: Number, extent: int) -> Index:
@@ -227,7 +227,7 @@ class Kernel:
         return Index.of(Variable(extent, number.to_integer(self.integer.width).value))
 
     def subscript(self, index: Index) -> ir.Value:
-        """The same with MLIR's index type. The constant is added last, to fold into the address."""
+        """An index in MLIR's index type. Its constant is added last, to fold into an address."""
         kind = ir.IndexType.get()
         if is_open(index.offset):
             return arith.index_cast(kind, self.number(index))

@@ -68,11 +68,11 @@ class Heads:
 
     @property
     def width(self) -> int:
-        """Of a value, and of a result."""
+        """The length of one row of the values, and so of one row of the result."""
         return self.root.shape.lens[-1]
 
     def place(self, batch: Index, row: Index, column: Index) -> Coordinates:
-        """In the queries, the result, or any other value that has a row for each query."""
+        """Coordinates in the queries, the result, or any other value with a row for each query."""
         query, head = divmod(row, self.group)
         parts = unflatten(batch, self._batch_lens), unflatten(head, self._group_lens)
         return (*map(Index.__add__, *parts), query, column)

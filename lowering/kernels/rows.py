@@ -136,7 +136,7 @@ def _domain(reduction: Instruction) -> _Domain:
 
 
 def _lanes(device: Device, domain: _Domain) -> tuple[int, int]:
-    """Of a vector: across the rows, and along them."""
+    """How many lanes of a vector lie across the rows, and how many along them."""
     along = domain.rows_are_contiguous
     lanes = common_factor(domain.length if along else domain.rows, native_lanes(device))
     if device.can(Ability.HOST_CODE):

@@ -54,7 +54,7 @@ _Write: TypeAlias = tuple[Number, Number]
 _FEW_UPDATES = 16
 """Every thread of a GPU looks through this many in less time than a launch takes."""
 _FEW_IN_PLACE = 128
-"""The same, where only the threads of the updates look."""
+"""The limit for a scatter in place, where only one thread for each update looks through them."""
 _ROWS_PER_UPDATE, _LARGE = 4, 1 << 12
 _UPDATES_IN_FLIGHT = 8
 _CPU_ELEMENTS_PER_TASK = 1 << 15
@@ -216,7 +216,7 @@ class _Scatter:
     def _each_update_of(
         self, elements: Elements, first: Index, rows: int, apply: Callable[[Index], None]
     ) -> None:
-        """Those of some rows, listed a batch at a time: a branch on each would be mispredicted."""
+        """Applies the updates of some rows, listed in batches to avoid a branch on each."""
         kernel = elements.kernel
         listed = LocalBuffer(kernel, DType.I64, _CPU_BATCH)
 

@@ -113,7 +113,7 @@ class Scoring:
         return self._floored(scores)
 
     def plain_scores(self, products: ir.Value) -> ir.Value:
-        """Of keys in which nothing is hidden or added."""
+        """The scores of keys that the mask neither hides nor adds anything to."""
         return self._floored(Number(products) * self.scale)
 
     def _floored(self, scores: Number) -> ir.Value:

@@ -71,7 +71,7 @@ def lower_reduce(group: Group, reduction: Instruction) -> Reader:
 
 
 def _divisor(group: Group, total: Number, count: int) -> Number:
-    """Of a mean. That of no floats is NaN, and that of no integers 0."""
+    """The divisor of a mean. It makes the mean of no floats NaN, and that of no integers 0."""
     if not is_open(count):
         return total.like(count)
     if not total.is_float:

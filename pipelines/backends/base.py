@@ -31,7 +31,7 @@ class Backend(ABC):
     flags: ClassVar[tuple[str, ...]] = ()
     """For every run of IREE."""
     assembly_suffixes: ClassVar[tuple[str, ...]]
-    """Of the files that IREE dumps for a kernel. The first is the one to read."""
+    """The suffixes of the files that IREE dumps for a kernel. The first is the one to read."""
     largest_block: ClassVar[int] = 1 << 62
     """Bytes that every device of the API can allocate at once, memory permitting."""
     shares_files: ClassVar[bool] = False

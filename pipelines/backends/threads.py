@@ -23,7 +23,10 @@ def give_each_thread_one_element(
     device: Device,
     is_unvectorizable: Callable[[ir.Operation], bool] = lambda _: False,
 ) -> None:
-    """At the end of the phase `flow`. A dispatch with an unvectorizable op gets it too."""
+    """Schedules in this way the dispatches that need it, at the end of the phase `flow`.
+
+    Among them is any dispatch with an op that `is_unvectorizable`.
+    """
     for executable in top_level(module, "flow.executable"):
         ops = nested_ops(executable)
         generics = [op for op in ops if op.name == "linalg.generic"]

@@ -96,7 +96,7 @@ class Build:
         self._finish(self.generate_code() if self._architectures > 1 else self.plan(), path)
 
     def write_inspected_file(self, path: Path, *code_flags: str) -> None:
-        """The same file, with every step's result kept, and verified after each of its passes."""
+        """Writes the file, but keeps every step's result and verifies it after each pass."""
         self._finish(self.generate_code(*code_flags), path)
 
     def generate_code(self, *flags: str) -> Snapshot:

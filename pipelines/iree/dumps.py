@@ -153,7 +153,7 @@ def _stream(build: Build, flow: Snapshot) -> str:
 
 
 def _plans(planned: FilePlan) -> str:
-    """Those of the first architecture."""
+    """The plans of the first architecture, as text."""
     entries = planned.signature.specializations
     return "\n".join(format_plan(planned.plans[entry.function][0], entry) for entry in entries)
 

@@ -33,7 +33,7 @@ def variants_of(module: ir.Module) -> Iterator[ir.Operation]:
 
 
 def variants_for(module: ir.Module, architecture: int) -> list[ir.Operation]:
-    """Those of one architecture, which is a position in the module's target."""
+    """The variants for one architecture, which is a position in the module's target."""
     return [children(x)[architecture] for x in top_level(module, "hal.executable")]
 
 

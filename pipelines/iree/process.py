@@ -69,7 +69,7 @@ def _log_of(process: subprocess.Popen[bytes], time_limit: float, tick: Callable[
 
 
 def read_module(path: Path) -> ir.Module:
-    """Into the current context. Reading verifies it."""
+    """Reads a module into the current context, which also verifies it."""
     try:
         return ir.Module.parse(path.read_bytes())
     except ir.MLIRError as error:

@@ -31,7 +31,7 @@ class SplitWeights:
 
     name = "split_weights"
     largest: int = 1 << 27
-    """Bytes. Every Vulkan device takes the default."""
+    """The most bytes in a piece. Every Vulkan device can bind the default."""
 
     def apply(self, module: Module) -> None:
         @rule(Dot)

@@ -62,7 +62,7 @@ def _open_blocks(lives: Mapping[Buffer, tuple[int, int]]) -> list[tuple[int, lis
 
 
 def _largest(sizes: Sequence[int]) -> int:
-    """By halves, so that many sizes make no deep expression."""
+    """The maximum, taken by halves so that many sizes do not make a deep expression."""
     half = len(sizes) // 2
     return maximum(_largest(sizes[:half]), _largest(sizes[half:])) if half else sizes[0]
 
@@ -70,7 +70,7 @@ def _largest(sizes: Sequence[int]) -> int:
 class _Turns:
     def __init__(self) -> None:
         self.sizes: list[int] = []
-        """Those of its members that may be the largest."""
+        """The sizes of those members that may be the largest."""
         self.members: list[Buffer] = []
         self._busy: list[tuple[int, int]] = []
 

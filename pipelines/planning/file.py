@@ -95,7 +95,7 @@ def _specializations(
 
 
 def _merged(records: Sequence[MlirOpRecord]) -> MlirOpRecord:
-    """Those of one `mlir_op` on each architecture, as one that names the dispatches of them all."""
+    """Joins an `mlir_op`'s records for each architecture into one that names all dispatches."""
     first, *others = records
     more = {name: None for x in others for name in x.dispatches if name not in first.dispatches}
     fallback = next((x.fallback for x in records if x.fallback), "")

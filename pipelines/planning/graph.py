@@ -67,7 +67,7 @@ class Translation:
 
 
 def draft_of(name: str, main: Module, assembly: Assembly, translation: Translation) -> Draft:
-    """For the file's function of that name."""
+    """The draft of the plan for the file's function of that name."""
     shapes = main.get_parameter_shapes()
     inputs = {parameter: Buffer(shape.bytes) for parameter, shape in shapes.items()}
     arguments = [inputs[parameter].whole for parameter in sorted(inputs)]

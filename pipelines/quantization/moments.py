@@ -61,7 +61,7 @@ class Moments:
         return Moments(list(map(np.add, self.squares, other.squares)))
 
     def __mul__(self, other: Moments) -> Moments:
-        """Those of the product of two independent tensors."""
+        """The moments of the product of two independent tensors."""
         return Moments(list(map(np.multiply, self.squares, other.squares)))
 
     def normalized(self) -> Moments:

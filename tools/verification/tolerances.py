@@ -82,7 +82,7 @@ def bands(want: Array) -> list[Array]:
 
 
 def errors_between(coarse: Array, exact: Array) -> Array:
-    """In f64, with zeros wherever either side is NaN or infinite."""
+    """The absolute differences in f64, with zeros wherever either side is NaN or infinite."""
     with np.errstate(all="ignore"):
         errors = np.abs(coarse.astype(np.float64) - exact.astype(np.float64))
     return np.where(np.isfinite(errors), errors, 0)

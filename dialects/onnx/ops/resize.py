@@ -227,7 +227,7 @@ def _sources(node: Node, plan: _Axis, line: _Line) -> Tensor:
 
 
 def _scaled_sources(node: Node, plan: _Axis, scale: Tensor, transformation: str) -> Tensor:
-    """The same for a scale that is computed from data, in its own type."""
+    """Each output's source coordinate, for a scale that is computed from data, in its type."""
     steps = node.iota(plan.new, 0, scale.shape.dtype)
     if transformation == "asymmetric":
         return node.div(steps, scale)
@@ -269,7 +269,7 @@ def _nearest_rule(rule: str, plan: _Axis) -> str:
 
 
 def _nearest(node: Node, x: Tensor, plan: _Axis, line: _Line, rule: str) -> Tensor:
-    """At open sizes. Each rule is a floor, once the line is moved."""
+    """Nearest neighbours at open sizes. Each rounding rule is a floor of a shifted line."""
     slope, offset, divisor = (2 * n for n in line)
     offset += {
         "round_prefer_floor": line.divisor - 1,

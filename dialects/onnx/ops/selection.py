@@ -30,7 +30,7 @@ def true_positions(node: Node, mask: Tensor) -> Tensor:
 
 
 def coordinates(node: Node, positions: Tensor, lens: Ints) -> list[Tensor]:
-    """Of flat positions in a tensor with these lengths."""
+    """The coordinates of flat positions in a tensor with these lengths."""
     return [
         node.convert(node.elementwise("fmod", node.div(positions, stride), length), DType.I64)
         for stride, length in zip(standard_strides(lens), lens, strict=True)

@@ -57,7 +57,7 @@ def inner_product(
         return multiplier.accumulate(a, b, total)
 
     def summed(first: int, count: int, lanes: int) -> ir.Value:
-        """Of `count` vectors, from the one numbered `first`."""
+        """The sum over `count` vectors, starting with the one numbered `first`."""
 
         def step(number: Index, totals: Values) -> Values:
             number = assume_within(elements.kernel, number + first, depth // lanes)

@@ -133,7 +133,7 @@ class CutDestination(Destination):
 def destination_of(
     elements: Elements, product: Product, corner: tuple[Index, Index, Index], width: int
 ) -> Destination:
-    """For the tile that starts at a batch, a row and a column."""
+    """Where to store the tile that starts at a batch, a row and a column."""
     batch, *start = corner
     lens, place = (product.a.rows, product.b.rows), partial(product.place, batch)
     if product.cut is None:

@@ -76,7 +76,7 @@ class Records:
         return [Number(buffer.load(at)) for buffer in self._buffers]
 
     def nearest(self, at: Number) -> Record:
-        """For a position that may be out of range, and then gives any record."""
+        """The record at a position, or an arbitrary one if the position is out of range."""
         return self[at.unsigned.minimum(self.kernel.numeric(self._count - 1))]
 
     def __setitem__(self, at: Index | Number, record: Record) -> None:

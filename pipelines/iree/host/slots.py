@@ -19,7 +19,7 @@ class Slots:
         """Whether its kernels are there on every device that loads the file."""
         state = [maximum(x.before.bytes, x.after.bytes) for x in entry.state]
         self.sizes = [x.shape.bytes for x in entry.inputs] + state + list(plan.blocks)
-        """Of those that a call supplies. The rest are constants, which globals hold."""
+        """The bytes of each slot that a call supplies. The rest are constants, in globals."""
         self._globals = [names[constant] for constant in plan.constants or ()]
 
     def is_constant(self, slot: int) -> bool:

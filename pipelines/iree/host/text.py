@@ -65,7 +65,7 @@ class Function:
             self.check(test, self.index(condition.length), self.index(0), complaint)
 
     def check(self, test: str, left: str, right: str, complaint: str) -> None:
-        """The same for a comparison of two indices."""
+        """Fails the call with the complaint unless a comparison of two indices holds."""
         holds = self.value(f"arith.cmpi {test}, {left}, {right} : index")
         codes = ", ".join(self.constant(code, "i32") for code in (0, _INVALID_ARGUMENT))
         status = self.value(f"arith.select {holds}, {codes} : i32")

@@ -68,7 +68,7 @@ def fitted(function: Function, block: str, size: int) -> str:
 
 
 def shared_functions() -> str:
-    """Those that `moved` and `fitted` call."""
+    """The text of the functions that `moved` and `fitted` call."""
     moving, fitting = Function(), Function()
     (new,) = allocated(moving, ["%size"])
     moving.add(f"%any = arith.cmpi ne, %held, {moving.index(0)} : index", "scf.if %any {")

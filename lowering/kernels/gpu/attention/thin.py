@@ -67,7 +67,7 @@ class Thin:
 
     @property
     def keys(self) -> int:
-        """Those that a workgroup takes at each step."""
+        """How many keys a workgroup takes at each step."""
         return self.slots * self.in_flight
 
     @property

@@ -22,7 +22,10 @@ from dotfuse.lowering.kernels.shared import Tile
 
 
 class ThroughMemory(OnlineSoftmax):
-    """For units whose registers are opaque: both products spill, and threads take over by rows."""
+    """Attention for units whose layout of registers is unknown.
+
+    Both products are stored to workgroup memory, where threads then work on them row by row.
+    """
 
     def emit(self) -> None:
         plan, kernel = self.plan, self.kernel
