@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.dims import ceil_div, divides, highest, is_open, typical
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import MAX_RANK
 from dotfuse.dialects.ops import numerics
@@ -29,7 +30,7 @@ _ROWS_SIDE_BY_SIDE = 32
 _LONG_STRIDED_WORK = 1 << 14
 """A workgroup that strides through more elements than this is slower than further launches."""
 
-_MEAN = Reduce("reduce_mean")
+_MEAN, _SUM = Reduce("reduce_mean"), Reduce("reduce_sum")
 
 
 def has_enough_rows(reduction: Instruction) -> bool:
@@ -80,6 +81,22 @@ class _Cut:
 
     def second_stage(self, build: Builder, gathered: Instruction, op: Reduce) -> Instruction:
         return build(replace(op, axes=(self.axis, *self.late)), gathered)
+
+    def averaged(self, build: Builder, total: Instruction) -> Instruction:
+        count = build(Iota(1, math.prod(self.lens[axis] for axis in (*self.early, *self.late))))
+        return build.elementwise("div", total, build.convert(count, total.shape.dtype))
+
+    def filled(self, build: Builder, dtype: DType) -> tuple[Instruction, Instruction]:
+        """Which elements of the parts are not padding, and how many those are in each part."""
+        before, after = (1,) * self.axis, (1,) * (len(self.lens) - self.axis - 1)
+        length, each = self.lens[self.axis], self._each
+        places = build.reshape(build(Iota(self.parts * each)), (*before, self.parts, each, *after))
+        numbers = build.reshape(build(Iota(self.parts)), (*before, self.parts, 1, *after))
+        end, step = build(Iota(1, length)), build(Iota(1, each))
+        others = build(Iota(1, math.prod(self.lens[a] for a in self.early if a != self.axis)))
+        apply = build.elementwise
+        counts = apply("clip", apply("sub", end, apply("mul", numbers, step)), 0, step)
+        return apply("less", places, end), build.convert(apply("mul", counts, others), dtype)
 
     @property
     def _each(self) -> int:
@@ -160,13 +177,11 @@ def split_reductions(device: Device | None = None) -> Rewrite:
         assert isinstance(op, Reduce)
         if (cut := _cut_of(root, device)) is None:
             return None
-        if op.kind == "mean" and cut.padding != 0:
-            op = Reduce("reduce_sum")
+        is_summed = op.kind == "mean" and cut.padding != 0
+        op = _SUM if is_summed else op
         partial = cut.first_stage(build, cut.in_parts(build, x, op), op)
         total = cut.second_stage(build, cut.gathered(build, partial), op)
-        if op.name != root.name:
-            count = build(Iota(1, math.prod(cut.lens[a] for a in (*cut.early, *cut.late))))
-            total = build.elementwise("div", total, build.convert(count, total.shape.dtype))
+        total = cut.averaged(build, total) if is_summed else total
         return build.convert(total, x.shape.dtype)
 
     return Rewrite("split_reductions", (reduce_in_two_stages,), revisit=False)
@@ -180,21 +195,41 @@ def split_variances(device: Device | None = None) -> Rewrite:
         """variance(x) -> mean(variance(part) + (mean(part) - mean(x))^2), which reads x once"""
         if (x := _varying(root)) is None or (cut := _cut_of(root, device)) is None:
             return None
-        if cut.padding != 0 or x.shape.dtype.is_narrow_float:
+        if x.shape.dtype.is_narrow_float:
             return None
-
-        def squared_distance(value: Instruction, mean: Instruction) -> Instruction:
-            centred = build.elementwise("sub", value, mean)
-            return build("mul", centred, centred)
-
-        parts = cut.in_parts(build, x, _MEAN)
-        means = cut.first_stage(build, parts, _MEAN)
-        within = cut.first_stage(build, squared_distance(parts, means), _MEAN)
-        means, within = cut.gathered(build, means), cut.gathered(build, within)
-        between = squared_distance(means, cut.second_stage(build, means, _MEAN))
-        return cut.second_stage(build, build("add", within, between), _MEAN)
+        return (_padded_variance if cut.padding != 0 else _variance)(build, x, cut)
 
     return Rewrite("split_variances", (combine_variances,), revisit=False)
+
+
+def _variance(build: Builder, x: Instruction, cut: _Cut) -> Instruction:
+    parts = cut.in_parts(build, x, _MEAN)
+    means = cut.first_stage(build, parts, _MEAN)
+    within = cut.first_stage(build, _squared_distance(build, parts, means), _MEAN)
+    means, within = cut.gathered(build, means), cut.gathered(build, within)
+    between = _squared_distance(build, means, cut.second_stage(build, means, _MEAN))
+    return cut.second_stage(build, build("add", within, between), _MEAN)
+
+
+def _padded_variance(build: Builder, x: Instruction, cut: _Cut) -> Instruction:
+    """As `_variance`, but each part counts for as many elements as it has."""
+    apply, parts = build.elementwise, cut.in_parts(build, x, _SUM)
+    is_filled, counts = cut.filled(build, x.shape.dtype)
+    divisors, sums = apply("max", counts, 1), cut.first_stage(build, parts, _SUM)
+    squares = _squared_distance(build, parts, apply("div", sums, divisors))
+    within = cut.first_stage(build, apply("where", is_filled, squares, 0), _SUM)
+    sums, within, counts, divisors = (
+        cut.gathered(build, value) for value in (sums, within, counts, divisors)
+    )
+    mean = cut.averaged(build, cut.second_stage(build, sums, _SUM))
+    between = _squared_distance(build, apply("div", sums, divisors), mean)
+    between = apply("where", apply("greater", counts, 0), apply("mul", between, counts), 0)
+    return cut.averaged(build, cut.second_stage(build, apply("add", within, between), _SUM))
+
+
+def _squared_distance(build: Builder, value: Instruction, mean: Instruction) -> Instruction:
+    centred = build.elementwise("sub", value, mean)
+    return build("mul", centred, centred)
 
 
 def _varying(reduction: Instruction) -> Instruction | None:

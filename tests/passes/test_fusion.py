@@ -66,7 +66,7 @@ def test_reductions_over_different_axes_stay_apart():
 
 def test_one_very_long_row_does_not_hold_back_the_arithmetic_after_it():
     program = fused("x = @param:x -> f32[1,300000]\ns = layernorm(x)")
-    assert roots(program).count("reduce_mean") == 4 and roots(program)[-1] == "pointwise"
+    assert roots(program) == ["reduce_mean", "reduce_mean", "pointwise"]
 
 
 @pytest.mark.parametrize("kind", ["sum", "mean", "max"])

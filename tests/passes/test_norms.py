@@ -7,9 +7,10 @@ import pytest
 
 import dotfuse as df
 from dotfuse.pipelines.passes.regrouping import Regrouping
+from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
 from tests.dims.support import assert_right_at
 from tests.passes.support import fused, mlir_ops, roots
-from tests.support import assert_matches_reference, slow
+from tests.support import TARGETS, assert_close, assert_matches_reference, require, slow
 
 HOPPER = df.get_target(arch="sm_90").device
 MEAN = "reduce_mean"
@@ -42,7 +43,7 @@ def norm(lens, groups, dims=""):
         ((2, 20, 48, 48), 2, [MEAN, MEAN, "pointwise"]),
         ((1, 8, 47, 49), 8, [MEAN, MEAN, "pointwise"]),
         ((1, 8, 8192), 2, [MEAN, MEAN, "pointwise"]),
-        ((1, 8, 4099), 8, ["reduce_sum", "reduce_sum", "pointwise"] * 2),
+        ((1, 8, 4099), 8, ["reduce_sum", "reduce_sum", "pointwise"]),
     ],
 )
 def test_a_large_norm_is_split_and_none_is_transposed(lens, groups, between):
@@ -89,3 +90,19 @@ def test_a_norm_of_an_open_image_is_right(target, portable):
     dims = "dim n[min=1,typical=1]\ndim h[min=1]\ndim w[min=1]"
     sizes = [{"n": n, "h": h, "w": w} for n, h, w in [(1, 1, 1), (2, 3, 70), (1, 67, 33)]]
     assert_right_at(norm(("n", 8, "h", "w"), 2, dims), target, sizes, portable=portable)
+
+
+@pytest.mark.parametrize("target", ["ref", *map(slow, TARGETS)])
+def test_a_norm_of_a_sound_of_open_length_is_right(target):
+    text = norm((1, 4, "n"), 2, "dim n[min=1,typical=20000]")
+    sizes = [{"n": n} for n in (1, 7, 311, 312, 313, 5001)]
+    if target != "ref":
+        require(target)
+        assert_right_at(text, target, sizes)
+        return
+    program, split = df.parse_text(text), df.parse_text(text)
+    split.apply([*optimization_passes(HOPPER), *fusion_passes(HOPPER)])
+    assert roots(split).count("reduce_sum") == 2
+    for size in sizes:
+        inputs = df.generate_inputs(df.parse_text(norm((1, 4, size["n"]), 2)))
+        assert_close(split.eval(inputs)[0], program.eval(inputs)[0])
