@@ -7,6 +7,7 @@ import numpy as np
 
 import dotfuse as df
 from benchmarks.contest import Artifact
+from benchmarks.wide import WIDE, Published
 from benchmarks.workers import Call
 from dotfuse.dialects.ir.dtypes import Array
 
@@ -43,7 +44,7 @@ class MobileNet:
     side: int = 224
 
 
-Architecture = Bert | VisionTransformer | ResNet | MobileNet
+Architecture = Bert | VisionTransformer | ResNet | MobileNet | Published
 
 MODELS: dict[str, Architecture] = {
     "resnet50": ResNet(),
@@ -54,6 +55,7 @@ MODELS: dict[str, Architecture] = {
     # Sizes that suit no tile, to show that speed is not fitted to the models above.
     "odd-resnet": ResNet(side=200, width=40, depths=(2, 3, 4, 2)),
     "odd-bert": Bert(tokens=77, width=560, heads=7, depth=8),
+    **WIDE,
     # For trying the benchmark itself.
     "tiny-resnet": ResNet(side=32, width=8, depths=(1, 2)),
     "tiny-bert": Bert(tokens=16, width=32, heads=2, depth=1, vocabulary=100),
@@ -63,6 +65,8 @@ MODELS: dict[str, Architecture] = {
 
 def make_inputs(architecture: Architecture, batch: int, seed: int = 0) -> dict[str, Array]:
     """Inputs in the model's order. Samples differ enough that swapping two fails the check."""
+    if isinstance(architecture, Published):
+        return architecture.make_inputs(batch, seed)
     random = np.random.default_rng(seed)
     if isinstance(architecture, Bert):
         tokens = architecture.tokens
@@ -97,10 +101,15 @@ class ModelCase:
 
     @property
     def onnx(self) -> Artifact:
-        path = self.work / f"{self.model}.onnx"
-        export = Artifact(
-            path, Call("benchmarks.networks.seeded:export", (self.architecture, path))
-        )
+        if isinstance(self.architecture, Published):
+            path = self.work / f"{self.model}-of-{self.batch}.onnx"
+            call = Call(
+                "benchmarks.networks.published:export", (self.architecture, self.batch, path)
+            )
+        else:
+            path = self.work / f"{self.model}.onnx"
+            call = Call("benchmarks.networks.seeded:export", (self.architecture, path))
+        export = Artifact(path, call)
         if self.quantized:
             return export.converted(
                 "benchmarks.contestants.onnx_runtime:quantize_to_int8", "int8.onnx"
@@ -123,7 +132,7 @@ class ModelCase:
     def dims(self) -> dict[str, int]:
         if isinstance(self.architecture, Bert):
             return {"batch": self.batch, "tokens": self.architecture.tokens}
-        return {"batch": self.batch}
+        return {} if isinstance(self.architecture, Published) else {"batch": self.batch}
 
     def program(self) -> df.Program:
         return df.parse_onnx(self.onnx.path, dims=self.dims)

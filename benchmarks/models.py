@@ -10,8 +10,9 @@ from benchmarks import catalog, options
 from benchmarks.builds import TARGETS, TOLERANCES, Build, every_build
 from benchmarks.catalog import ModelCase
 from benchmarks.contest import Contest, Entry, Schedule
-from benchmarks.report import Report
+from benchmarks.report import Report, print_geometric_means
 from benchmarks.results import Measure
+from benchmarks.wide import WIDE
 from benchmarks.workers import Call
 
 _PEERS = ("torch.compile", "ncnn", "webgpu", "webgpu-f32")
@@ -47,6 +48,7 @@ def models(
         tuning,
         portable,
     )
+    names = list(WIDE) if models == "wide" else options.names("--models", models, catalog.MODELS)
     peer_names = options.names("--peers", peers, _PEERS)
     measures: tuple[Measure, ...] = ("latency", "pipelined", "host")
     if profile or profile_peer:
@@ -54,12 +56,13 @@ def models(
     schedule = Schedule(measures, jobs, seconds, rounds, timeout, run_timeout)
     with options.work_folder(work) as folder, Contest(schedule) as contest:
         entries: list[Entry] = []
-        for model in options.names("--models", models, catalog.MODELS):
+        for model in names:
             for batch in options.counts("--batches", batches):
                 case = ModelCase(model, batch, folder)
                 entries += _dotfuse_entries(case, builds, profile)
                 entries += (e for e in _peer_entries(case, profile_peer) if e.name in peer_names)
         results = Report(measures, json, top).stream(contest.run(entries))
+    print_geometric_means(results, "latency", list(dict.fromkeys(x.case for x in entries)))
     raise options.exit_status(results)
 
 

@@ -75,7 +75,8 @@ def print_geometric_means(
     for (contestant, rival), values in ratios.items():
         if len(values) == len(cases):
             mean = statistics.geometric_mean(values)
-            print(f"{contestant} / {rival}: {mean:.2f}, the geometric mean of {len(cases)} shapes")
+            summary = f"the geometric mean of {len(cases)} cases, and {max(values):.2f} at worst"
+            print(f"{contestant} / {rival}: {mean:.2f}, {summary}")
 
 
 def save_json(path: Path | None, results: object) -> None:

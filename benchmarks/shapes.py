@@ -16,6 +16,7 @@ from benchmarks.builds import TARGETS, TOLERANCES
 from benchmarks.contest import Contest, Schedule
 from benchmarks.open_cases import Compiled, OpenCase, Size, Timed, compile_case
 from benchmarks.report import save_json
+from benchmarks.wide import WIDE
 from benchmarks.workers import Call, Failed, Worker
 
 _TOKEN_SHAPES = "1x1,1x7,1x32,1x128,1x512,3x77,8x20,8x128,16x300,32x64,64x33,64x512"
@@ -42,7 +43,7 @@ def shapes(
     chosen = options.names("--parts", parts, _PARTS)
     of_text = list(map(_read_shape, shapes.split(",")))
     of_images: list[Size] = [(batch,) for batch in options.counts("--batches", batches)]
-    names = options.names("--models", models, catalog.MODELS)
+    names = options.names("--models", models, [x for x in catalog.MODELS if x not in WIDE])
     records: list[dict[str, Any]] = []
     with options.work_folder(work) as folder:
         cases = [

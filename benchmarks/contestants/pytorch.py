@@ -164,4 +164,5 @@ def _in_f16(architecture: Architecture, work: Path) -> Callable[..., Tensor]:
 
 
 def _prepare_input(x: Tensor) -> Tensor:
-    return x.to(torch.float16, memory_format=torch.channels_last) if x.is_floating_point() else x
+    layout = torch.channels_last if x.dim() == 4 else torch.contiguous_format
+    return x.to(torch.float16, memory_format=layout) if x.is_floating_point() else x

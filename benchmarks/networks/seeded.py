@@ -9,13 +9,16 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import catalog
-from benchmarks.networks import convolutional, transformers
+from benchmarks.networks import convolutional, published, transformers
+from benchmarks.wide import Published
 from dotfuse.dialects.files import open_atomically
 
 
 def build(architecture: catalog.Architecture) -> nn.Module:
     """The same f32 network in every process, with activations near unit size at every depth."""
     torch.set_num_threads(min(torch.get_num_threads(), 4))  # Other workers need the cores too.
+    if isinstance(architecture, Published):
+        return published.build(architecture)
     with torch.device("meta"):
         network = _construct(architecture)
     network.to_empty(device="cpu").eval().requires_grad_(False)

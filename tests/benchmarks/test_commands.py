@@ -98,3 +98,11 @@ def test_decode_checks_and_times_a_tiny_llama(tmp_path):
     for result in run(tmp_path, f"decode --model tiny {flags}"):
         assert 0 < result["error"] < 1e-2 and result["prefill"] > 0 and len(result["tokens"]) == 2
         assert result["kernels"]["step"]
+
+
+@pytest.mark.slow
+def test_a_network_of_the_wide_set_is_exported_and_checked(tmp_path):
+    pytest.importorskip("onnxscript")
+    flags = "--batches 1 --targets cpu --precisions f32 --peers none --seconds 0"
+    (result,) = run(tmp_path, f"models --models lstm {flags}")
+    assert result["status"] == "ok" and result["error"] < 1e-5
