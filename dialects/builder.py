@@ -19,10 +19,12 @@ from dotfuse.dialects.ir.operator import Operator, make_op
 
 
 class Builder:
-    """Inserts before one instruction, or at the end, giving all that it adds one origin.
+    """A short way to add instructions at one place in a module.
 
-    `build("add", x, y)`, `build("softmax", x, axis=-1)` and `build(op, x)` each add one
-    instruction. The named helpers add nothing when their input already is what they would make.
+    It inserts ahead of the instruction `before`, or else at the end, and gives `origin` to all that
+    it adds. `build("add", x, y)`, `build("softmax", x, axis=-1)` and `build(op, x)` each add one
+    instruction and return it. The methods add nothing if their input already is what they would
+    make.
     """
 
     def __init__(
@@ -56,7 +58,7 @@ class Builder:
 
     @lenient
     def broadcast(self, x: Instruction, lens: Sequence[int]) -> Instruction:
-        """Broadcasts as numpy does, aligning the last axes. An open length never stretches."""
+        """Returns `x` repeated to these lengths, by numpy's rule. An open length never repeats."""
         return x if x.shape.lens == tuple(lens) else self("multibroadcast", x, out_lens=lens)
 
     def broadcast_at(self, x: Instruction, axis: int, lens: Sequence[int]) -> Instruction:
@@ -66,17 +68,19 @@ class Builder:
 
     @lenient
     def reshape(self, x: Instruction, lens: Sequence[int]) -> Instruction:
-        """A length of 0 means 0 here, and one length may be -1."""
+        """Returns `x` with these lengths. One may be -1, and 0 means an empty axis."""
         if x.shape.lens == tuple(lens):
             return x
         return self("reshape", x, dims=lens, allow_zero=is_open(*lens) or 0 in lens)
 
     def transpose(self, x: Instruction, permutation: Sequence[int]) -> Instruction:
+        """Returns `x` with its axes in this order, as `numpy.transpose` does."""
         if list(permutation) == list(range(x.shape.rank)):
             return x
         return self("transpose", x, permutation=permutation)
 
     def convert(self, x: Instruction, dtype: DType) -> Instruction:
+        """Returns `x` converted to a `DType`."""
         return x if x.shape.dtype is dtype else self("convert", x, target_type=dtype)
 
     def widen(self, x: Instruction) -> Instruction:

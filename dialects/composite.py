@@ -16,10 +16,16 @@ from dotfuse.dialects.ir.shape import Shape
 
 
 class Composite(Operator):
-    """An operator whose shape rule, numpy meaning and lowering all follow from `expand`."""
+    """An `Operator` that is defined by other operators, and so needs no lowering.
+
+    Define `expand`. The result's shape, its value and its compiled code all follow from that.
+    """
 
     def expand(self, *build_and_inputs: Any, **extras: Any) -> Instruction:
-        """`expand(build, *inputs)` adds the same computation in simpler operators."""
+        """Override this as `expand(self, build, *inputs)`, and return the result's instruction.
+
+        `build` is a `Builder`, with which you add the same computation in simpler operators.
+        """
         raise NotImplementedError(f"operator '{self.name}' has no expansion")
 
     def infer(self, *inputs: Any, **extras: Any) -> Shape:

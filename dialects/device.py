@@ -66,28 +66,39 @@ class MatrixShape:
 
 @dataclass(frozen=True)
 class Device:
+    """A description of a processor, which holds all that the compiler may assume about it.
+
+    `dotfuse.runtime.devices.probe` lists those in this machine, and `get_target` and `load` take
+    one as `device`. Make one yourself only to compile for hardware that no `arch` names.
+    """
+
     api: Api
+    """The target that drives it: `cpu`, `vulkan`, `rocm` or `cuda`."""
     name: str
     """What people call it, such as `NVIDIA H100 80GB HBM3`."""
     arch: str
-    """`sm_90`, `gfx942`, `rdna3` or an LLVM CPU name; empty for a probed Vulkan device."""
+    """Such as `sm_90`, `gfx942`, `rdna3` or LLVM's name of a CPU. Vulkan's probe leaves it empty.
+    """
     types: frozenset[DType]
-    """The element types that it can store and compute."""
+    """The set of `DType`s that it can store and compute."""
     compute_units: int
-    """Multiprocessors, or cores. A hint for tiling: no result depends on it."""
+    """How many multiprocessors or cores it has. This guides tiling, and changes no result."""
     subgroup_size: int = 1
+    """How many threads it runs in step."""
     matrix_shapes: tuple[MatrixShape, ...] = ()
+    """The sizes and types that its matrix instructions multiply."""
     workgroup_memory: int = 0
-    """Bytes that one workgroup may share."""
+    """How many bytes of memory the threads of one workgroup may share."""
     max_workgroup_threads: int = 1
+    """How many threads one workgroup may have."""
     features: frozenset[str] = frozenset()
     """LLVM feature names (`avx2`, `fma`) on a CPU; `subgroup_shuffle` on a GPU that has it."""
     subgroup_sizes: tuple[int, ...] = ()
-    """Those that a kernel may ask a Vulkan driver for."""
+    """The sizes of subgroup that a kernel may ask a Vulkan driver for."""
     largest_binding: int = 0
-    """Bytes of one tensor that a kernel may be given, or 0 if no limit is known."""
+    """The most bytes of one tensor that a kernel may be given, or 0 if no limit is known."""
     binding_alignment: int = 1
-    """Such a tensor starts at a multiple of this in its buffer."""
+    """Such a tensor must start at a multiple of this many bytes in its buffer."""
     abilities: frozenset[Ability] = field(default=frozenset(), compare=False)
     """These follow from the other fields. A target fills them in for its devices."""
 

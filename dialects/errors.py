@@ -2,11 +2,11 @@
 
 
 class DotfuseError(Exception):
-    """A failure whose message is written for the user."""
+    """The base class of the errors that dotfuse raises. Its message is written for the user."""
 
 
 class InputError(DotfuseError, ValueError):
-    """A bad model, program, input or option. The command line exits with 2."""
+    """A model, program, input or option is not valid. The command line exits with 2."""
 
 
 class ShapeError(InputError):
@@ -14,7 +14,7 @@ class ShapeError(InputError):
 
 
 class UnsupportedError(InputError):
-    """A valid model that dotfuse, or the chosen device, cannot compute."""
+    """The model is valid, but dotfuse or the chosen device cannot compute it."""
 
 
 class CompilerError(DotfuseError):

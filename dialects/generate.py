@@ -21,9 +21,11 @@ from dotfuse.dialects.seeded import generate_argument, random_bits, random_value
 def generate_inputs(
     program: Program, given: Mapping[str, Any] | None = None, seed: int = 0
 ) -> dict[str, Any]:
-    """The given inputs, and valid ones for the other parameters, each with its own data.
+    """Returns a dict with a valid array for every input of a program.
 
-    An open dimension has the size that the given inputs imply, or else a typical one.
+    The arrays in the dict `given` are kept, and the others are made from `seed`. Indices are within
+    range, and masks look like those of a padded sequence. An open dimension has the size that the
+    given inputs imply, or else its typical size.
     """
     main = program.get_main_module()
     lens = {name: lens_of(name, value) for name, value in (given or {}).items()}

@@ -46,6 +46,13 @@ class Source:
 
 
 class Program:
+    """A model that can be inspected, edited, evaluated and compiled.
+
+    `parse_onnx` and `parse_text` return one, and `Program()` makes an empty one to build on.
+    `str(program)` is its text form. Two programs are equal if they have the same instructions and
+    the same weights.
+    """
+
     def __init__(self, main: Module | None = None) -> None:
         self._main = Module("main") if main is None else main
         self._compiled = False
@@ -54,6 +61,7 @@ class Program:
         self.source: Source | None = None
 
     def get_main_module(self) -> Module:
+        """Returns the module `main`, whose parameters and results are those of the program."""
         return self._main
 
     def create_module(self, name: str) -> Module:
@@ -69,21 +77,27 @@ class Program:
         return self._main.get_parameter(name)
 
     def get_parameter_shapes(self) -> dict[str, Shape]:
+        """Returns the shape of each input, by its name."""
         return self._main.get_parameter_shapes()
 
     def get_output_shapes(self) -> list[Shape]:
+        """Returns the shape of each output, in order."""
         return self._main.get_output_shapes()
 
     def get_output_names(self) -> list[str]:
+        """Returns the name of each output, in order."""
         return list(self._main.result_names)
 
     @property
     def dims(self) -> dict[str, Dim]:
-        """The open dimensions that the inputs give sizes to, by name."""
+        """The open dimensions of the inputs, as a dict from each name to its `Dim`."""
         return {dim.name: dim for dim in self._main.dims}
 
     def with_dims(self, dims: Mapping[str, int | Dim]) -> Program:
-        """A copy in which each of these dimensions is pinned to a number, or has a new range."""
+        """Returns a copy with some dimensions pinned or narrowed.
+
+        `dims` maps the name of an open dimension to a number, or to a `Dim` within its range.
+        """
         self.check_valid()
         own = self.dims
         values = chosen_dims(dims, own)
@@ -93,7 +107,11 @@ class Program:
         return self._like(self._main.copy(dims=values))
 
     def eval(self, parameters: Mapping[str, Any] | None = None) -> list[Array]:
-        """The results, by the numpy reference unless the program was compiled for a device."""
+        """Runs the program, and returns its outputs as a list of numpy arrays.
+
+        `parameters` maps the name of each input to an array. The numpy reference does the work,
+        unless the method `compile` has compiled this program for a device.
+        """
         self.check_valid()
         if self.get_parameter(KEY):
             parameters = self._keys.supply(parameters or {})
@@ -104,7 +122,7 @@ class Program:
         return trim_results(self.get_output_names(), copies)
 
     def apply(self, passes: Iterable[Pass], observe: PassObserver | None = None) -> None:
-        """Runs passes in order, validating after each. `observe` is called after each too."""
+        """Runs these passes on the program in order, and validates it after each."""
         self.check_valid()
         files = files_of(self._main)  # A pass may leave no view of a file that it has read.
         measured = set(self._main.measured_dims)
@@ -120,7 +138,11 @@ class Program:
                 observe(current, self)
 
     def compile(self, target: Target, observe: PassObserver | None = None) -> None:
-        """Runs the target's passes in place, takes its context and finalizes each operator."""
+        """Compiles the program in place, so that `eval` runs on the target from then on.
+
+        `target` is a result of `get_target`, or a `Target` of your own. To keep the program as it
+        is and get a file, use the function `compile` instead.
+        """
         if self._compiled:
             raise InputError("the program is already compiled; compile a copy made before that")
         self.apply(target.passes, observe)
@@ -134,7 +156,7 @@ class Program:
         return self._compiled
 
     def validate(self) -> Instruction | None:
-        """The first instruction that uses a later or foreign value, if any does."""
+        """Returns the first instruction that uses a later value or another module's, or None."""
         faults = (module.validate() for module in self.modules)
         return next((fault for fault in faults if fault is not None), None)
 
@@ -145,21 +167,27 @@ class Program:
         check_files(files_of(self._main))
 
     def sort(self) -> Program:
+        """Puts the instructions in a standard order, in place, and returns the program.
+
+        Two programs that hold the same graph, but were built in different orders, are equal once
+        both are sorted.
+        """
         for module in self.modules:
             module.sort()
         return self
 
     def save(self, path: PathLike) -> None:
-        """Writes the program whole, weights included."""
+        """Writes the program and its weights to one file, which usually ends in `.dfp`."""
         self.check_valid()
         save_program(self._main, path)
 
     @staticmethod
     def load(path: PathLike) -> Program:
-        """A program that `save` wrote. Its weights are checked, and then mapped."""
+        """Returns the program that `save` wrote. Its weights are checked, then memory-mapped."""
         return Program(load_program(path))
 
     def copy(self) -> Program:
+        """Returns a copy that can be changed on its own. The two share their read-only weights."""
         self.check_valid()
         return self._like(self._main.copy())
 
@@ -184,7 +212,10 @@ class Program:
 def parse_text(
     text: str, source: str = "", weights: Callable[[int, Shape], Array] | None = None
 ) -> Program:
-    """The program that the text describes. The arguments are those of `parse_module`."""
+    """Parses the text form, which `str(program)` and `dotfuse read` print, into a `Program`.
+
+    `source` is the name that error messages use for the text, such as the path of its file.
+    """
     return Program(parse_module(text, source, weights))
 
 

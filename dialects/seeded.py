@@ -7,9 +7,10 @@ from dotfuse.dialects.ir.shape import Shape
 
 
 def generate_argument(shape: Shape, seed: int = 0) -> Array:
-    """An array with the shape's strides. Floats are uniform in [-1, 1].
+    """Returns a random array of a shape. The same `seed` gives the same values on every machine.
 
-    Integers span the range of i8, or of u8 if they are unsigned, or their own if that is smaller.
+    Floats are uniform from -1 to 1. Integers span the range of i8, or of u8 if they are unsigned,
+    or their own range if that is smaller. The array has the shape's strides.
     """
     return with_strides(random_values(shape.dtype, span(shape), seed), shape)
 
@@ -27,7 +28,10 @@ def with_strides(memory: Array, shape: Shape) -> Array:
 
 
 def generate_literal(shape: Shape, seed: int = 0) -> Array:
-    """The same data, read-only, so that `add_literal` need not copy it."""
+    """Returns what `generate_argument` gives for this shape and `seed`, but read-only.
+
+    `Module.add_literal` does not need to copy such an array.
+    """
     array = generate_argument(shape, seed)
     array.flags.writeable = False
     return array

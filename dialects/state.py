@@ -30,9 +30,11 @@ FLAG = "use_cache_branch"
 
 
 def keep_state(program: Program, ties: Mapping[str, str] | None = None) -> None:
-    """Ties outputs to inputs, in place, so that each call takes what the one before it gave.
+    """Changes a program, in place, so that some outputs become the next call's inputs.
 
-    `ties` has an input's name by its output's. By default they pair by the exporters' conventions.
+    Those tensors then stay on the device, in a `State`, and calls neither take nor return them.
+    `ties` maps the name of each such output to the name of its input. By default they are paired by
+    the names that exporters use, such as `present.0.key` and `past_key_values.0.key`.
     """
     if not isinstance(program, Program) or program.is_compiled():
         raise InputError("keep_state takes a Program that is not compiled yet")
@@ -93,7 +95,10 @@ def _listed(names: Mapping[str, object]) -> str:
 
 
 class State(ABC):
-    """What a model carries from one call to the next. It starts empty, or as zeros."""
+    """The tensors that a model carries from one call to the next, such as a key-value cache.
+
+    `Executable.new_state` makes one. A tensor that grows starts empty, and any other as zeros.
+    """
 
     def __init__(self, carried: Sequence[Carried], capacity: int | None) -> None:
         if not carried:
@@ -104,7 +109,7 @@ class State(ABC):
 
     @property
     def capacity(self) -> int | None:
-        """The greatest length that it may reach. With None, it grows as needed."""
+        """The greatest length that it may reach, or None if it grows as needed."""
         return self._capacity
 
     @property
@@ -118,14 +123,14 @@ class State(ABC):
     @property
     @abstractmethod
     def length(self) -> int:
-        """How many positions it holds. That is always 0 if none of its tensors grows."""
+        """How many positions, such as tokens, it holds. This is 0 if none of its tensors grows."""
 
     @abstractmethod
     def reset(self) -> None:
-        """Makes it as it was when new. The next call may have another batch size."""
+        """Makes it as it was when it was new. The next call may have another batch size."""
 
     def truncate(self, length: int) -> None:
-        """Cuts it back to its first positions, as if the later ones had never been given."""
+        """Keeps only the first `length` positions, as if the later ones had never been given."""
         if not (isinstance(length, Integral) and 0 <= length <= self.length):
             raise InputError(f"the state holds {self.length} positions, and cannot keep {length!r}")
         if length == 0:

@@ -42,7 +42,11 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        """Keywords are those of InferenceSession. ONNX's test runner adds its tolerances."""
+        """Returns an object whose `run(inputs)` runs the model, as ONNX's backend interface asks.
+
+        `device` is the name of a target, and other keywords are those of `InferenceSession`. The
+        `rtol` and `atol` that ONNX's test runner adds are ignored.
+        """
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
         return BackendRep(_PinningSession(model, target=_target(device), **options))
 

@@ -14,11 +14,13 @@ _LOWERINGS: dict[type[Operator], Lowering] = {}
 
 
 def register_lowering(operator: type[Operator]) -> Callable[[_Function], _Function]:
-    """Decorates `lower(op, *inputs)`, which builds an operator's MLIR and returns its value.
+    """Returns a decorator for the function that builds the MLIR of your own operator class.
 
-    It is called with a context, a location and an insertion point set. For an `Elementwise`
-    operator the inputs are scalars or 1-D vectors in their register types, and it may use arith
-    and math ops. For any other they are tensors, and it returns a list if the result is a tuple.
+    That function is called as `lower(op, *inputs)`, with an MLIR context, location and insertion
+    point set, and returns the result's MLIR value. For an `Elementwise` operator the inputs are
+    scalars or 1-D vectors, in f32 if their type is a narrower float, and it may use the dialects
+    `arith` and `math`. For any other they are tensors, and it returns a list if the result is a
+    tuple.
     """
     if operator.__module__.startswith("dotfuse."):
         raise InputError(f"{operator.__name__} is built in; register a lowering for your own class")

@@ -41,10 +41,16 @@ def compile(
     progress: Progress = silently,
     **options: Any,
 ) -> Executable | Evaluated:
-    """Compiles a copy of a program, or of several that differ in shape and share their weights.
+    """Compiles a program, and returns an `Executable`. The program itself is not changed.
 
-    `options` are those of `get_target`. `dump` is a folder for every stage, and `progress` is
-    told of each phase as it begins.
+    - `program` may also be a list of programs that differ only in their shapes. They share one
+      file, and each call takes the one that fits its inputs.
+    - `target` is the name of a target, or a result of `get_target`. By default it is the best
+      device in this machine. For `ref`, the result has `run` and `new_state`, but cannot be saved.
+    - `dump` is a folder in which to keep every stage of the compile.
+    - `cache` may be False, so that the cache of compiled files is neither read nor written.
+    - `progress` is a function that is called with a line of text as each phase begins.
+    - `options` are passed to `get_target`, as in `compile(program, arch="sm_90")`.
     """
     programs, chosen = _programs(program), _target(target, options)
     if not isinstance(chosen, DeviceTarget) and len(programs) == 1 and dump is None:
@@ -56,7 +62,12 @@ def compile(
 def lower(
     program: Program | Sequence[Program], target: str | Target | None = None, **options: Any
 ) -> Lowered:
-    """Runs the passes on a copy, and builds its MLIR. `options` are those of `get_target`."""
+    """Optimizes and fuses a copy of a program and builds its MLIR, but generates no code.
+
+    In the result, `program` is the fused program and `mlir` is the text of its MLIR. `modules` maps
+    the name of each `mlir_op` to the MLIR of that one alone. `target` and `options` are as for
+    `compile`.
+    """
     return _device_target(target, options).lower(_programs(program))
 
 
@@ -68,9 +79,11 @@ def read_stage(
     op: str | None = None,
     **options: Any,
 ) -> str:
-    """One stage as text, without weights.
+    """Returns a program as text at one stage of compiling, as `dotfuse read` prints it.
 
-    From `fused` on, `op` narrows it to the `mlir_op` of that name, or that holds that node.
+    `stage` is `imported`, `optimized`, `fused`, `mlir`, `flow`, `stream`, `plan`, `hal` or `asm`.
+    From `fused` on, `op` narrows the text to the `mlir_op` that has this name, or that holds the
+    ONNX node with this name. `target` and `options` are as for `compile`.
     """
     from dotfuse.pipelines.iree.dumps import IREE_STAGES, iree_stage
     from dotfuse.pipelines.iree.failures import explain

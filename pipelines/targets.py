@@ -220,11 +220,21 @@ def get_target(
     passes: Sequence[Pass] = (),
     time_limit: float = DEFAULT_TIME_LIMIT,
 ) -> DeviceTarget | ReferenceTarget:
-    """The target `ref`, `cpu`, `vulkan`, `rocm` or `cuda`; with no name, the best one present.
+    """Returns a target, which says what device to compile for and how.
 
-    `arch` names a device that may be absent, or several that share a file; `device` describes one.
-    `portable` leaves all scheduling to IREE. `time_limit` is in seconds, for each run of IREE.
-    `tuning` is a record that `dotfuse tune` wrote; by default, the user's own.
+    - `name` is `cpu`, `vulkan`, `rocm`, `cuda`, or `ref` for the numpy reference. By default it
+      follows from `arch` or `device`, or else from the best device in this machine.
+    - `arch` names an architecture that need not be present, such as `sm_90`. For Vulkan and ROCm it
+      may list several, which then share one file.
+    - `device` is a `Device` to compile for.
+    - `portable` leaves the loops of every kernel to IREE. That is slower, but its MLIR is easier to
+      read.
+    - `tuning` is the path of a record that `dotfuse tune` wrote. By default, the user's own is
+      read.
+    - `passes` are passes of your own, which run after the optimizations and before fusion.
+    - `time_limit` is how many seconds each run of IREE may take.
+
+    It raises `DeviceError` if the target needs a device and this machine has none for it.
     """
     if name is not None and name not in TARGET_NAMES:
         raise InputError(f"unknown target {name!r}; use one of {', '.join(TARGET_NAMES)}")

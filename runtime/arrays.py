@@ -22,15 +22,22 @@ _HELD_AS = {
 
 
 class DeviceArray:
-    """A contiguous array on a device. The work that fills it may still be running."""
+    """An array in a device's memory, which `Executable.submit` and `to_device` return.
+
+    It can be the input of another call at once, even while the work that fills it is running. On
+    CUDA, `torch.from_dlpack` takes it without a copy.
+    """
 
     __slots__ = ("_queue", "_region", "shape")
 
     def __init__(self, shape: Shape, queue: Queue, region: Region) -> None:
-        self.shape, self._queue, self._region = shape, queue, region
+        self.shape = shape
+        """Its `Shape`."""
+        self._queue, self._region = queue, region
 
     @staticmethod
     def empty(shape: Shape, device: Device) -> DeviceArray:
+        """Returns a new array of a `Shape` on a `Device`. Its values are not set."""
         queue = open_queue(device)
         with queue:
             return DeviceArray(shape.standard(), queue, queue.pool.take(shape.bytes))
@@ -45,10 +52,11 @@ class DeviceArray:
 
     @property
     def device(self) -> Device:
+        """The `Device` that holds it."""
         return self._queue.found.device
 
     def numpy(self) -> Array:
-        """A copy on the host, once the work that was queued on its device is done."""
+        """Waits for the work that is queued on its device, and returns a copy as a numpy array."""
         array = np.empty(self.shape.lens, self.shape.dtype.numpy)
         with self._queue:
             download(self._queue, [self._region], [array])

@@ -19,7 +19,10 @@ def driver_of(api: Api) -> Driver:
 
 
 def probe(api: Api | None = None) -> list[Device]:
-    """The devices present, best first. Vulkan drivers that run on the CPU come after the CPU."""
+    """Returns each `Device` in this machine, best first, or only those of the target `api`.
+
+    Vulkan drivers that run on the CPU come after the CPU itself.
+    """
     found = [item for name in ([api] if api else reversed(APIS)) for item in _search(name)[0]]
     return [item.device for item in sorted(found, key=lambda item: item.kind)]
 

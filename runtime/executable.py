@@ -28,9 +28,11 @@ from dotfuse.runtime.state import DeviceState
 
 
 def load(path: PathLike, *, device: Device | None = None, threads: int | None = None) -> Executable:
-    """Opens a `.vmfb` on a device that can run it. It holds native code: load only what you trust.
+    """Opens a `.vmfb` on a device that can run it, and returns an `Executable`.
 
-    `device` is one of `devices.probe()`, by default the best that fits. `threads` is for the CPU.
+    The file holds native code, so load only what you trust. `device` is one of those that
+    `dotfuse.runtime.devices.probe` lists, and by default the best that fits the file. `threads` is
+    how many threads a model on the CPU uses, and by default there is one for each core.
     """
     executable = Executable(path, device=device, threads=threads)
     executable._open()
@@ -38,7 +40,12 @@ def load(path: PathLike, *, device: Device | None = None, threads: int | None = 
 
 
 class Executable:
-    """Threads may share one; their calls take turns. It needs a device only once it is called."""
+    """A compiled model, which `compile` and `load` return.
+
+    Making one directly is like calling `load` with the same `path`, `device` and `threads`, except
+    that no device is opened before the first call. Threads may share an executable, and their calls
+    take turns. It can be pickled, to send it to another process or machine.
+    """
 
     def __init__(
         self, path: PathLike | Archive, *, device: Device | None = None, threads: int | None = None
@@ -51,30 +58,39 @@ class Executable:
 
     @property
     def signature(self) -> Signature:
+        """What the file takes, gives and needs. Its `specializations` describe each function."""
         return self._archive.signature
 
     @property
     def device(self) -> Device:
-        """The device that it runs on."""
+        """The `Device` that it runs on."""
         return self._open().queue.found.device
 
     @property
     def dims(self) -> dict[str, Dim]:
-        """The dimensions that are open, by name."""
+        """The open dimensions, as a dict from each name to the `Dim` that calls must stay in."""
         return {dim.name: dim for dim in self.signature.specializations[0].dims}
 
     def get_parameter_shapes(self) -> dict[str, Shape]:
-        """Of the first specialization, as are the outputs' shapes. `signature` has them all."""
+        """Returns the shape of each input, by its name.
+
+        If the file was compiled for several shapes, these are the first. `signature` has them all.
+        """
         return self.signature.specializations[0].input_shapes
 
     def get_output_shapes(self) -> list[Shape]:
+        """Returns the shape of each output, in order, for the inputs of `get_parameter_shapes`."""
         return [output.shape for output in self.signature.specializations[0].outputs]
 
     def get_output_names(self) -> list[str]:
+        """Returns the name of each output, in order."""
         return [output.name for output in self.signature.specializations[0].outputs]
 
     def new_state(self, capacity: int | None = None) -> State:
-        """An empty state on the device, for up to `capacity` positions. With None, it grows."""
+        """Returns an empty `State`, for a model that `keep_state` was applied to.
+
+        `capacity` is the most positions that it may hold. By default it grows as needed.
+        """
         function = self.signature.specializations[0]
         return DeviceState(function, self._entries.kinds, capacity)
 
@@ -85,9 +101,12 @@ class Executable:
         *,
         state: State | None = None,
     ) -> list[Array]:
-        """The outputs as numpy arrays: new ones, or `outputs` filled in.
+        """Calls the model, waits for it, and returns its outputs as a list of numpy arrays.
 
-        An input is anything that numpy takes, a DeviceArray, or a CUDA tensor with DLPack.
+        - `inputs` maps each input's name to a `DeviceArray`, a CUDA tensor that supports DLPack, or
+          anything that numpy can make an array of.
+        - `outputs` is a list of numpy arrays to fill, in place of new ones.
+        - `state` comes from `new_state`. A model that keeps a state needs one.
         """
         inputs, own = self._completed(inputs), cast("DeviceState | None", state)
         entry, loaded = self._entries.select(inputs, own), self._open()
@@ -111,10 +130,12 @@ class Executable:
         *,
         state: State | None = None,
     ) -> list[DeviceArray]:
-        """Queues a call and returns without waiting for it. The outputs stay on the device.
+        """Queues a call, and returns its outputs as `DeviceArray`s that may not be filled yet.
 
-        They are new arrays, or `outputs`, which are DeviceArrays or CUDA tensors. One that is
-        padded, since its length depends on the data, is not trimmed.
+        `inputs` and `state` are as for `run`. `outputs` is a list of `DeviceArray`s or CUDA tensors
+        to fill, in place of new ones. It waits only where the model must read a condition or a
+        length from the device. Unlike `run`, it does not trim an output that was padded because its
+        length depends on the data.
         """
         inputs, own = self._completed(inputs), cast("DeviceState | None", state)
         entry, loaded = self._entries.select(inputs, own), self._open()
@@ -129,16 +150,17 @@ class Executable:
         return [DeviceArray(shape, queue, region) for shape, region in shaped]
 
     def wait(self) -> None:
-        """Returns when the work that was queued on its device so far is done."""
+        """Waits until the device has done all the work that was queued on it so far."""
         queue = self._open().queue
         with queue:
             queue.finish()
 
     def to_device(self, array: Any) -> DeviceArray:
+        """Copies an array to this model's device, and returns it as a `DeviceArray`."""
         return DeviceArray.from_host(array, self.device)
 
     def save(self, path: PathLike) -> None:
-        """Writes the `.vmfb`, and the `.irpa` beside it if the weights are apart."""
+        """Writes the `.vmfb`. If the weights are too large for it, an `.irpa` goes beside it."""
         self._archive.save(path)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -66,7 +66,11 @@ def host_to_host(
     *,
     state: State | None = None,
 ) -> Timing:
-    """`run`, from numpy arrays to numpy arrays."""
+    """Times `Executable.run`, from numpy arrays to numpy arrays, for about `seconds`.
+
+    The result has the `median`, the `fastest` and the 99th percentile, `tail`, all in seconds.
+    `state` is for a model that keeps one.
+    """
     return time_calls(_repeatable(executable.run, inputs, state), seconds)
 
 
@@ -77,7 +81,10 @@ def latency(
     *,
     state: State | None = None,
 ) -> Timing:
-    """One call in flight, with the inputs and outputs on the device."""
+    """Times one call at a time, with the inputs and outputs already on the device.
+
+    `seconds`, `state` and the result are as for `host_to_host`.
+    """
     return time_calls(
         partial(_burst, executable, _on_device(executable, inputs, state), 1), seconds
     )
@@ -90,7 +97,10 @@ def throughput(
     *,
     state: State | None = None,
 ) -> Timing:
-    """The time for each call when calls are queued without waiting, data on the device."""
+    """Times each call when many are queued without waiting, with their data on the device.
+
+    `seconds`, `state` and the result are as for `host_to_host`.
+    """
     burst = partial(_burst, executable, _on_device(executable, inputs, state))
     one = time_calls(partial(burst, 1), seconds / 20).median
     calls = max(2, round(min(_BURST_SECONDS, seconds / 10) / one))
@@ -139,10 +149,11 @@ def kernel_times(
     *,
     state: State | None = None,
 ) -> list[KernelTime]:
-    """Each command of a call, in order, timed in a chain of copies of itself on its real inputs.
+    """Returns the `name` and the `seconds` of each launch, fill and copy of a call, in order.
 
-    That leaves out the cost of a call, and counts the gap between two dependent dispatches. Caches
-    are warmer than in a whole call. `only` picks commands by name.
+    Each is timed on its real inputs, in a chain of copies of itself. That leaves out the cost of a
+    call, and counts the gap between two dependent launches. Caches are warmer than in a whole call.
+    `only` picks them by name. `seconds` and `state` are as for `host_to_host`.
     """
     inputs, own = executable._completed(inputs), cast("DeviceState | None", state)
     entry, loaded = executable._entries.select(inputs, own), executable._open()

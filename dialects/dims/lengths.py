@@ -174,9 +174,11 @@ class Atom(Open):
 
 
 class Dim(Atom):
-    """A dimension that stays open: each call gives it a size from `min` to `max`.
+    """An open dimension: a length that each call may choose, from `min` to `max` inclusive.
 
-    Kernels are tuned for `typical`. It needs a `name`, unless it is given under one in `dims`.
+    Kernels are chosen to be fastest at the size `typical`, which by default is 128 or the nearest
+    size in the range. A `Dim` that is used as a length in a `Shape` needs a `name`. One that is a
+    value in a `dims` argument takes its name from its key. All four can be read as attributes.
     """
 
     name: str

@@ -17,7 +17,10 @@ Array: TypeAlias = NDArray[Any]
 
 
 class DType(Enum):
-    """An element type. Its value is its name in the text form."""
+    """An enumeration of the element types, such as `DType.F32` and `DType.I64`.
+
+    The value of each is its name in the text form, such as `f32`.
+    """
 
     BOOL = "bool"
     F16 = "f16"
@@ -62,6 +65,7 @@ class DType(Enum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        """The numpy type of arrays with these elements. Those that numpy lacks are ml_dtypes'."""
         return _NUMPY[self]
 
     @property
@@ -81,6 +85,7 @@ class DType(Enum):
 
     @property
     def is_float(self) -> builtins.bool:
+        """Whether it is a floating-point type, of any width."""
         return self.value.startswith(("f", "bf"))
 
     @property

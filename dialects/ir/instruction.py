@@ -19,9 +19,10 @@ if TYPE_CHECKING:
 
 
 class Instruction:
-    """A value, compared by identity. Modules create instructions; only `replace` changes one.
+    """One step of a module: an operator applied to the results of earlier instructions.
 
-    `origin` names the ONNX nodes or lines of text that the value came from.
+    It also stands for its own result, so you pass it as an input to later ones. Modules create
+    instructions, and only `replace` changes one. Instructions are compared by identity.
     """
 
     __match_args__ = ("op", "inputs")
@@ -46,11 +47,16 @@ class Instruction:
         origin: Iterable[str] = (),
     ) -> None:
         self.shape: Shape = _infer_shape(op, [value.shape for value in inputs], modules)
+        """The `Shape` of its result."""
         self.op = op
+        """Its `Operator`."""
         self.modules = tuple(modules)
+        """The submodules that it runs, such as the two branches of an `if`."""
         self.origin = tuple(dict.fromkeys(origin))
+        """The names of the ONNX nodes, or the lines of text, that it came from."""
         self.module: Module | None = None
         self.inputs: tuple[Instruction, ...] = ()
+        """The instructions whose results it takes."""
         self._users: dict[Instruction, None] = {}
         self._previous = self._next = self
         self._order = 0
@@ -58,7 +64,7 @@ class Instruction:
 
     @property
     def name(self) -> str:
-        """The operator's name."""
+        """The name of its operator, such as `add`."""
         return self.op.name
 
     @property
@@ -79,7 +85,7 @@ class Instruction:
 
     @property
     def dependencies(self) -> tuple[Instruction, ...]:
-        """All that must run before it: its inputs, and the definers of its measured dimensions."""
+        """Its inputs, and the instructions that measure any dimension that it uses."""
         if self.module is None or not self.module.measures:
             return self.inputs
         return (*self.inputs, *self.module.definers_of(self.dims))
@@ -98,7 +104,7 @@ class Instruction:
 
     @property
     def literal(self) -> Array | None:
-        """The value, if this is a literal."""
+        """Its value as a numpy array if it is a constant, and otherwise None."""
         return self.op.value if isinstance(self.op, Literal) else None
 
     @property
@@ -113,7 +119,7 @@ class Instruction:
     def replace(
         self, op: Operator, *inputs: Instruction, modules: Sequence[Module] | None = None
     ) -> None:
-        """Changes the operator and, if any are given, the inputs or the submodules.
+        """Changes its operator and, if any are given, its `inputs` or its `modules`.
 
         Shapes are inferred again, here and downstream. If that fails, nothing changes.
         """

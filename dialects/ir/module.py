@@ -38,10 +38,11 @@ def parameter_name(prefix: str, position: int) -> str:
 
 
 class Module:
-    """Instructions in the order they run. Each uses only earlier ones of the same module.
+    """A list of instructions in the order that they run, much like the body of a function.
 
-    An instruction's inputs bind to its submodule's parameters in sorted name order. Passes skip a
-    module that is marked `bypass`.
+    Each instruction uses only earlier ones of the same module. When an instruction runs a
+    submodule, its inputs bind to that module's parameters in the sorted order of their names.
+    Passes skip a module that is marked `bypass`.
 
     It is safe to edit a module while iterating over it: the iterator walks the instructions that
     were there when it began, less those removed since.
@@ -54,7 +55,7 @@ class Module:
         self.requirements: Requirements = {}
         """What must hold of the open dimensions whenever it runs. Shape rules add to them."""
         self.end = Instruction(Return())
-        """The position after the last instruction."""
+        """The position after the last instruction, to give as `before`."""
         self._parameters: dict[str, Instruction] = {}
         self._definers: dict[Dim, list[Instruction]] = {}
         """The last of each list counts. There are two while a pass replaces one by another."""
@@ -82,6 +83,7 @@ class Module:
 
     @property
     def last(self) -> Instruction:
+        """The last instruction."""
         return self.end._previous
 
     @property
@@ -101,10 +103,10 @@ class Module:
 
     @property
     def dims(self) -> tuple[Dim, ...]:
-        """The dimensions that have their sizes before it runs, those of its parameters first.
+        """The open dimensions that must have sizes before it runs, those of its parameters first.
 
-        For `main` these are the ones that inputs bind. For a submodule they include those measured
-        outside it.
+        For `main` these are the ones that the inputs decide. For a submodule they include those
+        that are measured outside it.
         """
         found = [dim for shape in self.get_parameter_shapes().values() for dim in shape.dims]
         found += (dim for value in self for dim in value.dims)
@@ -138,12 +140,12 @@ class Module:
         return [part.standard() for s in shapes for part in (s.parts if s.is_tuple else [s])]
 
     def add_parameter(self, name: str, shape: Shape) -> Instruction:
-        """Adds a parameter after the others, or at the front if it is the first."""
+        """Adds an input with this name and `Shape` after the other inputs, and returns it."""
         latest = next(reversed(self._parameters.values()), self.end)
         return self.insert_instruction(latest._next, Parameter(name, shape))
 
     def add_literal(self, value: Any) -> Instruction:
-        """Adds a constant at the front. An array that could still change is copied."""
+        """Adds a constant at the front, and returns it. An array that could change is copied."""
         frozen = isinstance(value, np.ndarray) and not value.flags.writeable
         array = np.array(value, copy=None if frozen else True)
         native = array.astype(array.dtype.newbyteorder("="), copy=False)
@@ -156,10 +158,15 @@ class Module:
         modules: Sequence[Module] = (),
         origin: Iterable[str] = (),
     ) -> Instruction:
+        """Adds an instruction at the end, and returns it.
+
+        `modules` are the submodules that it runs, and `origin` has the names that messages will use
+        for it. It raises `ShapeError` if the operator does not accept these inputs.
+        """
         return self.insert_instruction(self.end, op, *inputs, modules=modules, origin=origin)
 
     def add_return(self, results: Sequence[Instruction], names: Sequence[str] = ()) -> Instruction:
-        """Sets the results, in place of any that were set before."""
+        """Sets the module's results, in place of any earlier ones. `names` has a name for each."""
         if names and len(names) != len(results):
             raise InputError(f"{len(names)} names were given for {len(results)} results")
         earlier = self.last
@@ -176,6 +183,10 @@ class Module:
         modules: Sequence[Module] = (),
         origin: Iterable[str] = (),
     ) -> Instruction:
+        """Adds an instruction ahead of `before`, and returns it.
+
+        `modules` and `origin` are as for `add_instruction`.
+        """
         if before is not self.end:
             self._check_own(before)
         if isinstance(op, Parameter) and op.parameter in self._parameters:
@@ -196,9 +207,11 @@ class Module:
         *inputs: Instruction,
         modules: Sequence[Module] = (),
     ) -> Instruction:
-        """Rewrites an instruction in place or, given another one, moves its users to that one.
+        """Replaces an instruction, and returns the one that now stands for it.
 
-        Users that the replacement itself depends on keep their inputs, so no cycle forms.
+        If `replacement` is an operator, the instruction is changed in place, and takes any `inputs`
+        and `modules` that are given. If it is another instruction, the users of the first move to
+        that one. Users that the replacement itself depends on keep their inputs, so no cycle forms.
         """
         self._check_own(instruction)
         if isinstance(replacement, Operator):
@@ -218,7 +231,7 @@ class Module:
             user._replace_input(instruction, replacement)
 
     def remove_instruction(self, instruction: Instruction) -> None:
-        """The requirements on the dimensions that it defined go with it."""
+        """Removes an unused instruction, with the requirements on any dimension it measures."""
         self._check_own(instruction)
         if instruction.is_used:
             users = instruction.users or [x for x in self if instruction in x.dependencies]
@@ -232,6 +245,7 @@ class Module:
         self._unlink(instruction)
 
     def move_instruction(self, instruction: Instruction, before: Instruction) -> None:
+        """Moves an instruction to just ahead of `before`."""
         self._check_own(instruction)
         if before is not instruction:
             self._unlink(instruction)
@@ -295,7 +309,7 @@ class Module:
         return list(found.values())
 
     def debug_print(self, instructions: Instruction | Iterable[Instruction]) -> str:
-        """The lines that these instructions have in the printed module."""
+        """Returns the lines that these instructions have in the module's text form."""
         chosen = [instructions] if isinstance(instructions, Instruction) else list(instructions)
         return format_instructions(self, chosen)
 

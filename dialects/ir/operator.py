@@ -23,14 +23,14 @@ OPERATORS: dict[str, Callable[..., Operator]] = {}
 
 
 class Operator:
-    """What an instruction does: a shape rule and a numpy meaning.
+    """The base class of operators. An operator says what an instruction computes.
 
-    Subclass it as a frozen dataclass, whose fields are the attributes, and give the name as a
-    class keyword: `class Swish(Operator, name="swish")`.
+    Subclass it as a frozen dataclass, whose fields are the attributes, and give the name as a class
+    keyword: `class Swish(Operator, name="swish")`.
 
     `infer` and `compute` take one positional argument for each input. Either may declare a
     keyword-only `modules` to receive the instruction's submodules, and `compute` a keyword-only
-    `context` to receive the program's context.
+    `context` to receive the context of the target that the program was compiled for.
     """
 
     name: str
@@ -54,11 +54,14 @@ class Operator:
             object.__setattr__(self, field.name, _frozen(value))
 
     def infer(self, *inputs: Any, **extras: Any) -> Shape:
-        """The result's shape. Raises ShapeError if the inputs' shapes do not suit."""
+        """Returns the result's `Shape`, given those of the inputs, or raises `ShapeError`."""
         raise NotImplementedError(f"operator '{self.name}' has no shape rule")
 
     def compute(self, *inputs: Any, **extras: Any) -> Any:
-        """The result: an array, or a tuple of them. The evaluator rounds it to its type."""
+        """Returns the result, given the inputs as numpy arrays. This defines what is right.
+
+        The result is an array or a tuple of them, and is then rounded to the inferred type.
+        """
         raise NotImplementedError(f"operator '{self.name}' has no numpy meaning")
 
     @property
@@ -79,11 +82,11 @@ class Operator:
         return None
 
     def output_alias(self) -> int | None:
-        """The input whose memory the result shares, if this operator is only a view of one."""
+        """Returns the position of the input that the result is only a view of, or else None."""
         return None
 
     def finalize(self, context: Any) -> None:
-        """Called once for each instruction when its program is compiled."""
+        """Is called with the target's context for each instruction, by `Program.compile`."""
 
     def attributes(self) -> dict[str, Any]:
         names = getattr(self, "__dataclass_fields__", ())
@@ -120,7 +123,10 @@ def defined_by(op: Operator) -> tuple[Dim, ...]:
 
 
 def make_op(name: str, /, **attributes: Any) -> Operator:
-    """The operator of that name, such as `make_op("transpose", permutation=[1, 0])`."""
+    """Returns the operator of that name, as in `make_op("transpose", permutation=[1, 0])`.
+
+    `dotfuse ops --ir` lists the operators and their attributes.
+    """
     if name not in OPERATORS:
         close = difflib.get_close_matches(name, OPERATORS, n=1)
         hint = f"did you mean '{close[0]}'?" if close else "`dotfuse ops` lists them"

@@ -9,20 +9,27 @@ from dotfuse.dialects.ir.module import Module
 
 
 class Pass(Protocol):
+    """A step that rewrites a program. Any object with a `name` and an `apply` is one."""
+
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """What messages call it."""
 
     def apply(self, module: Module) -> None:
         """Edits one module in place. It is called on every module that is not marked bypass."""
 
 
 class Target(Protocol):
-    @property
-    def name(self) -> str: ...
+    """What a program is compiled for. Any object with `name`, `passes` and `context` is one."""
 
     @property
-    def passes(self) -> Sequence[Pass]: ...
+    def name(self) -> str:
+        """What messages call it."""
+
+    @property
+    def passes(self) -> Sequence[Pass]:
+        """The passes that `Program.compile` runs, in order."""
 
     @property
     def context(self) -> object:
-        """State for operators. Each program that is compiled gets its own deep copy."""
+        """Any object that its operators need. Each compiled program gets its own deep copy."""

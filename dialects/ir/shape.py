@@ -30,10 +30,12 @@ def _as_length(length: int) -> int:
 
 @dataclass(frozen=True, init=False, repr=False, slots=True)
 class Shape:
-    """A tensor's element type and lengths, or a tuple of such shapes. A scalar has rank 0.
+    """The element type and the lengths of a tensor, as in `Shape("f32", [2, 3])`.
 
-    Strides say how a parameter is expected to lie in memory. No result depends on them, and every
-    operator gives a shape with standard strides. A length may be open: see `dialects/dims`.
+    `dtype` is a `DType`, its name, or a numpy type. `lens` has the length of each axis, which is a
+    number, a named `Dim`, or arithmetic on those. A scalar has none. `strides` say how an input is
+    expected to lie in memory, and are row-major by default. No result depends on them. All three
+    can be read as attributes. An instruction with several results has a tuple of shapes.
     """
 
     dtype: DType
@@ -87,6 +89,7 @@ class Shape:
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.lens)
 
     @property

@@ -42,12 +42,18 @@ def parse_onnx(
     input_values: Mapping[str, Any] | None = None,
     data_folder: str | os.PathLike[str] | None = None,
 ) -> Program:
-    """Imports a model from a path, its bytes or a ModelProto.
+    """Reads an ONNX model, and returns it as a `Program`.
 
-    A symbolic dimension stays open, unless `dims` pins it to a number or `input_shapes` gives the
-    whole shape of an input that has it. A `Dim` in `dims` gives its range and its typical size.
-    `input_values` turns inputs into constants, as those that decide an axis must be.
-    `data_folder` holds the external data, if that is not beside the model's file.
+    - `model` is a path, the bytes of a file, or an `onnx.ModelProto`.
+    - `dims` maps the name of a dimension to a number, which pins it to that size, or to a `Dim`,
+      which gives its range. What a `Dim` leaves out stays as the model has it. A dimension that you
+      do not pin stays open, so each call can choose its size.
+    - `input_shapes` maps the name of an input to its whole shape, and pins the dimensions in it.
+    - `input_values` maps the name of an input to an array, and turns that input into a constant. An
+      input whose value decides an axis needs this.
+    - `data_folder` is where the model's external weights are, if they are not beside its file.
+
+    If some nodes cannot be imported, one `UnsupportedError` lists them all.
     """
     return translate(Model.open(model, data_folder), dims, input_shapes, input_values)
 

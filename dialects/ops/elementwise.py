@@ -20,7 +20,11 @@ from dotfuse.dialects.ops.numerics import for_arithmetic
 
 
 class Elementwise(Operator):
-    """All inputs have the same lengths, and so has the result."""
+    """An `Operator` that computes each element from those at the same place in its inputs.
+
+    All inputs have the same lengths, and so has the result. Given a lowering on scalars, it is
+    fused with its neighbours like a built-in operator.
+    """
 
     @property
     def traits(self) -> Trait:

@@ -57,12 +57,19 @@ def set_seed(seed: int) -> None:
 
 
 class InferenceSession:
-    """Runs an ONNX model at any shape. The first call compiles it, with its dimensions open.
+    """Runs an ONNX model through onnxruntime's interface. The first call compiles the model.
 
-    Where one cannot stay open it warns once, and compiles for each size; the `keep` latest
-    compiles stay loaded. `dims` are those of `parse_onnx`, and `options` those of `get_target`.
-    `prepare` may change each imported program first, as `quantize_fp16` does. With no `target`,
-    onnxruntime's `providers` choose one. `model` is another name for `path_or_bytes`.
+    Its dimensions stay open, so that one compile serves every shape. Where one cannot, the session
+    warns once, and then compiles for each size.
+
+    - `path_or_bytes`, or `model`, is a path, the bytes of a file, or an `onnx.ModelProto`.
+    - `sess_options`, `providers` and `provider_options` are as in onnxruntime.
+    - `target` and `options` are as for `compile`. Without a target, the providers choose one.
+    - `dims` and `data_folder` are as for `parse_onnx`.
+    - `prepare` is a function that may change each `Program` before it is compiled, such as
+      `quantize_fp16`.
+    - `keep` is how many compiles stay loaded.
+
     Threads may share a session, and only a call that needs a compile waits for one. A pickled
     session holds its model and its compiles, and chooses a device again where it is unpickled.
     """
@@ -98,6 +105,7 @@ class InferenceSession:
         self._open()
 
     def get_inputs(self) -> list[NodeArg]:
+        """Returns the `name`, `type` and `shape` of each input that a call must give."""
         inputs, required = self._model.proto.graph.input, self._builds.required
         return [NodeArg.of(info, self._sizes) for info in inputs if info.name in required]
 
@@ -106,6 +114,7 @@ class InferenceSession:
         return [NodeArg.of(info, self._sizes) for info in inputs if info.name not in required]
 
     def get_outputs(self) -> list[NodeArg]:
+        """Returns the `name`, `type` and `shape` of each output."""
         return [NodeArg.of(info, self._sizes) for info in self._model.proto.graph.output]
 
     def get_modelmeta(self) -> ModelMetadata:
@@ -140,7 +149,11 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Array]:
-        """The outputs with these names, or with none given all of them."""
+        """Calls the model, and returns a list of numpy arrays.
+
+        `output_names` lists the outputs to return, and None means all of them. `input_feed` maps
+        the name of each input to an array. `run_options` is as in onnxruntime.
+        """
         check_not_terminated(run_options)
         return cast("list[Array]", self._call(output_names, input_feed, submits=False))
 

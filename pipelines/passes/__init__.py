@@ -62,3 +62,4 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     GatherMeasures,
 )
 PASSES: dict[str, Callable[..., Pass]] = {factory().name: factory for factory in _FACTORIES}
+"""Maps the name of each built-in pass to a function that makes it, for `Program.apply`."""

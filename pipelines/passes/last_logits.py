@@ -24,7 +24,10 @@ _LOGITS = "logits"
 
 
 def keep_last_logits(program: Program) -> None:
-    """Cuts the output `logits` to its last position, in place, and computes no other."""
+    """Changes a language model, in place, to compute its output `logits` for the last token only.
+
+    Generation needs no others, so this saves work on a long prompt.
+    """
     if not isinstance(program, Program) or program.is_compiled():
         raise InputError("keep_last_logits takes a Program that is not compiled yet")
     program.apply([KeepLastLogits()])

@@ -38,23 +38,36 @@ _SHARE = "eliminate_common_subexpression"
 
 @dataclass(frozen=True, kw_only=True)
 class Precision:
-    """What to lower. A 16-bit type combines with one of the others, and takes what that leaves."""
+    """A choice of narrower number types, for `quantize` and `verify`.
+
+    `fp16` or `bf16` may be combined with one of `int8`, `fp8` and `int4_weights`. The 16-bit type
+    then applies to whatever the other leaves in floats.
+    """
 
     fp16: bool = False
+    """Whether to store and multiply in f16."""
     bf16: bool = False
+    """Whether to store and multiply in bf16."""
     int8: bool = False
+    """Whether dots and convolutions multiply 8-bit integers."""
     fp8: bool = False
+    """Whether dots and convolutions multiply 8-bit floats."""
     int4_weights: bool = False
+    """Whether the weights of dots, and embedding tables, are stored in 4 bits."""
     calibration: Iterable[Sample] | None = None
-    """Sample inputs, read once: for the ranges of 8-bit types, 4-bit rounding and `max_error`."""
+    """Samples of real inputs, each a dict from names to arrays. They are read once, and decide the
+    ranges of 8-bit types, the rounding of 4-bit weights, and whether `max_error` is met.
+    """
     percentile: float | None = None
-    """The share of magnitudes that an 8-bit range covers, such as 99.99. None covers them all."""
+    """The percentage of magnitudes that an 8-bit range covers, such as 99.99. None covers all."""
     block_size: int = DEFAULT_BLOCK_SIZE
     """How many 4-bit weights share a scale."""
     keep_float: Sequence[str] = ()
-    """Shell patterns for the names of nodes, or of operators, to leave as they are."""
+    """Shell patterns for the names of nodes, or of operators, that keep their present types."""
     max_error: float | None = None
-    """The relative error that no output may exceed on any sample."""
+    """The relative error that no output may exceed on any sample. As few layers as possible stay in
+    a higher precision to meet it.
+    """
 
     def __post_init__(self) -> None:
         if isinstance(self.keep_float, str):
@@ -88,9 +101,11 @@ class Precision:
 
 @blaming("quantization")
 def quantize(program: Program, precision: Precision, target: object = None) -> Report:
-    """Lowers the precision of a program. Its parameters and results keep their types.
+    """Changes a program, in place, to compute in the types of a `Precision`.
 
-    Ranges and errors come from the reference. The `target` chooses only the flavour of fp8.
+    Its inputs and outputs keep their types. `target` is a result of `get_target`, and matters only
+    for choosing the kind of fp8 that its device multiplies. Print the result to see which layers
+    `max_error` kept in a higher precision.
     """
     if not precision:
         return Report()
@@ -188,12 +203,15 @@ def _lower(
 
 
 def quantize_fp16(program: Program, *, keep_float: Sequence[str] = ()) -> None:
-    """Computes and stores in f16. Norms, softmax and sums stay in f32, and masks stay finite."""
+    """Changes a program, in place, to store and multiply in f16.
+
+    Norms, softmax and sums stay in f32, and masks stay finite. `keep_float` is as in `Precision`.
+    """
     quantize(program, Precision(fp16=True, keep_float=keep_float))
 
 
 def quantize_bf16(program: Program, *, keep_float: Sequence[str] = ()) -> None:
-    """As `quantize_fp16`, in bf16."""
+    """Does what `quantize_fp16` does, but in bf16. `keep_float` is as in `Precision`."""
     quantize(program, Precision(bf16=True, keep_float=keep_float))
 
 
@@ -205,7 +223,11 @@ def quantize_int8(
     percentile: float | None = None,
     keep_float: Sequence[str] = (),
 ) -> None:
-    """Multiplies in int8 in every dot and convolution, with ranges from the calibration inputs."""
+    """Changes a program, in place, so that its dots and convolutions multiply in int8.
+
+    `calibration`, `percentile` and `keep_float` are as in `Precision`, and `target` is as for
+    `quantize`. With no samples, it calibrates on generated inputs and warns.
+    """
     chosen = Precision(
         int8=True, calibration=calibration, percentile=percentile, keep_float=keep_float
     )
@@ -220,7 +242,11 @@ def quantize_fp8(
     percentile: float | None = None,
     keep_float: Sequence[str] = (),
 ) -> None:
-    """As `quantize_int8`, in f8e4m3fn, or in f8e4m3fnuz if the target multiplies that instead."""
+    """Does what `quantize_int8` does, but in 8-bit floats.
+
+    The type is f8e4m3fn, or f8e4m3fnuz if the device of `target` multiplies that instead.
+    `calibration`, `percentile` and `keep_float` are as in `Precision`.
+    """
     chosen = Precision(
         fp8=True, calibration=calibration, percentile=percentile, keep_float=keep_float
     )
@@ -234,9 +260,10 @@ def quantize_int4_weights(
     keep_float: Sequence[str] = (),
     calibration: Iterable[Sample] | None = None,
 ) -> None:
-    """Stores the constant weights of each dot, and embeddings, in 4 bits.
+    """Changes a program, in place, to store the weights of dots and embeddings in 4 bits.
 
-    It needs no calibration inputs, but rounds better with some.
+    `block_size`, `keep_float` and `calibration` are as in `Precision`. It needs no samples, but
+    rounds better with some.
     """
     chosen = Precision(
         int4_weights=True, block_size=block_size, keep_float=keep_float, calibration=calibration

@@ -45,12 +45,21 @@ def generate(
     state: State | None = None,
     cache: bool = True,
 ) -> Iterator[Any]:
-    """Yields the tokens that follow a prompt, as they come, up to and including an end token.
+    """Runs a language model on a prompt, and yields each new token as an int.
 
-    For a batch of prompts it yields a list for each step, with None for those that have ended.
-    The choice is greedy unless `temperature`, `top_k` or `top_p` is given. `inputs` are the model's
-    further ones. A given `state` goes on from what it holds, and at each yield it has taken the
-    prompt and every token so far. `cache` is that of compiled files, for the program that samples.
+    - `executable` is a compiled model that `keep_state` was applied to.
+    - `prompt_ids` is a list of tokens, or a list of such lists. For several prompts it yields a
+      list at each step, with None for the prompts that have ended.
+    - It stops after `max_new_tokens`, or once it has yielded `eos_token_id`, which is one end token
+      or a list of them.
+    - It takes the likeliest token, unless one of these asks it to draw at random. `temperature`
+      divides the logits, `top_k` keeps that many of the likeliest tokens, and `top_p` keeps the
+      fewest whose chances add up to more than that. The same `seed` repeats the same draws.
+    - `suppress_tokens` are never chosen, and `begin_suppress_tokens` are not chosen first.
+    - `inputs` maps the names of the model's further inputs, such as an encoder's output, to arrays.
+    - `state` is a `State` to go on from. Whenever a token is yielded, it holds the prompt and every
+      token so far.
+    - `cache` is as for `compile`, and applies to the small program that chooses the tokens.
     """
     engine, sampling = engine_of(executable, cache), Sampling(temperature, top_k, top_p)
     if not (isinstance(max_new_tokens, Integral) and max_new_tokens >= 0):

@@ -53,16 +53,27 @@ def verify(
     progress: Callable[[str], None] = lambda phase: None,
     **options: Any,
 ) -> Verification:
-    """Compares the program on the reference with a copy, at this precision, on a target.
+    """Checks that a target computes what the numpy reference does, and returns the findings.
 
-    Inputs that are not given are generated from `seed`. Every mode checks the whole program; the
-    other three also check parts of it, to find where a failure starts. `compiled` is checked in
-    place of a new compile. `against` takes the reference's place for the whole program: it is
-    "onnxruntime", a file of saved outputs, or a dict of them. `options` are those of `get_target`.
+    A mismatch raises nothing. In the result, `passed` says whether every check did, `outputs` has
+    the errors of each output, and `fault` says where a failure shows. Print it for a summary.
 
-    An open program is compiled once, and checked at several sizes of each dimension that the given
-    inputs do not decide. A search is made at the first size that fails. A program that keeps a
-    state is checked over a run of calls instead, and a search is made in the first that fails.
+    - `target`, `cache`, `progress` and `options` are as for `compile`.
+    - `inputs` maps names to arrays. Those that you leave out are generated from `seed`.
+    - `mode` may be `bisect`, `reduce` or `per_instruction`. Each also checks parts of the program,
+      to find the instruction at which a failure starts.
+    - `precision` is a `Precision` that is applied on the target, and not on the reference. It also
+      sets how much error is allowed.
+    - `compiled` is an `Executable`, or the path of a `.vmfb`, to check in place of a new compile.
+    - `against` takes the expected outputs from somewhere other than the reference. It is
+      `"onnxruntime"`, a file of saved outputs, or a dict of them.
+    - `rel_tol` and `rms_tol` limit the relative error and the root mean square error of each
+      output. `atol` and `rtol` limit the error of each element to `atol + rtol * abs(expected)`.
+    - `ref_use_double` runs the reference in f64.
+
+    A program with open dimensions is compiled once, and checked at several sizes of each one that
+    the given inputs do not decide. A program that keeps a state is checked over a run of calls
+    instead. A search is made at the first size, or in the first call, that fails.
     """
     precision = precision if precision is not None else Precision()
     _check_request(program, mode, precision, compiled)
