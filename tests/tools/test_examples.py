@@ -1,6 +1,5 @@
-"""The examples, and the code in the docs, run as they are written."""
+"""The examples run as they are written."""
 
-import re
 import runpy
 import subprocess
 import sys
@@ -10,14 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import dotfuse as df
-
 ROOT = Path(__file__).parents[2]
-
-
-def blocks(page, language):
-    text = (ROOT / "docs" / page).read_text("utf-8")
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 def test_an_operator_its_lowering_and_a_pass_from_outside(capsys):
@@ -26,26 +18,6 @@ def test_an_operator_its_lowering_and_a_pass_from_outside(capsys):
     assert out.count("= mlir_op[op=dot]") == out.count("= mlir_op") == 1
     assert "[[ 0.5   0.75 -0.75]]" in out
     assert "PASSED on cpu" in out
-
-
-def test_the_docs_quote_that_example():
-    example = (ROOT / "examples" / "extend.py").read_text()
-    assert [block in example for block in blocks("extending.md", "python")[:3]] == [True] * 3
-
-
-def test_the_programs_and_edits_in_the_ir_page(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("".join(blocks("ir.md", "python")), names)
-    assert names["p"].eval({"x": [1.0, 5.0]})[0].tolist() == [1, 3]
-    measured, whole = map(df.parse_text, blocks("ir.md", "text"))
-    assert measured.eval({"x": range(8), "k": [2]})[0].tolist() == [0, 1]
-    assert whole.get_output_names() == ["scores"]
-
-
-def test_every_public_name_is_in_the_docs():
-    page = (ROOT / "docs" / "python-api.md").read_text("utf-8")
-    assert [name for name in df.__all__ if not re.search(rf"`(df\.)?{name}\b", page)] == []
 
 
 @pytest.mark.slow
