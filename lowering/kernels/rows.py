@@ -154,7 +154,7 @@ def _threads_per_row(device: Device, domain: _Domain) -> int:
     sharing, most = 1, 1 << most.bit_length() - 1
     while sharing < min(columns, most) and (
         sharing * _STEPS_IN_REGISTERS < columns
-        or sharing < min(device.subgroup_size, columns // 2)
+        or (domain.rows_are_contiguous and sharing < min(device.subgroup_size, columns // 2))
         or rows * sharing < 256 * device.compute_units
     ):
         sharing *= 2
@@ -326,22 +326,30 @@ class _Rows:
         self, value: ir.Value, dtype: DType, combine: Callable[[ir.Value, ir.Value], ir.Value]
     ) -> ir.Value:
         kernel, device, folded = self.kernel, self.kernel.device, 1
-        shuffles = "subgroup_shuffle" in device.features and dtype.size == 4
-        if shuffles and self.domain.rows_are_contiguous:
-            folded = min(self.sharing, device.subgroup_size)
-            value = shuffle_fold(kernel, value, folded, combine)
+        slots = self.threads // self.sharing
+        apart = 1 if self.domain.rows_are_contiguous else slots
+        if "subgroup_shuffle" in device.features and dtype.size == 4:
+            folded = max(min(self.sharing, device.subgroup_size // apart), 1)
+            lanes = [vectors.lane_of(value, lane) for lane in range(vectors.lanes_in(value))]
+            value = vectors.pack([shuffle_fold(kernel, x, folded, combine, apart) for x in lanes])
         partials = self.sharing // folded
         if partials == 1:
             return value
         stored = scalar.narrow(value, dtype)
         exchange = allocate_shared(kernel, stored.type, self.threads // folded)
-        first = self.slot * partials
+
+        def place(number: Index) -> ir.Value:
+            """Neighbouring threads take neighbouring places, which lie in different banks."""
+            if self.domain.rows_are_contiguous:
+                return kernel.subscript(self.slot * partials + number)
+            return kernel.subscript(number * slots + self.slot)
+
         with kernel.when(guards(self.member % folded, 1)):
-            memref.store(stored, exchange, [kernel.subscript(first + self.member // folded)])
+            memref.store(stored, exchange, [place(self.member // folded)])
         kernel.barrier()
 
         def partial(number: Index) -> ir.Value:
-            return scalar.widen(memref.load(exchange, [kernel.subscript(first + number)]), dtype)
+            return scalar.widen(memref.load(exchange, [place(number)]), dtype)
 
         return kernel.nest(
             [partials - 1],
