@@ -19,6 +19,8 @@ def summary(error: BaseException) -> str:
 
 
 def device_error(device_name: str, error: Exception) -> DotfuseError:
+    if isinstance(error, DeviceError) and str(error).startswith(device_name):
+        return error
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
         return DeviceError(
             f"{device_name} is out of memory; use a smaller batch, --fp16, or another device"

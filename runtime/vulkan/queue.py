@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
-from dotfuse.dialects.errors import UnsupportedError
+from dotfuse.dialects.errors import DeviceError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.memory import Block, Region
@@ -125,8 +125,8 @@ class VulkanQueue(StagedQueue):
     def _allocate(self, size: int, *, on_host: bool = False) -> Block:
         card, largest = self.found.device, self.device.largest_allocation
         if size > largest and not is_lenient(card):
-            raise UnsupportedError(
-                f"a buffer of {size:,} bytes is needed, and {card.name} allocates at most "
+            raise DeviceError(
+                f"{card.name} is out of memory for one buffer of {size:,} bytes, as it allows "
                 f"{largest:,} (maxMemoryAllocationSize); use smaller inputs or a narrower type"
             )
         buffer, memory = self.device.new_buffer(size, on_host=on_host)

@@ -43,13 +43,13 @@ def test_external_data_is_unpacked(dtype, tmp_path):
 
 def test_casts_to_a_power_of_two(any_target):
     cases = []
+    powers, factors = np.array([-127, -126, -3, 0, 126]), np.array([1, 1.01, 1.49, 1.5, 1.99])
+    carries = {"up": factors > 1, "down": factors >= 2, "nearest": factors >= 1.5}
     for kind in (np.float32, np.float64):
-        x = np.outer(2.0 ** np.array([-127, -126, -3, 0, 126]), [1, 1.01, 1.49, 1.5, 1.99]).astype(
-            kind
-        )
+        x = np.outer(2.0**powers, factors).astype(kind)
         beyond = np.array([0, 2.0**-130, 2.0**127 * 1.2, np.inf, np.nan], kind)
         for mode, saturate in (("up", 1), ("down", 0), ("nearest", 0)):
-            inside = numpy_helper.to_float8e8m0(x, round_mode=mode).view(np.uint8)
+            inside = np.add.outer(powers + 127, carries[mode]).astype(np.uint8)
             outside = np.uint8([0, 0, 254, 254, 255] if saturate else [255] * 5)
             want = np.vstack([inside, outside]).view(DType.F8E8M0.numpy)
             attributes = {"to": type_code(DType.F8E8M0), "round_mode": mode, "saturate": saturate}

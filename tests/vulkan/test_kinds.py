@@ -133,7 +133,8 @@ def test_a_portability_driver_is_listed(tmp_path):
     if not listed_in.is_file():
         pytest.skip("it needs one driver, named by VK_DRIVER_FILES")
     driver = json.loads(listed_in.read_text())["ICD"] | {"is_portability_driver": True}
-    driver["library_path"] = str(listed_in.parent / driver["library_path"])
+    if "/" in driver["library_path"]:  # A bare name is looked up as any library is.
+        driver["library_path"] = str(listed_in.parent / driver["library_path"])
     manifest = {"file_format_version": "1.0.1", "ICD": driver}
     (path := tmp_path / "portable.json").write_text(json.dumps(manifest))
     command = [sys.executable, "-m", "dotfuse", "devices", "--json"]

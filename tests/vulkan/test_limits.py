@@ -75,7 +75,7 @@ def test_an_open_tensor_is_refused_only_by_a_call_that_makes_it_too_large(small,
     x = np.arange(LIMIT // 4, dtype=np.float32)  # Its slot is now larger than the limit.
     np.testing.assert_array_equal(executable.run({"x": x})[0], 2 * x)
     monkeypatch.setattr(executable._open().queue.device, "largest_allocation", 1 << 20)
-    with pytest.raises(df.UnsupportedError, match="maxMemoryAllocationSize"):
+    with pytest.raises(df.DeviceError, match=r"out of memory.*maxMemoryAllocationSize"):
         executable.run({"x": np.ones(1_234_567, np.float32)})
 
 
