@@ -98,6 +98,6 @@ def _rescale_convolutions(network: nn.Module, published: Published) -> None:
 
     convolutions = (x for x in network.modules() if isinstance(x, nn.Conv2d))
     hooks = [module.register_forward_hook(rescale) for module in convolutions]
-    network(*map(torch.from_numpy, published.make_inputs(1, seed=2).values()))
+    network(*map(torch.from_numpy, published.make_inputs(1, seed=0).values()))
     for hook in hooks:
         hook.remove()

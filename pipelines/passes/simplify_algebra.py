@@ -76,7 +76,11 @@ def scale_by_multiplying(root: Instruction, build: Builder) -> Replacement:
         return None
     x, divisor = quotient.inputs
     number = number_of(divisor) or 0
-    return build("erf", build.elementwise("mul", x, 1 / number)) if 1 < number < 2 else None
+    if not 1 < number < 2:
+        return None
+    product = build.elementwise("mul", x, 1 / number)
+    product.origin = quotient.origin
+    return build("erf", product)
 
 
 @rule(Where)

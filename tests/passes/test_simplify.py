@@ -235,3 +235,12 @@ def test_fp_to_double_rounds_only_the_results():
     found.apply([PASSES["fp_to_double"]()])
     (result,) = found.eval({"x": np.float32([1, 2])})
     assert result.dtype == np.float32 and result.tolist() == [2, 1]
+
+
+def test_a_division_that_becomes_a_product_keeps_its_origin():
+    text = """x = @param:x -> f32[]
+        root = @literal{1.5} -> f32[]
+        scaled = div(x, root)
+        y = erf(scaled)"""
+    origins = {x.name: x.origin for x in after(["simplify"], text).get_main_module()}
+    assert (origins["mul"], origins["erf"]) == (("line 3",), ("line 4",))
