@@ -45,7 +45,7 @@ def export(source: Path, destination: Path) -> None:
     print(f"Exporting {destination.name} to ONNX, once", file=sys.stderr)
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         draft = Path(scratch, "model")
-        run(python, "-c", EXPORT, source, draft / "onnx", f"{task}-with-past")
+        run(python, "-I", "-c", EXPORT, source, draft / "onnx", f"{task}-with-past")
         for file in (file for pattern in FILES for file in source.glob(pattern)):
             shutil.copyfile(file, draft / file.name)
         shutil.move(draft, destination)
@@ -58,7 +58,7 @@ def exporter() -> Path:
     if not (home / "installed").exists():
         print(f"Installing Optimum and PyTorch in {home}, once", file=sys.stderr)
         venv.create(home, with_pip=True)
-        run(python, "-m", "pip", "install", "--no-compile", "optimum-onnx[onnxruntime]~=0.1.0")
+        run(python, "-Im", "pip", "install", "--no-compile", "optimum-onnx[onnxruntime]~=0.1.0")
         (home / "installed").touch()
     return python
 
