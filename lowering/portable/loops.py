@@ -15,7 +15,7 @@ from dotfuse.dialects.dims import dims_in, divides, is_open, substitute, surely
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.number import Number, Operand, splat
 from dotfuse.lowering.sizes import computed_here, having, lens_of
-from dotfuse.lowering.tensors import block, empty, filled
+from dotfuse.lowering.tensors import apart, block, empty, filled
 
 
 @dataclass(frozen=True)
@@ -161,6 +161,10 @@ class Loops:
         kept = [loop for loop in range(len(self.lens)) if loop not in reduced]
         with self.outside:
             output = filled([self.lens[loop] for loop in kept], value.like(initial).value)
+        if not self._inputs:  # IREE's vectors would count such a value once for a whole tile.
+            with self.outside:
+                one = apart(filled([], splat(1, ir.IntegerType.get_signless(32))))
+            value = value.where(Number(self.operand(one, ())).equals(0), initial)
         read = {position.loop for _, index in self._inputs for position in index}
         if unread := [loop for loop in reduced if loop not in read]:
             with self.outside:  # A generic learns the length of a loop only from an operand.

@@ -15,7 +15,7 @@ from tests.fuzz.test_compiled import assert_agree
 from tests.support import TARGETS, require, slow
 
 DEVICES = [name for name in TARGETS if name != "rocm"]
-SEEDS = (148, 295, 553, 645, 647, 654, 739)
+SEEDS = (148, 295, 553, 645, 647, 654, 739, 2080)
 
 # IREE reads -4 as 2^64 - 4, and so takes 3*n - 4*(n//2) for a multiple of 3.
 PAD = """
@@ -41,10 +41,31 @@ NO_LOOP = """
     z = @param:z -> i32[]
     picked = gather(x, i)
     y = add(picked, z)"""
+# IREE's vectors would add a term that no operand gives once for each tile, not for each element.
+CONSTANT_TERMS = """
+    dim n[min=0,max=200]
+    x = @param:x -> f32[n]
+    s = @param:s -> f32[]
+    k = @literal{1.25} -> f32[]
+    count = iota[length=1,start=n]()
+    size = convert[target_type=f32](count)
+    ks = multibroadcast[out_lens={n,4}](k)
+    sizes = multibroadcast[out_lens={16,n}](size)
+    scalars = multibroadcast[out_lens={n,4}](s)
+    turned = multibroadcast[out_lens={4,n}](k)
+    total = reduce_sum[axes={0}](ks)
+    product = reduce_prod[axes={1}](turned)
+    fixed = reduce_sum[axes={0}](sizes)
+    given = reduce_sum[axes={0}](scalars)
+    square = dot(turned, ks)
+    @return(total, product, fixed, given, square)"""
 PROGRAMS = {"pad": PAD, "convolution": CONVOLUTION, "negated": NEGATED, "no_loop": NO_LOOP}
+PROGRAMS["constant_terms"] = CONSTANT_TERMS
 
 
-@pytest.mark.parametrize("name", ["pad", *map(slow, ("convolution", "negated", "no_loop"))])
+@pytest.mark.parametrize(
+    "name", ["pad", *map(slow, ("convolution", "negated", "no_loop", "constant_terms"))]
+)
 @pytest.mark.parametrize("target", DEVICES)
 def test_open_lengths_give_the_reference_results(name, target):
     require(target)
@@ -52,7 +73,7 @@ def test_open_lengths_give_the_reference_results(name, target):
     assert_right_at(PROGRAMS[name], target, [{"n": n} for n in sizes], portable=True)
 
 
-@pytest.mark.parametrize("name", ["negated", "no_loop"])
+@pytest.mark.parametrize("name", ["negated", "no_loop", slow("constant_terms")])
 def test_compiles_for_cuda(name):
     program = df.parse_text(PROGRAMS[name])
     assert ".entry" in df.read_stage(program, "asm", arch="sm_90", portable=True)
