@@ -5,9 +5,10 @@ from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.structure import dependency_order
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
+from dotfuse.dialects.ops.linear import Dot
 from dotfuse.dialects.ops.movement import Concat
 from dotfuse.dialects.ops.reductions import Reduce
-from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
+from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS
 
 OUTER = {
@@ -50,7 +51,9 @@ def _assert_mlir_op(instruction):
     computing = [x for x in steps if x.inputs and not x.op.has(Trait.VIEW | Trait.MOVES)]
     anchors = [x for x in computing if not isinstance(x.op, Elementwise)]
     if root.has(Trait.ROOT):
-        _assert_root(body, steps, *anchors)
+        *norms, product = anchors
+        assert all(isinstance(x.op, Reduce) for x in norms) and (not norms or root.name == "dot")
+        _assert_root(body, steps, product, has_norm=bool(norms))
     elif isinstance(root, Reduce):
         _assert_reduction(body, steps, anchors)
     elif root.name == "pointwise":
@@ -68,17 +71,20 @@ def _after(steps, anchors):
     return found
 
 
-def _assert_root(body, steps, root):
+def _assert_root(body, steps, root, has_norm):
     assert getattr(root.op, "channels_last", True)
     generated = [x for x in root.inputs[3:] if any(y.name == "iota" for y in dependency_order([x]))]
-    for loader in dependency_order([x for x in root.inputs if x not in generated]):
+    for loader in dependency_order([x for x in root.inputs[has_norm:] if x not in generated]):
         decodes = loader.name == "dequantizelinear"
         widens = loader.name == "convert" and loader.inputs[0].shape.dtype is DType.BF16
         moves = loader.op.has(Trait.VIEW) or loader.name == "pad"
         assert not loader.inputs or moves or decodes or widens
         assert not decodes or loader.inputs[0].shape.dtype in _QUANTIZED
     after = _after(steps, [root])
-    assert all(isinstance(x.op, Elementwise | Reshape | Transpose) for x in after - {root})
+    cutting = (Slice, Concat) if isinstance(root.op, Dot) else ()
+    assert all(
+        isinstance(x.op, (Elementwise, Reshape, Transpose, *cutting)) for x in after - {root}
+    )
     assert after.issuperset(body.results)
 
 
