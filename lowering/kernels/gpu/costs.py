@@ -26,27 +26,27 @@ class Rates:
     """Cycles that things take on one multiprocessor, fitted to tuning runs on an H100."""
 
     product: float
-    """1024 multiply-adds of 16 bits."""
+    """To do 1024 multiply-adds of 16 bits."""
     load: float
-    """A KiB from the cache."""
+    """To load a KiB from the cache."""
     reload: float
-    """A KiB from workgroup memory."""
+    """To load a KiB from workgroup memory."""
     latency: float
     """From asking for a tile to having it."""
     step: float
     """The barriers and bookkeeping of one step."""
     word: float
-    """One thread's asking for one word."""
+    """For one thread to issue the load of one word."""
     window: float
-    """What a word of a padded convolution adds to that."""
+    """What that load costs more if the word is in the window of a padded convolution."""
     start: float
     """From a workgroup's launch to its first tile."""
     result: float
-    """1024 sums on their way to the epilogue."""
+    """To pass 1024 sums from the main loop to the epilogue."""
     operation: float
-    """An operation of the epilogue on them."""
+    """For the epilogue to do one operation on each of 1024 results."""
     byte: float
-    """A byte that it moves for each of them."""
+    """For the epilogue to read or write one byte for each of 1024 results."""
     vector: float
     """One thread's wait for one vector of the epilogue."""
 
@@ -80,7 +80,7 @@ def default_tiling(problem: Problem, device: Device) -> Tiling | None:
 
 
 def candidates_for(problem: Problem, device: Device) -> Candidates:
-    """Problems share them if they differ only beyond the largest tile."""
+    """The plans to rank. Problems share them if they differ only beyond the largest tile."""
     m, n = min(problem.m, LARGEST_TILE), min(problem.n, LARGEST_TILE)
     return _candidates(replace(problem, batch=1, m=m, n=n), device)
 
@@ -142,7 +142,7 @@ class Candidates:
 
 
 class _Workgroup(NamedTuple):
-    """The cycles that one takes."""
+    """The cycles that one workgroup takes."""
 
     step: float
     ends: float
