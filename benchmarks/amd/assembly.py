@@ -14,6 +14,7 @@ from dotfuse.dialects.ops.networks import Attention
 _MATRIX = re.compile(r"v_(?:mfma|wmma|smfmac|swmmac)_[a-z]\d+_(\d+)x(\d+)x(\d+)(?:_(\d+)b)?")
 _MULTIPLY_ADDS = {"v_fma": 1, "v_fmac": 1, "v_fma_mix": 1, "v_dual_fmac": 2, "v_pk_fma": 2}
 _FRAGMENT = 16**3
+_LOADS = ("buffer_load", "global_load")
 _UNSEEN = ("s_waitcnt", "s_wait_", "s_nop", "s_delay_alu", "s_clause")
 """They only wait, or advise the scheduler."""
 
@@ -101,8 +102,8 @@ def read_kernels(assembly: str, arch: str) -> dict[str, Kernel]:
 
 
 def _others_in_main_loop(code: str, lanes: int) -> float:
-    """That is the loop that multiplies most. An unrolled one runs from the first product to the
-    last."""
+    """That is the loop that multiplies most. A kernel with none is one step of such a loop, from
+    its first load to its last product."""
     lines = [line.strip() for line in code.splitlines()]
     has_matrices = any(map(_MATRIX.match, lines))
 
@@ -113,7 +114,8 @@ def _others_in_main_loop(code: str, lanes: int) -> float:
         return 0 if has_matrices else _MULTIPLY_ADDS.get(name, 0) * lanes / _FRAGMENT
 
     places = [place for place, line in enumerate(lines) if work(line)] or [0]
-    unrolled = lines[places[0] : places[-1] + 1]
+    start = next((place for place, line in enumerate(lines) if line.startswith(_LOADS)), 0)
+    unrolled = lines[start : places[-1] + 1]
     loops = [loop for loop in _loops(lines) if any(map(work, loop))]
     loop = max(loops, key=lambda x: (sum(map(work, x)), len(x)), default=unrolled)
     others = [x for x in loop if re.match(r"[a-z]+_", x) and not x.startswith(_UNSEEN)]

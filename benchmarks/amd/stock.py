@@ -3,8 +3,9 @@
 import hashlib
 import math
 import subprocess
-import sys
 from pathlib import Path
+
+from iree.compiler.tools.binaries import find_tool
 
 from dotfuse.dialects.files import scratch_folder
 from dotfuse.dialects.ir.dtypes import DType
@@ -28,9 +29,9 @@ def source_of(root: Instruction) -> str:
 
 def compile_for(arch: str, source: str, folder: Path) -> Path:
     """The `.vmfb`. Its assembly is in the same folder. Raises CalledProcessError if IREE fails."""
-    tool = sys.executable, "-m", "iree.compiler.tools.scripts.iree_compile"
+    tool = find_tool("iree-compile")
     dump = f"--iree-hal-dump-executable-intermediates-to={folder}"
-    command = [*tool, "-", *_FLAGS, f"--iree-rocm-target={arch}", dump, "-o", "main.vmfb"]
+    command = [tool, "-", *_FLAGS, f"--iree-rocm-target={arch}", dump, "-o", "main.vmfb"]
     subprocess.run(command, input=source, text=True, cwd=folder, check=True, capture_output=True)
     return folder / "main.vmfb"
 

@@ -8,7 +8,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import amdgpu, arith, hal, memref, vector
 
 from dotfuse.dialects.device import Ability
-from dotfuse.dialects.dims import highest, is_open
+from dotfuse.dialects.dims import highest, is_open, surely
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering import scalar
@@ -76,12 +76,17 @@ class Buffer:
         words = self._view(word_type(), WORD // self.dtype.size)
         return memref.load(words, [self.kernel.subscript(number)])
 
-    def load_or_zeros(self, number: Index, lanes: int, conditions: Sequence[Guard]) -> ir.Value:
-        """The aligned vector of that number where the conditions hold. A whole word is four i32."""
+    def load_or_zeros(
+        self, number: Index, lanes: int, conditions: Sequence[Guard], step: Index
+    ) -> ir.Value:
+        """The aligned vector of that number where the conditions hold. A whole word is four i32.
+
+        All threads are at the same `step` of the loop that loads it.
+        """
         kernel, is_word = self.kernel, lanes * self.dtype.size == WORD
         kind = word_type() if is_word else vectors.with_lanes(storage_type(self.dtype), lanes)
         if kernel.device.can(Ability.AMDGPU) and self._is_in_reach():
-            return self._load_checked(kind, number * lanes, conditions)
+            return self._load_checked(kind, number * lanes, conditions, step)
 
         def load() -> list[ir.Value]:
             return [memref.load(self._view(kind, lanes), [kernel.subscript(number)])]
@@ -92,16 +97,27 @@ class Buffer:
         most = min(highest(self.elements), MAX_SHORT_ELEMENTS) * self.dtype.size
         return self.start == 0 and self.kernel.integer.width == 32 and most <= _OUT_OF_REACH
 
-    def _load_checked(self, kind: ir.Type, first: Index, conditions: Sequence[Guard]) -> ir.Value:
-        """AMD's buffer loads give zeros past a buffer's end, so they need no branch."""
-        kernel, size = self.kernel, self.dtype.size
-        offset = kernel.number(first)
+    def _load_checked(
+        self, kind: ir.Type, first: Index, conditions: Sequence[Guard], step: Index
+    ) -> ir.Value:
+        """AMD's buffer loads give zeros past a buffer's end, so they need no branch.
+
+        They also add a scalar offset. With the step in that, the rest is computed only once. Chips
+        differ in how they check the two, so both must lie inside the buffer.
+        """
+        kernel, size, shared = self.kernel, self.dtype.size, first.part_in(step)
+        own = first - shared
+        if not all(map(surely, (own.low >= 0, shared.low >= 0, shared.high <= self.elements))):
+            own, shared = first, Index()
+        offset = kernel.number(own)
         if conditions:
             beyond = kernel.constant(-_OUT_OF_REACH if size == 1 else _OUT_OF_REACH // size)
             offset = arith.select(kernel.holds(conditions), offset, beyond)
         lanes = kind.shape[0] * kind.element_type.width // (8 * size)
         stored = vectors.with_lanes(storage_type(self.dtype), lanes)
-        loaded = amdgpu.raw_buffer_load(stored, self.scalars(), [offset], bounds_check=True)
+        loaded = amdgpu.raw_buffer_load(
+            stored, self.scalars(), [offset], bounds_check=True, sgpr_offset=kernel.number(shared)
+        )
         return vectors.reinterpret(loaded, kind.element_type)
 
     def scalars(self) -> ir.Value:

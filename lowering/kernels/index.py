@@ -194,6 +194,16 @@ class Index:
         quotient, remainder = _divided(rest, divisor)
         return whole + quotient, remainder
 
+    def part_in(self, other: Index) -> Index:
+        """The terms that depend on nothing but the atoms of another index."""
+
+        def follows(atom: Atom) -> bool:
+            if atom in other.terms or not isinstance(atom, Derived):
+                return atom in other.terms
+            return all(map(follows, (*atom.left.terms, *atom.right.terms)))
+
+        return Index(0, {atom: n for atom, n in self.terms.items() if follows(atom)})
+
     def _split(self, unit: int) -> tuple[Index, Index]:
         """(a, b) such that this is `a * unit + b`, with all that `unit` divides in `a`."""
         parts = {atom: split_multiple(n, unit) for atom, n in self.terms.items()}

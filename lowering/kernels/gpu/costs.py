@@ -106,7 +106,8 @@ class Candidates:
         self._columns = np.array(rows, float).T
         self._resident = np.full(len(plans), _UNKNOWN)
         self._is_dropped = np.zeros(len(plans), bool)
-        self._bar = amd_plans.Bar(plans) if plans and amd_plans.has_bar(plans[0]) else None
+        has_bar = plans and amd_plans.has_bar(plans[0])
+        self._shortfalls = amd_plans.Shortfalls(plans) if has_bar else None
 
     def ranked(
         self, problem: Problem, within: float, *, by_time_alone: bool = False
@@ -115,8 +116,8 @@ class Candidates:
         while not self._is_dropped.all():
             kept = np.flatnonzero(~self._is_dropped)
             cycles = self._cycles(problem)[kept]
-            if self._bar is not None and not by_time_alone:
-                cycles = cycles * self._bar.penalties(problem, self._resident)[kept]
+            if self._shortfalls is not None and not by_time_alone:
+                cycles = cycles * self._shortfalls.penalties(problem, self._resident)[kept]
             order = np.argsort(cycles, kind="stable")
             numbers, times = kept[order], cycles[order] / cycles.min()
             count = np.count_nonzero(times <= within)

@@ -13,7 +13,6 @@ from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
-from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.gpu.epilogue import scratch_layout
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
@@ -51,7 +50,6 @@ class Problem:
     epilogue_ops: int
     has_open_depth: bool = False
     """Whether a call may take any number of steps."""
-    is_convolution: bool = False
 
     @staticmethod
     def of(product: Product, constants: Collection[Instruction]) -> Problem:
@@ -78,7 +76,6 @@ class Problem:
             epilogue_bytes=max(sum(x.shape.dtype.size for x in moved), 2 if product.cut else 0),
             epilogue_ops=sum(_cost_of(found) for found in after - {root}),
             has_open_depth=is_open(a.depth),
-            is_convolution=isinstance(root.op, Convolution),
         )
 
     def sized(self, product: Product, size_of: Callable[[int], int]) -> Problem:

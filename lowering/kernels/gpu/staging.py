@@ -68,7 +68,7 @@ class Loader:
 
     def fetch(self, step: Index) -> Values:
         """This thread's words of the tile."""
-        return [self._word(row, k) for _, row, k in self._slots(step)]
+        return [self._word(row, k, step) for _, row, k in self._slots(step)]
 
     def commit(self, words: Values, start: Index) -> None:
         for (place, _, _), word in zip(self._slots(Index()), words, strict=True):
@@ -117,12 +117,12 @@ class Loader:
             return None
         return self.operand.word_at(self.batch, *self._run(row, k, self.layout.per_word))
 
-    def _word(self, row: Index, k: Index) -> ir.Value:
+    def _word(self, row: Index, k: Index, step: Index) -> ir.Value:
         if (raw := self._raw(row, k)) is None:
             return self._evaluated(row, k)
         parameter, number, conditions = raw
         buffer = self.elements.bindings.input(parameter)
-        return buffer.load_or_zeros(number, self.layout.per_word, conditions)
+        return buffer.load_or_zeros(number, self.layout.per_word, conditions, step)
 
     def _evaluated(self, row: Index, k: Index) -> ir.Value:
         operand, elements = self.operand, self.elements

@@ -51,7 +51,7 @@ class _TurningLoader(Loader):
             for element in range(layout.per_word):
                 across, along = line + lane_index(self._lines), column * layout.per_word + element
                 row, k = (across, along) if layout.along_depth else (along, across)
-                fetched.append(self._stored(first_row + row, first_k + k))
+                fetched.append(self._stored(first_row + row, first_k + k, step))
         return fetched
 
     def commit(self, words: Values, start: Index) -> None:
@@ -71,14 +71,13 @@ class _TurningLoader(Loader):
             column, band = divmod((self.thread + first) % count, down)
             yield band * self._lines, column
 
-    def _stored(self, row: Index, k: Index) -> ir.Value:
+    def _stored(self, row: Index, k: Index, step: Index) -> ir.Value:
         """A vector of the tile's storage type."""
         operand, elements, dtype = self.operand, self.elements, self.layout.dtype
         if operand.dtype is dtype and (raw := operand.word_at(self.batch, row, k)):
             parameter, number, conditions = raw
-            found = elements.bindings.input(parameter).load_or_zeros(
-                number, self._lines, conditions
-            )
+            buffer = elements.bindings.input(parameter)
+            found = buffer.load_or_zeros(number, self._lines, conditions, step)
             return vectors.reinterpret(found, storage_type(dtype))
         at = operand.place(self.batch, row.confined(operand.rows), k)
         value = elements.value_or(operand.value, at, 0, *guards(k, operand.depth))
