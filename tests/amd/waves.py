@@ -80,6 +80,7 @@ class Waves:
         has_accumulators = kernel.generation == 9 and kernel.chip != "gfx908"
         count = ((kernel.rsrc1 & 63) + 1) * (8 if has_accumulators or kernel.lanes == 32 else 4)
         split = ((kernel.rsrc3 & 63) + 1) * 4 if has_accumulators else count
+        count *= 2 if kernel.chip == "gfx908" else 1  # Its accumulators are a file of their own.
         vectors = np.full((count, *self.shape), _UNSET, np.uint32)
         self.s = np.full((SCC + 1, self.shape[0], 1), _UNSET, np.uint32)
         self.s[SCC] = 0

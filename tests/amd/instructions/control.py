@@ -24,6 +24,23 @@ def _message(instruction):
     return lambda waves: None
 
 
+@builder("s_setreg_imm32_b32|s_denorm_mode")
+def _subnormals(instruction):
+    """A kernel that flushes f32 keeps subnormals while it divides."""
+    mode = instruction.operands[0].number
+    if instruction.name != "s_denorm_mode":
+        mode |= 12 * instruction.modifiers.pop("hwreg(HW_REG_MODE, 4, 2)", 0)
+    if mode not in (12, 15):
+        raise Fault("the emulator lacks this mode")
+
+    def run(waves):
+        if not waves.active.all():
+            raise Fault("the emulator has one mode for all waves")
+        waves.flushes = mode == 12
+
+    return run
+
+
 @builder("s_barrier|s_barrier_wait")
 def _barrier(instruction):
     return lambda waves: waves.wait()

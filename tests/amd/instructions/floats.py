@@ -52,6 +52,15 @@ def _is_tiny(x, dtype):
     return abs(x) < np.finfo(dtype).smallest_normal
 
 
+def _unfused(a, b, c):
+    """The multiply-add of older chips rounds twice, and has no subnormals."""
+
+    def normal(x):
+        return x * ~_is_tiny(x, x.dtype)
+
+    return normal(normal(normal(a) * normal(b)) + normal(c))
+
+
 def _transcendental(compute, x):
     """In f32, a subnormal operand or result counts as zero."""
     if x.dtype != np.float32:
@@ -145,6 +154,8 @@ define("v_subrev_T", "T <- T T", lambda a, b: b - a, T=FLOATS)
 define("v_mul_T s_mul_T", "T <- T T", mul, T=FLOATS)
 define("v_fma_T v_fmaak_T v_fmamk_T s_fmaak_T s_fmamk_T", "T <- T T T", fma, T=FLOATS)
 define("v_fmac_T s_fmac_T", "T <- T T old", fma, T=FLOATS)
+define("v_mad_f32 v_madak_f32 v_madmk_f32", "f32 <- f32 f32 f32", _unfused)
+define("v_mac_f32", "f32 <- f32 f32 old", _unfused)
 define_extremes(_least, _most, FLOATS)
 define_extremes(_minimum, _maximum, FLOATS, ("minimum", "maximum"))
 for name, compute in {

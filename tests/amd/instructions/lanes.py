@@ -106,3 +106,18 @@ def _permute_rows(instruction, crosses):
         )
 
     return run
+
+
+@builder("v_permlane(16|32)_swap_b32")
+def _swap_rows(instruction, size):
+    """The first register's odd rows change places with the second one's even rows."""
+    lane, reads = np.arange(instruction.lanes), [reader(x, "b32") for x in instruction.operands]
+    is_odd, other = lane & int(size) > 0, lane ^ int(size)
+
+    def run(waves):
+        a, b = (read(waves) for read in reads)
+        swapped = np.where(is_odd, b[:, other], a), np.where(is_odd, b, a[:, other])
+        for register, values in zip(instruction.operands, swapped, strict=True):
+            write_words(waves, register, [values], waves.where)
+
+    return run
