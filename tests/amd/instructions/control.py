@@ -28,6 +28,8 @@ def _message(instruction):
 def _subnormals(instruction):
     """A kernel that flushes f32 keeps subnormals while it divides."""
     mode = instruction.operands[0].number
+    if mode == 0 and instruction.modifiers.pop("hwreg(HW_REG_MODE, 2, 2)", False):
+        return lambda waves: None  # It asks f16 to round to even, as it already does.
     if instruction.name != "s_denorm_mode":
         mode |= 12 * instruction.modifiers.pop("hwreg(HW_REG_MODE, 4, 2)", 0)
     if mode not in (12, 15):
