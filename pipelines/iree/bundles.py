@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from itertools import groupby
+
 from iree.compiler import ir
 
 from dotfuse.pipelines.iree.edits import children, top_level
+from dotfuse.pipelines.iree.variants import owner_of
 
 
 def bundle_kernels(module: ir.Module, most: int) -> None:
@@ -12,11 +15,15 @@ def bundle_kernels(module: ir.Module, most: int) -> None:
 
     They are dealt out in turn, so that the bundles take about as long as each other to compile.
     """
-    sources = top_level(module, "hal.executable.source")
+    for owner, sources in groupby(top_level(module, "hal.executable.source"), key=owner_of):
+        _bundle(list(sources), most, owner)
+
+
+def _bundle(sources: list[ir.Operation], most: int, owner: str) -> None:
     count = -(-len(sources) // most)
     for number in range(count):
         bundle, *others = sources[number::count]
-        bundle.attributes["sym_name"] = ir.StringAttr.get(f"bundle{number}")
+        bundle.attributes["sym_name"] = ir.StringAttr.get(f"{owner}bundle{number}")
         _export, functions, _end = children(bundle)
         for ordinal, source in enumerate(others, 1):
             export, inner, _end = children(source)

@@ -6,6 +6,7 @@ load the first on any card. Here each gets a condition, which asks the program t
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from itertools import cycle, islice
 
@@ -35,6 +36,12 @@ def gathered(module: ir.Module, others: Sequence[ir.Module]) -> ir.Operation:
             name = f"{_OWNED}{position}_{symbol_of(source)}"
             source.attributes["sym_name"] = ir.StringAttr.get(name, module.context)
     return whole
+
+
+def owner_of(source: ir.Operation) -> str:
+    """The start that `gathered` gave to a kernel's name, if any."""
+    found = re.match(rf"{_OWNED}\d+_", symbol_of(source))
+    return found[0] if found else ""
 
 
 def keep_own_variants(module: ir.Module, architectures: int) -> None:

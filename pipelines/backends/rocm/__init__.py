@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 from dotfuse.dialects.device import Ability, Device
@@ -13,6 +12,9 @@ from dotfuse.pipelines.backends.rocm.chips import FAMILIES
 
 if TYPE_CHECKING:
     from iree.compiler import ir
+
+_KERNELS_PER_EXECUTABLE = 8
+"""Each executable costs a run of the linker, and a module for HIP to load."""
 
 
 class Rocm(Backend):
@@ -46,12 +48,13 @@ class Rocm(Backend):
 
     def edits(self, device: Device) -> dict[Phase, Edit]:
         from dotfuse.pipelines.backends.threads import give_each_thread_one_element
+        from dotfuse.pipelines.iree.bundles import bundle_kernels
 
-        return {
-            "flow": partial(
-                give_each_thread_one_element, device=device, is_unvectorizable=_sums_ragged_rows
-            )
-        }
+        def prepare(module: ir.Module) -> None:
+            give_each_thread_one_element(module, device=device, is_unvectorizable=_sums_ragged_rows)
+            bundle_kernels(module, most=_KERNELS_PER_EXECUTABLE)
+
+        return {"flow": prepare}
 
 
 def _sums_ragged_rows(op: ir.Operation) -> bool:
