@@ -267,6 +267,11 @@ class Kernel:
             scf.YieldOp(body(step, list(loop.inner_iter_args)))
         return list(loop.results)
 
+    def keep_rolled(self, carried: Values) -> None:
+        """Forbids LLVM to unroll the loop that these came out of."""
+        annotation = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
+        carried[0].owner.attributes["loop_annotation"] = annotation
+
     @contextmanager
     def counting(self, first: ir.Value, stop: ir.Value, extent: int) -> Iterator[Index]:
         """A loop between two run-time integers, within `range(extent)`."""

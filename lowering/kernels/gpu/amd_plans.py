@@ -51,9 +51,9 @@ class _Bars(NamedTuple):
         return self.shallow if problem.k <= _SHALLOW else self.plain
 
 
-_CDNA = _Bars(_Bar(2.6, 4), _Bar(0.7, 3), _Bar(0.95, 2), _Bar(1.03, 2))
+_CDNA = _Bars(_Bar(2.65, 4), _Bar(0.7, 3), _Bar(0.95, 2), _Bar(1.03, 2))
 _RDNA3 = _Bars(_Bar(4.6, 8), _Bar(2.2, 6), _Bar(2.45, 5), _Bar(3, 5))
-_RDNA4 = _Bars(_Bar(4.6, 12), _Bar(1.1, 6), _Bar(1.65, 7), _Bar(2.45, 7))
+_RDNA4 = _Bars(_Bar(4.6, 8), _Bar(1.1, 6), _Bar(1.65, 7), _Bar(2.45, 7))
 
 
 def resident_workgroups(plan: Plan) -> int:
@@ -108,9 +108,11 @@ def _others(plan: Plan) -> float:
     """A word takes a load and a store, and if it is a window's, an address and guards too.
 
     A step takes three instructions to count, and its barriers. On RDNA 4 each of those is two.
+    Finding its place in a window takes about 20 more.
     """
     tiling = plan.tiling
     windows = plan.problem.windowed * tiling.m / (tiling.m + tiling.n)
     barriers = (3 - tiling.stages) * (2 if _bars_of(plan.device) is _RDNA4 else 1)
     others = _words_read(plan) + plan.words_per_thread * (2 + 5 * windows) + 3 + barriers
+    others += 20 * plan.problem.windowed
     return others * 16**3 / (tiling.group_m * tiling.group_n * tiling.group_k)

@@ -23,6 +23,9 @@ from dotfuse.lowering.number import Number
 
 Step: TypeAlias = Callable[[Index, Sequence[Tile], Values], Values]
 
+_FEW_STEPS = 20
+"""LLVM would unroll so few for AMD, and then hoist their loads until registers spill."""
+
 
 def copies_asynchronously(device: Device) -> bool:
     return device.can(Ability.ASYNC_COPIES)
@@ -213,7 +216,10 @@ def stream_tiles(
         for loader, words, tile in zip(loaders, fetched, tiles(Index()), strict=True):
             loader.commit(words, tile.start)
         kernel.barrier()
-        return consume_last(loop(prefetching, carried, short=1))
+        carried = loop(prefetching, carried, short=1)
+        if kernel.device.can(Ability.AMDGPU) and 2 < highest(steps) <= _FEW_STEPS:
+            kernel.keep_rolled(carried)
+        return consume_last(carried)
 
     most = highest(steps)
     ahead = most if most <= stages else stages - 1 - (background.lag if background else 0)
