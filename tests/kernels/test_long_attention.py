@@ -159,6 +159,14 @@ def test_heads_of_any_width(target, width):
     assert_scheduled(cases, target)
 
 
+def test_a_few_queries_with_heads_or_values_of_one_element(target):
+    cases = Cases()
+    for depth, width in [(32, 1), (1, 8)]:
+        q, k, v = (cases.random("f32", *lens) for lens in [(2, depth), (65, depth), (65, width)])
+        cases.add(f"{depth} and {width}", cases.build("attention", q, k, v, scale=0.5))
+    assert_scheduled(cases, target)
+
+
 @pytest.mark.parametrize("queries", [1, slow(70)])
 def test_the_unused_part_of_a_cache_is_not_read(target, queries):
     add_case(

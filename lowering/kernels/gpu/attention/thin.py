@@ -156,7 +156,7 @@ class ThinAttention:
         for skip in range(0, _RUN, lanes):
             columns = (self.member * _RUN + skip + lane_index(lanes)).confined(operand.depth)
             word = operand.word_at(self.batch, row, columns)
-            if word is None or word[2]:
+            if word is None or word[2] or columns.lanes != lanes:  # A row of one has no lanes.
                 return []
             found.append((self.elements.bindings.input(word[0]), word[1]))
         return found
