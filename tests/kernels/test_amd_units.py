@@ -36,6 +36,12 @@ def test_each_type_on_rocm(dtype):
     assert_scheduled(cases, "rocm")
 
 
+def test_a_file_for_several_rocm_chips():
+    present = require("rocm").arch
+    products(cases := Cases(), "f16")
+    assert_scheduled(cases, "rocm", arch=["gfx1030", present, "gfx908"])
+
+
 def random_convolution(cases, random):
     spatial, group = random.choice([1, 2, 2, 2, 3]), random.choice([1, 1, 2, 4])
     channels, filters = (random.choice([3, 8, 16, 20, 32]) for _ in "cf")
