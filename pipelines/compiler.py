@@ -17,6 +17,7 @@ from dotfuse.dialects.program import Program, format_program
 from dotfuse.pipelines.cache import Cache
 from dotfuse.pipelines.evaluated import NO_FILE, Evaluated
 from dotfuse.pipelines.settings import Progress, silently
+from dotfuse.pipelines.state import functions_of
 from dotfuse.pipelines.targets import DeviceTarget, ReferenceTarget, get_target
 from dotfuse.runtime.executable import Executable
 
@@ -95,9 +96,9 @@ def read_stage(
     if stage in ("imported", "optimized"):
         if op is not None:
             raise InputError(f"the stage {stage!r} has no mlir_op yet; read 'fused' or a later one")
-        copied = program.copy()
-        copied.apply(_device_target(target, options).optimizations if stage == "optimized" else ())
-        return format_program(copied)
+        if stage == "imported":
+            return format_program(program)
+        return format_program(graph_for(program, _device_target(target, options), fused=False))
     lowered = lower(program, target, **options)
     found = None if op is None else lowered.find(op)
     if stage == "fused":
@@ -109,6 +110,14 @@ def read_stage(
         return iree_stage(lowered, stage)
     except IreeError as error:
         raise explain(lowered, error) from error
+
+
+def graph_for(program: Program, target: DeviceTarget, *, fused: bool) -> Program:
+    """The first function of the file that a compile would write, after the passes."""
+    first, *_ = functions_of(program.get_main_module(), appends=not target.settings.portable)
+    graph = Program(first.main)
+    graph.apply(target.graph_passes if fused else target.optimizations)
+    return graph
 
 
 def _programs(given: Program | Sequence[Program]) -> list[Program]:

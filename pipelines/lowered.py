@@ -12,7 +12,6 @@ from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.interface import add_size_parameters
 from dotfuse.dialects.ir.module import Module
-from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.assembly import Assembly, Portable, standalone
@@ -113,10 +112,6 @@ class Lowered:
             else main.add_instruction(x.op)
             for position, x in enumerate(op.inputs)
         ]
-        axes = {length for x in inputs for length in x.shape.lens}
-        for position, dim in enumerate(op.modules[0].dims):
-            if dim not in axes:
-                main.add_parameter(f"size_{position}", Shape(DType.I8, [dim]))
         main.add_instruction(op.op, *inputs, modules=op.modules, origin=op.origin)
         add_size_parameters(main)
         return Lowered([Program(main)], [Specialization.of(main)], self.settings)

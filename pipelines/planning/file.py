@@ -29,8 +29,8 @@ EMBEDDED_WEIGHTS_LIMIT = 400 * 2**20
 _GROWTH, _SLACK = 1.2, 1 << 20
 """Running tasks together may take that much more memory: a factor, and then bytes."""
 _IRREGULAR = (
-    "its lowering is no fixed list of dispatches, so IREE's runtime calls it, and on CUDA and "
-    "Vulkan its data crosses the host"
+    "its lowering is no fixed list of dispatches, so IREE's runtime calls it, and on a GPU its "
+    "data crosses the host"
 )
 
 

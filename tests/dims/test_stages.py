@@ -69,6 +69,6 @@ def test_the_dump_and_the_stages_of_one_op(portable, tmp_path):
     for module in [*tmp_path.glob("*-mlir_ops/*"), *tmp_path.glob("*-module.mlir")]:
         subprocess.run([find_tool("iree-opt"), module, "-o", os.devnull], check=True)
     assert "b*n" in next(tmp_path.glob("*-plan.txt")).read_text()
-    for stage, expected in {"mlir": "index", "plan": "size_0", "asm": ".entry"}.items():
+    for stage, expected in {"mlir": "index", "plan": "size_of_", "asm": ".entry"}.items():
         text = df.read_stage(program, stage, arch="sm_90", portable=portable, op="steps")
         assert expected in text

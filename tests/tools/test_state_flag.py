@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 
 import dotfuse as df
+from dotfuse.pipelines.compiler import lower
+from tests.passes.support import roots
+from tests.state.support import decoder, stateful
 
 COUNTER = """
 x = @param:x -> f32[2]
@@ -35,3 +38,13 @@ def test_a_compiled_file_keeps_its_state(dotfuse, flag):
 def test_bad_pairs_are_named(dotfuse, flags, complaint):
     Path("counter.dfir").write_text(COUNTER)
     assert complaint in dotfuse(f"compile counter.dfir --cpu {flags}", code=2).err
+
+
+@pytest.mark.parametrize("stage", ["optimized", "fused"])
+def test_read_shows_the_graph_that_is_compiled(dotfuse, stage):
+    program = stateful(decoder(layers=1))
+    program.save("kept.dfp")
+    shown = df.parse_text(dotfuse(f"read kept.dfp --cpu --full --stage {stage}").out)
+    compiled = lower(program, "cpu").program
+    assert shown.get_parameter_shapes() == compiled.get_parameter_shapes()
+    assert stage != "fused" or roots(shown) == roots(compiled)

@@ -7,8 +7,9 @@ from typing import Any
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import write_atomically
 from dotfuse.dialects.program import Program, format_program
-from dotfuse.pipelines.compiler import lower, read_stage
+from dotfuse.pipelines.compiler import graph_for, lower, read_stage
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
+from dotfuse.pipelines.targets import DeviceTarget
 from dotfuse.tools.cli.console import Console, highlighted
 from dotfuse.tools.cli.request import Request
 from dotfuse.tools.cuts import Cut
@@ -58,8 +59,10 @@ def _graph(request: Request, program: Program, stage: str) -> Program:
     if name is not None:
         op = lower(program, request.target).find(name)
         return Cut([op], [op]).program
-    program, device = narrowed(program), getattr(request.target, "device", None)
-    program.apply(optimization_passes(device) + (fusion_passes(device) if stage == "fused" else []))
+    if isinstance(request.target, DeviceTarget):
+        return graph_for(program, request.target, fused=stage == "fused")
+    program = narrowed(program)
+    program.apply(optimization_passes() + (fusion_passes() if stage == "fused" else []))
     return program
 
 
