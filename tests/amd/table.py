@@ -133,9 +133,11 @@ def _result_part(instruction, operand, kind):
         return replace(operand, part=part, padded=padded)
     if operand.file != "v" or operand.part or not kind.endswith("16"):
         return operand
-    # On CDNA, a 16-bit instruction that has a short encoding clears the upper half.
-    padded = instruction.generation == 9 and bool(instruction.encoding)
-    return replace(operand, part="lh"[modifiers.get("op_sel", [0])[-1]], padded=padded)
+    # On CDNA, a 16-bit instruction that has a short encoding, or is a legacy one, clears the
+    # upper half.
+    part = "lh"[modifiers.get("op_sel", [0])[-1]]
+    clears = bool(instruction.encoding) or ("legacy" in instruction.name and part == "l")
+    return replace(operand, part=part, padded=instruction.generation == 9 and clears)
 
 
 def _source_part(instruction, position, operand, kind):

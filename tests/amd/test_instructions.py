@@ -96,6 +96,7 @@ CASES = {
         "ds_write_b32 v9, v0; v_mov_b32_e32 v1, 7; ds_read_u16_d16_hi v1, v9",
         LANE << 16 | 7,
     ),
+    "a legacy half clears the other": ("v_mad_legacy_u16 v1, v0, 5, v0", 6 * LANE),
     "atomics take turns": (
         """v_and_b32_e32 v2, 4, v9; v_mov_b32_e32 v3, 5;
         global_atomic_add v1, v2, v3, s[0:1] offset:512 sc0""",
