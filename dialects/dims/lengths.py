@@ -29,6 +29,8 @@ else:
 MAX_LENGTH = 2**31 - 1
 DEFAULT_TYPICAL = 128
 _PROOF_STEPS = 12
+_FEW_DIMS, _WIDE_PROOF_STEPS = 8, 2
+"""A proof branches at each step, so with more dimensions than that it may take only these few."""
 _MAX_TERMS, _MAX_DEGREE, _MAX_DEPTH = 256, 64, 64
 """A length that would be more complex than this pins."""
 _T = TypeVar("_T")
@@ -475,15 +477,17 @@ def _settled(quotient: Compound) -> int:
 
 @_cached
 def _not_negative(length: int) -> bool:
-    if _proves(length):
+    is_wide = isinstance(length, Open) and len(length.dims) > _FEW_DIMS
+    steps = _WIDE_PROOF_STEPS if is_wide else _PROOF_STEPS
+    if _proves(length, steps):
         return True
-    if _proves(-length - 1):
+    if _proves(-length - 1, steps):
         return False
     assert isinstance(length, Open)
     return cast(bool, Condition(cast(Open, length // _content(length))))
 
 
-def _proves(length: int, steps: int = _PROOF_STEPS) -> bool:
+def _proves(length: int, steps: int) -> bool:
     """Whether a length is shown never to be negative."""
     low, high = _bounds(length)
     return low >= 0 or (

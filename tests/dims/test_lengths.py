@@ -17,6 +17,7 @@ from dotfuse.dialects.dims import (
     divides,
     equal,
     indicator,
+    lengths,
     maximum,
     minimum,
     possibly,
@@ -139,3 +140,17 @@ def test_a_refusal_names_the_input_the_dimension_and_the_limit(ids, mask, messag
     assert binder.bind({"ids": (2, 4), "mask": (2, 7)}).by_name["side"] == 3
     with pytest.raises(SizeError, match=message):
         binder.bind({"ids": ids, "mask": mask})
+
+
+def test_a_comparison_of_many_dimensions_makes_few_attempts_at_a_proof(monkeypatch):
+    attempts, attempt = [], lengths._proves_by_elimination
+    monkeypatch.setattr(
+        lengths, "_proves_by_elimination", lambda *x: attempts.append(x) or attempt(*x)
+    )
+    counts = [df.Dim(0, 3000, name=f"count{i}") for i in range(30)]
+    kept = [minimum(count, 300) for count in counts]
+    rounded = sum((x + 6) // 7 for x in kept) * 7
+    attempts.clear()
+    surely(rounded >= sum(kept))
+    assert 0 < len(attempts) < 10
+    assert surely(sum(kept) >= kept[0])
