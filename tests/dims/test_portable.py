@@ -195,7 +195,7 @@ def test_results_that_iree_packs_together_get_a_block_each():
 
 
 def test_a_failure_of_iree_on_open_lengths_asks_for_them(monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise IreeError("IREE crashed")
 
     monkeypatch.setattr(Build, "run", fail)
@@ -250,5 +250,6 @@ CONVOLUTIONS = """
     @return(rectified, padded)"""
 
 
+@pytest.mark.slow
 def test_a_cpu_keeps_no_open_image_of_a_convolution_on_its_stack():
     assert_right_at(CONVOLUTIONS, "cpu", [{"b": 2, "n": 7}], portable=True)

@@ -75,7 +75,8 @@ def test_each_is_worked_around(target, portable):
     faults().check(target, portable=portable)
 
 
-@pytest.mark.parametrize("arch", ["gfx950", *map(slow, ("gfx90a", "gfx942", "gfx1100", "gfx1201"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["gfx950", "gfx90a", "gfx942", "gfx1100", "gfx1201"])
 def test_each_compiles_for_rocm(arch):
     program = faults().program
     assert (

@@ -52,7 +52,7 @@ def _assert_mlir_op(instruction):
     anchors = [x for x in computing if not isinstance(x.op, Elementwise)]
     if root.has(Trait.ROOT):
         *norms, product = anchors
-        assert all(isinstance(x.op, Reduce) for x in norms) and (not norms or root.name == "dot")
+        assert all(isinstance(x.op, Reduce) and isinstance(root, Dot) for x in norms)
         _assert_root(body, steps, product, has_norm=bool(norms))
     elif isinstance(root, Reduce):
         _assert_reduction(body, steps, anchors)

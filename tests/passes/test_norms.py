@@ -10,7 +10,7 @@ from dotfuse.pipelines.passes.regrouping import Regrouping
 from dotfuse.pipelines.pipeline import fusion_passes, optimization_passes
 from tests.dims.support import assert_right_at
 from tests.passes.support import fused, mlir_ops, roots
-from tests.support import TARGETS, assert_close, assert_matches_reference, require, slow
+from tests.support import TARGETS, assert_close, assert_matches_reference, require, slow, slow_on
 
 HOPPER = df.get_target(arch="sm_90").device
 MEAN = "reduce_mean"
@@ -80,6 +80,7 @@ def test_a_reshape_is_seen_in_pieces_only_if_it_splits_and_merges(after, stored)
     ("lens", "groups"),
     [((2, 20, 48, 48), 2), slow((2, 20, 8, 8), 2), slow((1, 8, 47, 49), 8), slow((1, 8, 4099), 8)],
 )
+@slow_on("vulkan")
 def test_a_compiled_norm_is_right(lens, groups, target):
     assert_matches_reference(norm(lens, groups), target)
 

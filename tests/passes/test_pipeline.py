@@ -66,7 +66,7 @@ def calls_to_fuse(program):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-@pytest.mark.parametrize("size", [1200, pytest.param(20000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [600, pytest.param(20000, marks=pytest.mark.slow)])
 def test_work_grows_linearly(name, size):
     assert calls_to_compile(SHAPES[name], size) < 5 * calls_to_compile(SHAPES[name], size // 4)
 

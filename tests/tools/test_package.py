@@ -52,6 +52,7 @@ def test_type_checkers_see_the_names_that_are_loaded_lazily():
     nodes = ast.walk(ast.parse(Path(df.__file__).read_text()))
     imports = (node for node in nodes if isinstance(node, ast.ImportFrom))
     declared = {alias.asname: node.module for node in imports for alias in node.names}
+    del declared[None]  # What is imported for the module's own use.
     assert declared == {name: f"dotfuse.{module}" for name, module in df._LAZY.items()}
     assert all(callable(getattr(df, name)) for name in df.__all__)
 
