@@ -250,7 +250,7 @@ class Builds:
 
     def _placed(self, executable: Executable) -> Executable:
         """The same file, for this session's device and threads."""
-        return Executable(executable._archive, device=self.device, threads=self._threads)
+        return executable._placed(self.device, self._threads)
 
     def _varies(self, name: str) -> bool:
         dims = self.declared[name].dims

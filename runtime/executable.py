@@ -173,6 +173,10 @@ class Executable:
     def __repr__(self) -> str:
         return f"Executable({self.signature.target}, {self._entries})"
 
+    def _placed(self, device: Device | None, threads: int | None) -> Executable:
+        """The same file, to be opened on this device and with these threads."""
+        return Executable(self._archive, device=device, threads=threads)
+
     def _completed(self, inputs: Mapping[str, Any] | None) -> Mapping[str, Any]:
         inputs = {} if inputs is None else inputs
         return inputs if self._keys is None else self._keys.supply(inputs)

@@ -18,7 +18,7 @@ AnyArray: TypeAlias = Array | DeviceArray
 
 
 class Repeat:
-    """A call that has succeeded, for other memory of the same shapes. It checks and copies nothing.
+    """A call that has succeeded, for other memory of the same shapes. It checks nothing.
 
     The function must have no state, and measure no length.
     """

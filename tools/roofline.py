@@ -47,9 +47,7 @@ class Roof:
         dtypes = [x for x in DType if any(op.multiplies is x for op in ops)]
         side = _side_of_dot(target.device)
         program = _probes(sizes, dtypes, side)
-        probes = Executable(
-            compile(program, target)._archive, device=executable.device, threads=executable._threads
-        )
+        probes = compile(program, target)._placed(executable.device, executable._threads)
         kernels = timing.kernel_times(probes, generate_inputs(program), _PROBE_SECONDS)
         by_kernel = {kernel.name: kernel.seconds for kernel in kernels}
         seconds: defaultdict[str, float] = defaultdict(float)

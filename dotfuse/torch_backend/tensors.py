@@ -25,7 +25,8 @@ from dotfuse.runtime.queues import Queue
 HOST = torch.device("cpu")
 _SMALLEST_SHARED = 64 << 10
 """Bytes. On the CPU a smaller tensor is copied sooner than it is shared."""
-_KEPT_SHAPES = 256
+_KEPT_SHAPES = 4096
+_KEPT_REPEATS = 256
 
 
 class Exchange:
@@ -87,7 +88,7 @@ class Exchange:
         if repeat is None or not all(shape.bytes for shape in repeat.output_shapes):
             return
         # They are all of one build, so that those which the session drops are freed.
-        if len(self._repeats) >= _KEPT_SHAPES or self._repeated is not repeat.executable:
+        if len(self._repeats) >= _KEPT_REPEATS or self._repeated is not repeat.executable:
             self._repeats, self._repeated = {}, repeat.executable
         self._repeats[lens] = _InPlace(repeat, self._names, self._queue, self.place)
 

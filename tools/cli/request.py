@@ -104,11 +104,9 @@ class Request(Compiling):
 
     def compile_to_run(self, programs: Sequence[Program]) -> Executable:
         """Quantizes and compiles the programs. The result uses the threads of `--threads`."""
-        from dotfuse.runtime.executable import Executable
-
         self._check_threads(self.target.name)
         built = self.compile(list(map(self.quantized, programs)))
-        return Executable(built._archive, threads=self.threads) if self.threads else built
+        return built._placed(None, self.threads) if self.threads else built
 
     def _check_threads(self, target: str) -> None:
         if self.threads and target != "cpu":
