@@ -78,7 +78,8 @@ WIDE: dict[str, Published] = {
     "detr": _vision("DetrForObjectDetection", 800),
     "segformer": _vision("SegformerForSemanticSegmentation", 512, num_labels=150),
     "deeplab": _vision("MobileNetV2ForSemanticSegmentation", 513, output_stride=8, num_labels=21),
-    "swin2sr": _vision("Swin2SRForImageSuperResolution", 64),
+    # With all of its 36 blocks, exporting takes over ten minutes.
+    "swin2sr": _vision("Swin2SRForImageSuperResolution", 64, depths=(2, 2), num_heads=(6, 6)),
     "sd-vae": Published("diffusers", "AutoencoderKL", {"z": _LATENTS}, _VAE, method="decode"),
     "sd-unet": Published(
         "diffusers",
