@@ -15,7 +15,9 @@ from benchmarks.results import Measure
 from benchmarks.wide import WIDE
 from benchmarks.workers import Call
 
-_PEERS = ("torch.compile", "ncnn", "webgpu", "webgpu-f32")
+_TORCH_MODES = {"torch.compile-max": "max", "torch.compile": "", "torch.compile-f32": "f32"}
+_VULKAN_PEERS = ("ncnn", "webgpu", "webgpu-f32")
+_PEERS = (*_TORCH_MODES, *_VULKAN_PEERS)
 _PEER_TOLERANCE = 5e-2
 """Looser than dotfuse's, since a peer that sums in f16 is still a peer to beat."""
 
@@ -25,7 +27,9 @@ def models(
     batches: Annotated[str, typer.Option(help="Batch sizes.")] = "1,32",
     targets: options.Targets = "cuda,vulkan",
     precisions: Annotated[str, typer.Option(help="dotfuse's: f16, int8, f32.")] = "f16",
-    peers: Annotated[str, typer.Option(help="Or `none`.")] = ",".join(_PEERS),
+    peers: Annotated[str, typer.Option(help="Or `none`.")] = ",".join(
+        ("torch.compile-max", *_VULKAN_PEERS)
+    ),
     tuning: options.Tuning = None,
     portable: options.Portable = False,
     profile: Annotated[bool, typer.Option("--profile", help="Time dotfuse's kernels.")] = False,
@@ -38,7 +42,7 @@ def models(
     jobs: options.Jobs = options.CORES,
     seconds: options.Seconds = 0.15,
     rounds: options.Rounds = 1,
-    timeout: options.Timeout = 240,
+    timeout: options.Timeout = 600,
     run_timeout: options.RunTimeout = 45,
 ) -> None:
     """Whole models against torch.compile, ncnn and ONNX Runtime's WebGPU provider."""
@@ -68,7 +72,9 @@ def models(
 
 def _dotfuse_entries(case: ModelCase, builds: Sequence[Build], profile: bool) -> Iterator[Entry]:
     for build in builds:
-        rivals = _PEERS if build.target == "vulkan" else ("torch.compile",)
+        is_f32 = build.precision == "f32"
+        rivals = [name for name, mode in _TORCH_MODES.items() if (mode == "f32") == is_f32]
+        rivals += _VULKAN_PEERS if build.target == "vulkan" else ()
         yield build.entry(case, TOLERANCES[build.precision], rivals, profile=profile)
 
 
@@ -76,12 +82,9 @@ def _peer_entries(case: ModelCase, profile: bool) -> Iterator[Entry]:
     peer = partial(
         Entry, case.name, reference=case.reference, tolerance=_PEER_TOLERANCE, is_peer=True
     )
-    yield peer(
-        "torch.compile",
-        Call("benchmarks.contestants.pytorch:Compiled", (case,)),
-        packages=("triton",),
-        profile=profile,
-    )
+    for name, mode in _TORCH_MODES.items():
+        call = Call("benchmarks.contestants.pytorch:Compiled", (case, mode))
+        yield peer(name, call, packages=("triton",), profile=profile)
     if isinstance(case.architecture, catalog.ResNet | catalog.MobileNet):
         module = "benchmarks.contestants.ncnn_vulkan"
         param = case.onnx.converted(f"{module}:convert", "ncnn.param")

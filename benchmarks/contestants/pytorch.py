@@ -1,9 +1,11 @@
-"""torch.compile and cuBLASLt in f16, and torch's sorts, each replayed from a CUDA graph."""
+"""torch.compile, cuBLASLt and torch's sorts, each replayed from a CUDA graph."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -68,11 +70,17 @@ class _Graph(Contestant):
 
 
 class Compiled(_Graph):
-    """Takes and gives f32 as dotfuse's f16 build does, with the conversions inside the graph."""
+    """Takes and gives f32 as dotfuse does, with any conversions inside the graph.
 
-    def __init__(self, case: ModelCase) -> None:
+    The mode `max` is f16 with freezing and max-autotune, and `f32` has TF32 off.
+    """
+
+    def __init__(self, case: ModelCase, mode: Literal["", "max", "f32"] = "") -> None:
         super().__init__()
-        forward = _in_f16(case.architecture, case.work)
+        dtype = torch.float32 if mode == "f32" else torch.float16
+        forward = _on_card(case.architecture, case.work, dtype)
+        inductor = import_module("torch._inductor.config")  # It reads what `_on_card` has set.
+        inductor.freezing = inductor.max_autotune = mode == "max"
         self._capture(torch.compile(forward, dynamic=False), list(case.inputs().values()))
 
 
@@ -139,7 +147,7 @@ def compile_for_any_shape(
     architecture: Architecture, work: Path
 ) -> Callable[[Mapping[str, Array]], Array]:
     """From numpy to numpy, in f16 inside. No CUDA graph serves shapes that keep changing."""
-    compiled = torch.compile(_in_f16(architecture, work), dynamic=True)
+    compiled = torch.compile(_on_card(architecture, work, torch.float16), dynamic=True)
 
     def run(inputs: Mapping[str, Array]) -> Array:
         with torch.no_grad():
@@ -150,19 +158,20 @@ def compile_for_any_shape(
     return run
 
 
-def _in_f16(architecture: Architecture, work: Path) -> Callable[..., Tensor]:
+def _on_card(architecture: Architecture, work: Path, dtype: torch.dtype) -> Callable[..., Tensor]:
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(work.resolve() / "inductor"))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
     torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # Matrix products have it off already.
     network = seeded.build(architecture)
-    network.to("cuda", torch.float16, memory_format=torch.channels_last)
+    network.to("cuda", dtype, memory_format=torch.channels_last)
 
     def forward(*inputs: Tensor) -> Tensor:
-        return network(*map(_prepare_input, inputs)).float()
+        return network(*(_prepare_input(x, dtype) for x in inputs)).float()
 
     return forward
 
 
-def _prepare_input(x: Tensor) -> Tensor:
+def _prepare_input(x: Tensor, dtype: torch.dtype) -> Tensor:
     layout = torch.channels_last if x.dim() == 4 else torch.contiguous_format
-    return x.to(torch.float16, memory_format=layout) if x.is_floating_point() else x
+    return x.to(dtype, memory_format=layout) if x.is_floating_point() else x
