@@ -33,11 +33,12 @@ def optimization_passes(device: Device | None = None) -> list[Pass]:
     early.append(PASSES["tie_tables"](narrow=not on_gpu))
     early += named_passes(
         *(["find_key_spans"] if device else []),
+        *(["convolve_before_upsampling"] if on_gpu else []),
         *("channels_last", *_TIDY),
         # Again, for the pads and scales that a transpose kept from their convolution.
         "fold_into_convolutions",
         *(["widen_thin_convolutions"] if on_gpu else []),
-        *("sink_reshapes", "shorten_concats", "eliminate_common_subexpression"),
+        *("sink_crops", "sink_reshapes", "shorten_concats", "eliminate_common_subexpression"),
     )
     return [
         *early,

@@ -8,6 +8,7 @@ from dotfuse.pipelines.passes.caches import expand_caches
 from dotfuse.pipelines.passes.cleanup import DeadCodeElimination, EliminateCommonSubexpression
 from dotfuse.pipelines.passes.concats import shorten_concats
 from dotfuse.pipelines.passes.convolutions import fold_into_convolutions, widen_thin_convolutions
+from dotfuse.pipelines.passes.crops import sink_crops
 from dotfuse.pipelines.passes.dots import MergeDots, collapse_dots
 from dotfuse.pipelines.passes.exact_halves import ExactHalves
 from dotfuse.pipelines.passes.expand_composites import expand_composites
@@ -27,6 +28,7 @@ from dotfuse.pipelines.passes.simplify_qdq import rewrite_quantization, simplify
 from dotfuse.pipelines.passes.sink_reshapes import sink_reshapes
 from dotfuse.pipelines.passes.split_reductions import split_reductions, split_variances
 from dotfuse.pipelines.passes.tables import TieTables
+from dotfuse.pipelines.passes.upsampling import convolve_before_upsampling
 
 _FACTORIES: tuple[Callable[..., Pass], ...] = (
     DeadCodeElimination,
@@ -41,8 +43,10 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     collapse_dots,
     simplify_qdq,
     rewrite_quantization,
+    convolve_before_upsampling,
     channels_last,
     widen_thin_convolutions,
+    sink_crops,
     sink_reshapes,
     shorten_concats,
     TieTables,

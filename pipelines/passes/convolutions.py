@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -166,10 +167,25 @@ def widen_thin_convolution(root: Instruction, build: Builder) -> Replacement:
     return build(op, *(_pad_axis(build, v, -1, 0, channels) for v in (x, weights)))
 
 
+@rule("convolution")
+def one_pixel_as_dot(root: Instruction, build: Builder) -> Replacement:
+    """A convolution whose one window is the whole image -> dot, as after a global pooling"""
+    op, (x, weights) = root.op, root.inputs
+    assert isinstance(op, Convolution)
+    (batch, *window), filters = x.shape.lens, weights.shape.lens[0]
+    if not op.channels_last or op.group > 1 or weights.literal is None or any(op.padding):
+        return None
+    if tuple(window) != weights.shape.lens[1:]:
+        return None
+    matrix = build.literal(weights.literal.reshape(filters, math.prod(window)).T)
+    rows = build.reshape(x, (batch, math.prod(window)))
+    return build.reshape(build("dot", rows, matrix), root.shape.lens)
+
+
 def fold_into_convolutions() -> Rewrite:
     rules = (fold_channel_arithmetic, fold_pad, global_pooling_as_reduction)
     return Rewrite("fold_into_convolutions", (*SIMPLIFYING_RULES, *rules))
 
 
 def widen_thin_convolutions() -> Rewrite:
-    return Rewrite("widen_thin_convolutions", (widen_thin_convolution,))
+    return Rewrite("widen_thin_convolutions", (one_pixel_as_dot, widen_thin_convolution))

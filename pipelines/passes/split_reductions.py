@@ -29,6 +29,8 @@ _ROWS_SIDE_BY_SIDE = 32
 """How many rows a workgroup takes if they are neighbours in memory, as an image's channels are."""
 _LONG_STRIDED_WORK = 1 << 14
 """A workgroup that strides through more elements than this is slower than further launches."""
+_LONG_INTERLEAVED_ROW = 2048
+"""Up to this length, a GPU's workgroup keeps rows that lie side by side in its registers."""
 
 _MEAN, _SUM = Reduce("reduce_mean"), Reduce("reduce_sum")
 
@@ -157,7 +159,9 @@ def _leaves_device_idle(
     if late:  # One stage would use a small part of each line of memory that it reads.
         return length > _LONG_STRIDED_WORK or device.can(Ability.HOST_CODE)
     together = min(rows, _ROWS_SIDE_BY_SIDE)
-    return rows < together * device.compute_units and together * length > _LONG_STRIDED_WORK
+    most = _LONG_STRIDED_WORK // max(together, 1)
+    most = most if device.can(Ability.HOST_CODE) else max(most, _LONG_INTERLEAVED_ROW)
+    return rows < together * device.compute_units and length > most
 
 
 def _merged(lens: tuple[int, ...], axes: list[int]) -> tuple[tuple[int, ...], list[int]]:

@@ -247,6 +247,27 @@ def convolution(d):
 
 
 @pattern
+def convolution_of_one_window(d):
+    dtype, window = d.float_type(), (d.pick(3, 8), d.pick(1, 2), d.pick(1, 3))
+    x = d.input(dtype, 2, *window[:2], window[2] + d.chance(0.2))
+    return d("convolution", x, d.constant(dtype, 4, *window), padding=[0, int(d.chance(0.2))])
+
+
+@pattern
+def upsampled_convolution(d):
+    """Its image holds no infinity, which taps of opposite signs would make NaN only if apart."""
+    dtype, times = d.float_type(), [d.pick(1, 2, 2), d.pick(2, 2, 3)]
+    image = d.values(dtype, (1, 2, 16, 1, 16, 1), spoiled=False)
+    image.flat[d.random.randrange(image.size)] = NAN
+    repeated = d.broadcast(d.given(image), (1, 2, 16, times[0], 16, times[1]))
+    x = d.leak(d.reshape(repeated, (1, 2, 16 * times[0], -1)))
+    weights = d.constant(dtype, 4, 2, d.pick(1, 3, 3, 5), d.pick(2, 3, 3, 4), risk=0.1)
+    geometry = {"padding": [d.pick(0, 1, 1, 2) for _ in "1234"], "stride": [d.pick(1, 1, 1, 2), 1]}
+    y = d.leak(d("convolution", x, weights, **geometry))
+    return d.apply("add", y, d.constant(dtype, *d.pick((4, 1, 1), (4, 1, 1), y.shape.lens[-1:])))
+
+
+@pattern
 def dots_of_one_matrix(d):
     dtype, results = d.float_type(), []
     x = d.input(dtype, *d.pick((), (2,)), 6, 5)

@@ -3,6 +3,7 @@
 import pytest
 
 import dotfuse as df
+from tests.dims.test_rewrites import fused_at
 from tests.onnx.support import text_model
 from tests.passes.networks import Network, residual_network
 from tests.passes.support import GPU, fused, mlir_ops, operators, optimized, roots
@@ -139,3 +140,45 @@ def test_a_residual_network_is_one_mlir_op_a_layer():
     body = ["pooling", *["convolution"] * 5, "reduce_mean", "dot"]
     assert roots(program) == ["pointwise", "convolution", *body]
     assert not any("transpose" in operators(op.modules[0]) for op in mlir_ops(program)[1:])
+
+
+def upsampled(net, x, times):
+    """One axis at a time, as the importer spells it."""
+    for axis, count in enumerate(times, start=2):
+        before, after = x.shape.lens[: axis + 1], x.shape.lens[axis + 1 :]
+        spread = net.broadcast(net.reshape(x, (*before, 1, *after)), (*before, count, *after))
+        x = net.reshape(spread, (*before[:-1], before[-1] * count, *after))
+    return x
+
+
+@pytest.mark.parametrize(
+    ("side", "times", "size", "weights"),
+    [
+        (16, (2, 2), 3, (32, 2, 2, 8)),
+        (16, (4, 2), 5, (64, 2, 3, 8)),
+        (16, (1, 2), 3, (16, 3, 2, 8)),
+        (16, (4, 4), 3, (8, 3, 3, 8)),
+        (8, (2, 2), 3, (8, 3, 3, 8)),
+    ],
+)
+def test_an_upsampled_image_is_convolved_by_phases(side, times, size, weights):
+    net = Network()
+    program = net.finish(net.convolve(upsampled(net, net.input(1, 8, side, side), times), 8, size))
+    assert convolution_of(optimized(program, GPU)).inputs[1].shape.lens == weights
+    assert convolution_of(optimized(program)).inputs[1].shape.lens == (8, size, size, 8)
+
+
+def test_an_upsampling_of_open_size_needs_no_dispatch():
+    net, (height, width) = Network(), (df.Dim(min=1, typical=32, name=name) for name in "hw")
+    x = net.convolve(net.input(1, 8, height, width), 8)
+    y = net.elementwise("add", net.convolve(upsampled(net, x, (2, 2)), 8, 3), net.weights(8, 1, 1))
+    sizes = [{"h": 1, "w": 1}, {"h": 3, "w": 4}]
+    program = fused_at(net.finish(net.convolve(net("relu", y), 8, 3)), sizes, GPU)
+    assert roots(program) == ["pointwise", *["convolution"] * 3]
+
+
+def test_a_convolution_of_one_pixel_is_a_dot():
+    net = Network()
+    squeezed = net.convolve(net("reduce_mean", net.input(1, 16, 4, 4), axes=[2, 3]), 6)
+    program = net.finish(net.convolve(net("relu", squeezed), 16))
+    assert roots(fused(program, GPU)) == ["reduce_mean", "dot", "dot"]
