@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.dims import common_factor, typical
+from dotfuse.dialects.dims import ceil_div, common_factor, typical
 from dotfuse.dialects.ir.builtins import Return
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
@@ -16,14 +16,16 @@ from dotfuse.dialects.ops.linear import Contraction
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import Reshape
 from dotfuse.dialects.ops.windows import Pooling
+from dotfuse.lowering.kernels import views
 from dotfuse.lowering.kernels.cpu.maps import emit_lines
 from dotfuse.lowering.kernels.cpu.scratch import assume_within
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel, Unschedulable, Values
-from dotfuse.lowering.kernels.index import Index, guards, lane_index
+from dotfuse.lowering.kernels.index import Index, guards, lane_index, unflatten
 
 _SMALL_BODY = 24
+_TURNED_TILE = 16
 _CPU_STEPS_PER_TASK = 8192
 
 
@@ -72,6 +74,9 @@ def emit_map(elements: Elements) -> None:
         elements.bindings.overwritable = _read_in_step(module)
         emit_lines(elements, count, native_lanes(kernel.device))
         return
+    if turned := _turned_input(module):
+        _emit_turning(elements, *turned)
+        return
     lanes = common_factor(count, native_lanes(kernel.device))
     total = count // lanes
 
@@ -90,6 +95,31 @@ def emit_map(elements: Elements) -> None:
     if math.prod(kernel.grid) * threads * share == total:
         elements.bindings.overwritable = _read_in_step(module)
     compute([(workgroup * share + step) * threads + thread for step in range(share)])
+
+
+def _turned_input(module: Module) -> tuple[Instruction, int] | None:
+    """An input that every result transposes, and its axis that they all have innermost."""
+    for parameter in module.bound_parameters:
+        axis, *others = {views.innermost_axis(result, parameter) for result in module.results}
+        if axis is not None and not others:
+            length, *inner = map(typical, parameter.shape.lens[axis:])
+            return (parameter, axis) if min(length, math.prod(inner)) >= _TURNED_TILE else None
+    return None
+
+
+def _emit_turning(elements: Elements, source: Instruction, axis: int) -> None:
+    """Neighbouring threads cover a small tile, so that both loads and stores fill their sectors."""
+    kernel, lens, result = elements.kernel, source.shape.lens, elements.module.results[0]
+    lanes = common_factor(lens[axis], native_lanes(kernel.device))
+    across, count = _TURNED_TILE // lanes, lens[axis] // lanes
+    items = (*lens[:axis], ceil_div(count, across), *lens[axis + 1 :], across)
+    with each_item(kernel, math.prod(items)) as item:
+        *at, vector = unflatten(item, items)
+        at[axis] = (at[axis] * across + vector).confined(count) * lanes + lane_index(lanes)
+        position = views.position_in(result, source, tuple(at))
+        assert position is not None
+        places = elements.follow({source: tuple(at)})
+        elements.write(elements.stores(position, result.shape.elements, places))
 
 
 def _read_in_step(module: Module) -> list[Instruction]:

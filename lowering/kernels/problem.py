@@ -127,6 +127,8 @@ class Product:
     b: Operand
     place: Place
     """The root's coordinates for (batch, m, n)."""
+    spare_axes: tuple[int, ...] = ()
+    """Axes along which `place` may pass the root's end, for a result that is dropped."""
 
     @property
     def lengths(self) -> tuple[int, int, int, int]:

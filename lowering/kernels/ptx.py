@@ -47,21 +47,27 @@ def shared_address(shared: Shared, byte: Index) -> ir.Value:
 
 
 def copy_async(
-    shared: Shared, word: Index, buffer: Buffer, source: Index, conditions: Sequence[Guard]
+    shared: Shared,
+    byte: Index,
+    buffer: Buffer,
+    source: Index,
+    conditions: Sequence[Guard],
+    size: int = WORD,
 ) -> None:
-    """Starts copying one word, or zeros unless the conditions hold."""
+    """Starts copying the piece of that size and number, or zeros unless the conditions hold."""
     kernel, i64 = shared.kernel, ir.IntegerType.get_signless(64)
     base = kernel.once(buffer, lambda: memref.extract_aligned_pointer_as_index(buffer.scalars()))
-    scale = kernel.subscript(Index(WORD))
+    scale = kernel.subscript(Index(size))
     skip = 0 if is_open(source.offset) else source.offset
     address = arith.addi(base, arith.muli(kernel.subscript(source - skip), scale))
-    operands = [shared_address(shared, (word - word.offset) * WORD), arith.index_cast(i64, address)]
-    text = f"cp.async.cg.shared.global [$0+{word.offset * WORD}], [$1+{skip * WORD}], 16"
+    operands = [shared_address(shared, byte - byte.offset), arith.index_cast(i64, address)]
+    cache = "cg" if size == WORD else "ca"
+    text = f"cp.async.{cache}.shared.global [$0+{byte.offset}], [$1+{skip * size}], {size}"
     if not conditions:
         assembly(f"{text};", ["r", "l"], operands)
         return
-    size = arith.select(kernel.holds(conditions), kernel.constant(WORD), kernel.constant(0))
-    assembly(f"{text}, $2;", ["r", "l", "r"], [*operands, size])
+    read = arith.select(kernel.holds(conditions), kernel.constant(size), kernel.constant(0))
+    assembly(f"{text}, $2;", ["r", "l", "r"], [*operands, read])
 
 
 def prefetch(buffer: Buffer, word: Index) -> None:

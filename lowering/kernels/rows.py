@@ -14,7 +14,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, gpu, memref
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.dims import common_factor, is_open, possibly, typical
+from dotfuse.dialects.dims import ceil_div, common_factor, is_open, possibly, typical
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.numerics import identity_of
@@ -41,7 +41,13 @@ from dotfuse.lowering.kernels.shared import allocate_shared
 from dotfuse.lowering.number import Number
 
 ROW_ROOTS = (Reduce, ArgExtreme)
-_STEPS_IN_REGISTERS = 8
+_STEPS_IN_REGISTERS, _MOST_UNROLLED = 8, 16
+_STEPS_IN_FLIGHT = 8
+"""How many steps of a longer row are loaded together."""
+_WIDE_WORKGROUP = 512
+"""For rows that are too few to give each compute unit a workgroup."""
+_SLOTS_IN_A_SECTOR = 4
+_FEW_PARTIALS = 8
 _CPU_ELEMENTS_PER_TASK = 8192
 _MISFIT = 0.1
 """The time lost with twice or half the best number of threads in a row. It grows as a square."""
@@ -107,7 +113,7 @@ def schedule_rows(job: Job) -> None:
 
     def costs() -> dict[int, float]:
         best = _threads_per_row(job.device, domain)
-        powers = range(workgroup_threads(job.device).bit_length())
+        powers = range(_most_threads(job.device).bit_length())
         return {1 << n: 1 + _MISFIT * (n - math.log2(best)) ** 2 for n in powers}
 
     if job.on_cpu:
@@ -158,7 +164,30 @@ def _threads_per_row(device: Device, domain: _Domain) -> int:
         or rows * sharing < 256 * device.compute_units
     ):
         sharing *= 2
+    while (
+        sharing * _STEPS_IN_REGISTERS < columns
+        and rows * sharing <= _threads(device, domain, sharing) * device.compute_units
+        and sharing * _fewest_slots(domain) < _most_threads(device)
+    ):
+        sharing *= 2
     return sharing
+
+
+def _most_threads(device: Device) -> int:
+    is_wide = device.max_workgroup_threads >= _WIDE_WORKGROUP and not device.can(Ability.EMULATED)
+    return _WIDE_WORKGROUP if is_wide else workgroup_threads(device)
+
+
+def _fewest_slots(domain: _Domain) -> int:
+    """How many vectors of rows a workgroup must take to use whole sectors of memory."""
+    is_narrow = domain.rows_are_contiguous or typical(domain.rows) <= _SLOTS_IN_A_SECTOR
+    return 1 if is_narrow else _SLOTS_IN_A_SECTOR
+
+
+def _threads(device: Device, domain: _Domain, sharing: int) -> int:
+    """In a workgroup."""
+    wanted = min(sharing * _fewest_slots(domain), _most_threads(device))
+    return max(wanted, workgroup_threads(device))
 
 
 def _cpu_lanes(device: Device, domain: _Domain, dividing: int) -> int:
@@ -176,9 +205,9 @@ class _Rows:
         self.domain, self.reductions, self.sharing = domain, reductions, sharing
         self.row_lanes, self.column_lanes = _lanes(self.kernel.device, domain)
         self.rows, self.columns = domain.rows // self.row_lanes, domain.length // self.column_lanes
-        self.threads = 1 if self.kernel.on_cpu else workgroup_threads(self.kernel.device)
+        self.threads = 1 if self.kernel.on_cpu else _threads(self.kernel.device, domain, sharing)
         self.steps = -(-self.columns // self.sharing)
-        self.unroll = 1 if self.kernel.on_cpu else self.kernel.unroll(_STEPS_IN_REGISTERS)
+        self.unroll = 1 if self.kernel.on_cpu else self.kernel.unroll(_MOST_UNROLLED)
         self.slot = self.member = Index()
 
     def emit(self) -> None:
@@ -303,15 +332,20 @@ class _Rows:
         def combine(a: ir.Value, b: ir.Value) -> ir.Value:
             return elements.apply(op.combiner, dtype, a, b)
 
+        steps = [self.steps]
+        if self.unroll > 1 and not is_open(self.steps) and self.steps > self.unroll:
+            rounds = ceil_div(self.steps, _STEPS_IN_FLIGHT)
+            steps = [rounds, ceil_div(self.steps, rounds)]
+
         def body(step: Sequence[Index], totals: Values) -> Values:
-            column = self._column(step[0])
+            column = self._column(flatten(step, steps))
             value = term(column.confined(length))
             return [
                 combine(totals[0], elements.masked(value, guards(column, length), neutral, dtype))
             ]
 
         start = vectors.spread(scalar.constant(neutral, dtype), self.row_lanes * self.column_lanes)
-        (total,) = self.kernel.nest([self.steps], body, [start], self.unroll)
+        (total,) = self.kernel.nest(steps, body, [start], self.unroll)
         if self.column_lanes > 1:
             total = vectors.fold(total, combine)
 
@@ -330,9 +364,12 @@ class _Rows:
         apart = 1 if self.domain.rows_are_contiguous else slots
         if "subgroup_shuffle" in device.features and dtype.size == 4:
             folded = max(min(self.sharing, device.subgroup_size // apart), 1)
-            lanes = [vectors.lane_of(value, lane) for lane in range(vectors.lanes_in(value))]
-            value = vectors.pack([shuffle_fold(kernel, x, folded, combine, apart) for x in lanes])
-        partials = self.sharing // folded
+
+        def among(threads: int, own: ir.Value) -> ir.Value:
+            lanes = [vectors.lane_of(own, lane) for lane in range(vectors.lanes_in(own))]
+            return vectors.pack([shuffle_fold(kernel, x, threads, combine, apart) for x in lanes])
+
+        value, partials = among(folded, value), self.sharing // folded
         if partials == 1:
             return value
         stored = scalar.narrow(value, dtype)
@@ -348,12 +385,16 @@ class _Rows:
             memref.store(stored, exchange, [place(self.member // folded)])
         kernel.barrier()
 
-        def partial(number: Index) -> ir.Value:
+        readers = 1 if partials <= _FEW_PARTIALS else min(folded, partials)
+
+        def partial(step: Index) -> ir.Value:
+            number = step * readers + self.member % readers
             return scalar.widen(memref.load(exchange, [place(number)]), dtype)
 
-        return kernel.nest(
-            [partials - 1],
+        (total,) = kernel.nest(
+            [partials // readers - 1],
             lambda at, totals: [combine(totals[0], partial(at[0] + 1))],
             [partial(Index())],
             unroll=kernel.unroll(32),
-        )[0]
+        )
+        return among(readers, total)

@@ -17,6 +17,7 @@ from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.attention import schedule_attention
 from dotfuse.lowering.kernels.gpu.schedule import schedule_product
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
+from dotfuse.lowering.kernels.gpu.windows import emit_windows, lone_window
 from dotfuse.lowering.kernels.job import Job, needs_long_indices
 from dotfuse.lowering.kernels.maps import emit_map
 from dotfuse.lowering.kernels.problem import Product
@@ -105,6 +106,9 @@ def _schedule_fused(job: Job, tuning: Tuning) -> None:
         return
     elif any(isinstance(found.op, ROW_ROOTS) for found in module):
         schedule_rows(job)
+    elif not job.on_cpu and (window := lone_window(module)):
+        with job.kernel() as elements:
+            emit_windows(elements, window)
     else:
         with job.kernel() as elements:
             emit_map(elements)

@@ -25,7 +25,7 @@ from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.windows import Pooling, WindowAxis
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
-from dotfuse.lowering.kernels.emitter import Unschedulable
+from dotfuse.lowering.kernels.emitter import Unschedulable, Values
 from dotfuse.lowering.kernels.index import Coordinates, Index, guards, lanes_of
 
 if TYPE_CHECKING:
@@ -37,10 +37,10 @@ CHANNELS_FIRST = "the {} has its channels first; the pass channels_last would mo
 
 def element(elements: Elements, root: Instruction, at: Coordinates) -> ir.Value:
     match root.op:
-        case Pooling(channels_last=True):
-            return _pooled(elements, root, root.op, at)
-        case Convolution(channels_last=True):
-            return _convolved(elements, root, root.op, at)
+        case Pooling(channels_last=True) if lanes_of(at[1:-1]) > 1:
+            return elements.by_lane(root, at)
+        case Pooling(channels_last=True) | Convolution(channels_last=True):
+            return windows(elements, root, [at])[0]
         case Dot():
             return _dotted(elements, root, at)
         case Reduce():
@@ -48,6 +48,16 @@ def element(elements: Elements, root: Instruction, at: Coordinates) -> ir.Value:
         case Pooling():
             raise Unschedulable(CHANNELS_FIRST.format("pooling"))
     raise Unschedulable(f"there is no scheduled kernel for the operator '{root.name}'")
+
+
+def windows(
+    elements: Elements, root: Instruction, places: Sequence[Coordinates], unroll: int = _UNROLL
+) -> Values:
+    """Several elements of a pooling or a convolution, which share a loop and any equal loads."""
+    if isinstance(root.op, Pooling):
+        return _pooled(elements, root, root.op, places, unroll)
+    assert isinstance(root.op, Convolution)
+    return _convolved(elements, root, root.op, places, unroll)
 
 
 def window_position(
@@ -84,51 +94,54 @@ def _fold(
     elements: Elements,
     extents: Sequence[int],
     initial: ir.Value,
-    lanes: int,
-    step: Callable[[Coordinates, ir.Value], ir.Value],
-) -> ir.Value:
-    start = [vectors.spread(initial, lanes)]
-    return elements.kernel.nest(
-        extents, lambda at, v: [step(at, v[0])], start, elements.kernel.unroll(_UNROLL)
-    )[0]
+    places: Sequence[Coordinates],
+    step: Callable[[Coordinates, Coordinates, ir.Value], ir.Value],
+    unroll: int = _UNROLL,
+) -> Values:
+    """For each place, `total = step(place, inner, total)` over all `inner` within the extents."""
+
+    def body(inner: Coordinates, totals: Values) -> Values:
+        return [step(at, inner, total) for at, total in zip(places, totals, strict=True)]
+
+    start = [vectors.spread(initial, lanes_of(at)) for at in places]
+    return elements.kernel.nest(extents, body, start, elements.kernel.unroll(unroll))
 
 
 def _reduced(elements: Elements, root: Instruction, op: Reduce, at: Coordinates) -> ir.Value:
     (x,), dtype = root.inputs, root.shape.dtype
     axes = x.shape.axes(op.axes)
 
-    def step(inner: Coordinates, total: ir.Value) -> ir.Value:
+    def step(at: Coordinates, inner: Coordinates, total: ir.Value) -> ir.Value:
         moving = dict(zip(axes, inner, strict=True))
         value = elements.value(x, tuple(moving.get(axis, i) for axis, i in enumerate(at)))
         return elements.apply(op.combiner, dtype, total, value)
 
     initial = scalar.constant(identity_of(op.kind, dtype), _arithmetic(dtype))
-    total = _fold(elements, [x.shape.lens[axis] for axis in axes], initial, lanes_of(at), step)
+    (total,) = _fold(elements, [x.shape.lens[axis] for axis in axes], initial, [at], step)
     return conclude(elements, root, total)
 
 
-def _pooled(elements: Elements, root: Instruction, op: Pooling, at: Coordinates) -> ir.Value:
+def _pooled(
+    elements: Elements, root: Instruction, op: Pooling, places: Sequence[Coordinates], unroll: int
+) -> Values:
     (x,), dtype = root.inputs, _arithmetic(root.shape.dtype)
-    axes, lanes = op.window(x.shape), lanes_of(at)
-    if lanes_of(at[1:-1]) > 1:
-        return elements.by_lane(root, at)
-    neutral = identity_of("max", dtype) if op.mode == "max" else 0
+    axes, neutral = op.window(x.shape), identity_of("max", dtype) if op.mode == "max" else 0
 
-    def step(taps: Coordinates, total: ir.Value) -> ir.Value:
+    def step(at: Coordinates, taps: Coordinates, total: ir.Value) -> ir.Value:
         read = (at[0], *window_position(axes, at[1:-1], taps), at[-1])
         value = elements.value_or(x, read, neutral)
         return elements.apply("max" if op.mode == "max" else "add", dtype, total, value)
 
-    total = _fold(elements, op.lengths, scalar.constant(neutral, dtype), lanes, step)
-    if op.mode == "max":
+    def averaged(at: Coordinates, total: ir.Value) -> ir.Value:
+        if (divisor := _only_divisor(op, x.shape)) is not None:
+            return elements.apply("div", dtype, total, elements.constant(divisor, dtype))
+        for axis, output in zip(axes, at[1:-1], strict=True):
+            counted = _counted_taps(elements, op, axis, output, dtype)
+            total = elements.apply("div", dtype, total, counted)
         return total
-    if (divisor := _only_divisor(op, x.shape)) is not None:
-        return elements.apply("div", dtype, total, elements.constant(divisor, dtype))
-    for axis, output in zip(axes, at[1:-1], strict=True):
-        total = elements.apply(
-            "div", dtype, total, _counted_taps(elements, op, axis, output, dtype)
-        )
-    return total
+
+    totals = _fold(elements, op.lengths, scalar.constant(neutral, dtype), places, step, unroll)
+    return totals if op.mode == "max" else list(map(averaged, places, totals))
 
 
 def _only_divisor(op: Pooling, x: Shape) -> int | None:
@@ -149,8 +162,8 @@ def _counted_taps(
 ) -> ir.Value:
     counted, one = op.counted(axis), scalar.constant(1, dtype)
 
-    def step(taps: Coordinates, count: ir.Value) -> ir.Value:
-        (position,) = window_position([axis], [output], taps)
+    def step(at: Coordinates, taps: Coordinates, count: ir.Value) -> ir.Value:
+        (position,) = window_position([axis], at, taps)
         return elements.kernel.choose(
             guards(position - counted.start, count_of(counted)),
             [count.type],
@@ -158,50 +171,57 @@ def _counted_taps(
             lambda: [count],
         )[0]
 
-    return _fold(elements, [axis.taps], scalar.constant(0, dtype), 1, step)
+    return _fold(elements, [axis.taps], scalar.constant(0, dtype), [(output,)], step)[0]
 
 
 def _contracted(
     elements: Elements,
     root: Instruction,
     extents: Sequence[int],
-    lanes: int,
-    factors: Callable[[Coordinates], tuple[ir.Value, ir.Value]],
-) -> ir.Value:
+    places: Sequence[Coordinates],
+    factors: Callable[[Coordinates, Coordinates], tuple[ir.Value, ir.Value]],
+    unroll: int = _UNROLL,
+) -> Values:
     dtype = _arithmetic(root.shape.dtype)
 
-    def step(inner: Coordinates, total: ir.Value) -> ir.Value:
+    def step(at: Coordinates, inner: Coordinates, total: ir.Value) -> ir.Value:
         a, b = (
-            vectors.spread(elements.convert(factor, _arithmetic(x.shape.dtype), dtype), lanes)
-            for factor, x in zip(factors(inner), root.inputs, strict=True)
+            vectors.spread(elements.convert(value, _arithmetic(x.shape.dtype), dtype), lanes_of(at))
+            for value, x in zip(factors(at, inner), root.inputs, strict=True)
         )
         if dtype.is_float:
             return math_dialect.fma(a, b, total)
         return elements.apply("add", dtype, total, elements.apply("mul", dtype, a, b))
 
-    return _fold(elements, extents, scalar.constant(0, dtype), lanes, step)
+    return _fold(elements, extents, scalar.constant(0, dtype), places, step, unroll)
 
 
 def _dotted(elements: Elements, root: Instruction, at: Coordinates) -> ir.Value:
     a, b = root.inputs
 
-    def factors(k: Coordinates) -> tuple[ir.Value, ir.Value]:
+    def factors(at: Coordinates, k: Coordinates) -> tuple[ir.Value, ir.Value]:
         return elements.value(a, (*at[:-1], *k)), elements.value(b, (*at[:-2], *k, at[-1]))
 
-    return _contracted(elements, root, a.shape.lens[-1:], lanes_of(at), factors)
+    return _contracted(elements, root, a.shape.lens[-1:], [at], factors)[0]
 
 
-def _convolved(elements: Elements, root: Instruction, op: Convolution, at: Coordinates) -> ir.Value:
+def _convolved(
+    elements: Elements,
+    root: Instruction,
+    op: Convolution,
+    places: Sequence[Coordinates],
+    unroll: int,
+) -> Values:
     x, weights = root.inputs
     axes = op.window(x.shape, weights.shape)
     filters, *window = weights.shape.lens
-    first_channel = at[-1] // (filters // op.group) * window[-1]
 
-    def factors(inner: Coordinates) -> tuple[ir.Value, ir.Value]:
-        read = (at[0], *window_position(axes, at[1:-1], inner[:-1]), first_channel + inner[-1])
+    def factors(at: Coordinates, inner: Coordinates) -> tuple[ir.Value, ir.Value]:
+        channel = at[-1] // (filters // op.group) * window[-1] + inner[-1]
+        read = (at[0], *window_position(axes, at[1:-1], inner[:-1]), channel)
         return elements.value_or(x, read, 0), weight(elements, weights, at[-1], inner)
 
-    return _contracted(elements, root, window, lanes_of(at), factors)
+    return _contracted(elements, root, window, places, factors, unroll)
 
 
 def weight(elements: Elements, weights: Instruction, channel: Index, at: Coordinates) -> ir.Value:

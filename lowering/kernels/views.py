@@ -10,10 +10,20 @@ from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import dims_of
+from dotfuse.dialects.ir.structure import dependency_order
 from dotfuse.dialects.ir.traits import Trait
+from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.movement import Pad
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
-from dotfuse.lowering.kernels.index import Coordinates, Guard, Index, flatten, guards, unflatten
+from dotfuse.lowering.kernels.index import (
+    Coordinates,
+    Guard,
+    Index,
+    Variable,
+    flatten,
+    guards,
+    unflatten,
+)
 
 
 def read_by(view: Instruction, at: Coordinates) -> Coordinates:
@@ -41,6 +51,25 @@ def shown_by(view: Instruction, at: Coordinates) -> Coordinates | None:
     if isinstance(view.op, Reshape | MultiBroadcast) and source.elements == view.shape.elements:
         return unflatten(flatten(at, source.lens), view.shape.lens)
     return None
+
+
+def position_in(value: Instruction, source: Instruction, at: Coordinates) -> Index | None:
+    """Where an element of a source ends up in a value, by rearranging and elementwise steps."""
+    places = {source: at}
+    for found in dependency_order([value]):
+        known = next((places[x] for x in found.inputs if x in places), None)
+        if known is not None and found is not source:
+            shown = known if isinstance(found.op, Elementwise) else shown_by(found, known)
+            if shown is not None:
+                places[found] = shown
+    return flatten(places[value], value.shape.lens) if value in places else None
+
+
+def innermost_axis(value: Instruction, source: Instruction) -> int | None:
+    """The axis of a source whose neighbouring elements are neighbours in a value, if any is."""
+    at = tuple(Index.of(Variable(n)) for n in source.shape.lens)
+    steps = (position_in(value, source, at) or Index()).terms
+    return next((axis for axis, i in enumerate(at) if list(map(steps.get, i.terms)) == [1]), None)
 
 
 def source_of(value: Instruction) -> Instruction:

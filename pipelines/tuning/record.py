@@ -17,6 +17,8 @@ from dotfuse.dialects.files import PathLike, write_atomically
 from dotfuse.lowering.kernels.gpu.tiling import Tiling, Tuning
 
 _FORMAT, _VERSION = "dotfuse-tuning", 1
+_REQUIRED = {"unit", "m", "n", "k", "groups_m", "groups_n", "groups_k", "stages"}
+"""The other fields of a tiling may be absent, and then have their defaults."""
 _LARGEST_SIZE = 1024
 
 _Devices = dict[str, dict[str, dict[str, Any]]]
@@ -65,7 +67,8 @@ def _read(path: Path) -> _Devices:
 
 
 def _is_tiling(entry: object) -> bool:
-    if not isinstance(entry, dict) or entry.keys() != {field.name for field in fields(Tiling)}:
+    known = {field.name for field in fields(Tiling)}
+    if not isinstance(entry, dict) or not _REQUIRED <= entry.keys() <= known:
         return False
     sizes = [value for name, value in entry.items() if name != "unit"]
     return isinstance(entry["unit"], str) and all(

@@ -63,6 +63,8 @@ _RATES = {
 _RATES["packed_dots"] = replace(_RATES["fma"], product=7)  # Four bytes take an fma's time.
 _REGISTERS = 65536
 _REGISTERS_BESIDE_SUMS = 36
+_SLIDING = 8
+"""How much slower a sliding tile counts, so that only tuning takes one."""
 _UNKNOWN = float(1 << 40)
 """More resident workgroups than any launch has."""
 _LAID_OUT_TOGETHER = 16
@@ -99,10 +101,7 @@ class Candidates:
 
     def __init__(self, plans: Sequence[Plan]) -> None:
         self._plans = plans
-        rows = [
-            (x.tiling.m, x.tiling.n, x.tiling.k, x.device.compute_units, *_workgroup(x))
-            for x in plans
-        ]
+        rows = [(*_extent(x), x.device.compute_units, *_workgroup(x)) for x in plans]
         self._columns = np.array(rows, float).T
         self._resident = np.full(len(plans), _UNKNOWN)
         self._is_dropped = np.zeros(len(plans), bool)
@@ -153,6 +152,12 @@ class _Workgroup(NamedTuple):
     busy_end: float
 
 
+def _extent(plan: Plan) -> tuple[float, int, int]:
+    """The rows and columns of results that a workgroup keeps, and the depth of its step."""
+    tiling = plan.tiling
+    return tiling.m * plan.line.kept_share(tiling.taps), tiling.n, tiling.k * tiling.taps
+
+
 def _resident_workgroups(plan: Plan) -> int:
     device, tiling, fragment = plan.device, plan.tiling, plan.fragment
     if device.can(Ability.AMDGPU):
@@ -172,15 +177,15 @@ def _workgroup(plan: Plan) -> _Workgroup:
     rates = _RATES[tiling.unit]
     product = tiling.m * tiling.n * tiling.k / 1024 * min(size, 2) / 2 * rates.product
     kibibytes = tiling.k * size / 1024
-    load = (tiling.m + tiling.n) * kibibytes * rates.load
+    load = sum(plan.loaded_rows) * kibibytes * rates.load
     reload = (tiling.m * tiling.groups_n + tiling.n * tiling.groups_m) * kibibytes * rates.reload
-    windows = problem.windowed * tiling.m / (tiling.m + tiling.n)
+    windows = problem.windowed * plan.loaded_rows[0] / sum(plan.loaded_rows)
     asking = plan.words_per_thread * (rates.word + windows * rates.window)
     background = plan.unit.background(tiling)
     lag = background.lag if background else 0
     ahead = max(1, tiling.stages - 1 - lag)
     waiting = (rates.latency + load) / ahead + asking
-    working = _slowest(product, reload)
+    working = tiling.taps * _slowest(product, reload) * (_SLIDING if tiling.taps > 1 else 1)
     alone = rates.step + (_slowest(working, asking) if lag else working + asking)
     results = tiling.m * tiling.n / 1024
     epilogue = results * (

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import TypeAlias
 
@@ -27,6 +27,7 @@ from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
 from dotfuse.lowering.kernels.index import Coordinates, Guard, Index, guards, lane_index
 from dotfuse.lowering.kernels.problem import Product
 from dotfuse.lowering.kernels.shared import Layout, Tile, sums_layout
+from dotfuse.lowering.kernels.views import innermost_axis
 from dotfuse.lowering.types import register_type
 
 _IN_FLIGHT = 4
@@ -47,11 +48,19 @@ class Destination:
     first_row: Index
     first_column: Index
     place: Callable[[Index, Index], Coordinates]
+    spare_axes: tuple[int, ...] = field(default=(), kw_only=True)
+    """As those of a `Product`."""
 
     @property
     def sides(self) -> int:
         """How many columns are finished together. Such a set is a slot of the tile."""
         return 1
+
+    @property
+    def lies_by_column(self) -> bool:
+        """Whether neighbouring rows lie together in every result, as channels first have them."""
+        results = self.elements.module.results
+        return all(innermost_axis(x, self.root) == self.root.shape.rank - 2 for x in results)
 
     def columns_of(self, slot: Index) -> list[Index]:
         return [slot]
@@ -65,6 +74,10 @@ class Destination:
         row, column = self.first_row + row, self.first_column + slot
         at = self.place(row.confined(self.rows), column.confined(self.columns))
         conditions = guards(row, self.rows) + guards(column, self.columns)
+        for axis in self.spare_axes:
+            length = self.root.shape.lens[axis]
+            conditions += guards(at[axis], length)
+            at = (*at[:axis], at[axis].confined(length), *at[axis + 1 :])
         return conditions, self.elements.finish(self.root, at, values[0])
 
     def write(self, pending: list[Pending]) -> None:
@@ -137,7 +150,10 @@ def destination_of(
     batch, *start = corner
     lens, place = (product.a.rows, product.b.rows), partial(product.place, batch)
     if product.cut is None:
-        return Destination(elements, product.root, *lens, start[0], start[1], place)
+        spare = product.spare_axes
+        return Destination(
+            elements, product.root, *lens, start[0], start[1], place, spare_axes=spare
+        )
     return CutDestination(
         elements, product.root, *lens, start[0], start[1], place, product.cut, width
     )
@@ -174,7 +190,7 @@ def _write_scratch(unit: Unit, tile: Tile, thread: Index, skipped: int, to: Dest
     needed = min(lines, highest(to.rows)) if band_lines == tiling.group_m else lines
     lanes = 4 if divides(4, to.columns) else 1
     per_line = min(tiling.n, highest(to.columns)) // (lanes * to.sides)
-    total = needed * per_line
+    total, by_column = needed * per_line, to.lies_by_column
     rounds = -(-total // kernel.threads)
     together = math.gcd(rounds, kernel.unroll(_IN_FLIGHT))
 
@@ -196,6 +212,8 @@ def _write_scratch(unit: Unit, tile: Tile, thread: Index, skipped: int, to: Dest
         for offset in range(together):
             slot = (step * together + offset) * kernel.threads + thread
             line, number = divmod(slot.confined(total), per_line)
+            if by_column:
+                number, line = divmod(slot.confined(total), needed)
             values = [sum_at(line, column) for column in to.columns_of(number * lanes)]
             band, row = divmod(line, band_lines)
             column = number * lanes + lane_index(lanes)

@@ -15,6 +15,7 @@ from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.gpu.epilogue import scratch_layout
+from dotfuse.lowering.kernels.gpu.sliding import Line
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units import UNITS
@@ -50,6 +51,8 @@ class Problem:
     epilogue_ops: int
     has_open_depth: bool = False
     """Whether a call may take any number of steps."""
+    line: Line | None = None
+    """Of a convolution whose tiles can slide."""
 
     @staticmethod
     def of(product: Product, constants: Collection[Instruction]) -> Problem:
@@ -76,6 +79,7 @@ class Problem:
             epilogue_bytes=max(sum(x.shape.dtype.size for x in moved), 2 if product.cut else 0),
             epilogue_ops=sum(_cost_of(found) for found in after - {root}),
             has_open_depth=is_open(a.depth),
+            line=Line.of(product),
         )
 
     def sized(self, product: Product, size_of: Callable[[int], int]) -> Problem:
@@ -126,11 +130,25 @@ class Plan:
 
     @cached_property
     def a(self) -> Layout:
+        if self.tiling.taps > 1:
+            return self.line.layouts(self.tiling, self.fragment)[0]
         return self._layout(self.tiling.m, self.fragment.a, self.problem.a_runs, is_b=False)
 
     @cached_property
     def b(self) -> Layout:
+        if self.tiling.taps > 1:
+            return self.line.layouts(self.tiling, self.fragment)[1]
         return self._layout(self.tiling.n, self.fragment.b, self.problem.b_runs, is_b=True)
+
+    @property
+    def line(self) -> Line:
+        return self.problem.line or Line()
+
+    @property
+    def loaded_rows(self) -> tuple[int, int]:
+        """How many rows of A and of B, each `k` deep, a step loads."""
+        tiling = self.tiling
+        return tiling.m + self.line.overlap(tiling.taps), tiling.n * tiling.taps
 
     @property
     def threads(self) -> int:
@@ -143,8 +161,7 @@ class Plan:
     @property
     def words_per_thread(self) -> float:
         """What each thread loads at each step."""
-        tiling = self.tiling
-        return (tiling.m + tiling.n) * tiling.k * self.fragment.a.size / (WORD * self.threads)
+        return sum(self.loaded_rows) * self.tiling.k * self.fragment.a.size / (WORD * self.threads)
 
     @cached_property
     def scratch(self) -> Layout:
@@ -163,9 +180,11 @@ class Plan:
             and tiling.n % (tiling.groups_n * fragment.n) == 0
             and tiling.k % (tiling.groups_k * fragment.k) == 0
         )
-        ring, fewest = copies_asynchronously(self.device), self.problem.useful_stages(2, tiling.k)
+        ring = copies_asynchronously(self.device)
+        fewest = self.problem.useful_stages(2, tiling.k * tiling.taps)
         return (
             whole
+            and (tiling.taps == 1 or self.line.suits(tiling))
             and self.threads <= self.device.max_workgroup_threads
             and self.threads % self.device.subgroup_size == 0
             and (tiling.stages >= fewest if ring else tiling.stages <= 2)
@@ -224,15 +243,17 @@ def _tilings(name: str, problem: Problem, device: Device, fragment: Fragment) ->
     depths = tuple(words * per_word for words in (4, 8, 16, 32, 64))
     if UNITS[name].swizzles:
         depths = depths[1:]
-    for m, n, k in itertools.product(
+    steps = [(k, 1) for k in _sizes(depths, fragment.k, problem.k)]
+    steps += problem.line.steps(name, per_word) if problem.line else []
+    for m, n, (k, taps) in itertools.product(
         _sizes((16, 32, 64, 128, LARGEST_TILE), fragment.m, problem.m),
         _sizes((16, 32, 64, 96, 128, 192, LARGEST_TILE), fragment.n, problem.n),
-        _sizes(depths, fragment.k, problem.k),
+        steps,
     ):
         rings = (2, 3, 4, 6, 8) if copies_asynchronously(device) else (1, 2)
         for grid in _grids(m, n, k, fragment, device):
-            for stages in sorted({problem.useful_stages(stages, k) for stages in rings}):
-                yield Tiling(name, m, n, k, *grid, stages)
+            for stages in sorted({problem.useful_stages(stages, k * taps) for stages in rings}):
+                yield Tiling(name, m, n, k, *grid, stages, taps)
 
 
 def _grids(

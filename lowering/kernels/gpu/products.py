@@ -10,6 +10,7 @@ from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel, Values
 from dotfuse.lowering.kernels.gpu.epilogue import destination_of, drain
 from dotfuse.lowering.kernels.gpu.plans import Plan, Problem
+from dotfuse.lowering.kernels.gpu.sliding import Slide
 from dotfuse.lowering.kernels.gpu.staging import Loader, stream_tiles, tile_start
 from dotfuse.lowering.kernels.gpu.turning import turning_if_better
 from dotfuse.lowering.kernels.index import Coordinates, Index, unflatten
@@ -22,6 +23,8 @@ _BAND = 16
 
 def emit_product(elements: Elements, product: Product, plan: Plan) -> None:
     kernel, tiling = elements.kernel, plan.tiling
+    if slide := Slide(plan.line, tiling) if tiling.taps > 1 else None:
+        product = slide.product(product, elements.bindings)
     batches, rows, columns, depth = product.lengths
     grid = batches, ceil_div(rows, tiling.m), ceil_div(columns, tiling.n)
     workgroup, thread = kernel.launch(math.prod(grid), plan.threads, wait=False)
@@ -32,13 +35,14 @@ def emit_product(elements: Elements, product: Product, plan: Plan) -> None:
     unit = plan.unit(shared, thread, tiling, plan.fragment)
 
     def loader(operand: Operand, layout: Layout, first: Index) -> Loader:
-        plain = Loader(
-            elements, shared, thread, operand, layout, batch, lambda step: (first, step * tiling.k)
-        )
-        return turning_if_better(plain)
+        def corner(step: Index) -> tuple[Index, Index]:
+            return first, step * layout.depth
+
+        return turning_if_better(Loader(elements, shared, thread, operand, layout, batch, corner))
 
     def multiply(step: Index, tiles: Sequence[Tile], sums: Values) -> Values:
-        return unit.multiply(tiles[0], tiles[1], sums)
+        a, b = tiles
+        return slide.multiply(unit, a, b, sums) if slide else unit.multiply(a, b, sums)
 
     a = product.a.repacked(elements.bindings, plan.a.along_depth)
     b = product.in_tile_order(product.b.repacked(elements.bindings, plan.b.along_depth), tiling.n)

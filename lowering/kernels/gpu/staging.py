@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TypeAlias
 
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.dims import common_factor, divides, highest, is_open
-from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import ptx, vectors
+from dotfuse.lowering.kernels.buffers import WORD, Buffer
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Condition, Kernel, Values
 from dotfuse.lowering.kernels.gpu.units.base import Background
@@ -49,9 +50,9 @@ def tile_start(kernel: Kernel, tile: Index, size: int, length: int) -> Index:
 class Loader:
     """All threads together fill one tile of an operand at each step.
 
-    Whole aligned words are copied raw. Anything else is evaluated element by element, so every
-    view, pad, conversion or dequantization works. Depth past the edge is zero; rows past it
-    are arbitrary, as their results are dropped.
+    Aligned words, or their halves or quarters, are copied raw. Anything else is evaluated element
+    by element, so every view, pad, conversion or dequantization works. Depth past the edge is
+    zero; rows past it are arbitrary, as their results are dropped.
     """
 
     elements: Elements
@@ -84,21 +85,22 @@ class Loader:
             return
         evaluated = []
         for place, row, k in self._slots(step):
-            if (raw := self._raw(row, k)) is None:
+            if not (pieces := self._pieces(row, k)):
                 evaluated.append((start + place, self._evaluated(row, k)))
-            else:
-                parameter, number, conditions = raw
-                buffer = self.elements.bindings.input(parameter)
-                ptx.copy_async(self.shared, start + place, buffer, number, conditions)
+            for piece, (buffer, number, conditions) in enumerate(pieces):
+                size = WORD // len(pieces)
+                byte = (start + place) * WORD + piece * size
+                ptx.copy_async(self.shared, byte, buffer, number, conditions, size)
         for place, word in evaluated:
             self.shared.store(place, word)
 
     def prefetch(self, step: Index) -> None:
         """Draws the tile's words into the cache, which needs no wait for the kernel before."""
         for _, row, k in self._slots(step):
-            if (raw := self._raw(row, k)) is not None:
-                with self.shared.kernel.when(raw[2]):
-                    ptx.prefetch(self.elements.bindings.input(raw[0]), raw[1])
+            if len(pieces := self._pieces(row, k)) == 1:
+                ((buffer, number, conditions),) = pieces
+                with self.shared.kernel.when(conditions):
+                    ptx.prefetch(buffer, number)
 
     def _slots(self, step: Index) -> Iterator[tuple[Index, Index, Index]]:
         """For each of this thread's words: its place in the tile, and its first row and depth."""
@@ -115,17 +117,24 @@ class Loader:
         run = lane_index(lanes) + skip
         return (row, k + run) if self.layout.along_depth else (row + run, k)
 
-    def _raw(self, row: Index, k: Index) -> tuple[Instruction, Index, tuple[Guard, ...]] | None:
-        if self.operand.dtype is not self.layout.dtype or self.factor != 1:
-            return None
-        return self.operand.word_at(self.batch, *self._run(row, k, self.layout.per_word))
+    def _pieces(self, row: Index, k: Index) -> list[tuple[Buffer, Index, tuple[Guard, ...]]]:
+        """The fewest aligned vectors in memory that make up a word, if any do."""
+        operand, per_word = self.operand, self.layout.per_word
+        if operand.dtype is not self.layout.dtype or self.factor != 1:
+            return []
+        for lanes in (per_word, 4, 2) if operand.dtype.size == 2 else (per_word,):
+            runs = (self._run(row, k, lanes, skip) for skip in range(0, per_word, lanes))
+            found = list(takewhile(bool, (operand.word_at(self.batch, *run) for run in runs)))
+            if len(found) * lanes == per_word:
+                bind = self.elements.bindings.input
+                return [(bind(x), number, tests) for x, number, tests in filter(None, found)]
+        return []
 
     def _word(self, row: Index, k: Index, step: Index) -> ir.Value:
-        if (raw := self._raw(row, k)) is None:
+        if not (pieces := self._pieces(row, k)):
             return self._evaluated(row, k)
-        parameter, number, conditions = raw
-        buffer = self.elements.bindings.input(parameter)
-        return buffer.load_or_zeros(number, self.layout.per_word, conditions, step)
+        lanes = self.layout.per_word // len(pieces)
+        return _joined([x.load_or_zeros(number, lanes, tests, step) for x, number, tests in pieces])
 
     def _evaluated(self, row: Index, k: Index) -> ir.Value:
         operand, elements = self.operand, self.elements
@@ -143,8 +152,11 @@ class Loader:
 
 def word_of(quads: Sequence[ir.Value], layout: Layout) -> ir.Value:
     """One word of a tile, from the vectors of four register values that fill it."""
-    i32 = ir.IntegerType.get_signless(32)
-    parts = [vectors.reinterpret(scalar.narrow(quad, layout.dtype), i32) for quad in quads]
+    return _joined([scalar.narrow(quad, layout.dtype) for quad in quads])
+
+
+def _joined(stored: Sequence[ir.Value]) -> ir.Value:
+    parts = [vectors.reinterpret(part, ir.IntegerType.get_signless(32)) for part in stored]
     if len(parts) == 1:
         return parts[0]
     return vectors.pack(

@@ -26,6 +26,8 @@ class Tiling:
     groups_n: int
     groups_k: int = 1
     stages: int = 1
+    taps: int = 1
+    """If above 1, a step of a convolution is `k` deep at each of so many taps. See `sliding.py`."""
 
     @property
     def groups(self) -> int:
