@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.protocols import Pass
+from dotfuse.lowering.kernels.gpu.trips import has_trip_kernels
 from dotfuse.pipelines.passes import PASSES
 from dotfuse.pipelines.passes.dots import MergeDots
 from dotfuse.pipelines.passes.fusion.roots import FuseMlir, WrapRoots
@@ -55,7 +56,8 @@ def fusion_passes(device: Device | None = None) -> list[Pass]:
     for_gpu = has_gpu_kernels(device)
     roots: list[Pass] = [FuseMlir(for_gpu=for_gpu), WrapRoots(for_gpu=for_gpu)]
     others = named_passes("fuse_reduce", "wrap_remaining", "gather_measures")
-    return [*named_passes("fuse_pointwise"), *roots, *others]
+    trips = ["fuse_trips"] if device and has_trip_kernels(device) else []
+    return [*named_passes(*trips, "fuse_pointwise"), *roots, *others]
 
 
 def has_gpu_kernels(device: Device | None) -> bool:

@@ -142,6 +142,14 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Repeat:
+    """A loop whose trips the host can count, so that it waits for nothing."""
+
+    trips: int
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
 class Operand:
     place: Place
     shape: Shape
@@ -204,7 +212,7 @@ class Assign:
     origin: tuple[str, ...]
 
 
-Step: TypeAlias = Run | Branch | Loop | Check | Write | Measure | Assign | Invoke
+Step: TypeAlias = Run | Branch | Loop | Repeat | Check | Write | Measure | Assign | Invoke
 
 
 @dataclass(frozen=True)
@@ -251,7 +259,7 @@ def each_step(steps: Sequence[Step]) -> Iterator[Step]:
         yield step
         if isinstance(step, Branch):
             yield from each_step((*step.if_true, *step.if_false))
-        elif isinstance(step, Loop):
+        elif isinstance(step, Loop | Repeat):
             yield from each_step(step.body)
 
 

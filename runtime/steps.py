@@ -29,6 +29,7 @@ from dotfuse.runtime.plan import (
     Measure,
     Place,
     Plan,
+    Repeat,
     Run,
     Step,
     Write,
@@ -94,6 +95,8 @@ class Steps:
                 )
             case Loop(flag, body):
                 return partial(_loop, queue, flag, self._prepare(body))
+            case Repeat(trips, body):
+                return partial(_repeat, trips, self._prepare(body))
             case Check(requirements):
                 return lambda call: check_requirements(requirements, call.sizes)
             case Invoke():
@@ -166,6 +169,12 @@ def _branch(
 
 def _loop(queue: Queue, flag: Place, body: Sequence[Action], call: Call) -> None:
     while queue.holds(call.region(flag, 1)):
+        for action in body:
+            action(call)
+
+
+def _repeat(trips: int, body: Sequence[Action], call: Call) -> None:
+    for _ in range(call.sizes[trips]):
         for action in body:
             action(call)
 

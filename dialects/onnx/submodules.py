@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
-from dotfuse.dialects.dims import dims_in, highest, lowest, maximum, possibly, typical
+from dotfuse.dialects.dims import MAX_LENGTH, dims_in, highest, lowest, maximum, possibly, typical
 from dotfuse.dialects.ir.builtins import Parameter, Return
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module, parameter_name
 from dotfuse.dialects.ir.operator import dims_of, require
 from dotfuse.dialects.ir.shape import Shape
+from dotfuse.dialects.onnx.entries import Unknown, as_length
 from dotfuse.dialects.onnx.node import Node, Tensor, Value, supported
-from dotfuse.dialects.ops.nested import differences
+from dotfuse.dialects.ops.nested import Loop, differences
 
 MAX_UNROLLED = 32
-"""A loop reads its condition back from the device at each step, so short ones are unrolled."""
+"""The passes do more for straight code than for a loop, so short ones are unrolled."""
 _MAX_STACKED = 2**31
 """The most elements that are set aside for what a loop emits. A larger stack grows as it goes."""
 
@@ -176,10 +177,20 @@ class _Loop:
         body.module.add_return([self._goes_on(body, self._given[0], step.again), *self._given])
         captured = _close(node, [body.module], len(self._initial))
         first = self._goes_on(node, self._initial[0], condition)
-        attributes = {"carried": len(self._initial), "lengths": self._lengths}
-        loop = node("loop", first, *self._initial, *captured, modules=[body.module], **attributes)
+        op = Loop(len(self._initial), tuple(self._lengths), None if may_stop else self._promise())
+        loop = node(op, first, *self._initial, *captured, modules=[body.module])
         final = node.unpack(loop)
         return Repeated(final[1 : 1 + len(step.state)], [read(final) for read in readers], loop)
+
+    def _promise(self) -> int | None:
+        """The trip count, if it is a length that a plan can compute."""
+        count, constants = self._count, self._node.constants
+        if isinstance(count, Instruction):
+            if not constants.is_free_of_data(count):
+                return None
+            entry = constants.entries(count, "trip count").item()
+            count = None if isinstance(entry, Unknown) else as_length(entry)
+        return None if count is None or highest(count) > MAX_LENGTH else maximum(count, 0)
 
     def _goes_on(self, build: Node, index: Tensor, wish: Tensor | None) -> Tensor:
         count = self._count

@@ -197,6 +197,8 @@ class Loop(Measuring, name="loop"):
     traits = Trait.NEEDS_NO_KERNEL
     carried: int
     lengths: tuple[int, ...] = ()
+    trips: int | None = None
+    """A promise that the conditions come to so many trips, so that a plan need not read them."""
 
     def assigned(self, modules: Sequence[Module], given: Sequence[Shape]) -> dict[Dim, int]:
         """What each dimension is when the carried values have these shapes."""

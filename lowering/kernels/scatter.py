@@ -66,7 +66,7 @@ _ELEMENTS_PER_INDEX = 2
 def emit_scatter(job: Job, root: Instruction) -> None:
     scatter = _Scatter(job, root)
     if scatter.is_sparse:
-        scatter.copy_data()
+        copy_to_result(job, scatter.data, 0)
         scatter.in_place()
     elif job.on_cpu:
         scatter.by_blocks()
@@ -76,6 +76,16 @@ def emit_scatter(job: Job, root: Instruction) -> None:
         scatter.by_last_update()
     else:
         scatter.by_sorting()
+
+
+def copy_to_result(job: Job, parameter: Instruction, number: int) -> None:
+    """Adds a launch that a plan can drop, by giving the two the same memory."""
+    size = parameter.shape.elements
+    lanes = common_factor(size, native_lanes(job.device))
+    with job.kernel("copy") as elements, each_item(elements.kernel, size // lanes) as item:
+        at = item * lanes + lane_index(lanes)
+        elements.write([(number, at, elements.bindings.input(parameter).load(at))])
+    job.launches[-1] = replace(job.launches[-1], is_copy=True)
 
 
 class _Scatter:
@@ -102,14 +112,6 @@ class _Scatter:
             and rows * typical(self.width) >= _LARGE
             and typical(self.count) * _ROWS_PER_UPDATE <= rows
         )
-
-    def copy_data(self) -> None:
-        size = self.data.shape.elements
-        lanes = common_factor(size, native_lanes(self.job.device))
-        with self._each("copy", size // lanes) as (elements, item):
-            at = item * lanes + lane_index(lanes)
-            elements.write([(0, at, elements.bindings.input(self.data).load(at))])
-        self.job.launches[-1] = replace(self.job.launches[-1], is_copy=True)
 
     def in_place(self) -> None:
         if self.job.on_cpu:

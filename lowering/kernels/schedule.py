@@ -17,6 +17,7 @@ from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.attention import schedule_attention
 from dotfuse.lowering.kernels.gpu.schedule import schedule_product
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
+from dotfuse.lowering.kernels.gpu.trips import Trip, has_trip_kernels, schedule_trip
 from dotfuse.lowering.kernels.gpu.windows import emit_windows, lone_window
 from dotfuse.lowering.kernels.job import Job, needs_long_indices
 from dotfuse.lowering.kernels.maps import emit_map
@@ -61,7 +62,9 @@ def schedule(job: Job, tuning: Tuning) -> None:
 def _schedule_whole(job: Job, tuning: Tuning) -> None:
     _check_sizes(job)
     root = next((found for found in job.module if type(found.op) in _STANDING_ALONE), None)
-    if root is None:
+    if has_trip_kernels(job.device) and (trip := Trip.of(job.module)):
+        schedule_trip(job, trip)
+    elif root is None:
         _schedule_fused(job, tuning)
     elif _is_all_that_is_returned(root, job.module):
         _STANDING_ALONE[type(root.op)](job, root)

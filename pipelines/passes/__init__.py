@@ -17,6 +17,7 @@ from dotfuse.pipelines.passes.fusion.pointwise import FusePointwise
 from dotfuse.pipelines.passes.fusion.reduce import FuseReduce
 from dotfuse.pipelines.passes.fusion.remaining import WrapRemaining
 from dotfuse.pipelines.passes.fusion.roots import FuseMlir, WrapRoots
+from dotfuse.pipelines.passes.fusion.trips import FuseTrips
 from dotfuse.pipelines.passes.key_spans import FindKeySpans
 from dotfuse.pipelines.passes.large_weights import SplitWeights
 from dotfuse.pipelines.passes.last_logits import KeepLastLogits
@@ -58,6 +59,7 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     ExactHalves,
     FpToDouble,
     KeepLastLogits,
+    FuseTrips,
     FusePointwise,
     FuseMlir,
     WrapRoots,

@@ -91,9 +91,8 @@ class Branch(Generic[T]):
 
 @dataclass(eq=False)
 class Loop(Generic[T]):
-    """The flag is read before each trip, and once after the last."""
-
-    flag: Span
+    limit: Span | int
+    """A flag that is read before each trip and once after the last, or else the number of trips."""
     body: Steps[T]
 
 
@@ -129,4 +128,6 @@ def spans_of(step: Task | Together | Branch[T] | Loop[T]) -> list[Span]:
     """What a step touches itself, apart from its bodies."""
     if isinstance(step, tuple):
         return [span for task in step for span in task.spans]
+    if isinstance(step, Loop):
+        return [step.limit] if isinstance(step.limit, Span) else []
     return step.spans if isinstance(step, Task) else [step.flag]

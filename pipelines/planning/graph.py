@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from dotfuse.dialects.device import Ability
-from dotfuse.dialects.dims import Dim, NeedsNumberError, maximum, substitute
+from dotfuse.dialects.dims import Dim, NeedsNumberError, is_open, maximum, substitute
 from dotfuse.dialects.dims.requirements import Requirements, strongest
 from dotfuse.dialects.ir.builtins import Literal, Return
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.interface import checks_of
 from dotfuse.dialects.ir.module import Module
+from dotfuse.dialects.ir.operator import Measuring, defined_by
 from dotfuse.dialects.ir.ties import carried_by
 from dotfuse.dialects.ops import nested
 from dotfuse.dialects.ops.movement import Append
@@ -40,6 +41,9 @@ from dotfuse.runtime.plan import (
 
 _MOST_PUSH_CONSTANTS = 32
 """The words that every Vulkan device can pass to a dispatch."""
+_MOST_WRITTEN_OUT, _MOST_IN_A_RUN = 256, 64
+"""Limits on the `mlir_op`s of a counted loop: to write it out whole, and in a run that repeats."""
+_TRIPS_IN_A_RUN = (16, 4, 1)
 
 
 @dataclass(frozen=True)
@@ -170,6 +174,8 @@ class _Drafter:
                 return []
             case nested.If() as op, _:
                 return self._branch(value, op, steps, *operands)
+            case nested.Loop(trips=trips) as op, _ if trips is not None and _is_straight(value):
+                return self._counted(value, op.carried, trips, list(operands)[1:], steps)
             case nested.Loop() as op, _:
                 return self._loop(value, op, list(operands), steps)
         return [operand(0)]  # A reshape.
@@ -281,6 +287,37 @@ class _Drafter:
         _copy_all([new._replace(size=old.size) for old, new in changes.items()], changes, loop.body)
         steps.append(loop)
         return state[1:]
+
+    def _counted(
+        self, value: Instruction, carried: int, trips: int, operands: list[Span], steps: Steps[Task]
+    ) -> list[Span]:
+        """A loop whose conditions need not be read. Its trips are written out, many to a run."""
+        (body,), fixed = value.modules, operands[carried:]
+
+        def written_out(count: int, state: list[Span], steps: Steps[Task]) -> list[Span]:
+            for trip in range(count):
+                state = self.add(body, [*state, *fixed], steps, is_body=not trip)[1:]
+            return state
+
+        work = max(sum(x in self._assembly.code for x in body), 1)
+        if not is_open(trips) and trips * work <= _MOST_WRITTEN_OUT:
+            return written_out(trips, operands[:carried], steps)
+        state = _buffers_for(value, steps)
+        _copy_all(operands[:carried], state, steps)
+        for length in (n for n in _TRIPS_IN_A_RUN if n == 1 or n * work <= _MOST_IN_A_RUN):
+            runs, trips = divmod(trips, length)
+            if runs != 0:
+                loop = Loop[Task](runs, [])
+                changes = _saved(written_out(length, state, loop.body), state, loop.body)
+                _copy_all(changes.values(), changes, loop.body)
+                steps.append(loop)
+        return state
+
+
+def _is_straight(loop: Instruction) -> bool:
+    """Whether its trips all do the same work, on tensors of the same sizes."""
+    inner = (x.op for x in loop.modules[0])
+    return not defined_by(loop.op) and not any(isinstance(op, Measuring) for op in inner)
 
 
 def _check(requirements: Requirements, steps: Steps[Task]) -> None:

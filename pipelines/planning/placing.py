@@ -80,8 +80,11 @@ class _Placer:
             case Branch(flag, if_true, if_false):
                 bodies = tuple(self.steps(if_true)), tuple(self.steps(if_false))
                 return plan.Branch(self.place(flag), *bodies)
-            case Loop(flag, body):
-                return plan.Loop(self.place(flag), tuple(self.steps(body)))
+            case Loop(limit, body):
+                inner = tuple(self.steps(body))
+                if isinstance(limit, Span):
+                    return plan.Loop(self.place(limit), inner)
+                return plan.Repeat(limit, inner)
             case (Task(Check() | Assign() as own),):
                 return own
             case (Task(Write() as write) as task,):

@@ -31,8 +31,8 @@ def _regrouped(
                 case Branch(flag, if_true, if_false):
                     bodies = _regrouped(if_true, group), _regrouped(if_false, group)
                     regrouped.append(Branch(flag, *bodies))
-                case Loop(flag, body):
-                    regrouped.append(Loop(flag, _regrouped(body, group)))
+                case Loop(limit, body):
+                    regrouped.append(Loop(limit, _regrouped(body, group)))
                 case Task():
                     regrouped.append((step,))
     return regrouped

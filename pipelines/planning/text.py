@@ -18,6 +18,7 @@ from dotfuse.runtime.plan import (
     Measure,
     Place,
     Plan,
+    Repeat,
     Run,
     Step,
     Write,
@@ -60,6 +61,8 @@ def _lines(steps: Sequence[Step]) -> Iterator[str]:
                 yield from (f"if {_at(flag)}:", *_body(if_true), "else:", *_body(if_false))
             case Loop(flag, body):
                 yield from (f"while {_at(flag)}:", *_body(body))
+            case Repeat(trips, body):
+                yield from (f"repeat {trips} times:", *_body(body))
             case Check(requirements):
                 yield from (f"require {needed.condition}" for needed in requirements)
             case Write(target, words):

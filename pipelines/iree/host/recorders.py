@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from dotfuse.dialects.dims import Dim, dims_in, is_open
 from dotfuse.pipelines.iree.edits import Export
@@ -30,18 +31,25 @@ _BARRIER = (
 def recorders(slots: Slots, exports: Mapping[str, Export]) -> str:
     name = f"@{slots.entry.function}.command"
     written: list[str] = []
-    callees: dict[str, list[Dim]] = {}
+
+    @cache  # The trips of a loop that is written out repeat a few commands.
+    def recorder(command: Command, ends_stage: bool) -> tuple[str, list[Dim]]:
+        used = {dim.name for dim in dims_in(_lengths_of(command))}
+        dims = [dim for dim in slots.entry.all_dims if dim.name in used]
+        callee, function = f"{name}{len(written)}", Function(dims)
+        _add_command(function, slots, command, exports)
+        function.add(*[_BARRIER] * ends_stage, "util.return")
+        arguments = ", ".join(["%commands: !hal.command_buffer", *function.size_arguments])
+        written.append(function.text(f"util.func private {callee}({arguments}) {NEVER_INLINED}"))
+        return callee, dims
+
     runs = (step for step in each_step(slots.plan.steps) if isinstance(step, Run))
-    for stage in (stage for run in runs for stage in run.stages):
-        for position, command in enumerate(stage.commands, 1):
-            used = {dim.name for dim in dims_in(_lengths_of(command))}
-            dims = [dim for dim in slots.entry.all_dims if dim.name in used]
-            callees[f"{name}{len(written)}"], function = dims, Function(dims)
-            _add_command(function, slots, command, exports)
-            function.add(*[_BARRIER] * (position == len(stage.commands)), "util.return")
-            arguments = ", ".join(["%commands: !hal.command_buffer", *function.size_arguments])
-            header = f"util.func private {name}{len(written)}({arguments})"
-            written.append(function.text(f"{header} {NEVER_INLINED}"))
+    callees = [
+        recorder(command, position == len(stage.commands))
+        for run in runs
+        for stage in run.stages
+        for position, command in enumerate(stage.commands, 1)
+    ]
     return "\n".join([*written, _record(slots, callees), _replay(slots)])
 
 
@@ -115,7 +123,7 @@ def _counts(function: Function, grid: Sequence[int]) -> str:
     return ", ".join(counts)
 
 
-def _record(slots: Slots, commands: Mapping[str, Sequence[Dim]]) -> str:
+def _record(slots: Slots, commands: Sequence[tuple[str, Sequence[Dim]]]) -> str:
     function = Function(slots.entry.all_dims)
     zero, one = function.index(0), function.index(1)
     function.add(
@@ -127,7 +135,7 @@ def _record(slots: Slots, commands: Mapping[str, Sequence[Dim]]) -> str:
         f"scf.for %command = %first to %stop step {one} {{",
         "scf.index_switch %command",
     )
-    for number, (callee, dims) in enumerate(commands.items()):
+    for number, (callee, dims) in enumerate(commands):
         sizes = list(map(function.index, dims))
         kinds = ", ".join(["!hal.command_buffer", *["index"] * len(sizes)])
         call = f"util.call {callee}({', '.join(['%commands', *sizes])}) : ({kinds}) -> ()"

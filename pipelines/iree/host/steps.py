@@ -26,6 +26,7 @@ from dotfuse.runtime.plan import (
     Measure,
     Operand,
     Place,
+    Repeat,
     Run,
     Step,
     Write,
@@ -81,6 +82,15 @@ class Steps:
                     caller.add(f"scf.condition({self._holds(flag)})", "} do {")
                     self.add(body)
                     caller.add("scf.yield", "}")
+                case Repeat(trips, body):
+                    counting = self._step()
+                    count = caller.value(self._call(counting, [counting.index(trips)], "index"))
+                    zero, one = caller.index(0), caller.index(1)
+                    caller.add(
+                        f"scf.for %trip{len(self.written)} = {zero} to {count} step {one} {{"
+                    )
+                    self.add(body)
+                    caller.add("}")
 
     def finish(self) -> list[str]:
         """Frees the temporaries, and gives a view of each result."""
