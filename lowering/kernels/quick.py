@@ -17,6 +17,7 @@ from dotfuse.dialects.ir.builtins import Return
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.traits import Trait
+from dotfuse.dialects.ops.movement import Scatter
 from dotfuse.lowering.kernels import ptx, vectors
 from dotfuse.lowering.number import Number
 
@@ -32,13 +33,18 @@ def tolerant_values(module: Module) -> set[Instruction]:
         if dtype.is_narrow_float or dtype.value == "f32":
             rounded = dtype.is_narrow_float
             if all(
-                rounded
-                if isinstance(user.op, Return)
-                else user in tolerant and user.op.has(Trait.CONTINUOUS)
+                rounded if _is_stored(user) else user in tolerant and user.op.has(Trait.CONTINUOUS)
                 for user in found.users
             ) and (found.user_count or rounded):
                 tolerant.add(found)
     return tolerant
+
+
+def _is_stored(user: Instruction) -> bool:
+    """Whether it returns its input, or widens it only so that it can be stored."""
+    if user.name == "convert" and user.shape.dtype.value == "f32":
+        return all(isinstance(x.op, Return | Scatter) for x in user.users)
+    return isinstance(user.op, Return)
 
 
 def exp(device: Device, x: Number) -> Number:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from iree.compiler.dialects import arith
 from iree.compiler.dialects import math as math_ops
@@ -33,6 +34,7 @@ from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.problem import Product
 from dotfuse.lowering.kernels.rows import shuffle_fold
 from dotfuse.lowering.kernels.scatter import copy_to_result
+from dotfuse.lowering.kernels.views import read_by
 
 _MOST_GATES, _MOST_ROWS = 8, 64
 """With typically more rows, the tiled kernel saves more than its launches cost."""
@@ -46,6 +48,8 @@ class Trip:
     dot: Instruction
     width: int
     """Of a gate."""
+    after: frozenset[Instruction]
+    """The dot, and all that is computed from it."""
 
     @staticmethod
     def of(body: Module) -> Trip | None:
@@ -70,9 +74,9 @@ class Trip:
         width = given[0].shape.lens[-1] if given and given[0].shape.rank else 1
         if is_open(width, columns) or width < 2 or columns % width:
             return None
-        trip = Trip(dot, width)
+        trip = Trip(dot, width, frozenset(after))
         is_small = trip.gates <= _MOST_GATES and typical(rows) <= _MOST_ROWS
-        is_aligned = all(trip._keeps_units(x, after) for x in after - {dot})
+        is_aligned = all(map(trip._keeps_units, after - {dot}))
         has_units = all(x.shape.elements == rows * width for x in given)
         return trip if is_small and is_aligned and has_units else None
 
@@ -80,7 +84,7 @@ class Trip:
     def gates(self) -> int:
         return self.dot.shape.lens[1] // self.width
 
-    def _keeps_units(self, value: Instruction, after: set[Instruction]) -> bool:
+    def _keeps_units(self, value: Instruction) -> bool:
         """Whether each element needs the dot only in its own row and unit."""
         match value.op:
             case Slice(axes, starts):
@@ -90,7 +94,7 @@ class Trip:
             case Reshape():
                 return value.shape.lens[-1:] == value.inputs[0].shape.lens[-1:]
             case Scatter():
-                return after.isdisjoint(value.inputs[:2])
+                return self.after.isdisjoint(value.inputs[:2])
         return isinstance(value.op, Elementwise)
 
 
@@ -127,12 +131,15 @@ def _emit(elements: Elements, trip: Trip) -> None:
     grid = maximum(ceil_div(rows, band), 1), ceil_div(trip.width, units)  # The counter needs one.
     workgroup, thread = kernel.launch(grid[0] * grid[1], units * sharing, wait=False)
     (down, across), (subgroup, member) = unflatten(workgroup, grid), divmod(thread, sharing)
-    unit, row = across * units + subgroup, down * band + member % band
-    conditions = guards(unit, trip.width) + guards(row, rows) + guards(member, band)
-    unit, row = unit.confined(trip.width), row.confined(rows)
+    # Threads that share a result all store it. Under a guard, LLVM would delay their loads.
+    unit = (across * units + subgroup).confined(trip.width)
+    row = (down * band + member % band).confined(rows)
     columns = [unit + gate * trip.width for gate in range(trip.gates)]
+    position = row * trip.width + unit
     with constants_first(elements.bindings):
         kernel.await_inputs()
+        for value in (_written(x) for x in elements.module.results if x.shape.rank):
+            _read_ahead(elements, trip, value, unflatten(position, value.shape.lens))
         own_rows = [(down * band + i).confined(rows) for i in range(band)]
         sums = _sums(elements, Product.of(trip.dot), own_rows, columns, member)
     for gate, column in enumerate(columns):
@@ -141,12 +148,26 @@ def _emit(elements: Elements, trip: Trip) -> None:
             total = arith.select(kernel.holds(guards(member % band - i, 1)), other, total)
         elements.supply(trip.dot, (row, column), total)
     results = list(enumerate(elements.module.results))
-    stores = [_store(elements, i, row * trip.width + unit) for i, x in results if x.shape.rank]
+    stores = [_store(elements, i, position) for i, x in results if x.shape.rank]
     scalars = [elements.store_of(i, ()) for i, x in results if not x.shape.rank]
-    with kernel.when(conditions):
+    with kernel.when(guards(Index(), rows)):
         elements.write(stores)
     with kernel.when(guards(workgroup + thread, 1)):
         elements.write(scalars)
+
+
+def _read_ahead(elements: Elements, trip: Trip, value: Instruction, at: Coordinates) -> None:
+    """Emits all that an element needs but the dot. Later, each load would wait for the last."""
+
+    @cache
+    def visit(x: Instruction, place: Coordinates) -> None:
+        if x not in trip.after:
+            elements.value(x, place)
+        elif x is not trip.dot:
+            for operand in x.inputs:
+                visit(operand, read_by(x, place) if x.op.has(Trait.VIEW) else place)
+
+    visit(value, at)
 
 
 def _sums(
