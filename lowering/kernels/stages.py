@@ -11,11 +11,13 @@ from dataclasses import replace
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.composite import Composite
 from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module, parameter_name
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.nested import GetTupleElem
+from dotfuse.dialects.ops.networks import Attention
 from dotfuse.lowering.kernels.bindings import Source, Tensor
 from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.tensors import parts_of
@@ -23,7 +25,7 @@ from dotfuse.lowering.tensors import parts_of
 
 def stages(job: Job) -> Iterator[Job]:
     """Jobs with one root or none, which add their launches to this one's."""
-    module, parameters = _expanded(job.module)
+    module, parameters = _expanded(job.module, on_cpu=job.on_cpu)
     stored: dict[Instruction, Source] = {new: job.sources[old] for new, old in parameters.items()}
     constants = {new for new, old in parameters.items() if old in job.constants}
     unwritten = dict(zip(job.results, module.results, strict=True))
@@ -60,14 +62,25 @@ def part_of(job: Job, value: Instruction, results: Sequence[Tensor], name: str) 
 
 def _is_stored(value: Instruction) -> bool:
     """Whether it is a root, or arithmetic that a root would repeat at each of many reads."""
+    if _widens_product(value) or any(map(_widens_product, value.users)):
+        return _widens_product(value)
     if isinstance(value.op, Elementwise):
         return any(user.op.has(Trait.ROOT) for user in value.users)
     needs_no_kernel = isinstance(value.op, Parameter | Literal | GetTupleElem | Return)
     return not (needs_no_kernel or value.op.has(Trait.VIEW | Trait.MOVES))
 
 
-def _expanded(module: Module) -> tuple[Module, dict[Instruction, Instruction]]:
-    """A copy with composites in primitives on f32 or wider, and whence each parameter came."""
+def _widens_product(value: Instruction) -> bool:
+    """Whether it alone reads a dot, as f32. In one stage with that, it takes the sums unrounded."""
+    is_wide = value.name == "convert" and value.shape.dtype is DType.F32
+    return is_wide and value.inputs[0].name == "dot" and value.inputs[0].user_count == 1
+
+
+def _expanded(module: Module, *, on_cpu: bool) -> tuple[Module, dict[Instruction, Instruction]]:
+    """A copy with composites in primitives, and whence each parameter came.
+
+    They compute in f32 or wider, but on a GPU attention keeps the operands that matrix cores take.
+    """
     copy = Module(module.name)
     build = Builder(copy)
     parameters = {build(old.op): old for old in module.bound_parameters}
@@ -76,7 +89,10 @@ def _expanded(module: Module) -> tuple[Module, dict[Instruction, Instruction]]:
     for found in list(copy):
         if isinstance(found.op, Composite):
             build = Builder(copy, found, found.origin)
-            wide = found.op.expand(build, *map(build.widen, found.inputs))
+            is_narrow = isinstance(found.op, Attention) and not on_cpu
+            wide = found.op.expand(
+                build, *(x if is_narrow else build.widen(x) for x in found.inputs)
+            )
             copy.replace_instruction(found, build.convert(wide, found.shape.dtype))
             copy.remove_instruction(found)
     return copy, parameters

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Remark
 from dotfuse.dialects.ops.elementwise import Convert
@@ -16,6 +17,7 @@ from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Transpose
 from dotfuse.pipelines.passes.expand_composites import ATTENTION_TYPES
 from dotfuse.pipelines.passes.matching import (
+    constant_of,
     either_order,
     number_of,
     origins,
@@ -31,6 +33,8 @@ _PASS = "fuse_attention"
 _MAX_STEPS = 10
 _FACTOR_RANGE = 2.0**64
 """Scales between this and its reciprocal leave room in f32 for the scores themselves."""
+_HEAD_SPREAD = 128
+"""The scales of heads may differ so many times, which is what their queries may then shrink by."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,17 @@ def _factor(value: Instruction) -> tuple[Instruction, float] | None:
             number = number_of(other)
             if number is not None and _is_moderate(number):
                 return x, number if value.name == "mul" else 1 / number
+    return None
+
+
+def _head_factors(value: Instruction) -> tuple[Instruction, Array] | None:
+    """x and c, of x * c, for positive constants of like size that differ only between matrices."""
+    for x, other in either_order(value) if value.name == "mul" else ():
+        array = constant_of(other)
+        if array is not None and array.size > 1 and array.shape[-2:] == (1, 1):
+            least, most = float(array.min()), float(array.max())
+            if _is_moderate(most) and least * _HEAD_SPREAD >= most:
+                return x, array
     return None
 
 
@@ -116,7 +131,7 @@ def _score_inputs(value: Instruction) -> list[Instruction]:
     """The inputs that could be the scores, if this is a step that attention can take over."""
     if _keeps_matrices(value) or value.name == "sub":
         return [value.inputs[0]]
-    if (scaled := _factor(value)) is not None:
+    if (scaled := _factor(value) or _head_factors(value)) is not None:
         return [scaled[0]]
     if value.name not in ("add", "where", "max") or value.inputs[-1] is value.inputs[-2]:
         return []
@@ -155,6 +170,8 @@ class _Scores:
     bias: Instruction | None = None
     bias_first: bool = False
     floor: float | None = None
+    shares: Instruction | None = None
+    """The part of the scale that differs between heads. It is at most 1, and is for the queries."""
 
     def take(self, step: _Step) -> str | None:
         """Gives the reason if the step cannot be brought to this form."""
@@ -164,6 +181,8 @@ class _Scores:
             return "its scores change after their maximum with a constant"
         if (scaled := _factor(step.instruction)) is not None:
             return self._multiply(scaled[1])
+        if (by_head := _head_factors(step.instruction)) is not None:
+            return self._multiply_heads(by_head[1], step.instruction.shape.lens)
         name, number = step.instruction.name, number_of(step.other) or 0.0
         if name == "max":
             self.floor = number
@@ -184,6 +203,12 @@ class _Scores:
         if self.bias is not None:
             self.bias = self.build.elementwise("mul", self.build.widen(self.bias), factor)
         return None
+
+    def _multiply_heads(self, factors: Array, lens: tuple[int, ...]) -> str | None:
+        if any(x is not None for x in (self.shares, self.bias, self.mask)) or lens != self.lens:
+            return "its heads have scales of their own, which do not come first"
+        self.shares = self.build.literal(factors.astype(np.float32) / np.float32(factors.max()))
+        return self._multiply(float(factors.max()))
 
     def _add(self, name: str, term: Instruction) -> None:
         build = self.build
@@ -242,6 +267,8 @@ def recognize_attention(root: Instruction, build: Builder) -> Replacement:
             _refuse(root, reason)
             return None
     q, keys, v = (build.reshape(x, lens[:-2] + x.shape.lens[-2:]) for x in (*product.inputs, v))
+    if scores.shares is not None:
+        q = build.convert(build.elementwise("mul", build.widen(q), scores.shares), q.shape.dtype)
     k = build.transpose(keys, [*range(len(lens) - 2), len(lens) - 1, len(lens) - 2])
     op = Attention(
         scores.scale,

@@ -18,6 +18,16 @@ def test_attention_that_fits_no_tile(target, dtype, width):
     assert_scheduled(cases, target)
 
 
+@pytest.mark.slow
+def test_products_of_wide_heads_may_be_beyond_f16(target):
+    cases = Cases()
+    q, k, v = (cases.random("f16", rows, 600) for rows in (5, 7, 7))
+    for name in ("x0", "x1"):
+        cases.inputs[name] = cases.inputs[name] * 200
+    cases.add("attention", cases.build("attention", q, k, v, scale=1e-6))
+    assert_scheduled(cases, target)
+
+
 def test_a_group_with_several_roots(target):
     body = Module("by_hand", bypass=True)
     build, x = Builder(body), body.add_parameter("x", Shape("f32", (3, 8)))

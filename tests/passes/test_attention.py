@@ -41,6 +41,9 @@ SCORES = {
     "divided": lambda n, s: n.do("div", s, 3),
     "scaled and biased": lambda n, s: n.do("add", n.bias, n.do("mul", 0.3, s)),
     "biased and scaled": lambda n, s: n.do("mul", n.do("add", s, n.bias), 0.3),
+    "scaled by head": lambda n, s: n.do(
+        "add", n.do("mul", s, n.literal(np.float32([0.2, 3, 1]).reshape(3, 1, 1))), n.bias
+    ),
     "subtracted": lambda n, s: n.do("sub", s, n.bias),
     "kept": lambda n, s: n.do("where", n.keep, s, LOWEST),
     "filled": lambda n, s: n.do("where", n("not", n.keep), -1e4, s),
