@@ -97,12 +97,11 @@ def lower_convolution(group: Group, convolution: Instruction) -> Reader:
 def _sums(group: Group, root: Instruction, sums: ir.Value) -> Reader:
     """Reads the accumulators. A transposed epilogue is one that Vulkan's threads would race in.
 
-    With open lengths a GPU's dispatch has one loop nest, and so no epilogue. Nor has a CPU's
-    convolution, whose sums IREE would try to keep on the stack.
+    With open lengths it gets a dispatch of its own too. A GPU's dispatch then has one loop nest,
+    and on a CPU IREE may try to keep an open number of sums on the stack.
     """
     is_turned = any(isinstance(x.op, Transpose) and root.precedes(x) for x in root.module or ())
-    can_tile = group.device.can(Ability.HOST_CODE) and not isinstance(root.op, Convolution)
-    if is_turned or (group.is_open and not can_tile):
+    if is_turned or group.is_open:
         sums = group.unfused(sums)
     return as_type(root.shape.dtype, Held(sums, sum_dtype(root.shape.dtype)))
 

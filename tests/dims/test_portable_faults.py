@@ -15,7 +15,7 @@ from tests.fuzz.test_compiled import assert_agree
 from tests.support import TARGETS, require, slow
 
 DEVICES = [name for name in TARGETS if name != "rocm"]
-SEEDS = (148, 295, 553, 645, 647, 654, 739, 2080)
+SEEDS = (148, 295, 553, 645, 647, 654, 739, 2080, 2811)
 
 # IREE reads -4 as 2^64 - 4, and so takes 3*n - 4*(n//2) for a multiple of 3.
 PAD = """
