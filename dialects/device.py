@@ -43,6 +43,8 @@ class Ability(StrEnum):
     """SPIR-V's sums of four products of bytes are its quickest way to multiply them."""
     EARLY_START = auto()
     """A kernel may start before the one ahead of it has ended, and wait for it itself."""
+    CLUSTERS = auto()
+    """Up to 8 workgroups may run together, and read each other's memory."""
     AMDGPU = auto()
     """Its kernels may hold the `amdgpu` and `rocdl` dialects."""
     MFMA = auto()

@@ -61,6 +61,8 @@ class Kernel:
         self.on_cpu = device.can(Ability.HOST_CODE)
         self.starts_early = device.can(Ability.EARLY_START)
         """Whether it may be launched before the previous kernel ends. See `await_inputs`."""
+        self.prefetched_bytes = 1 << 16
+        """If it starts early, constants up to this size are drawn into the cache as it does."""
         self.threads = 1
         self.integer = ir.IntegerType.get_signless(64 if self.on_cpu or long_indices else 32)
         self.source = hal.ExecutableSourceOp(name)
@@ -144,6 +146,15 @@ class Kernel:
 
     def mark(self, attribute: str) -> None:
         self._function.attributes[attribute] = ir.UnitAttr.get()
+
+    def form_clusters(self, workgroups: int) -> None:
+        """Has so many neighbours in the grid run together, each able to read the others' memory."""
+        self._function.attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get([workgroups, 1, 1])
+
+    def start_with_registers(self, count: int) -> None:
+        """For each thread. A kernel must say so if its warpgroups are to trade registers."""
+        word = ir.IntegerType.get_signless(32)
+        self._function.attributes["nvvm.maxnreg"] = ir.IntegerAttr.get(word, count)
 
     def once(self, key: Hashable, emit: Callable[[], T]) -> T:
         """What was emitted for the key in this block or one around it, else `emit()`."""

@@ -15,6 +15,7 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.views import MultiBroadcast
+from dotfuse.lowering.kernels import ptx
 from dotfuse.lowering.kernels.bindings import Argument, Bindings, Launch, Source, Tensor
 from dotfuse.lowering.kernels.buffers import MAX_SHORT_ELEMENTS
 from dotfuse.lowering.kernels.elements import Elements
@@ -97,6 +98,9 @@ class Job:
         bindings = Bindings(kernel, self.sources, self.results, self.constants, self.packings)
         with ir.InsertionPoint(kernel.entry):
             yield Elements(self.module, bindings)
+        for buffer in bindings.constant_buffers() if kernel.starts_early else ():
+            if buffer.subspans:
+                ptx.prefetch_constant(buffer, kernel.prefetched_bytes)
         self.launches.append(replace(bindings.finish(), is_on=math.prod(map(indicator, only_if))))
 
     def in_turns(self) -> list[list[Launch]]:

@@ -8,13 +8,16 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, memref
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.dims import is_open
+from dotfuse.dialects.dims import ceil_div, is_open, typical
 from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.buffers import WORD, Buffer
-from dotfuse.lowering.kernels.emitter import Values, assembly
+from dotfuse.lowering.kernels.emitter import Kernel, Values, assembly
 from dotfuse.lowering.kernels.index import Guard, Index
 from dotfuse.lowering.kernels.shared import Shared
+from dotfuse.lowering.number import Number
 
+_LEAST_PREFETCH = 4096
 TYPE_NAMES = {
     DType.F16: "f16",
     DType.BF16: "bf16",
@@ -79,6 +82,28 @@ def prefetch(buffer: Buffer, word: Index) -> None:
     assembly("prefetch.global.L2 [$0];", ["l"], [operand])
 
 
+def prefetch_constant(buffer: Buffer, most: int) -> None:
+    """Has the first workgroups draw a buffer of up to `most` bytes into the second-level cache.
+
+    It happens before all else in the kernel, so no wait for the kernel before holds it up.
+    """
+    subspan, kernel = next(iter(buffer.subspans.values())), buffer.kernel
+    size = buffer.elements * buffer.dtype.bits // 8 // WORD * WORD
+    if not 0 < size <= most:
+        return
+    workgroups = max(1, min(typical(kernel.grid[0]), kernel.device.compute_units))
+    share = min(size, max(ceil_div(size, workgroups * WORD) * WORD, _LEAST_PREFETCH))
+    text = f"""{{ .reg .pred p; .reg .b32 thread, first; .reg .b64 address;
+        mov.u32 thread, %tid.x; mov.u32 first, %ctaid.x; setp.eq.u32 p, thread, 0;
+        setp.lt.and.u32 p, first, {ceil_div(size, share)}, p;
+        mul.lo.u32 first, first, {share}; min.u32 first, first, {size - share};
+        cvt.u64.u32 address, first; add.u64 address, address, $0;
+        @p cp.async.bulk.prefetch.L2.global [address], {share}; }}"""
+    with ir.InsertionPoint.after(subspan):
+        pointer = memref.extract_aligned_pointer_as_index(subspan.result)
+        assembly(text, ["l"], [arith.index_cast(ir.IntegerType.get_signless(64), pointer)])
+
+
 def commit_copies() -> None:
     assembly("cp.async.commit_group;")
 
@@ -91,6 +116,75 @@ def publish_copies(device: Device) -> None:
     """Makes this thread's writes to shared memory visible to wgmma, which reads by another path."""
     if device.can(Ability.WARPGROUP_MATRICES):
         assembly("fence.proxy.async.shared::cta;")
+
+
+def init_barrier(shared: Shared, byte: Index, arrivals: int) -> None:
+    """Makes 8 bytes a barrier whose phase ends whenever so many threads have arrived."""
+    assembly(f"mbarrier.init.shared.b64 [$0], {arrivals};", ["r"], [shared_address(shared, byte)])
+
+
+def arrive(shared: Shared, barrier: Index) -> None:
+    assembly("mbarrier.arrive.shared.b64 _, [$0];", ["r"], [shared_address(shared, barrier)])
+
+
+def arrive_after_copies(shared: Shared, barrier: Index, *, and_stores: bool) -> None:
+    """Arrives once this thread's copies so far are done. It does not wait for them."""
+    text = f"cp.async.mbarrier.arrive{'' if and_stores else '.noinc'}.shared.b64 [$0];"
+    assembly(text, ["r"], [shared_address(shared, barrier)])
+    if and_stores:
+        arrive(shared, barrier)
+
+
+def await_barrier(shared: Shared, barrier: Index, parity: Index) -> None:
+    """Until the latest phase of that parity is over. At first, an odd one counts as over."""
+    assembly(
+        "{ .reg .pred over; again: mbarrier.try_wait.parity.shared.b64 over, [$0], $1; "
+        "@!over bra again; }",
+        ["r", "r"],
+        [shared_address(shared, barrier), shared.kernel.number(parity)],
+    )
+
+
+def expect_bytes(shared: Shared, byte: Index, count: Index) -> None:
+    """Makes a barrier whose first phase ends when the cluster has sent it so many bytes."""
+    init_barrier(shared, byte, 1)
+    assembly(
+        "mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1; fence.mbarrier_init.release.cluster;",
+        ["r", "r"],
+        [shared_address(shared, byte), shared.kernel.number(count)],
+    )
+
+
+def arrive_in_cluster() -> None:
+    assembly("barrier.cluster.arrive.relaxed.aligned;")
+
+
+def await_cluster() -> None:
+    assembly("barrier.cluster.wait.aligned;")
+
+
+def send(shared: Shared, quad: ir.Value, rank: int, word: Index, barrier: Index) -> None:
+    """Stores a word in one of the cluster's workgroups, and counts it at a barrier there."""
+    kernel, quad = shared.kernel, vectors.reinterpret(quad, ir.IntegerType.get_signless(32))
+
+    def there(byte: Index) -> ir.Value:
+        text, here = f"mapa.shared::cluster.u32 $0, $1, {rank};", shared_address(shared, byte)
+        return assembly(text, ["=r", "r"], [here], [kernel.integer], pure=True)[0]
+
+    assembly(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
+        f"[$0+{word.offset * WORD}], {registers(2, 4)}, [$1];",
+        ["r"] * 6,
+        [there((word - word.offset) * WORD), there(barrier)]
+        + [vectors.lane_of(quad, lane) for lane in range(4)],
+    )
+
+
+def uniform(kernel: Kernel, index: Index) -> Index:
+    """An index that a whole warp shares, in a form from which the assembler can tell so."""
+    text = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+    (value,) = assembly(text, ["=r", "r"], [kernel.number(index)], [kernel.integer])
+    return kernel.index_of(Number(value), index.high + 1)
 
 
 def load_matrices(shared: Shared, word: Index, *, transposed: bool) -> Values:

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from iree.compiler import ir
 
 _TENSOR_CORES = matrices(16, DType.F16, DType.I8, DType.BF16)
-_PTX_VERSIONS = {121: 88, 120: 87, 110: 90, 103: 88, 100: 86, 90: 80, 89: 78, 0: 76}
-"""The first version of PTX that knows each compute capability."""
+_PTX_VERSIONS = {121: 88, 120: 87, 110: 90, 103: 88, 100: 86, 90: 81, 89: 78, 0: 76}
+"""The first version of PTX that has all that kernels for each compute capability use."""
 _TURING, _AMPERE, _HOPPER = 75, 80, 90
 
 
@@ -46,7 +46,7 @@ class Cuda(Backend):
         if capability >= _HOPPER:
             found.add(Ability.EARLY_START)
         if capability == _HOPPER:
-            found.add(Ability.WARPGROUP_MATRICES)
+            found |= {Ability.CLUSTERS, Ability.WARPGROUP_MATRICES}
         return found
 
     def executable_target(self, device: Device) -> str:

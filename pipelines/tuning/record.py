@@ -16,9 +16,9 @@ from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.files import PathLike, write_atomically
 from dotfuse.lowering.kernels.gpu.tiling import Tiling, Tuning
 
-_FORMAT, _VERSION = "dotfuse-tuning", 1
+_FORMAT, _VERSION = "dotfuse-tuning", 2
 _REQUIRED = {"unit", "m", "n", "k", "groups_m", "groups_n", "groups_k", "stages"}
-"""The other fields of a tiling may be absent, and then have their defaults."""
+"""Version 1 has only these. The other fields of a tiling then have their defaults."""
 _LARGEST_SIZE = 1024
 
 _Devices = dict[str, dict[str, dict[str, Any]]]
@@ -58,7 +58,7 @@ def _read(path: Path) -> _Devices:
     match record:
         case {"format": "dotfuse-tuning", "version": int(version)} if version > _VERSION:
             raise InputError(f"{path} has format version {version}; upgrade dotfuse to read it")
-        case {"format": "dotfuse-tuning", "version": 1, "devices": dict(devices)}:
+        case {"format": "dotfuse-tuning", "version": 1 | 2, "devices": dict(devices)}:
             for name, tilings in devices.items():
                 if not isinstance(tilings, dict) or not all(map(_is_tiling, tilings.values())):
                     raise _damaged(path, f"a tiling for {name!r} is malformed")

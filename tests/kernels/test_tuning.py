@@ -57,7 +57,7 @@ def test_adding_keeps_other_problems_and_devices(tmp_path):
         (lambda text: text[:40], "is not JSON"),
         (lambda text: "[]", "another kind of file"),
         (lambda text: text.replace('"m": 32', '"m": 0'), "is malformed"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "upgrade dotfuse"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "upgrade dotfuse"),
     ],
 )
 def test_a_bad_record_is_refused_by_name(tmp_path, edit, cause):

@@ -1,7 +1,8 @@
 """Turning a workgroup's sums into results.
 
-The sums pass through workgroup memory. That frees the epilogue from each unit's register layout:
-it is one loop, in which neighbouring threads store neighbouring vectors.
+In general the sums pass through workgroup memory. That frees the epilogue from each unit's register
+layout: it is one loop, in which neighbouring threads store neighbouring vectors. NVIDIA's tensor
+cores can instead be made to leave whole vectors in each thread's registers.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import vector
 
 from dotfuse.dialects.dims import divides, highest
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.lowering.kernels import vectors
@@ -24,14 +26,15 @@ from dotfuse.lowering.kernels.elements import Elements, Store
 from dotfuse.lowering.kernels.emitter import Unschedulable, Values
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
+from dotfuse.lowering.kernels.gpu.units.nvidia import TensorCores
 from dotfuse.lowering.kernels.index import Coordinates, Guard, Index, guards, lane_index
 from dotfuse.lowering.kernels.problem import Product
 from dotfuse.lowering.kernels.shared import Layout, Tile, sums_layout
 from dotfuse.lowering.kernels.views import innermost_axis
 from dotfuse.lowering.types import register_type
 
-_IN_FLIGHT = 4
-"""Vectors whose loads a thread issues before it stores any."""
+_IN_FLIGHT, _RUNS_IN_FLIGHT = 4, 8
+"""Vectors whose loads a thread issues before it stores any, in a loop and in straight code."""
 
 Pending: TypeAlias = tuple[tuple[Guard, ...], list[Store]]
 """Stores, and the guards under which they may be made."""
@@ -183,6 +186,31 @@ def drain(unit: Unit, sums: Values, scratch: Layout, thread: Index, to: Destinat
             to.each_section(partial(_write_scratch, unit, tile, thread, first * fragment.m))
 
 
+def store_registers(unit: TensorCores, sums: Values, lanes: int, to: Destination) -> None:
+    """Finishes each sum where it is. B's tile must have been in the order of `column_of_line`."""
+    width = min(unit.tiling.group_n, highest(to.columns)) // to.sides
+
+    def finish(to: Destination) -> None:
+        pending: list[Pending] = []
+        for left in map(Index, range(0, width, 4 * lanes)):
+            sides = [unit.runs(sums, lanes, column.offset) for column in to.columns_of(left)]
+            for number, runs in enumerate(zip(*sides, strict=True)):
+                row, slot = unit.place_of_run(lanes, left, Index(number))
+                values = [as_root(to, run, unit.fragment.sums) for run in runs]
+                pending.append(to.stores(row, slot + lane_index(lanes), *values))
+            if len(pending) >= _RUNS_IN_FLIGHT:
+                to.write(pending)
+                pending = []
+        to.write(pending)
+
+    to.each_section(finish)
+
+
+def as_root(to: Destination, sums: ir.Value, dtype: DType) -> ir.Value:
+    wraps = dtype.is_integer  # A plain dot of narrow integers does.
+    return to.elements.convert(sums, dtype, to.root.shape.dtype) if wraps else sums
+
+
 def _write_scratch(unit: Unit, tile: Tile, thread: Index, skipped: int, to: Destination) -> None:
     kernel, tiling, dtype = unit.kernel, unit.tiling, tile.layout.dtype
     lines = tile.layout.rows // tiling.groups_k
@@ -203,9 +231,7 @@ def _write_scratch(unit: Unit, tile: Tile, thread: Index, skipped: int, to: Dest
 
     def sum_at(line: Index, column: Index) -> ir.Value:
         slices = [read(line + k * lines, column) for k in range(tiling.groups_k)]
-        value = reduce(partial(to.elements.apply, "add", dtype), slices)
-        wraps = dtype.is_integer  # A plain dot of narrow integers does.
-        return to.elements.convert(value, dtype, to.root.shape.dtype) if wraps else value
+        return as_root(to, reduce(partial(to.elements.apply, "add", dtype), slices), dtype)
 
     def some_rounds(step: Index, _: Values) -> Values:
         pending = []

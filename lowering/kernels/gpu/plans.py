@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.dims import ceil_div, is_open, typical
+from dotfuse.dialects.dims import ceil_div, divides, is_open, typical
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.lowering.kernels.buffers import WORD
+from dotfuse.lowering.kernels.gpu import clusters
 from dotfuse.lowering.kernels.gpu.epilogue import scratch_layout
 from dotfuse.lowering.kernels.gpu.sliding import Line
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units import UNITS
 from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
+from dotfuse.lowering.kernels.gpu.units.nvidia import WARPGROUP, PersistentWgmma, TensorCores
 from dotfuse.lowering.kernels.problem import Operand, Product
 from dotfuse.lowering.kernels.shared import Layout
 from dotfuse.lowering.kernels.views import Chain
 
 LARGEST_TILE = 256
+REGISTERS = 65536
+"""Of a multiprocessor."""
+_LARGEST_CLUSTER = 8
+_MOST_TRADED_SUMS = 192
 _MAX_SUMS = 128
 """Accumulator registers in one thread."""
 _MAX_PREFETCH = 16
@@ -53,6 +60,10 @@ class Problem:
     """Whether a call may take any number of steps."""
     line: Line | None = None
     """Of a convolution whose tiles can slide."""
+    lanes: int = 0
+    """How many neighbouring results one thread can store at once, if that is 4 or more."""
+    partners: int = 0
+    """How far apart the columns are that the epilogue needs together, if it needs two."""
 
     @staticmethod
     def of(product: Product, constants: Collection[Instruction]) -> Problem:
@@ -65,6 +76,7 @@ class Problem:
                 after.add(found)
         sides = {x for found in after - {root} for x in found.inputs if not x.inputs}
         moved = [x for x in [*sides, *module.results] if x.shape.elements == root.shape.elements]
+        widest = max(x.shape.dtype.size for x in module.results)
         batch, m, n, k = (max(typical(length), 1) for length in product.lengths)
         return Problem(
             batch,
@@ -80,6 +92,8 @@ class Problem:
             epilogue_ops=sum(_cost_of(found) for found in after - {root}),
             has_open_depth=is_open(a.depth),
             line=Line.of(product),
+            lanes=next((n for n in (8, 4) if n * widest <= WORD and divides(n, b.rows)), 0),
+            partners=product.cut.distance if product.cut and product.cut.sides > 1 else 0,
         )
 
     def sized(self, product: Product, size_of: Callable[[int], int]) -> Problem:
@@ -152,7 +166,39 @@ class Plan:
 
     @property
     def threads(self) -> int:
-        return self.tiling.groups * self.fragment.threads
+        producers = WARPGROUP if self.is_persistent else 0
+        return self.tiling.teams * self.tiling.groups * self.fragment.threads + producers
+
+    @property
+    def is_persistent(self) -> bool:
+        return issubclass(self.unit, PersistentWgmma)
+
+    @cached_property
+    def lanes(self) -> int:
+        """The length of the vectors that are finished in registers, or 0 if none can be."""
+        tiling, partners = self.tiling, self.problem.partners
+        if not (issubclass(self.unit, TensorCores) and tiling.groups_k == 1 and self.b.along_depth):
+            return 0
+        if partners and tiling.groups_n * tiling.splits > 1:
+            return 0
+        run = math.gcd(partners, tiling.n // 2) if partners else tiling.group_n
+        most = min(self.problem.lanes, clusters.LANES if tiling.splits > 1 else 8)
+        return next((n for n in (8, 4) if n <= most and run % (4 * n) == 0), 0)
+
+    @property
+    def registers_at_start(self) -> int:
+        """The most that each thread can have, in the steps of 8 in which they are given out."""
+        return REGISTERS // self.threads // 8 * 8
+
+    @property
+    def register_shares(self) -> tuple[int, int] | None:
+        """Those of a persistent kernel's producer and of the others, unless all have enough."""
+        wanted, consumers = self.sums_per_thread + 80, self.threads // WARPGROUP - 1
+        if wanted <= self.registers_at_start:
+            return None
+        total = self.registers_at_start * (consumers + 1)
+        each = min(wanted, (total - 40) // consumers) // 8 * 8
+        return total - each * consumers, each
 
     @property
     def sums_per_thread(self) -> int:
@@ -165,12 +211,16 @@ class Plan:
 
     @cached_property
     def scratch(self) -> Layout:
-        return scratch_layout(self.tiling, self.fragment, self._operand_words)
+        return scratch_layout(self.tiling, self.fragment, self.operand_words)
 
     @property
     def words(self) -> int:
         """Of workgroup memory."""
-        return max(self._operand_words, self.scratch.words)
+        if self.is_persistent:
+            return self.operand_words + self.tiling.stages  # A word holds a stage's two barriers.
+        if self.tiling.splits > 1:
+            return self.operand_words + clusters.inbox_words(self.tiling, self.threads)
+        return self.operand_words if self.lanes else max(self.operand_words, self.scratch.words)
 
     def is_valid(self) -> bool:
         """Whether the kernel would be correct and would fit the device."""
@@ -190,10 +240,21 @@ class Plan:
             and (tiling.stages >= fewest if ring else tiling.stages <= 2)
             and self.unit.accepts(tiling, self.a, self.b)
             and self.words * WORD <= self.device.workgroup_memory
+            and self._is_shared_rightly()
         )
 
+    def _is_shared_rightly(self) -> bool:
+        tiling, has_fixed_depth = self.tiling, not self.problem.has_open_depth
+        if self.is_persistent:
+            fits = tiling.teams <= 2 <= tiling.stages and self.sums_per_thread <= _MOST_TRADED_SUMS
+            fits &= tiling.group_n // 2 + 32 <= self.registers_at_start  # The assembler's rule.
+            return fits and has_fixed_depth and self.lanes > 0 and tiling.splits == 1
+        can_split = has_fixed_depth and self.device.can(Ability.CLUSTERS) and self.lanes > 0
+        most = min(_LARGEST_CLUSTER, self.sums_per_thread // clusters.LANES) if can_split else 1
+        return tiling.teams == 1 and tiling.splits <= most
+
     @property
-    def _operand_words(self) -> int:
+    def operand_words(self) -> int:
         return (self.a.words + self.b.words) * self.tiling.stages
 
     def _layout(self, rows: int, dtype: DType, runs: str, *, is_b: bool) -> Layout:
@@ -214,6 +275,8 @@ def sensible_plans(problem: Problem, device: Device) -> list[Plan]:
     """On matrix cores, if the device has them for these types. Some of them are not valid."""
     plans: list[Plan] = []
     for name, unit in UNITS.items():
+        if unit is PersistentWgmma:
+            continue
         fragment = unit.fragment_for(device, problem.a, problem.b)
         if fragment is not None and not (fragment.threads == 1 and any(map(Plan.is_valid, plans))):
             tilings = _tilings(name, problem, device, fragment)

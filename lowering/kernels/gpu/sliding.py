@@ -23,6 +23,7 @@ from dotfuse.lowering.kernels.shared import PANEL, Layout, Tile
 _MOST_TAPS = 12
 _WORDS_DEEP = {"wgmma": (8, 16), "mma_sync": (2, 4, 6, 8, 16), "cooperative": (2, 4, 6, 8, 16)}
 """The units that slide, and the depths that they try."""
+_WORDS_DEEP["persistent_wgmma"] = (8,)
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Line:
         """
         rows = tiling.m + self.overlap(tiling.taps)
         a, b = Layout(rows, tiling.k, fragment.a), Layout(tiling.n, tiling.k, fragment.b)
-        if tiling.unit == "wgmma" and a.line_words % PANEL == 0:
+        if tiling.unit.endswith("wgmma") and a.line_words % PANEL == 0:
             a, b = replace(a, rows=ceil_div(rows, PANEL) * PANEL, padding=0), replace(b, padding=0)
         return a, replace(b, depth=tiling.k * tiling.taps)
 

@@ -32,13 +32,16 @@ def copies_asynchronously(device: Device) -> bool:
     return device.can(Ability.ASYNC_COPIES)
 
 
-def tile_start(kernel: Kernel, tile: Index, size: int, length: int) -> Index:
+def tile_start(
+    kernel: Kernel, tile: Index, size: int, length: int, *, always: bool = False
+) -> Index:
     """Where a tile starts along one axis.
 
-    Along an open length the last one moves back inside if it can, so that no tile needs guards.
-    What it then shares with its neighbour is written twice, with the same bits.
+    Along an open length, or `always`, the last one moves back inside if it can, so that no tile
+    needs guards. What it then shares with its neighbour is written twice, with the same bits.
     """
-    if not is_open(length) or divides(size, length) or not kernel.is_sure(length >= size):
+    may_move = always or is_open(length)
+    if not may_move or divides(size, length) or not kernel.is_sure(length >= size):
         return tile * size
     unit = common_factor(length, size)
     last = (length - size) // unit
@@ -48,7 +51,7 @@ def tile_start(kernel: Kernel, tile: Index, size: int, length: int) -> Index:
 
 @dataclass(frozen=True, eq=False)
 class Loader:
-    """All threads together fill one tile of an operand at each step.
+    """The threads that `thread` counts fill one tile of an operand at each step.
 
     Aligned words, or their halves or quarters, are copied raw. Anything else is evaluated element
     by element, so every view, pad, conversion or dequantization works. Depth past the edge is
@@ -65,6 +68,8 @@ class Loader:
     """The first row and depth of the tile at a step."""
     factor: float = 1
     """What floats are multiplied by."""
+    row_of: Callable[[Index], Index] | None = None
+    """Which of the tile's rows each line holds, if they are out of order."""
 
     @property
     def is_constant(self) -> bool:
@@ -78,11 +83,11 @@ class Loader:
         for (place, _, _), word in zip(self._slots(Index()), words, strict=True):
             self.shared.store(start + place, word)
 
-    def begin(self, step: Index, start: Index) -> None:
-        """Starts filling the tile, without passing through registers where the device can."""
+    def begin(self, step: Index, start: Index) -> bool:
+        """Starts filling the tile, and says whether any of it had to pass through registers."""
         if not copies_asynchronously(self.shared.kernel.device):
             self.commit(self.fetch(step), start)
-            return
+            return True
         evaluated = []
         for place, row, k in self._slots(step):
             if not (pieces := self._pieces(row, k)):
@@ -93,6 +98,7 @@ class Loader:
                 ptx.copy_async(self.shared, byte, buffer, number, conditions, size)
         for place, word in evaluated:
             self.shared.store(place, word)
+        return bool(evaluated)
 
     def prefetch(self, step: Index) -> None:
         """Draws the tile's words into the cache, which needs no wait for the kernel before."""
@@ -104,13 +110,14 @@ class Loader:
 
     def _slots(self, step: Index) -> Iterator[tuple[Index, Index, Index]]:
         """For each of this thread's words: its place in the tile, and its first row and depth."""
-        layout, threads = self.layout, self.shared.kernel.threads
+        layout, threads = self.layout, self.thread.high + 1
         count = layout.lines * layout.line_words
         first_row, first_k = self.corner(step)
         for first in range(0, count, threads):
             line, column = divmod((self.thread + first).confined(count), layout.line_words)
             along = column * layout.per_word
             row, k = (line, along) if layout.along_depth else (along, line)
+            row = self.row_of(row) if self.row_of else row
             yield layout.word(line, column), first_row + row, first_k + k
 
     def _run(self, row: Index, k: Index, lanes: int, skip: int = 0) -> tuple[Index, Index]:

@@ -28,6 +28,10 @@ class Tiling:
     stages: int = 1
     taps: int = 1
     """If above 1, a step of a convolution is `k` deep at each of so many taps. See `sliding.py`."""
+    splits: int = 1
+    """How many workgroups share a tile's depth. They form a cluster, and add up their sums."""
+    teams: int = 1
+    """How many grids of groups a persistent workgroup has. Each takes tiles of its own."""
 
     @property
     def groups(self) -> int:

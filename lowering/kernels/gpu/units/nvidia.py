@@ -14,14 +14,15 @@ from iree.compiler.dialects import arith
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering import scalar
-from dotfuse.lowering.kernels import ptx
+from dotfuse.lowering.kernels import ptx, vectors
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.emitter import Values, assembly
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.base import Background, Fragment, Unit, matrix_type
-from dotfuse.lowering.kernels.index import Index
+from dotfuse.lowering.kernels.index import Index, unflatten
 from dotfuse.lowering.kernels.shared import PANEL, Layout, Tile
 
+WARPGROUP = 128
 _OPERAND_TYPES = {DType.F16, DType.BF16, DType.I8, DType.U8}
 
 
@@ -30,7 +31,13 @@ def _fragment(m: int, threads: int, a: DType, b: DType) -> Fragment | None:
     return Fragment(m, 16, 32 // a.size, threads, a, b) if {a, b} <= _OPERAND_TYPES else None
 
 
-class _TensorCores(Unit):
+def column_of_line(line: Index, lanes: int) -> Index:
+    """An order for B's tile in which each thread's sums are runs of `lanes` columns."""
+    group, block, thread, within = unflatten(line, (line.high + 1, lanes // 2, 4, 2))
+    return (group * 4 + thread) * lanes + block * 2 + within
+
+
+class TensorCores(Unit):
     """Accumulators are scalars, ordered by fragment row, then block of 8 columns."""
 
     swizzles = True
@@ -49,6 +56,25 @@ class _TensorCores(Unit):
                 first = (i * self.across * 4 + pair) * 2
                 ptx.store_pair(self.shared, byte, sums[first : first + 2], self.fragment.sums)
 
+    def runs(self, sums: Values, lanes: int, left: int) -> list[ir.Value]:
+        """This thread's sums among the `4 * lanes` columns from `left`, as a vector for each row.
+
+        B's tile must have been in the order of `column_of_line`.
+        """
+        firsts = [i * self.across * 8 + lower for i in range(self.down) for lower in (0, 2)]
+        return [
+            vectors.pack(
+                [sums[first + (left + lane // 2 * 8) // 2 + lane % 2] for lane in range(lanes)]
+            )
+            for first in firsts
+        ]
+
+    def place_of_run(self, lanes: int, left: Index, number: Index) -> tuple[Index, Index]:
+        """The row and first column in the tile of one of those `runs`."""
+        warp, row, thread = unflatten(self.member, (self.fragment.threads // 32, 8, 4))
+        row += number // 2 * self.fragment.m + warp * 16 + number % 2 * 8
+        return self.first_row + row, self.first_column + left + thread * lanes
+
     def _types(self) -> str:
         fragment = self.fragment
         return ".".join(ptx.TYPE_NAMES[dtype] for dtype in (fragment.sums, fragment.a, fragment.b))
@@ -62,7 +88,7 @@ class _TensorCores(Unit):
         return assembly(text, constraints, [*sums, *operands], [sums[0].type] * len(sums))
 
 
-class MmaSync(_TensorCores):
+class MmaSync(TensorCores):
     name = "mma_sync"
 
     @staticmethod
@@ -130,14 +156,14 @@ class MmaSync(_TensorCores):
 DESCRIPTOR_HIGH = 1 << 30 | PANEL * PANEL
 
 
-class Wgmma(_TensorCores):
+class Wgmma(TensorCores):
     """A warpgroup multiplies straight out of shared memory, while its threads go on."""
 
     name = "wgmma"
 
     @staticmethod
     def fragment_for(device: Device, a: DType, b: DType) -> Fragment | None:
-        return _fragment(64, 128, a, b) if device.can(Ability.WARPGROUP_MATRICES) else None
+        return _fragment(64, WARPGROUP, a, b) if device.can(Ability.WARPGROUP_MATRICES) else None
 
     @staticmethod
     def accepts(tiling: Tiling, a: Layout, b: Layout) -> bool:
@@ -184,3 +210,9 @@ class Wgmma(_TensorCores):
         address = ptx.shared_address(self.shared, tile.word(row, self.first_k) * WORD)
         word = arith.andi(arith.shrui(address, kernel.constant(4)), kernel.constant(0x3FFF))
         return arith.ori(word, kernel.constant(tile.layout.lines * PANEL << 16))
+
+
+class PersistentWgmma(Wgmma):
+    """The same instructions, fed by a warpgroup that does nothing else. See `persistent.py`."""
+
+    name = "persistent_wgmma"
