@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -79,7 +79,7 @@ class Compiled(_Graph):
         super().__init__()
         dtype = torch.float32 if mode == "f32" else torch.float16
         forward = _on_card(case.architecture, case.work, dtype)
-        inductor = import_module("torch._inductor.config")  # It reads what `_on_card` has set.
+        inductor: Any = import_module("torch._inductor.config")  # Once its cache has been set.
         inductor.freezing = inductor.max_autotune = mode == "max"
         self._capture(torch.compile(forward, dynamic=False), list(case.inputs().values()))
 
