@@ -159,6 +159,17 @@ def test_heads_of_any_width(target, width):
     assert_scheduled(cases, target)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_scores_may_jump_or_fall_in_any_block(target, dtype):
+    cases = Cases()
+    steps = np.repeat([0, 7, 16, -30, 60, 5000, 5001, -np.inf, 3e38], 128).astype(np.float32)
+    for keys in (640, 896, 1152):
+        bias = np.stack([steps[:keys], steps[:keys][::-1]]).reshape(2, 1, 1, 1, keys)
+        add_case(cases, dtype, 1, 130, keys, 40, bias, batch=2, shared=1)
+    assert_scheduled(cases, target)
+
+
 def test_a_few_queries_with_heads_or_values_of_one_element(target):
     cases = Cases()
     for depth, width in [(32, 1), (1, 8)]:

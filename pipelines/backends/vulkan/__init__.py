@@ -124,6 +124,8 @@ def _spirv_features(device: Device) -> list[str]:
     features += [cap for name, cap in _SUBGROUP_CAPABILITIES.items() if name in device.features]
     if device.matrix_shapes:
         features += ["cap:CooperativeMatrixKHR", "ext:SPV_KHR_cooperative_matrix"]
+    if device.can(Ability.MATRIX_LANES):
+        features += ["cap:GroupNonUniformVote"]
     if device.can(Ability.PACKED_DOTS):
         features += ["cap:DotProduct", "cap:DotProductInput4x8BitPacked"]
     return features

@@ -16,9 +16,12 @@ from dotfuse.lowering.kernels.classes import by_alignment, emit_classes
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.attention import few_rows
+from dotfuse.lowering.kernels.gpu.attention.chains import Chain, WarpgroupChain
+from dotfuse.lowering.kernels.gpu.attention.choices import cost, plans
 from dotfuse.lowering.kernels.gpu.attention.in_registers import InRegisters
 from dotfuse.lowering.kernels.gpu.attention.in_teams import InTeams
-from dotfuse.lowering.kernels.gpu.attention.plans import Plan, plans
+from dotfuse.lowering.kernels.gpu.attention.in_warpgroups import InWarpgroups
+from dotfuse.lowering.kernels.gpu.attention.plans import Plan
 from dotfuse.lowering.kernels.gpu.attention.team_chains import TeamChain
 from dotfuse.lowering.kernels.gpu.attention.thin import Thin, ThinAttention
 from dotfuse.lowering.kernels.gpu.attention.through_memory import ThroughMemory
@@ -65,8 +68,8 @@ def _schedule_classes(job: Job, heads: Heads) -> None:
         variants += [replace(plan, is_short=True) for plan in variants]
 
     def costs() -> dict[Plan, float]:
-        sizes = typical(heads.batch), typical(heads.rows), typical(keys)
-        return {plan: plan.cost(job.device, *sizes) for plan in variants}
+        sizes = typical(heads.rows), typical(keys)
+        return {plan: cost(plan, job.device, heads, *sizes) for plan in variants}
 
     emit_classes(job, heads.queries, favourite, costs, lambda x, plan: _emit(x, heads, plan))
 
@@ -78,6 +81,9 @@ def _emit(
         ThinAttention(elements, heads, plan, partials).emit()
     elif issubclass(plan.unit, TeamChain):
         InTeams(elements, heads, plan, partials).emit()
+    elif plan.unit is WarpgroupChain:
+        InWarpgroups(elements, heads, plan, partials).emit()
+    elif plan.in_registers:
+        InRegisters[Chain](elements, heads, plan, partials).emit()
     else:
-        kind = InRegisters if plan.in_registers else ThroughMemory
-        kind(elements, heads, plan, partials).emit()
+        ThroughMemory(elements, heads, plan, partials).emit()

@@ -1,22 +1,25 @@
-"""What both tiled variants of attention share: the grid, the loaders and the online softmax."""
+"""What the tiled variants of attention share: the grid, the loaders and the online softmax."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 from iree.compiler.dialects import math as math_ops
 
+from dotfuse.dialects.device import Ability
 from dotfuse.dialects.dims import ceil_div, divides, is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import quick, vectors
 from dotfuse.lowering.kernels.elements import Elements, Store
-from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.emitter import Values, assembly
 from dotfuse.lowering.kernels.gpu.attention.plans import Plan
 from dotfuse.lowering.kernels.gpu.epilogue import Destination
 from dotfuse.lowering.kernels.gpu.staging import Loader, Step, stream_tiles, tile_start
@@ -29,7 +32,7 @@ from dotfuse.lowering.kernels.scores import SPAN_JOINS, Scoring, Span, softmax_s
 from dotfuse.lowering.kernels.shared import Shared, Tile
 from dotfuse.lowering.number import Number
 
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 _BAND = 16
 """So many heads advance together, whose keys then stay in the cache."""
 
@@ -37,6 +40,8 @@ _BAND = 16
 class OnlineSoftmax:
     apart = 1
     """The distance between the threads that share a row."""
+    rows: Sequence[Index]
+    """Those of the tile of which this thread holds scores."""
 
     def __init__(
         self, elements: Elements, heads: Heads, plan: Plan, partials: Partials | None
@@ -46,7 +51,7 @@ class OnlineSoftmax:
         self.scoring = Scoring(elements, heads)
         grid = (
             partials.splits if partials else 1,
-            heads.batch * self._count(heads.rows, plan.scoring.m),
+            heads.batch * self._count(heads.rows, plan.rows),
             plan.strips,
         )
         workgroup, self.thread = self.kernel.launch(math.prod(grid), plan.threads, wait=False)
@@ -56,7 +61,7 @@ class OnlineSoftmax:
         self.shared = Shared(self.kernel, plan.words)
         self.queries = Tile(plan.queries, Index())
         self.blocks = self._count(heads.keys, plan.scoring.n)
-        self.span: Span | None = None
+        self._spans: dict[Index, Span] = {}
         self.first_block: Number | None = None
         area = elements, heads.root, heads.rows, heads.width, self.first_row, self.first_column
         self.destination = (
@@ -71,7 +76,7 @@ class OnlineSoftmax:
 
     def _tile(self, tile: Index) -> tuple[Index, Index]:
         """Its batch and first row. Under a causal mask the last rows take longest, so go first."""
-        heads, rows = self.heads, self.plan.scoring.m
+        heads, rows = self.heads, self.plan.rows
         blocks = self._count(heads.rows, rows)
         if not heads.op.spans:
             batch, number = unflatten(tile, (heads.batch, blocks))
@@ -82,20 +87,33 @@ class OnlineSoftmax:
         return outer * band + inner, self.kernel.index_of(backwards, blocks) * rows
 
     def walk_keys(self, consume: Step, state: Values) -> Values:
-        if self.heads.op.spans or not self.partials:
-            self.kernel.await_inputs()
-        state = self.elements.unless_zero(
-            self.heads.keys, partial(self._walk, consume, state), state
-        )
-        self.kernel.await_inputs()
-        return state
-
-    def _walk(self, consume: Step, state: Values) -> Values:
         kernel, heads, plan = self.kernel, self.heads, self.plan
-        common, factor = (self.elements, self.shared, self.thread), self.scoring.query_factor
-        corner = self.first_row, Index()
-        queries = Loader(*common, heads.q, plan.queries, self.batch, lambda _: corner, factor)
-        loaders = [
+
+        def stream(state: Values, taken: Number | None) -> Values:
+            loaders = self.loaders()
+            if kernel.starts_early and self.partials and not heads.op.spans:
+                for loader in loaders:
+                    loader.prefetch(Index())
+            kernel.await_inputs()
+            self.load_queries()
+            is_ragged = is_open(self.blocks) or not divides(plan.scoring.n, heads.keys)
+            return stream_tiles(
+                list(map(turning_if_better, loaders)),
+                self.blocks,
+                plan.scoring.stages,
+                consume,
+                state,
+                first_word=plan.query_words,
+                last_apart=taken is None and is_ragged,
+                taken=taken,
+            )
+
+        return self.over_span(stream, state)
+
+    def loaders(self) -> tuple[Loader, Loader]:
+        """Of the keys and of the values."""
+        common, heads, plan = (self.elements, self.shared, self.thread), self.heads, self.plan
+        return (
             Loader(*common, heads.k, plan.keys, self.batch, lambda x: (self._key(x), Index())),
             Loader(
                 *common,
@@ -104,45 +122,60 @@ class OnlineSoftmax:
                 self.batch,
                 lambda step: (self.first_column, self._key(step)),
             ),
-        ]
+        )
 
-        def stream(taken: Number | None) -> Values:
-            if kernel.starts_early and self.partials and not heads.op.spans:
-                for loader in loaders:
-                    loader.prefetch(Index())
-            kernel.await_inputs()
-            queries.begin(Index(), self.queries.start)
-            is_ragged = is_open(self.blocks) or not divides(plan.scoring.n, heads.keys)
-            return stream_tiles(
-                list(map(turning_if_better, loaders)),
-                self.blocks,
-                plan.scoring.stages,
-                consume,
-                state,
-                first_word=plan.queries.words,
-                last_apart=taken is None and is_ragged,
-                taken=taken,
+    def load_queries(self) -> None:
+        self.query_loader().begin(Index(), self.queries.start)
+
+    def query_loader(self) -> Loader:
+        """Its steps are the plan's rounds."""
+        plan, factor = self.plan, self.scoring.query_factor
+
+        def corner(step: Index) -> tuple[Index, Index]:
+            return self.first_row + step * plan.scoring.m, Index()
+
+        common = self.elements, self.shared, self.thread, self.heads.q, plan.queries
+        return Loader(*common, self.batch, corner, factor)
+
+    def over_span(self, stream: Callable[[Values, Number | None], Values], state: Values) -> Values:
+        """`stream(state, taken)`, unless there is no block to take. None stands for all blocks."""
+        kernel, heads, block = self.kernel, self.heads, self.plan.scoring.n
+
+        def walk() -> Values:
+            if not (heads.op.spans or self.partials):
+                return stream(state, None)
+            span = self._span_of_tile()
+            edges = span.first.unsigned / block, (span.stop + (block - 1)).unsigned / block
+            first, stop = (self.agreed(x) if heads.op.spans else Number(x.value) for x in edges)
+            if self.partials:
+                first, stop = self.partials.share(kernel, first, stop, self.split, 1)
+            self.first_block, types = first, [value.type for value in state]
+            return kernel.choose(
+                stop > first, types, lambda: stream(state, stop - first), state.copy
             )
 
-        if not (heads.op.spans or self.partials):
-            return stream(None)
-        self.span, block = self._span_of_tile(), plan.scoring.n
-        first = self.span.first.unsigned / block
-        stop = (self.span.stop + (block - 1)).unsigned / block
-        first, stop = Number(first.value), Number(stop.value)
-        if self.partials:
-            first, stop = self.partials.share(kernel, first, stop, self.split, 1)
-        self.first_block, types = first, [value.type for value in state]
-        return kernel.choose(stop > first, types, lambda: stream(stop - first), state.copy)
+        if heads.op.spans or not self.partials:
+            kernel.await_inputs()
+        walked = self.elements.unless_zero(heads.keys, walk, state)
+        kernel.await_inputs()
+        return walked
+
+    def agreed(self, number: Number) -> Number:
+        """One that is the same throughout a warp. `ptxas` makes better code once it can see so."""
+        if not self.kernel.device.can(Ability.PTX):
+            return Number(number.value)
+        text = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
+        return Number(assembly(text, ["=r", "r"], [number.value], [number.value.type])[0])
 
     def _span_of_tile(self) -> Span:
-        """Each subgroup finds it for itself."""
+        """Each subgroup finds it for itself. Each thread also keeps those of its own rows."""
         kernel, rows = self.kernel, self.plan.scoring.m
         if not self.heads.op.spans:
             return self.scoring.span(self.batch, ())
         sharing = min(kernel.device.subgroup_size, 1 << rows.bit_length() - 1)
         own = [(self.thread % sharing + i).confined(rows) for i in range(0, rows, sharing)]
         span = self.scoring.span(self.batch, [self.first_row + row for row in own])
+        self._spans = {x: self.scoring.span(self.batch, [self.first_row + x]) for x in self.rows}
         pairs = zip(span, SPAN_JOINS, strict=True)
         return Span(*(Number(shuffle_fold(kernel, x.value, sharing, join)) for x, join in pairs))
 
@@ -155,13 +188,13 @@ class OnlineSoftmax:
         return step * self.plan.scoring.n
 
     def scores(
-        self, products: list[Values], rows: Sequence[Index], columns: Sequence[Index], step: Index
+        self, products: list[Values], columns: Sequence[Index], step: Index
     ) -> tuple[list[Values], Number | None]:
         """The scores of a thread's vectors of products, and any factor that they still lack.
 
         Those of keys past the last are -inf.
         """
-        heads, scoring, start = self.heads, self.scoring, self._key(step)
+        heads, scoring, start, rows = self.heads, self.scoring, self._key(step), self.rows
         keys = [start + column + lane_index(vectors.lanes_in(products[0][0])) for column in columns]
         flat = [value for line in products for value in line]
         places = [
@@ -187,15 +220,38 @@ class OnlineSoftmax:
             return flat if can_wait else list(map(scoring.plain_scores, flat))
 
         unit = Number(scalar.constant(scoring.scale, DType.F32)) if can_wait else None
-        if self.span is not None and heads.op.spans:
-            is_plain = self.span.is_plain(self.kernel.numeric(start), self.plan.scoring.n)
-            found = self.kernel.choose(is_plain, [x.type for x in flat], plain, masked)
-            unit = unit and unit.like(1).where(is_plain, unit)
+        if heads.op.spans:
+            spans, types = [self._spans[row] for row in rows], [x.type for x in flat]
+            is_band = reduce(operator.and_, (span.plain_stop >= span.stop for span in spans))
+            first = self.kernel.numeric(start)
+            is_plain = reduce(Span.joined, spans).is_plain(first, self.plan.scoring.n)
+
+            def banded() -> Values:
+                edges = itertools.product(spans, keys)
+                return [self._within(x, *at) for x, at in zip(plain(), edges, strict=True)]
+
+            def hidden() -> Values:
+                return self.kernel.choose(is_band, types, banded, masked)
+
+            found = self.kernel.choose(is_plain, types, plain, hidden)
+            unit = unit and unit.like(1).where(is_plain | is_band, unit)
         elif heads.root.inputs[3:]:
             found, unit = masked(), None
         else:
             found = ended(plain())
         return [found[i : i + len(keys)] for i in range(0, len(found), len(keys))], unit
+
+    def _within(self, scores: ir.Value, span: Span, keys: Index) -> ir.Value:
+        """-inf outside the span. That is all the mask does, if its plain part is the whole span."""
+        base = keys.at_lane(0)
+        skipped = 0 if is_open(base.offset) else base.offset
+        past, count = self.kernel.numeric(base - skipped) - span.first, span.stop - span.first
+
+        def lane(i: int) -> ir.Value:
+            is_hidden = (past + (skipped + i)).unsigned >= count
+            return Number(vectors.lane_of(scores, i)).where(is_hidden, -math.inf).value
+
+        return vectors.by_lane(keys.lanes, lane)
 
     def advance(
         self, scores: Sequence[ir.Value], unit: Number | None, row: Values, sharing: int
@@ -217,9 +273,9 @@ class OnlineSoftmax:
         raised = arith.maxnumf(highest, scaled.value)
         shift = softmax_shift(Number(raised))
         if unit is None:
-            powers = [(Number(score) - spread(shift)) * _LOG2_E for score in scores]
+            powers = [(Number(score) - spread(shift)) * LOG2_E for score in scores]
         else:
-            parts = softmax_shift(top), unit * _LOG2_E, (scaled - shift) * _LOG2_E
+            parts = softmax_shift(top), unit * LOG2_E, (scaled - shift) * LOG2_E
             base, slope, offset = map(spread, parts)
             powers = [scoring.multiply_add(Number(x) - base, slope, offset) for x in scores]
         weights = [quick.exp2(device, power).value for power in powers]

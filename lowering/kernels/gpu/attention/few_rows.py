@@ -18,7 +18,8 @@ from dotfuse.dialects.dims import (
 )
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels.gpu.attention.chains import WarpChain
-from dotfuse.lowering.kernels.gpu.attention.plans import Plan, plans
+from dotfuse.lowering.kernels.gpu.attention.choices import plain_plans
+from dotfuse.lowering.kernels.gpu.attention.plans import Plan
 from dotfuse.lowering.kernels.gpu.attention.thin import Thin
 from dotfuse.lowering.kernels.heads import Heads
 
@@ -48,7 +49,7 @@ def split_for(device: Device, heads: Heads) -> Split | None:
     if lowest(heads.rows) > most_rows or not possibly(heads.keys > maximum(above, heads.queries)):
         return None
     rows = heads.group if is_open(heads.rows) else heads.rows
-    tiled = next(plans(device, heads, rows, above), None)
+    tiled = next(plain_plans(device, heads, rows, above), None)
     is_quicker = tiled is not None and tiled.unit is WarpChain
     thin = _thin(device, heads, rows, _THREADS) if rows <= _THIN_ROWS and not is_quicker else None
     if (plan := thin or tiled) is None:

@@ -26,7 +26,7 @@ class InTeams(OnlineSoftmax):
         assert issubclass(chain, TeamChain)
         scorer = chain(self.shared, self.thread, plan.scoring, plan.fragment).as_scorer()
         mixer = chain(self.shared, self.thread, plan.mixing, plan.fragment)
-        rows = [scorer.row_of(i) for i in range(scorer.down)]
+        self.rows = rows = [scorer.row_of(i) for i in range(scorer.down)]
         held, teams = 2 * len(rows), plan.fragment.threads // TEAM
 
         def scaled(sums: Values, factors: Sequence[ir.Value]) -> Values:
@@ -34,9 +34,9 @@ class InTeams(OnlineSoftmax):
             return [arith.mulf(x, spread[i // mixer.across]) for i, x in enumerate(sums)]
 
         def consume(step: Index, tiles: Sequence[Tile], state: Values) -> Values:
-            products = scorer.products(self.queries, tiles[0])
+            products = scorer.multiply(self.queries, tiles[0], scorer.zeros())
             quads = [scorer.quads_of(products, i) for i in range(len(rows))]
-            scores, unit = self.scores(quads, rows, scorer.columns, step)
+            scores, unit = self.scores(quads, scorer.columns, step)
             weights, factors, running = [], [], []
             for i, line in enumerate(scores):
                 found, factor, *row = self.advance(line, unit, state[2 * i : 2 * i + 2], teams)

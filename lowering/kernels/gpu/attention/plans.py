@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.dims import ceil_div, highest, typical
+from dotfuse.dialects.dims import ceil_div, highest
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.gpu.attention.chains import (
@@ -17,42 +15,19 @@ from dotfuse.lowering.kernels.gpu.attention.chains import (
     WarpChain,
     WarpgroupChain,
 )
-from dotfuse.lowering.kernels.gpu.attention.team_chains import MfmaChain, TeamChain, WmmaChain
-from dotfuse.lowering.kernels.gpu.epilogue import scratch_layout
+from dotfuse.lowering.kernels.gpu.attention.team_chains import TeamChain
 from dotfuse.lowering.kernels.gpu.staging import (
     copies_asynchronously,
 )
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
-from dotfuse.lowering.kernels.gpu.units.cooperative import Cooperative
 from dotfuse.lowering.kernels.gpu.units.fma import Fma
 from dotfuse.lowering.kernels.heads import Heads
 from dotfuse.lowering.kernels.shared import Layout, sums_layout
 
 _WIDEST, _WIDEST_IN_STRIPS = 256, 512
 """The widest heads, whole and in strips. Strips need more workgroup memory than Vulkan gives."""
-_LARGE: dict[type[Unit], tuple[int, int, int]] = {
-    WarpgroupChain: (64, 128, 1),
-    WarpChain: (128, 64, 2),
-    CooperativeChain: (128, 64, 1),
-}
-"""For narrow heads and much work: a block's rows and keys, and a group's rows of fragments."""
-_NARROW, _MANY_KEYS, _ROWS_TO_FILL = 64, 256, 128
-_SIZES = (64, 32, 16)
-_TEAM_KEYS = 32
-"""The keys in a block on AMD's cards. With more, workgroup memory would hold too few waves."""
-_START, _MARGIN = 1 << 14, 32
-"""Two terms of `Plan.cost`. The first is the time to start, counted in scores. The second is the
-time of a block's loads and barriers, counted in extra rows and keys."""
-_GAIN, _MISFIT = 0.7, 2
-"""Factors on a plan's time: if it has an advantage, and if it is outside its intended sizes."""
-_UNITS: tuple[type[Unit], ...] = (
-    WarpgroupChain,
-    WarpChain,
-    CooperativeChain,
-    Cooperative,
-    Fma,
-)
+_DEEPEST_HELD = 160
 
 
 @dataclass(frozen=True)
@@ -67,10 +42,26 @@ class Plan:
     """The workgroups that share out the columns of very wide values, each finding the scores."""
     is_short: bool = False
     """It stands for a size class of its own, for the sizes that fit one block."""
+    rounds: int = 1
+    """The tiles of queries that a workgroup takes in turn, if all keys fit one block."""
+
+    @property
+    def rows(self) -> int:
+        return self.scoring.m * self.rounds
+
+    @property
+    def holds_queries(self) -> bool:
+        """Whether they stay in registers, which leaves all workgroup memory to keys and values."""
+        return self.unit in (WarpChain, CooperativeChain) and self.scoring.k <= _DEEPEST_HELD
+
+    @property
+    def slices(self) -> int:
+        """The groups that divide each block's keys among them."""
+        return self.mixing.groups_k
 
     @property
     def in_registers(self) -> bool:
-        return issubclass(self.unit, Chain)
+        return issubclass(self.unit, Chain | TeamChain)
 
     def is_like(self, other: Plan) -> bool:
         return self.unit is other.unit or (self.in_registers and other.in_registers)
@@ -101,12 +92,20 @@ class Plan:
     @cached_property
     def sums(self) -> Layout:
         if self.in_registers:
-            return scratch_layout(self.mixing, self.fragment, self.streamed_end)
+            return Layout(self.slices * self.mixing.m, self.mixing.n, DType.F32)
         return sums_layout(self.scoring.m, max(self.scoring.n, self.mixing.n), DType.F32)
 
     @property
+    def query_words(self) -> int:
+        return 0 if self.holds_queries else self.queries.words
+
+    @property
+    def checking_start(self) -> int:
+        return max(self.streamed_end, self.sums.words * (self.slices > 1))
+
+    @property
     def streamed_end(self) -> int:
-        return self.queries.words + (self.keys.words + self.values.words) * self.scoring.stages
+        return self.query_words + (self.keys.words + self.values.words) * self.scoring.stages
 
     @property
     def weights_replace_keys(self) -> bool:
@@ -117,23 +116,12 @@ class Plan:
         if issubclass(self.unit, TeamChain):
             return self.streamed_end
         if issubclass(self.unit, Chain):
-            return max(self.streamed_end + self.unit.checking_words, self.sums.words)
+            return self.checking_start + self.unit.checking_words
         return (
             self.streamed_end
             + self.sums.words
             + self.weights.words * (not self.weights_replace_keys)
         )
-
-    def cost(self, device: Device, batch: int, rows: int, keys: int) -> float:
-        """A rough time for one head, which counts the padding of its blocks."""
-        height, block = self.scoring.m, self.scoring.n
-        steps = ceil_div(rows, height) * ceil_div(keys, block)
-        time = _START + steps * (height + _MARGIN) * (block + _MARGIN)
-        if self.is_short:
-            return time * (_GAIN if steps == 1 else _MISFIT)
-        if max(height, block) > max(_SIZES):
-            time *= 1 if _fills(device, batch, rows, keys) else _MISFIT
-        return time * (_GAIN if self.unit is WarpgroupChain else 1)
 
     def fits(self, device: Device) -> bool:
         return (
@@ -151,50 +139,17 @@ class Plan:
         return not rest and all(share % sharing == 0 for share in shares)
 
 
-def _fills(device: Device, batch: int, rows: int, keys: int) -> bool:
-    """Whether there is work enough for large blocks."""
-    blocks = batch * (rows // _ROWS_TO_FILL)
-    return keys >= _MANY_KEYS and blocks >= device.compute_units
-
-
-def plans(device: Device, heads: Heads, rows: int, keys: int) -> Iterator[Plan]:
-    """The plans that fit the device, the best for these sizes first. Each works at any size."""
-    if heads.q.dtype is DType.F64:
-        return
-    yield from _in_teams(device, heads, rows)
-    sizes = (16,) if device.can(Ability.EMULATED) else _SIZES
-    heights, blocks = ([size for size in sizes if size // 2 < max(n, 16)] for n in (rows, keys))
-    shapes = [(unit, *shape) for unit in _UNITS for shape in itertools.product(blocks, heights)]
-    found = (_plan(device, heads, unit, height, block) for unit, block, height in shapes)
-    fitting = list(filter(None, found))
-    if fitting and (unit := fitting[0].unit) in _LARGE:
-        large = _plan(device, heads, unit, *_LARGE[unit])
-        is_narrow = max(fitting[0].scoring.k, fitting[0].mixing.n) <= _NARROW
-        if large and is_narrow and _fills(device, typical(heads.batch), rows, keys):
-            yield large
-    yield from fitting
-
-
-def _in_teams(device: Device, heads: Heads, rows: int) -> list[Plan]:
-    """AMD's tiles load through registers, so even a few rows get four subgroups if those fit."""
-    tall = (128,) if device.subgroup_size == 32 and rows > 64 else ()
-    for heights in ((*tall, 64), (32,), (16,)):
-        shapes = itertools.product((MfmaChain, WmmaChain), (_TEAM_KEYS, 16), heights)
-        found = (_plan(device, heads, unit, height, block) for unit, block, height in shapes)
-        if fitting := list(dict.fromkeys(filter(None, found))):
-            return fitting
-    return []
-
-
-def _plan(
+def plan_for(
     device: Device,
     heads: Heads,
     unit: type[Unit],
     rows: int,
     block: int,
     down: int = 1,
+    slices: int = 1,
+    stages: int = 2,
 ) -> Plan | None:
-    """A group has `down` rows of fragments. Heads are padded to whole fragments."""
+    """A group has `down` rows of fragments and `block` keys. Heads are padded to fragments."""
     fragment = unit.fragment_for(device, heads.q.dtype, heads.q.dtype)
     depth, width = (ceil_div(highest(n), 16) * 16 for n in (heads.q.depth, heads.width))
     if fragment is None or rows % (fragment.m * down):
@@ -208,8 +163,12 @@ def _plan(
     strips = ceil_div(width, _WIDEST)
     across = 2 if device.can(Ability.EMULATED) else 1
     grid = (16, 4) if unit is Fma else (rows // (fragment.m * down), across)
-    stages = min(2, ceil_div(highest(heads.keys), block)) if copies_asynchronously(device) else 1
+    blocks = ceil_div(highest(heads.keys), block * slices)
+    stages = min(stages, blocks) if copies_asynchronously(device) else 1
     scoring = Tiling(unit.name, rows, block, depth, *grid, stages=stages)
     mixing = replace(scoring, n=ceil_div(width, 16 * strips) * 16, k=block)
+    if slices > 1:
+        scoring = replace(scoring, n=block * slices, groups_n=slices)
+        mixing = replace(mixing, k=block * slices, groups_k=slices)
     plan = Plan(unit, fragment, scoring, mixing, strips)
     return plan if plan.fits(device) else None

@@ -12,7 +12,6 @@ from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.emitter import Values
-from dotfuse.lowering.kernels.gpu.attention.chains import Chain
 from dotfuse.lowering.kernels.gpu.units.amd import TEAM, AmdMatrices, Mfma, Wmma, joined
 from dotfuse.lowering.kernels.gpu.units.base import Fragment, matrix_type
 from dotfuse.lowering.kernels.index import Index, guards
@@ -21,7 +20,7 @@ from dotfuse.lowering.kernels.shared import Tile
 from dotfuse.lowering.number import Number
 
 
-class TeamChain(AmdMatrices, Chain):
+class TeamChain(AmdMatrices):
     _together = 1
     """Fragments whose columns are dealt out as one."""
 
@@ -36,6 +35,7 @@ class TeamChain(AmdMatrices, Chain):
         return self
 
     def mix(self, weights: Values, values: Tile, sums: Values, *, clears_nan: bool) -> Values:
+        """Adds the weights times the values. The weights lie as `multiply` left the scores."""
         if clears_nan:
             weights = [arith.maxnumf(x, Number(x).like(0).value) for x in weights]
         depths = range(0, self.tiling.k, self.fragment.k)

@@ -31,6 +31,7 @@ class ThroughMemory(OnlineSoftmax):
         plan, kernel = self.plan, self.kernel
         sharing = plan.threads // plan.scoring.m
         row, member = divmod(self.thread, sharing)
+        self.rows = [row]
         spilled = Tile(plan.sums, Index(plan.streamed_end))
         per_word = plan.weights.per_word
         key_words = [(member + i) * per_word for i in range(0, plan.weights.line_words, sharing)]
@@ -49,7 +50,7 @@ class ThroughMemory(OnlineSoftmax):
         def consume(step: Index, tiles: Sequence[Tile], state: Values) -> Values:
             product(plan.scoring, self.queries, tiles[0])
             quads = [first + skip for first in key_words for skip in range(0, per_word, 4)]
-            (scores,), unit = self.scores([list(map(read, quads))], [row], quads, step)
+            (scores,), unit = self.scores([list(map(read, quads))], quads, step)
             weights, factor, *running = self.advance(scores, unit, state[:2], sharing)
             weights = list(map(self.scoring.for_mixing, weights))
             spare = spilled.start + plan.sums.words
