@@ -51,6 +51,7 @@ MODELS: dict[str, Architecture] = {
     "bert": Bert(),
     "vit": VisionTransformer(),
     "minilm": Bert(width=384, depth=6),
+    "minilm-short": Bert(tokens=9, width=384, depth=6),
     "mobilenet": MobileNet(),
     # Sizes that suit no tile, to show that speed is not fitted to the models above.
     "odd-resnet": ResNet(side=200, width=40, depths=(2, 3, 4, 2)),

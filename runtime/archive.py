@@ -73,6 +73,10 @@ class Archive:
         except (ValueError, TypeError, IndexError) as error:
             raise self._damaged(str(error)) from error
 
+    @property
+    def members(self) -> list[str]:
+        return list(self._members)
+
     def read_member(self, name: str) -> bytes:
         start, size = self._locate(name)
         return self._code[start : start + size]

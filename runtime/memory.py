@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_void_p
 from dataclasses import dataclass
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -30,6 +31,12 @@ class Block:
     """Its bytes, if the host can reach them."""
     busy_until: int = 0
     """The last submission that uses it. The host must not write to it before that is done."""
+
+    @cached_property
+    def address(self) -> int:
+        """Where `host` starts."""
+        assert self.host is not None
+        return self.host.ctypes.data
 
 
 class Lease:

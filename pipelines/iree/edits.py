@@ -48,7 +48,8 @@ class Export:
     @property
     def file(self) -> str:
         """The member of the `.vmfb` in which IREE will store it."""
-        return re.sub(r"\W", "_", f"{self.executable}_{self.variant}", flags=re.ASCII) + ".fb"
+        suffix = ".so" if self.variant.startswith("embedded_elf") else ".fb"
+        return re.sub(r"\W", "_", f"{self.executable}_{self.variant}", flags=re.ASCII) + suffix
 
 
 def exports_of(module: ir.Module, architecture: int) -> dict[str, Export]:

@@ -1,4 +1,4 @@
-"""The host's processor, on IREE's threads."""
+"""The host's processor."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from dotfuse.dialects.device import Device
 from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.cpu import probe
 from dotfuse.runtime.cpu.queue import HostQueue
+from dotfuse.runtime.cpu.runner import runner_for
 from dotfuse.runtime.driver import Driver
 from dotfuse.runtime.found import Found
-from dotfuse.runtime.hal.context import Context
 from dotfuse.runtime.queues import Queue
 from dotfuse.runtime.runner import Runner
 
@@ -29,7 +29,7 @@ class Cpu(Driver):
 
     def load(self, archive: Archive, queue: Queue) -> Runner:
         assert isinstance(queue, HostQueue)
-        return Context(archive, queue)
+        return runner_for(archive, queue)
 
 
 DRIVER = Cpu()

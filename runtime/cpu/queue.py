@@ -10,6 +10,8 @@ from iree.runtime import BufferUsage
 from iree.runtime._binding import create_hal_driver, parse_flags
 
 from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.runtime.cpu.library import Library
+from dotfuse.runtime.cpu.team import Team
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.hal.queue import HOST_MEMORY, HalQueue
 from dotfuse.runtime.memory import Block, Lease, Region, bytes_at
@@ -20,6 +22,20 @@ class HostQueue(HalQueue):
         parse_flags(f"--task_topology_group_count={threads}")
         driver = create_hal_driver("local-task" if threads > 1 else "local-sync")
         super().__init__(found, driver.create_default_device())
+        self._threads = threads
+        self._team: Team | None = None
+
+    def team(self, library: Library) -> Team:
+        """Its threads. They start with the first file that is loaded, and run that file's loop."""
+        self._team = self._team or Team(self._threads, library)
+        return self._team
+
+    def copy(self, sources: Sequence[Region], targets: Sequence[Region]) -> None:
+        if any(source.lease.block.host is None for source in sources):  # IREE allocated it.
+            super().copy(sources, targets)
+        else:
+            for source, target in zip(sources, targets, strict=True):
+                target.host_bytes()[: source.size] = source.host_bytes()
 
     def upload(self, arrays: Sequence[Array], targets: Sequence[Region]) -> None:
         for array, target in zip(arrays, targets, strict=True):

@@ -10,7 +10,6 @@ import pytest
 
 import dotfuse as df
 from dotfuse.lowering.kernels.cpu.registers import Multiplier
-from dotfuse.lowering.kernels.cpu.tasks import run_starts
 from dotfuse.pipelines.backends import ARCHITECTURES
 from tests.kernels.support import assert_scheduled
 from tests.kernels.test_products import contraction, weights, with_epilogue
@@ -155,16 +154,6 @@ def test_extremes_keep_nan():
     rows = np.where(np.eye(68, 67), np.nan, 1).astype(np.float32)
     cases.add("in any lane", cases.build("reduce_max", cases.given(rows), axes=[1]))
     assert_scheduled(cases, "cpu")
-
-
-@pytest.mark.parametrize("cores", [1, 2, 64])
-def test_runs_cover_every_task_and_shrink(cores):
-    for count in (1, 2, 3, 24, 1000, 10**6 + 1):
-        starts = run_starts(count, cores)
-        lengths = np.diff(starts)
-        assert (starts[0], starts[-1]) == (0, count)
-        assert 0 < lengths.min() <= lengths.max() <= max(1, count / (2 * cores))
-        assert len(lengths) <= 8 * cores
 
 
 def test_the_oldest_x86():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from iree.compiler import ir
-from iree.compiler.dialects import memref, vector
+from iree.compiler.dialects import arith, memref, vector
 
 from dotfuse.dialects.dims import highest, is_open, minimum
 from dotfuse.dialects.ir.dtypes import DType
@@ -16,6 +16,7 @@ from dotfuse.lowering.kernels.buffers import Buffer
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel, Values
 from dotfuse.lowering.kernels.index import Index, Variable, flatten, guards, lane_index
+from dotfuse.lowering.number import Number
 from dotfuse.lowering.types import storage_type
 
 STACK_BYTES = 96 << 10
@@ -48,10 +49,19 @@ class Scratch:
         store = memref.store if offset.lanes == 1 else vector.store
         store(vectors.spread(value, offset.lanes), self._memory, self._subscript(offset))
 
+    def address(self, *at: Index) -> Number:
+        return address_in(self.kernel, self._memory, flatten(at, self.lens))
+
     def _subscript(self, offset: Index) -> list[ir.Value]:
         first = offset.first_of_run()
         assert first is not None, "the lanes are scattered"
         return [self.kernel.subscript(first)]
+
+
+def address_in(kernel: Kernel, memory: ir.Value, offset: Index) -> Number:
+    """Where an element of a memref lies, as an integer."""
+    start = arith.index_cast(kernel.integer, memref.extract_aligned_pointer_as_index(memory))
+    return Number(start) + kernel.numeric(offset * (memory.type.element_type.width // 8))
 
 
 def prefetch(buffer: Buffer, offset: Index) -> None:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial
+from typing import TYPE_CHECKING
 
 from dotfuse.dialects.device import ALL_TYPES, Ability, Device
 from dotfuse.pipelines.backends.base import Backend, Edit, Phase
 from dotfuse.runtime.cpu.probe import X86_LEVELS
+
+if TYPE_CHECKING:
+    from iree.compiler import ir
 
 _DATA_LAYOUT = "e-m:e-p270:32:32-p271:32:32-p272:64:64-"
 _FAMILIES = {
@@ -51,9 +54,16 @@ class Cpu(Backend):
         )
 
     def edits(self, device: Device) -> dict[Phase, Edit]:
+        from dotfuse.pipelines.backends.cpu.team import add_team_kernel, restore_calls
         from dotfuse.pipelines.iree.bundles import bundle_kernels
+        from dotfuse.pipelines.iree.edits import top_level
 
-        return {"flow": partial(bundle_kernels, most=_KERNELS_PER_EXECUTABLE)}
+        def bundle(module: ir.Module) -> None:
+            if top_level(module, "hal.executable.source"):
+                add_team_kernel(module, device)
+            bundle_kernels(module, _KERNELS_PER_EXECUTABLE)
+
+        return {"flow": bundle, "executable-targets": restore_calls}
 
 
 BACKEND = Cpu()

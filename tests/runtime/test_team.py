@@ -1,0 +1,64 @@
+"""The threads that run a plan on the CPU."""
+
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import dotfuse as df
+from dotfuse.runtime.cpu.runner import TeamRunner
+from tests.kernels.test_products import weights
+from tests.support import Cases, assert_close
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="teams are for Linux")
+
+
+@pytest.fixture(scope="module")
+def layers(tmp_path_factory):
+    """A file whose stages each read all of the one before, its inputs, and the right outputs."""
+    cases = Cases()
+    build, x = cases.build, cases.random("f32", 40, 96)
+    for _ in range(4):
+        left, right = (build("dot", y, weights(cases, "f32", 96, 96)) for y in (x, build("abs", x)))
+        x = build("softmax", build("add", left, right), axis=0)
+    cases.add("layers", x)
+    cases.add("a subnormal product", build("mul", *[cases.given(np.float32([1e-20]))] * 2))
+    path = tmp_path_factory.mktemp("team") / "layers.vmfb"
+    df.compile(
+        cases.program,
+        "cpu",
+        arch="x86-64" if "sse2" in df.get_target("cpu").device.features else "arm64",
+    ).save(path)
+    return path, cases.inputs, cases.program.eval(cases.inputs)[0]
+
+
+@pytest.mark.parametrize("threads", [2, 3, 9])
+def test_any_number_of_threads_gives_the_same_bits(layers, threads):
+    path, inputs, want = layers
+    alone, together = (df.load(path, threads=count) for count in (1, threads))
+    assert isinstance(together._loaded._runner, TeamRunner)
+    first, _ = alone.run(inputs)
+    assert_close(first, want)
+    for _ in range(100):
+        np.testing.assert_array_equal(together.run(inputs)[0], first)
+
+
+def test_idle_threads_sleep_and_are_not_waited_for(layers):
+    path, inputs, want = layers
+    executable = df.load(path, threads=3)
+    executable.run(inputs)
+    for _ in range(300):
+        before = time.process_time()
+        time.sleep(0.05)
+        if time.process_time() - before < 0.001:
+            break
+    else:
+        pytest.fail("the threads keep spinning")
+    assert_close(executable.run(inputs)[0], want)
+
+
+def test_subnormals_are_flushed_in_kernels_and_not_in_the_caller(layers):
+    path, inputs, _ = layers
+    assert df.load(path, threads=1).run(inputs)[1] == 0
+    assert np.float32(1e-20) * np.float32(1e-20) > 0
