@@ -38,7 +38,10 @@ def optimization_passes(device: Device | None = None) -> list[Pass]:
         *("channels_last", *_TIDY),
         # Again, for the pads and scales that a transpose kept from their convolution.
         "fold_into_convolutions",
-        *(["widen_thin_convolutions"] if on_gpu else []),
+    )
+    early += [PASSES["widen_thin_convolutions"](device)] if on_gpu else []
+    early += named_passes(
+        *(["join_shortcuts"] if _reads_concats(device) else []),
         *("sink_crops", "sink_reshapes", "shorten_concats", "eliminate_common_subexpression"),
     )
     return [
@@ -53,11 +56,16 @@ def optimization_passes(device: Device | None = None) -> list[Pass]:
 
 def fusion_passes(device: Device | None = None) -> list[Pass]:
     """From an optimized program to one in which all that computes or moves data is an `mlir_op`."""
-    for_gpu = has_gpu_kernels(device)
-    roots: list[Pass] = [FuseMlir(for_gpu=for_gpu), WrapRoots(for_gpu=for_gpu)]
+    kernels = {"for_gpu": has_gpu_kernels(device), "reads_concats": _reads_concats(device)}
+    roots: list[Pass] = [FuseMlir(**kernels), WrapRoots(**kernels)]
     others = named_passes("fuse_reduce", "wrap_remaining", "gather_measures")
     trips = ["fuse_trips"] if device and has_trip_kernels(device) else []
     return [*named_passes(*trips, "fuse_pointwise"), *roots, *others]
+
+
+def _reads_concats(device: Device | None) -> bool:
+    """A load through registers would have to wait, to choose between the parts."""
+    return device is not None and device.can(Ability.ASYNC_COPIES)
 
 
 def has_gpu_kernels(device: Device | None) -> bool:

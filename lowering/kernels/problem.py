@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
@@ -28,6 +29,7 @@ from dotfuse.lowering.kernels.index import (
     lanes_of,
     unflatten,
 )
+from dotfuse.lowering.kernels.limits import joins_words
 from dotfuse.lowering.kernels.serial import CHANNELS_FIRST, window_position
 from dotfuse.lowering.kernels.views import Chain, constant_chain
 
@@ -69,6 +71,26 @@ class Operand:
         if number is None or lanes_of(guard.index for guard in conditions) > 1:
             return None
         return chain.parameter, number, conditions
+
+    @cached_property
+    def parts(self) -> list[Operand]:
+        """If it `joins_words`: the same operand, with zeros for all but one part.
+
+        The coordinate that a part's `place` gives on that axis is negative before the part.
+        """
+        value, last = self.value, self.value.shape.rank - 1
+        if not joins_words(value):
+            return []
+
+        def part(x: Instruction, start: int) -> Operand:
+            def place(batch: Index, row: Index, k: Index) -> Coordinates:
+                *outer, channel = self.place(batch, row, k)
+                return (*outer, channel - start)
+
+            return replace(self, value=x, place=place, padded_axes=(*self.padded_axes, last))
+
+        starts = accumulate((x.shape.lens[last] for x in value.inputs), initial=0)
+        return list(map(part, value.inputs, starts))
 
     def is_copyable(self, along_depth: bool) -> bool:
         """Whether whole words of it run along the depth, or else along the rows."""

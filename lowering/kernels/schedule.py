@@ -15,6 +15,7 @@ from dotfuse.dialects.ops.reductions import PrefixScanSum, TopK
 from dotfuse.lowering.kernels.cpu.schedule import schedule_on_cpu
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.attention import schedule_attention
+from dotfuse.lowering.kernels.gpu.patches import emit_patches, takes_patches
 from dotfuse.lowering.kernels.gpu.schedule import schedule_product
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
 from dotfuse.lowering.kernels.gpu.trips import Trip, has_trip_kernels, schedule_trip
@@ -105,6 +106,9 @@ def _schedule_fused(job: Job, tuning: Tuning) -> None:
         schedule_on_cpu(job, root)
     elif attention is not None:
         schedule_attention(job, attention)
+    elif product and takes_patches(product, job.constants, job.device):
+        with job.kernel() as elements:
+            emit_patches(elements, product)
     elif product and schedule_product(job, product, tuning):
         return
     elif any(isinstance(found.op, ROW_ROOTS) for found in module):

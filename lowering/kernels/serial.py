@@ -60,6 +60,14 @@ def windows(
     return _convolved(elements, root, root.op, places, unroll)
 
 
+def window_part(
+    elements: Elements, root: Instruction, places: Sequence[Coordinates], line: Coordinates
+) -> Values:
+    """What one line of taps adds to several elements of a convolution."""
+    assert isinstance(root.op, Convolution)
+    return _convolved(elements, root, root.op, places, root.inputs[1].shape.lens[-2], line)
+
+
 def window_position(
     axes: Sequence[WindowAxis], outputs: Sequence[Index], taps: Sequence[Index]
 ) -> Coordinates:
@@ -211,17 +219,19 @@ def _convolved(
     op: Convolution,
     places: Sequence[Coordinates],
     unroll: int,
+    line: Coordinates = (),
 ) -> Values:
     x, weights = root.inputs
     axes = op.window(x.shape, weights.shape)
     filters, *window = weights.shape.lens
 
     def factors(at: Coordinates, inner: Coordinates) -> tuple[ir.Value, ir.Value]:
+        inner = (*line, *inner)
         channel = at[-1] // (filters // op.group) * window[-1] + inner[-1]
         read = (at[0], *window_position(axes, at[1:-1], inner[:-1]), channel)
         return elements.value_or(x, read, 0), weight(elements, weights, at[-1], inner)
 
-    return _contracted(elements, root, window, places, factors, unroll)
+    return _contracted(elements, root, window[len(line) :], places, factors, unroll)
 
 
 def weight(elements: Elements, weights: Instruction, channel: Index, at: Coordinates) -> ir.Value:

@@ -24,6 +24,7 @@ from dotfuse.pipelines.passes.last_logits import KeepLastLogits
 from dotfuse.pipelines.passes.layout import channels_last
 from dotfuse.pipelines.passes.lengths import GatherMeasures
 from dotfuse.pipelines.passes.narrow_storage import narrow_storage
+from dotfuse.pipelines.passes.shortcuts import join_shortcuts
 from dotfuse.pipelines.passes.simplify import simplify, simplify_views
 from dotfuse.pipelines.passes.simplify_qdq import rewrite_quantization, simplify_qdq
 from dotfuse.pipelines.passes.sink_reshapes import sink_reshapes
@@ -47,6 +48,7 @@ _FACTORIES: tuple[Callable[..., Pass], ...] = (
     convolve_before_upsampling,
     channels_last,
     widen_thin_convolutions,
+    join_shortcuts,
     sink_crops,
     sink_reshapes,
     shorten_concats,

@@ -8,12 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
+from dotfuse.dialects.device import Device
 from dotfuse.dialects.dims import is_open, maximum, surely
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.movement import Iota, Pad
 from dotfuse.dialects.ops.windows import Pooling, WindowAxis, spatial_lens
+from dotfuse.lowering.kernels.limits import is_patch_convolution, multiplies_patches
 from dotfuse.pipelines.passes.matching import constant_along, either_order
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rebuild, rule
 from dotfuse.pipelines.passes.simplify import SIMPLIFYING_RULES
@@ -142,11 +144,9 @@ def _joined_pixels(build: Builder, x: Instruction, axis: WindowAxis) -> Instruct
     return build.reshape(windows, (*outer, axis.outputs, axis.taps * channels))
 
 
-@rule(Convolution)
-def widen_thin_convolution(root: Instruction, build: Builder) -> Replacement:
-    """A convolution of a few channels -> one whose channels fill whole vector loads
+def _widened(root: Instruction, build: Builder) -> Replacement:
+    """Neighbouring pixels along a strided last axis become one, and zeros fill up the channels.
 
-    Along a strided last spatial axis, neighbouring pixels become one; zeros fill up the channels.
     So 7x7 with stride 2 on 3 channels becomes 7x1 with stride (2, 1) on 24.
     """
     op, (x, weights) = root.op, root.inputs
@@ -187,5 +187,13 @@ def fold_into_convolutions() -> Rewrite:
     return Rewrite("fold_into_convolutions", (*SIMPLIFYING_RULES, *rules))
 
 
-def widen_thin_convolutions() -> Rewrite:
+def widen_thin_convolutions(device: Device | None = None) -> Rewrite:
+    @rule(Convolution)
+    def widen_thin_convolution(root: Instruction, build: Builder) -> Replacement:
+        """A convolution of a few channels -> one whose channels fill whole vector loads"""
+        is_served = device is not None and multiplies_patches(device, root.shape.dtype)
+        if is_served and is_patch_convolution(root) and root.inputs[1].literal is not None:
+            return None
+        return _widened(root, build)
+
     return Rewrite("widen_thin_convolutions", (one_pixel_as_dot, widen_thin_convolution))

@@ -25,6 +25,8 @@ _MOST_LINES = 4096
 """The most lines of an open image for which each line is one part, so that none needs padding."""
 _SHORTEST_PART = 64
 _LONGEST_PIECE = 128
+_LANES = 4
+"""Pieces that are not whole vectors of this length take about so many times as long."""
 _ROWS_SIDE_BY_SIDE = 32
 """How many rows a workgroup takes if they are neighbours in memory, as an image's channels are."""
 _LONG_STRIDED_WORK = 1 << 14
@@ -157,7 +159,10 @@ def _leaves_device_idle(
     if not outer:
         return 2 * rows < device.compute_units and length > _LONG_ROW // 2
     if late:  # One stage would use a small part of each line of memory that it reads.
-        return length > _LONG_STRIDED_WORK or device.can(Ability.HOST_CODE)
+        is_ragged = typical(math.prod(lens[axis] for axis in late)) % _LANES != 0
+        return length > _LONG_STRIDED_WORK // (_LANES if is_ragged else 1) or device.can(
+            Ability.HOST_CODE
+        )
     together = min(rows, _ROWS_SIDE_BY_SIDE)
     most = _LONG_STRIDED_WORK // max(together, 1)
     most = most if device.can(Ability.HOST_CODE) else max(most, _LONG_INTERLEAVED_ROW)

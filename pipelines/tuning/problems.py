@@ -6,6 +6,7 @@ from dotfuse.dialects.device import Device
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.program import Program
+from dotfuse.lowering.kernels.gpu.patches import takes_patches
 from dotfuse.lowering.kernels.gpu.plans import Problem
 from dotfuse.lowering.kernels.gpu.thin import is_thin
 from dotfuse.lowering.kernels.schedule import constant_parameters, tiled_product
@@ -21,7 +22,9 @@ def tunable_ops(program: Program, device: Device) -> dict[Problem, Instruction]:
     for op in mlir_ops(fused):
         module = at_typical_sizes(op.modules[0])
         product, constants = tiled_product(module), constant_parameters(op, module)
-        if product is not None and not is_thin(product, constants):
+        if product is None or takes_patches(product, constants, device):
+            continue
+        if not is_thin(product, constants):
             found.setdefault(Problem.of(product, constants), op)
     return found
 

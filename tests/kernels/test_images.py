@@ -3,16 +3,22 @@
 import random
 from dataclasses import asdict
 
+import numpy as np
 import pytest
 
-from dotfuse import get_target
+from dotfuse import Dim, DType, get_target
 from dotfuse.lowering.kernels.gpu.costs import ranked_tilings
-from dotfuse.pipelines.compiler import read_stage
+from dotfuse.pipelines.compiler import lower, read_stage
 from dotfuse.pipelines.tuning.problems import tunable_ops
+from tests.dims.support import assert_right_at
 from tests.kernels.support import assert_scheduled
 from tests.kernels.test_products import contraction, weights, with_epilogue
-from tests.support import Cases, slow
+from tests.passes.networks import Network
+from tests.passes.support import assert_same_values, roots
+from tests.passes.test_convolutions import upsampled
+from tests.support import Cases, require, slow
 
+OPEN_IMAGE = {"b": 1, "h": 400, "w": 400}
 SLIDING = [
     ((2, 7, 9, 64), (24, 3, 3, 64), {"padding": [1, 1]}),
     ((1, 70, 128), (32, 6, 64), {"padding": [5, 9], "dilation": [3], "group": 2}),
@@ -50,6 +56,7 @@ def test_runs_of_windows(target):
     for image, filters, attributes in [
         ((2, 9, 13, 8), (8, 3, 3, 1), {"padding": [2, 2], "dilation": [2, 2]}),
         ((1, 12, 11, 6), (12, 5, 5, 1), {"padding": [2, 1, 2, 0], "stride": [2, 2]}),
+        ((1, 6, 9, 4), (4, 7, 7, 1), {"padding": [3, 3]}),
     ]:
         add_convolution(cases, "f16", image, filters, {**attributes, "group": image[-1]})
     x, window = cases.random("f16", 1, 9, 11, 4), {"lengths": [3, 3], "padding": [1, 1]}
@@ -79,3 +86,77 @@ def test_rows_that_are_not_whole_words_are_copied_in_pieces(depth, size, target)
     assert_scheduled(cases, target)
     if target == "cpu":
         assert f"], {size}, " in read_stage(cases.program, "asm", arch="sm_90")
+
+
+def first_layers(cases, dtype, sides=(37, 41)):
+    for channels, filters, taps, stride, padding in [
+        (3, 40, (7, 7), [2, 2], [3, 3]),
+        (1, 10, (2, 5), [1, 2], [0, 1, 1, 0]),
+        (4, 16, (4, 4), [4, 4], [0, 0]),
+    ]:
+        image = cases.build.convert(cases.random("f32", 2, channels, *sides), DType.of(dtype))
+        operands = image, weights(cases, dtype, filters, channels, *taps)
+        result = cases.build("convolution", *operands, stride=stride, padding=padding)
+        cases.add(f"{channels} channels", with_epilogue(cases, result, axis=1))
+
+
+@pytest.mark.parametrize("dtype", ["f16", slow("bf16")])
+def test_a_first_layer_keeps_a_nan_within_its_windows(target, dtype):
+    cases = Cases()
+    first_layers(cases, dtype)
+    for name, image in cases.inputs.items():
+        cases.inputs[name] = image = image.copy()
+        image[0, 0, 9, 10] = image[1, -1, 20, 21] = np.nan
+    assert_scheduled(cases, target)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "ampere"])
+def test_a_first_layer_reads_the_input_itself(arch):
+    cases = Cases()
+    first_layers(cases, "f16")
+    assert roots(lower(cases.program, arch=arch).program) == ["convolution"] * 3
+
+
+def joined_convolutions(cases, side=65):
+    build = cases.build
+
+    def convolve(x, filters, size, stride=1):
+        kernel = weights(cases, "f16", filters, size, size, x.shape.lens[-1])
+        geometry = {"stride": [stride] * 2, "padding": [size // 2] * 2, "channels_last": True}
+        return with_epilogue(cases, build("convolution", x, kernel, **geometry))
+
+    x = cases.random("f16", 1, 2 * side, 2 * side - 1, 24)
+    branch, shortcut = convolve(convolve(x, 48, 3, 2), 256, 1), convolve(x, 256, 1, 2)
+    cases.add("block", build("add", branch.inputs[0], shortcut.inputs[0]))
+    parts = (cases.random("f16", 2, 9, 7, n) for n in (64, 8, 56))
+    cases.add("concat", convolve(build("concat", *parts, axis=3), 16, 3))
+
+
+def test_cuda_reads_a_shortcut_and_a_concat_in_place():
+    cases = Cases()
+    joined_convolutions(cases)
+    lowered = lower(cases.program, arch="sm_90")
+    assert roots(lowered.program) == ["convolution"] * 3
+    assert_same_values(lowered.program, cases.program, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_joined_convolutions_are_right(portable):
+    require("cuda")
+    cases = Cases()
+    joined_convolutions(cases)
+    cases.check("cuda", portable=portable)
+
+
+@pytest.mark.slow
+def test_images_of_open_size(target):
+    net = Network("f16")
+    batch, height, width = (Dim(min=1, typical=n, name=name) for name, n in OPEN_IMAGE.items())
+    x = net.convolve(net.input(batch, 3, height, width), 32, 7, 2)
+    for size in (7, 3):
+        depthwise = net.weights(32, 1, size, size, scale=1 / size)
+        x = net("convolution", x, depthwise, padding=[size // 2] * 2, group=32)
+    x = net.convolve(upsampled(net, net("relu", x), (2, 2)), 32, 3)
+    x = net("pooling", net("relu", x), mode="max", lengths=[2, 2], padding=[1, 1])
+    sizes = [dict(zip(OPEN_IMAGE, each, strict=True)) for each in [(1, 1, 1), (2, 19, 37)]]
+    assert_right_at(net.finish(net.convolve(x, 20, 3)), target, sizes, tolerance=4e-3)

@@ -70,3 +70,10 @@ def test_long_concats_are_right(target):
         parts = [cases.random(dtype, 4, n) for n in (1, 2, 3, 5, 7)]
         cases.add(dtype, build("concat", *parts, axis=1))
     cases.check(target)
+
+
+def test_growing_concats_share_their_first_parts():
+    net = Network()
+    parts = [net.input(2, 3) for _ in range(18)]
+    program = fused(net.finish(*(net("concat", *parts[:n], axis=1) for n in (16, 17, 18))))
+    assert len(mlir_ops(program)) == 4

@@ -183,6 +183,22 @@ def test_a_sum_of_two_roots_joins_the_later():
     assert "add" not in operators(first.modules[0]) and first in second.inputs
 
 
+def test_a_later_dot_that_gives_a_bias_moves_first():
+    lines = "t = @param:t -> f32[1,4]", "w = @param:w -> f32[4,4]", "e = dot(t, w)"
+    program = fused(
+        dot_then("f32", *lines, "m = multibroadcast[out_lens={4,4}](e)", "s = add(d, m)")
+    )
+    assert roots(program) == ["dot", "dot"]
+
+
+def test_a_sum_joins_the_longer_branch_so_that_a_shortcut_runs_beside_it():
+    program = fused(
+        dot_then("f32", "e = dot(d, b)", "shortcut = dot(x, b)", "s = add(e, shortcut)")
+    )
+    first, shortcut, last = mlir_ops(program)
+    assert {first, shortcut} <= set(last.inputs) and first not in shortcut.inputs
+
+
 def test_an_input_that_needs_the_root_is_refused():
     program = fused(dot_then("f32", "c = prefix_scan_sum(d)", "s = add(d, c)"))
     assert roots(program) == ["dot", "prefix_scan_sum", "pointwise"]

@@ -118,6 +118,8 @@ class Problem:
 def _runs(operand: Operand, constants: Collection[Instruction]) -> str:
     if operand.is_constant(constants):
         return "kr"
+    if operand.parts:
+        return "k"
     if Chain.ending_at(operand.value) is None:
         return "r" if operand.value.shape.lens[-1] == operand.rows else "k"
     return "k" * operand.is_copyable(along_depth=True) + "r" * operand.is_copyable(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import TypeAlias
 
@@ -17,7 +17,7 @@ from dotfuse.lowering.kernels.buffers import WORD, Buffer
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Condition, Kernel, Values
 from dotfuse.lowering.kernels.gpu.units.base import Background
-from dotfuse.lowering.kernels.index import Guard, Index, guards, lane_index
+from dotfuse.lowering.kernels.index import Coordinates, Guard, Index, guards, lane_index
 from dotfuse.lowering.kernels.problem import Operand
 from dotfuse.lowering.kernels.shared import Layout, Shared, Tile
 from dotfuse.lowering.number import Number
@@ -88,8 +88,26 @@ class Loader:
         if not copies_asynchronously(self.shared.kernel.device):
             self.commit(self.fetch(step), start)
             return True
+        if self.operand.parts and self.layout.along_depth:
+            return self._begin_parts(step, start)
+        return self._begin_slots(self._slots(step), start)
+
+    def _begin_parts(self, step: Index, start: Index) -> bool:
+        """Each word comes from one part of a concat. The last part fills in any zeros past it."""
+        kernel, parts, stores = self.shared.kernel, self.operand.parts, False
+        for part in parts:
+            by_channel: dict[Index, list[Coordinates]] = {}
+            for slot in self._slots(step):
+                by_channel.setdefault(part.place(self.batch, *slot[1:])[-1], []).append(slot)
+            for channel, slots in by_channel.items():
+                width = 1 << 30 if part is parts[-1] else part.value.shape.lens[-1]
+                with kernel.when(guards(channel, width)):
+                    stores |= replace(self, operand=part)._begin_slots(slots, start)
+        return stores
+
+    def _begin_slots(self, slots: Iterable[Coordinates], start: Index) -> bool:
         evaluated = []
-        for place, row, k in self._slots(step):
+        for place, row, k in slots:
             if not (pieces := self._pieces(row, k)):
                 evaluated.append((start + place, self._evaluated(row, k)))
             for piece, (buffer, number, conditions) in enumerate(pieces):

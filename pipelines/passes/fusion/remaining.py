@@ -24,7 +24,13 @@ def split_long_concat(root: Instruction, build: Builder) -> Replacement:
     if len(root.inputs) <= width:
         return None
     runs = [root.inputs[start : start + width] for start in range(0, len(root.inputs), width)]
-    return build(root.op, *(build(root.op, *run) if len(run) > 1 else run[0] for run in runs))
+
+    def joined(run: tuple[Instruction, ...]) -> Instruction:
+        """Concats that grow one by one, as in a dense block, share their beginning."""
+        alike = (x for x in run[-1].users if (x.op, x.inputs) == (root.op, run))
+        return next((x for x in alike if x.precedes(root)), None) or build(root.op, *run)
+
+    return build(root.op, *(joined(run) if len(run) > 1 else run[0] for run in runs))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from dotfuse.dialects.dims import typical
+from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module, Remark
@@ -14,16 +15,17 @@ from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Convert, DequantizeLinear
 from dotfuse.dialects.ops.linear import Convolution, Dot
 from dotfuse.dialects.ops.movement import Concat, Pad
-from dotfuse.dialects.ops.nested import MlirOp, Pointwise
+from dotfuse.dialects.ops.nested import GetTupleElem, MlirOp, Pointwise
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import Reduce
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice
 from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.lowering.kernels.cuts import Cut, derived_from, is_cuttable
-from dotfuse.lowering.kernels.limits import THIN_ROWS, THIN_TYPES
+from dotfuse.lowering.kernels.limits import THIN_ROWS, THIN_TYPES, is_patch_convolution, joins_words
 from dotfuse.pipelines.passes.cleanup import ensure_return, explicit_return, remove_dead_code
 from dotfuse.pipelines.passes.fusion.criteria import (
     generator_of,
+    is_load,
     is_pointwise,
     is_scalar_literal,
     is_store,
@@ -33,6 +35,7 @@ from dotfuse.pipelines.passes.fusion.criteria import (
 )
 from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS, MAX_STEPS, Group, Path, Sweep
 from dotfuse.pipelines.passes.fusion.norms import norm_before
+from dotfuse.pipelines.passes.fusion.order import hoist_side_inputs
 from dotfuse.pipelines.passes.fusion.outline import ModuleNames, in_order, outline
 from dotfuse.pipelines.passes.matching import (
     is_constant,
@@ -53,15 +56,18 @@ class FuseMlir:
 
     A `pointwise` that reads several roots joins the last. With `enable_extra` off, only
     convolutions are roots. `for_gpu` adds what only the GPU's kernels take: the norm before a dot
-    of a few rows, and epilogues that cut a dot's columns apart.
+    of a few rows, and epilogues that cut a dot's columns apart. With `reads_concats`, a convolution
+    also takes a concat of stored images.
     """
 
     name = "fuse_mlir"
     enable_extra: bool = True
     for_gpu: bool = False
+    reads_concats: bool = False
 
     def apply(self, module: Module) -> None:
         with explicit_return(module):
+            hoist_side_inputs(module)
             self._fuse(module)
 
     def _fuse(self, module: Module) -> None:
@@ -82,7 +88,7 @@ class FuseMlir:
                 parameters = sorted(first.modules[0].get_parameter_shapes())
                 input_names = dict(zip(first.inputs, parameters, strict=True))
                 name = names.after(first.modules[0])
-                fused = _outline(module, group, name, input_names, self.for_gpu)
+                fused = _outline(module, group, name, input_names, self)
                 message += f" into {fused.modules[0].name}"
                 module.remarks.append(Remark(self.name, True, message, fused.origin))
         module.restore_order()
@@ -105,13 +111,14 @@ class WrapRoots:
 
     name = "wrap_roots"
     for_gpu: bool = False
+    reads_concats: bool = False
 
     def apply(self, module: Module) -> None:
         ensure_return(module)
         remove_dead_code(module)
         names = ModuleNames(module)
         for group in _grow(module, lambda *_: False, self.for_gpu):
-            _outline(module, group, names.for_group(group.root.name), {}, self.for_gpu)
+            _outline(module, group, names.for_group(group.root.name), {}, self)
         module.restore_order()
 
 
@@ -173,7 +180,11 @@ def _cuts_in_vain(group: Group) -> bool:
 
 
 def _outline(
-    module: Module, group: Group, name: str, input_names: dict[Instruction, str], for_gpu: bool
+    module: Module,
+    group: Group,
+    name: str,
+    input_names: dict[Instruction, str],
+    options: FuseMlir | WrapRoots,
 ) -> Instruction:
     def allows(value: Instruction, paths: set[Path]) -> bool:
         in_place = all(isinstance(x.op, MultiBroadcast | Reshape) for path in paths for x in path)
@@ -182,21 +193,26 @@ def _outline(
     # A name follows its input back through the views that move inside.
     input_names = {source_of(value): wanted for value, wanted in input_names.items()}
     root = group.root
-    norm = _reserved_norm(group) if for_gpu and _is_thin(root) else set()
+    first: set[Instruction] = set()
+    if options.for_gpu and _is_thin(root):
+        first = _reserved(group, norm_before(root))
+    elif options.for_gpu and is_patch_convolution(root):
+        first = _image_loader(root.inputs[0])
+    elif options.reads_concats:
+        first = _reserved(group, _concat_loader(root))
     group.absorb(allows)
     operands = [_operand_loader(root, position) for position in range(len(root.inputs))]
-    operands[0] = norm or operands[0]
+    operands[0] = first or operands[0]
     return outline(module, group, name, root.op, operands, input_names)
 
 
-def _reserved_norm(group: Group) -> set[Instruction]:
-    """The norm before a dot, if the group has bindings left for it, which this sets aside."""
-    norm = norm_before(group.root)
-    extra = len({x for step in norm for x in step.inputs} - norm) - 1
-    if not norm or group.reserved + extra + len(group.inputs) + len(group.results) > MAX_BINDINGS:
+def _reserved(group: Group, loader: set[Instruction]) -> set[Instruction]:
+    """What makes an operand, if the group has bindings left for it, which this sets aside."""
+    extra = len({x for step in loader for x in step.inputs} - loader) - 1
+    if not loader or group.reserved + extra + len(group.inputs) + len(group.results) > MAX_BINDINGS:
         return set()
     group.reserved += extra
-    return norm
+    return loader
 
 
 def _operand_loader(root: Instruction, position: int) -> set[Instruction]:
@@ -219,6 +235,30 @@ def _operand_loader(root: Instruction, position: int) -> set[Instruction]:
         ):
             return set(chain[: length - 1])
     return set()
+
+
+def _concat_loader(root: Instruction) -> set[Instruction]:
+    """A concat that only this convolution reads, if its parts need no kernel to be read."""
+    image = root.inputs[0]
+    if not isinstance(root.op, Convolution) or root.op.group > 1:
+        return set()
+    if image.user_count > 1 or not joins_words(image):
+        return set()
+    chains = list(map(view_chain, image.inputs))
+    for chain in chains:
+        strides = strides_through(chain) or (0,)
+        source = chain[-1].op
+        is_stored = source.has(Trait.ROOT) or isinstance(source, MlirOp | GetTupleElem | Parameter)
+        if not is_stored or strides[-1] != 1:
+            return set()
+    return {image, *(view for chain in chains for view in chain[:-1])}
+
+
+def _image_loader(image: Instruction) -> set[Instruction]:
+    """Any views and a change of type, for a kernel that reads its image element by element."""
+    *views, source = view_chain(image)
+    converts = is_pointwise(source) and is_load(source) and len(source.inputs) == 1
+    return {*views, *view_chain(source.inputs[0])[:-1], source} if converts else set(views)
 
 
 def _has_quantized_weights(root: Instruction) -> bool:
