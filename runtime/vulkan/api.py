@@ -113,6 +113,7 @@ Storage8 = _typed(1000177000, buffers=c_uint32, _others=c_uint32 * 2)
 SmallTypes = _typed(1000082000, **_words("f16", "i8"))
 Bfloat = _typed(1000141000, **_words("bf16", "_dot", "_matrices"))
 Matrices = _typed(1000506000, **_words("_matrices", "robust_access"))
+PipelineRobustness = _typed(1000068001, _supported=c_uint32)
 SubgroupTypes = _typed(1000175000, _supported=c_uint32)
 SubgroupControl = _typed(1000225002, _supported=c_uint32 * 2)
 ScalarLayout = _typed(1000221000, _supported=c_uint32)
@@ -139,6 +140,7 @@ SubgroupSize = _typed(1000225001, size=c_uint32)
 ShaderStage = _typed(
     18, **_words("_flags", "stage"), module=c_void_p, name=c_char_p, _rest=c_void_p
 )
+Robustness = _typed(1000068000, **_words("storage_buffers", "_uniforms", "_vertices", "_images"))
 PipelineInfo = _typed(
     29, _flags=c_uint32, stage=ShaderStage.layout, layout=c_void_p, _base=c_void_p * 2
 )

@@ -23,7 +23,13 @@ _CORE_FEATURES = (
     api.MemoryModel,
     api.IntegerDot,
 )
-_EXTENSIONS = {"VK_KHR_cooperative_matrix": api.Matrices, "VK_KHR_shader_bfloat16": api.Bfloat}
+_ROBUSTNESS = "VK_EXT_pipeline_robustness"
+_EXTENSIONS = {
+    "VK_KHR_cooperative_matrix": api.Matrices,
+    "VK_KHR_shader_bfloat16": api.Bfloat,
+    _ROBUSTNESS: api.PipelineRobustness,
+}
+_NO_CHECKS = 1
 
 
 class LogicalDevice:
@@ -35,6 +41,9 @@ class LogicalDevice:
         families = api.enumerate_all(list_families, api.QueueFamily(), physical)
         family = next(i for i, each in enumerate(families) if each.flags & _COMPUTE_QUEUE)
         self.handle = _create(physical, family)
+        may_choose = _ROBUSTNESS in api.extensions_of(physical)
+        self.unchecked = api.Robustness(storage_buffers=_NO_CHECKS) if may_choose else None
+        """For a pipeline. Without it NVIDIA's driver checks the bounds of every access, unasked."""
         self.queue = c_void_p()
         self.vk.vkGetDeviceQueue(self.handle, family, 0, byref(self.queue))
         self._commands = self.create(

@@ -82,7 +82,8 @@ class VulkanKernels:
             module=self._create("ShaderModule", shader_info),
             name=launch.kernel.encode(),
         )
-        device, info = self.queue.device, api.PipelineInfo(stage=stage, layout=layout)
+        device = self.queue.device
+        info = api.PipelineInfo(next=device.unchecked, stage=stage, layout=layout)
         try:
             handle = api.create(
                 "vkCreateComputePipelines", device.handle, None, 1, byref(info), None
