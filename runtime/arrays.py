@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from dotfuse.dialects.device import Device
+from dotfuse.dialects.dims import is_open
+from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.memory import Region
@@ -96,6 +98,17 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray({self.shape} on {self.device.name})"
+
+
+def pinned_array(queue: Queue, shape: Shape) -> Array:
+    if not isinstance(shape, Shape) or is_open(*shape.lens):
+        raise InputError(
+            f'a pinned array needs a Shape of fixed lengths, such as Shape("f32", [8, 3]), '
+            f"not {shape}"
+        )
+    dtype = shape.dtype.numpy
+    with queue:
+        return queue.pinned(shape.elements * dtype.itemsize).view(dtype).reshape(shape.lens)
 
 
 def upload(queue: Queue, arrays: Sequence[Array]) -> list[Region]:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dotfuse.runtime.archive import Archive
 from dotfuse.runtime.binding import Entry, bind_inputs
 from dotfuse.runtime.devices import architecture_for, driver_of
+from dotfuse.runtime.fixed_replay import FixedReplay
 from dotfuse.runtime.memory import Region
 from dotfuse.runtime.plan_format import plain_call
 from dotfuse.runtime.queues import Queue
-from dotfuse.runtime.replay import FixedReplay, Replay
+from dotfuse.runtime.replay import Replay
 from dotfuse.runtime.runner import Runner
 from dotfuse.runtime.signature import Specialization
 from dotfuse.runtime.state import DeviceState
@@ -31,25 +32,37 @@ class Loaded:
             self.call_of(function)
 
     def call(
-        self, entry: Entry, inputs: Mapping[str, Any], state: DeviceState | None
+        self,
+        entry: Entry,
+        inputs: Mapping[str, Any],
+        state: DeviceState | None,
+        targets: Sequence[Region] | None = None,
     ) -> tuple[Entry, list[Region]]:
-        """Queues a call. The entry that it gives also has the sizes that depend on the data."""
+        """Queues a call. The entry that it gives also has the sizes that depend on the data.
+
+        A result may be written straight to its one of the `targets`.
+        """
         function = entry.specialization
-        replay, call = self.begin(entry, inputs, state)
+        replay, call = self.begin(entry, inputs, state, targets)
         results = replay.finish(call)
         if state is not None:
             state.lens = entry.state_after
         return Entry(function, call.sizes) if function.inner_dims else entry, results
 
     def begin(
-        self, entry: Entry, inputs: Mapping[str, Any], state: DeviceState | None
+        self,
+        entry: Entry,
+        inputs: Mapping[str, Any],
+        state: DeviceState | None,
+        targets: Sequence[Region] | None = None,
     ) -> tuple[Replay, Call]:
         """A call with all its buffers, of which no step has run. The state keeps its length."""
         replay, regions = self.call_of(entry.specialization), bind_inputs(entry, inputs, self.queue)
         storage = None
         if state is not None:
             storage = state.prepare(self.queue, entry.state_before, entry.state_after)
-        return replay, replay.begin(regions, entry.sizes, storage)
+        given = replay.blocks_in(targets, regions) if targets else None
+        return replay, replay.begin(regions, entry.sizes, storage, given)
 
     def call_of(self, specialization: Specialization) -> Replay:
         if specialization.function not in self._calls:

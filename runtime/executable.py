@@ -19,7 +19,7 @@ from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.state import State
 from dotfuse.runtime import devices
 from dotfuse.runtime.archive import Archive
-from dotfuse.runtime.arrays import DeviceArray, download
+from dotfuse.runtime.arrays import DeviceArray, download, pinned_array
 from dotfuse.runtime.binding import Entries, bind_outputs, check_host_outputs
 from dotfuse.runtime.calls import Loaded
 from dotfuse.runtime.opening import open_queue
@@ -143,9 +143,11 @@ class Executable:
         with queue:
             if outputs is not None and not entry.specialization.inner_dims:
                 targets = bind_outputs(entry, outputs, queue)
-            entry, regions = loaded.call(entry, inputs, own)
+            entry, regions = loaded.call(entry, inputs, own, targets)
             if outputs is not None:
-                queue.copy(regions, targets := targets or bind_outputs(entry, outputs, queue))
+                targets = targets or bind_outputs(entry, outputs, queue)
+                if apart := [(x, y) for x, y in zip(regions, targets, strict=True) if x != y]:
+                    queue.copy(*zip(*apart, strict=True))
         shaped = zip(entry.output_shapes, targets or regions, strict=True)
         return [DeviceArray(shape, queue, region) for shape, region in shaped]
 
@@ -158,6 +160,14 @@ class Executable:
     def to_device(self, array: Any) -> DeviceArray:
         """Copies an array to this model's device, and returns it as a `DeviceArray`."""
         return DeviceArray.from_host(array, self.device)
+
+    def pinned_array(self, shape: Shape) -> Array:
+        """Returns a numpy array of a `Shape`, in host memory that the device reaches directly.
+
+        Its values are not set. As an input or an output of a call it is copied faster than any
+        other array, and so are its contiguous views. Making one is slow, so use it many times.
+        """
+        return pinned_array(self._open().queue, shape)
 
     def save(self, path: PathLike) -> None:
         """Writes the `.vmfb`. If the weights are too large for it, an `.irpa` goes beside it."""

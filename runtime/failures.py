@@ -10,7 +10,10 @@ FAILURES = (RuntimeError, ValueError, IndexError, MemoryError, DeviceError)
 """What a status of IREE, or of a driver, can be raised as."""
 
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:c|cc|h):\d+: ")
-_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|OUT_OF_(DEVICE_|HOST_)?MEMORY|out of memory")
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """A driver has no memory left."""
 
 
 def summary(error: BaseException) -> str:
@@ -19,9 +22,9 @@ def summary(error: BaseException) -> str:
 
 
 def device_error(device_name: str, error: Exception) -> DotfuseError:
-    if isinstance(error, DeviceError) and str(error).startswith(device_name):
-        return error
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+    # IREE's bindings give a status only as text.
+    is_exhausted = not isinstance(error, DotfuseError) and "RESOURCE_EXHAUSTED" in str(error)
+    if isinstance(error, MemoryError) or is_exhausted:
         return DeviceError(
             f"{device_name} is out of memory; use a smaller batch, --fp16, or another device"
         )

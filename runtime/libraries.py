@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from dotfuse.dialects.errors import DeviceError
+from dotfuse.runtime.failures import OutOfMemoryError
 
 
 def open_library(names: tuple[str, ...], advice: str) -> ctypes.CDLL:
@@ -22,8 +23,9 @@ def open_library(names: tuple[str, ...], advice: str) -> ctypes.CDLL:
 class CheckedLibrary(ABC):
     """Each of its functions is an attribute, which raises DeviceError unless its status is 0."""
 
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self._library = library
+    def __init__(self, library: ctypes.CDLL, out_of_memory: int) -> None:
+        """`out_of_memory` is the status that says so."""
+        self._library, self._out_of_memory = library, out_of_memory
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         function = self._library[name]
@@ -31,13 +33,18 @@ class CheckedLibrary(ABC):
         def checked(*arguments: object) -> None:
             if status := function(*arguments):
                 text = (self._explain(status) or b"unknown error").decode()
-                raise DeviceError(f"{name} failed: {text} ({status})")
+                kind = OutOfMemoryError if status == self._out_of_memory else DeviceError
+                raise kind(f"{name} failed: {text} ({status})")
 
         setattr(self, name, checked)
         return checked
 
     def has(self, name: str) -> bool:
         return hasattr(self._library, name)
+
+    def succeeds(self, name: str, *arguments: object) -> bool:
+        """Calls a function whose status is its answer."""
+        return not getattr(self._library, name)(*arguments)
 
     def integer(self, name: str, *arguments: object) -> int:
         """Calls a function whose first argument receives an int."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,6 +20,7 @@ ALIGNMENT = 64
 """What compiled code assumes of the start of every buffer."""
 
 _IDLE_BYTES = 256 << 20
+_REACH = 2
 
 
 @dataclass(eq=False)
@@ -29,8 +31,10 @@ class Block:
     """IREE's HalBuffer, a VkBuffer, or an address on CUDA or ROCm."""
     host: Array | None = None
     """Its bytes, if the host can reach them."""
-    busy_until: int = 0
-    """The last submission that uses it. The host must not write to it before that is done."""
+    size: int = 0
+    """Its bytes in number, on a device that binds ranges of it."""
+    serial: int = field(default_factory=count().__next__)
+    """A number that no other block has, even once this one is freed."""
 
     @cached_property
     def address(self) -> int:
@@ -82,14 +86,12 @@ Launcher: TypeAlias = Callable[[Sequence[Region]], None]
 class Pool:
     """Blocks by size. A device runs its work in order, so a block is free to take at once.
 
-    A block also serves sizes that are smaller by a factor of up to `reach`, and replaces idle ones
-    of those sizes, so that calls of ever new sizes leave few behind. A lease may end on any thread.
+    A block also serves sizes down to half its own, and replaces idle ones of those sizes, so that
+    calls of ever new sizes leave few behind. A lease may end on any thread.
     """
 
-    def __init__(
-        self, allocate: Callable[[int], Block], clean_up: Callable[[], None], reach: float = 2
-    ) -> None:
-        self._allocate, self._clean_up, self._reach = allocate, clean_up, reach
+    def __init__(self, allocate: Callable[[int], Block], clean_up: Callable[[], None]) -> None:
+        self._allocate, self._clean_up = allocate, clean_up
         self._idle: defaultdict[int, list[Block]] = defaultdict(list)
         self.blocks: dict[Block, list[Block]] = {}
         """Each block, and the list that it returns to. Holding them all keeps the collector from
@@ -100,14 +102,14 @@ class Pool:
         idle = self._idle[padded] or self._nearest(padded)
         if idle:
             return Region(Lease(idle.pop(), self), 0, size)
-        self._free(length for length in list(self._idle) if padded / self._reach < length < padded)
+        self._free(length for length in list(self._idle) if padded / _REACH < length < padded)
         block = self._new(padded)
         self.blocks[block] = self._idle[padded]
         return Region(Lease(block, self), 0, size)
 
     def _nearest(self, size: int) -> list[Block]:
         """The idle blocks of the next larger size within reach."""
-        fitting = (n for n, idle in self._idle.items() if idle and size < n <= self._reach * size)
+        fitting = (n for n, idle in self._idle.items() if idle and size < n <= _REACH * size)
         return self._idle[min(fitting, default=size)]
 
     def take_for_good(self, size: int) -> Region:
@@ -131,6 +133,11 @@ class Pool:
         for idle in map(self._idle.__getitem__, sizes):
             while idle:
                 del self.blocks[idle.pop()]
+
+
+def placement_of(regions: Iterable[Region]) -> tuple[tuple[int, int], ...]:
+    """A key for where the regions start, which keeps none of them alive."""
+    return tuple([(lease.block.serial, offset) for lease, offset, _ in regions])
 
 
 def bytes_at(pointer: c_void_p, size: int, owner: object = None) -> Array:

@@ -242,7 +242,7 @@ class Plan:
         runs = (step for step in each_step(self.steps) if isinstance(step, Run))
         return [command for run in runs for command in run.commands]
 
-    @property
+    @cached_property
     def is_straight(self) -> bool:
         """Whether each call runs each command once."""
         return all(isinstance(step, Run | Write) for step in self.steps)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 from weakref import finalize
 
@@ -18,17 +15,8 @@ from dotfuse.dialects.errors import DeviceError, InputError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.runtime.failures import FAILURES, device_error
-from dotfuse.runtime.found import Found, Kind
+from dotfuse.runtime.found import Found
 from dotfuse.runtime.memory import Block, Pool, Region
-from dotfuse.runtime.parallel import CORES, run_all
-
-MAX_IN_FLIGHT = 16
-"""Submissions. A caller that gets further ahead of the device waits."""
-
-_COPIERS = min(6, CORES)
-_BYTES_PER_COPIER = 2 << 20
-_POLL_SECONDS = 0.02
-_SLEEP_NANOSECONDS = 100_000_000
 
 
 class Queue(ABC):
@@ -59,7 +47,7 @@ class Queue(ABC):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if self._depth == 1:
-                self._flush()
+                self._leave()
             if self._cleanups and self._depth == 1:
                 self._clean_up()
         except FAILURES as failure:
@@ -74,7 +62,8 @@ class Queue(ABC):
 
     @abstractmethod
     def upload(self, arrays: Sequence[Array], targets: Sequence[Region]) -> None:
-        """Queues copies to the device. The arrays may be changed as soon as it returns."""
+        """Queues copies to the device. The arrays may be changed as soon as it returns, and pinned
+        ones once `with queue:` has ended."""
 
     @abstractmethod
     def download(self, sources: Sequence[Region], arrays: Sequence[Array]) -> None:
@@ -94,6 +83,10 @@ class Queue(ABC):
     @abstractmethod
     def fetch(self, source: Region) -> Callable[[], Array]:
         """Queues a copy to the host. The function gives it, and waits for no later work."""
+
+    @abstractmethod
+    def pinned(self, size: int) -> Array:
+        """New host memory that `upload` and `download` copy directly, as they do its views."""
 
     def holds(self, flag: Region) -> bool:
         """Whether a byte is not zero, once the work queued so far is done."""
@@ -161,83 +154,5 @@ class Queue(ABC):
     def _detach(self) -> None:  # noqa: B027
         """Leaves the thread as `_attach` found it."""
 
-    def _flush(self) -> None:  # noqa: B027
-        """Hands the device whatever was held back to be submitted together."""
-
-
-class StagedQueue(Queue):
-    """A device that copies to and from host memory of its own, and numbers its submissions."""
-
-    def __init__(self, found: Found) -> None:
-        super().__init__(found)
-        self._staging = Pool(self._allocate_staging, self._clean_up, reach=math.inf)
-        """Pinning memory is slow, and no lease on this outlasts a copy."""
-        self._fetched = Pool(self._allocate_staging, self._clean_up)
-        """The host only reads these, so a block is free to take at once."""
-        self._last = 0
-        self._poll_seconds = _POLL_SECONDS if found.kind < Kind.CPU else 0
-
-    def upload(self, arrays: Sequence[Array], targets: Sequence[Region]) -> None:
-        staged = [self._staging.take(array.size) for array in arrays]
-        for array, region in zip(arrays, staged, strict=True):
-            self._wait(region.lease.block.busy_until)
-            _copy_on_host(array, region.host_bytes())
-        self.copy(staged, targets)
-        for region in staged:
-            region.lease.block.busy_until = self._last
-
-    def download(self, sources: Sequence[Region], arrays: Sequence[Array]) -> None:
-        staged = [self._staging.take(array.size) for array in arrays]
-        try:
-            self.copy(sources, staged)
-        finally:
-            for region in staged:
-                region.lease.block.busy_until = self._last
-        self.finish()
-        for array, region in zip(arrays, staged, strict=True):
-            _copy_on_host(region.host_bytes(), array)
-
-    def fetch(self, source: Region) -> Callable[[], Array]:
-        staged = self._fetched.take(source.size)
-        self.copy([source], [staged])
-        wait = self._marker()
-
-        def fetched() -> Array:
-            wait()
-            return staged.host_bytes().copy()
-
-        return fetched
-
-    def finish(self) -> None:
-        self._wait(self._last)
-
-    def _marker(self) -> Callable[[], None]:
-        """A function that returns when the work queued so far is done."""
-        return partial(self._wait, self._last)
-
-    def _wait(self, submission: int) -> None:
-        """Polls at first, since a thread that sleeps in the driver wakes up late."""
-        if self._is_done(submission, 0):
-            return
-        deadline = time.perf_counter() + self._poll_seconds
-        timeout = 0
-        while not self._is_done(submission, timeout):
-            if time.perf_counter() > deadline:
-                timeout = _SLEEP_NANOSECONDS
-
-    @abstractmethod
-    def _is_done(self, submission: int, timeout: int) -> bool:
-        """Waits for it no longer than `timeout` nanoseconds."""
-
-    @abstractmethod
-    def _allocate_staging(self, size: int) -> Block: ...
-
-
-def _copy_on_host(source: Array, target: Array) -> None:
-    """One core is slower than the bus, so several share a large array."""
-    parts = min(_COPIERS, source.size // _BYTES_PER_COPIER)
-    if parts < 2:
-        target[:] = source
-    else:
-        pieces = zip(np.array_split(target, parts), np.array_split(source, parts), strict=True)
-        run_all(partial(np.copyto, *pair) for pair in pieces)
+    def _leave(self) -> None:  # noqa: B027
+        """Ends the outermost `with`: all work is with the device, and no array is still read."""

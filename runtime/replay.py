@@ -64,13 +64,12 @@ class Replay:
         kept = {**self._kept, **given} if given else self._kept
         take, needed = self._queue.pool.take, self._slot_sizes
         blocks = [kept.get(slot) or take(sizes[needed[slot]]) for slot in self._blocks]
-        slots = [*self._placed(inputs), *(state.regions if state else ()), *blocks]
-        owner = state if state and self._runner.has_fixed_slots else self
-        return Call(slots, sizes, owner, self.resize)
+        slots = [*inputs, *(state.regions if state else ()), *blocks]
+        return Call(slots, sizes, self, self.resize)
 
     def finish(self, call: Call) -> list[Region]:
         """Follows the steps, and gives the results."""
-        self._steps(call)
+        self._follow(call)
         slots, sizes = call.slots, call.sizes
         return self._detach([slots[x].part(at, sizes[n]) for x, at, n in self._results])
 
@@ -78,10 +77,17 @@ class Replay:
         """A whole call that measures nothing. The outputs must overlap no other memory of it."""
         own, rest = self._by_block
         call = self.begin(inputs, sizes, given={slot: outputs[i] for slot, i in own.items()})
-        self._steps(call)
+        self._follow(call)
         for position in rest:
             (slot, offset, _), output = self._results[position], outputs[position]
             self._queue.copy([call.slots[slot].part(offset, output.size)], [output])
+
+    def blocks_in(self, targets: Sequence[Region], inputs: Sequence[Region]) -> dict[int, Region]:
+        """By slot, those of a caller's places for the results that can serve as blocks.
+
+        That is none here, since another library's tensor may overlap any of them.
+        """
+        return {}
 
     @cached_property
     def _by_block(self) -> tuple[dict[int, int], list[int]]:
@@ -111,12 +117,12 @@ class Replay:
         excerpt = Excerpt(self._function, self.plan, position, [stage], times)
         return self._runner.record(excerpt, call.slots, call.sizes)
 
+    def _follow(self, call: Call) -> None:
+        self._steps(call)
+
     def _kept_slots(self) -> Sequence[int]:
         returned = {place.slot for place in self.plan.results}
         return [slot for slot in self._blocks if slot not in returned]
-
-    def _placed(self, inputs: Sequence[Region]) -> Sequence[Region]:
-        return inputs
 
     def _fit(self, sizes: Sizes) -> None:
         if sizes is self._fitted:
@@ -131,45 +137,20 @@ class Replay:
         self._fitted = sizes
 
     def _keep(self, slot: int, size: int) -> Region:
-        if is_open(self._slot_sizes[slot]):
-            size = max(with_room(size), _LEAST_OPEN_BLOCK)
-        self._kept[slot] = self._queue.pool.take_for_good(size)
+        self._kept[slot] = self._lasting(slot, size)
         self._steps.forget_recordings()
         return self._kept[slot]
+
+    def _lasting(self, slot: int, size: int) -> Region:
+        if is_open(self._slot_sizes[slot]):
+            size = max(with_room(size), _LEAST_OPEN_BLOCK)
+        return self._queue.pool.take_for_good(size)
 
     def _detach(self, results: list[Region]) -> list[Region]:
         """Results that share memory with nothing, and that a kernel could take as they are."""
         for position in self._to_copy:
             (results[position],) = self._queue.copies_of([results[position]])
         return results
-
-
-class FixedReplay(Replay):
-    """For commands that cannot be pointed at other buffers: data is copied in and out.
-
-    A state is not. Each has recordings of its own.
-    """
-
-    @cached_property
-    def _read(self) -> Sequence[int]:
-        """The inputs that it may need. A decoder's step is given some that only its first reads."""
-        places = [
-            *self.plan.results,
-            *(x for command in self.plan.commands for x in command.places),
-        ]
-        used = {place.slot for place in places}
-        return [slot for slot in self._inputs if slot in used or not self.plan.is_straight]
-
-    def _kept_slots(self) -> Sequence[int]:
-        return [*self._inputs, *self._blocks]
-
-    def _placed(self, inputs: Sequence[Region]) -> Sequence[Region]:
-        slots = [self._kept[slot] for slot in self._inputs]
-        self._queue.copy([inputs[x] for x in self._read], [slots[x] for x in self._read])
-        return slots
-
-    def _detach(self, results: list[Region]) -> list[Region]:
-        return self._queue.copies_of(results)
 
 
 def _not_self_contained(results: Sequence[tuple[int, int, int]], inputs: int) -> list[int]:

@@ -39,7 +39,7 @@ from dotfuse.runtime.runner import Excerpt, Runner
 
 _KEPT_RECORDINGS = 32
 _USES_WORTH_RECORDING = 8
-_COUNTED_SIZES = 1024
+_COUNTED_KEYS = 1024
 _COUNT = np.dtype(np.int64)
 
 
@@ -54,6 +54,10 @@ class Call:
     """Recordings are kept apart for each owner, and go when that does."""
     resize: Callable[[Call, Mapping[str, int]], None]
     """Gives some dimensions new sizes, and the call's blocks room for them."""
+    placement: Hashable = None
+    """Which buffers its inputs and results are in, if a recording is tied to them."""
+    displaced: Mapping[int, Region] | None = None
+    """The call's own region for each slot that has a stand-in."""
     before_run: Callable[[Excerpt], None] | None = None
 
     def region(self, place: Place, size: int) -> Region:
@@ -70,6 +74,8 @@ class Steps:
         self._runs: list[_Run] = []
         self._commands_seen = 0
         self._actions = self._prepare(plan.steps)
+        self.numbers = _open_ones(run.numbers for run in self._runs)
+        """The open lengths that recordings depend on."""
 
     def __call__(self, call: Call) -> None:
         for action in self._actions:
@@ -123,24 +129,24 @@ class _Run:
 
     def __init__(self, runner: Runner, excerpt: Excerpt) -> None:
         self._runner, self._excerpt = runner, excerpt
-        self._uses: Counter[Hashable] = Counter()
+        self._uses = Uses()
         self.recordings: WeakKeyDictionary[object, dict[Hashable, _Recording]] = WeakKeyDictionary()
         commands = excerpt.commands
-        self._numbers = _open_ones(
+        self.numbers = _open_ones(
             (*x.grid, *x.constants) if isinstance(x, Launch) else (x.size,) for x in commands
         )
         launches = (x for x in commands if isinstance(x, Launch) and runner.records_extents)
         self._extents = _open_ones(launch.sizes for launch in launches)
-        self._issue = runner.issuer(excerpt) if self._numbers else None
+        self._issue = runner.issuer(excerpt) if self.numbers else None
 
     def __call__(self, call: Call) -> None:
         if call.before_run is not None:
             call.before_run(self._excerpt)
-        key, extents = call.sizes.of(self._numbers), call.sizes.of(self._extents)
+        key, extents = (call.placement, call.sizes.of(self.numbers)), call.sizes.of(self._extents)
         if (recordings := self.recordings.get(call.owner)) is None:
             recordings = self.recordings[call.owner] = {}
         if (found := recordings.get(key)) is None or any(map(gt, found.extents, extents)):
-            if self._issue is not None and self._is_rare(key):
+            if self._issue is not None and self._uses.is_rare(key):
                 self._issue(call.slots, call.sizes)
                 return
             if len(recordings) == _KEPT_RECORDINGS:
@@ -149,11 +155,19 @@ class _Run:
             found = recordings[key] = _Recording(launch, extents)
         found.launch(call.slots)
 
-    def _is_rare(self, key: Hashable) -> bool:
-        if len(self._uses) == _COUNTED_SIZES:
-            self._uses.clear()
-        self._uses[key] = (self._uses[key] + 1) % _USES_WORTH_RECORDING
-        return self._uses[key] > 0
+
+class Uses:
+    """Counts the calls that had no recording of their own."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Hashable] = Counter()
+
+    def is_rare(self, key: Hashable) -> bool:
+        """Counts one more. False each time that there have been enough to pay for a recording."""
+        if len(self._counts) == _COUNTED_KEYS:
+            self._counts.clear()
+        self._counts[key] = (self._counts[key] + 1) % _USES_WORTH_RECORDING
+        return self._counts[key] > 0
 
 
 def _open_ones(lists: Iterable[Sequence[int]]) -> list[int]:

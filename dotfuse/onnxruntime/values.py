@@ -17,10 +17,10 @@ from dotfuse.dialects.onnx.tensors import element_type, type_code
 from dotfuse.onnxruntime.metadata import tensor_type
 from dotfuse.onnxruntime.providers import numbered
 from dotfuse.runtime.arrays import DeviceArray
-from dotfuse.runtime.cuda.queue import address
 from dotfuse.runtime.foreign import AnyArray, array_at, copy_arrays
 from dotfuse.runtime.memory import bytes_at
 from dotfuse.runtime.opening import open_queue
+from dotfuse.runtime.streams import address
 
 _APIS: dict[str, Api] = {"cuda": "cuda", "rocm": "rocm", "webgpu": "vulkan", "dml": "vulkan"}
 

@@ -15,9 +15,10 @@ from typing import Any
 from dotfuse.dialects.dims import Sizes
 from dotfuse.dialects.errors import DeviceError
 from dotfuse.runtime.cuda.kernels import CudaKernels
-from dotfuse.runtime.cuda.queue import STREAM, address
+from dotfuse.runtime.cuda.queue import STREAM
 from dotfuse.runtime.memory import Region
 from dotfuse.runtime.plan import Command, Copy, Fill, Launch, Stage
+from dotfuse.runtime.streams import address
 
 _DEVICE_MEMORY = 2
 _PROGRAMMATIC_EDGE = (c_uint8 * 8)(1, 0, 1)

@@ -9,9 +9,10 @@ from typing import Any
 
 from dotfuse.dialects.dims import Sizes
 from dotfuse.runtime.cuda.kernels import CudaKernels
-from dotfuse.runtime.cuda.queue import STREAM, address
+from dotfuse.runtime.cuda.queue import STREAM
 from dotfuse.runtime.memory import Region
 from dotfuse.runtime.plan import Command, Copy, Fill, Launch
+from dotfuse.runtime.streams import address
 
 _PROGRAMMATIC_SERIALIZATION = 6
 

@@ -14,7 +14,7 @@ from iree.runtime._binding import create_hal_driver, disable_leak_checker
 
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.memory import Block, Region
-from dotfuse.runtime.queues import MAX_IN_FLIGHT, StagedQueue
+from dotfuse.runtime.submissions import MAX_IN_FLIGHT, NumberedQueue
 
 HOST_MEMORY = MemoryType.HOST_LOCAL | MemoryType.DEVICE_VISIBLE
 _MAPPED = BufferUsage.MAPPING_SCOPED | BufferUsage.MAPPING_PERSISTENT
@@ -26,7 +26,7 @@ def vm_instance() -> Any:
     return ireert.VmInstance()
 
 
-class HalQueue(StagedQueue):
+class HalQueue(NumberedQueue):
     def __init__(self, found: Found, hal: Any) -> None:
         super().__init__(found)
         vm_instance()
@@ -38,7 +38,7 @@ class HalQueue(StagedQueue):
     def close(self) -> None:
         """Frees the device, and stops its threads. Nothing that was made on it may be left."""
         self.finish()
-        del self._timeline, self.pool, self._staging, self._fetched, self.hal
+        del self._timeline, self.pool, self._buffers, self._fetched, self.hal
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(self))
 
     def copy(self, sources: Sequence[Region], targets: Sequence[Region]) -> None:
@@ -80,7 +80,7 @@ class HalQueue(StagedQueue):
         allocate = self.hal.allocator.allocate_buffer
         return Block(allocate(MemoryType.DEVICE_LOCAL, BufferUsage.DEFAULT, size))
 
-    def _allocate_staging(self, size: int) -> Block:
+    def _allocate_pinned(self, size: int) -> Block:
         memory = HOST_MEMORY | MemoryType.HOST_CACHED
         return self._allocate_mapped(memory, BufferUsage.TRANSFER, size)
 

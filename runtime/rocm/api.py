@@ -11,6 +11,7 @@ STREAM = None
 """The null stream, which all of our work goes on."""
 ANY_DIRECTION = 4
 """Of a copy. HIP finds it from the addresses."""
+_OUT_OF_MEMORY = 2
 _NAMES = (
     *("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"),
     *("amdhip64_7.dll", "amdhip64_6.dll"),
@@ -19,7 +20,8 @@ _NAMES = (
 
 class Library(CheckedLibrary):
     def __init__(self) -> None:
-        super().__init__(open_library(_NAMES, "install ROCm, or use the vulkan target"))
+        advice = "install ROCm, or use the vulkan target"
+        super().__init__(open_library(_NAMES, advice), _OUT_OF_MEMORY)
         self.name = self._library._name
 
     def _explain(self, status: int) -> bytes | None:

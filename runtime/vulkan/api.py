@@ -10,11 +10,13 @@ from itertools import pairwise
 from typing import Any
 
 from dotfuse.dialects.errors import DeviceError
+from dotfuse.runtime.failures import OutOfMemoryError
 from dotfuse.runtime.libraries import open_library
 
 VERSION_1_3 = 1 << 22 | 3 << 12
 STORAGE_BUFFER = 7
 COMPUTE_SHADER = 0x20
+_OUT_OF_MEMORY = [-1, -2]
 _RESULTS = {
     -1: "OUT_OF_HOST_MEMORY",
     -2: "OUT_OF_DEVICE_MEMORY",
@@ -119,6 +121,7 @@ SubgroupControl = _typed(1000225002, _supported=c_uint32 * 2)
 ScalarLayout = _typed(1000221000, _supported=c_uint32)
 MemoryModel = _typed(1000211000, _supported=c_uint32 * 3)
 IntegerDot = _typed(1000280000, _supported=c_uint32)
+Timelines = _typed(1000207000, _supported=c_uint32)
 
 # Devices and memory.
 QueueInfo = _typed(2, **_words("_flags", "family", "count"), priorities=c_void_p)
@@ -128,7 +131,7 @@ DeviceInfo = _typed(
 BufferInfo = _typed(
     12, _flags=c_uint32, size=c_uint64, **_words("usage", "_sharing"), **_list("_families")
 )
-MemoryNeeds = _plain(size=c_uint64, _alignment=c_uint64, allowed=c_uint32)
+MemoryNeeds = _plain(size=c_uint64, alignment=c_uint64, allowed=c_uint32)
 MemoryInfo = _typed(5, size=c_uint64, memory_type=c_uint32)
 
 # Pipelines and their arguments.
@@ -160,10 +163,11 @@ CommandPoolInfo = _typed(39, **_words("flags", "family"))
 CommandBufferInfo = _typed(40, pool=c_void_p, **_words("_level", "count"))
 BeginInfo = _typed(42, flags=c_uint32, _inherited=c_void_p)
 Barrier = _typed(46, **_words("written", "accessed"))
-FenceInfo = _typed(8, _flags=c_uint32)
-SubmitInfo = _typed(
-    4, **_list("_waits"), _stages=c_void_p, **_list("commands"), **_list("_signals")
-)
+SemaphoreInfo = _typed(9, _flags=c_uint32)
+SemaphoreKind = _typed(1000207002, kind=c_uint32, _first_value=c_uint64)
+SignalledValues = _typed(1000207003, **_list("_awaited"), **_list("values"))
+WaitInfo = _typed(1000207004, _flags=c_uint32, **_list("semaphores"), values=c_void_p)
+SubmitInfo = _typed(4, **_list("_waits"), _stages=c_void_p, **_list("commands"), **_list("signals"))
 
 
 @cache
@@ -172,12 +176,15 @@ def loader() -> Any:
     return open_library(names, "install the Vulkan loader and your GPU's driver")
 
 
-def check(name: str, *arguments: Any) -> int:
+def check(name: str, *arguments: Any) -> None:
     """Calls a function that returns a VkResult."""
-    result: int = getattr(loader(), name)(*arguments)
-    if result < 0:
-        raise DeviceError(f"{name} failed: {_RESULTS.get(result, result)}")
-    return result
+    if (result := getattr(loader(), name)(*arguments)) < 0:
+        raise failure(name, result)
+
+
+def failure(name: str, result: int) -> DeviceError:
+    kind = OutOfMemoryError if result in _OUT_OF_MEMORY else DeviceError
+    return kind(f"{name} failed: {_RESULTS.get(result, result)}")
 
 
 def create(name: str, *arguments: Any) -> c_void_p:

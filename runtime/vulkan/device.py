@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from ctypes import byref, c_char_p, c_float, c_uint64, c_void_p
 from typing import Any
 
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.memory import bytes_at
 from dotfuse.runtime.vulkan import api
+from dotfuse.runtime.vulkan.slabs import Slabs, Space
 
-_COMPUTE_QUEUE = 0x2
+_GRAPHICS_QUEUE, _COMPUTE_QUEUE = 0x1, 0x2
 _STORAGE_AND_TRANSFERS = 0x23
 _DEVICE_LOCAL, _HOST_VISIBLE, _HOST_COHERENT, _HOST_CACHED = 0x1, 0x2, 0x4, 0x8
 _RESETTABLE = 0x2
@@ -22,6 +24,7 @@ _CORE_FEATURES = (
     api.ScalarLayout,
     api.MemoryModel,
     api.IntegerDot,
+    api.Timelines,
 )
 _ROBUSTNESS = "VK_EXT_pipeline_robustness"
 _EXTENSIONS = {
@@ -39,7 +42,12 @@ class LogicalDevice:
         self.vk = api.loader()
         list_families = self.vk.vkGetPhysicalDeviceQueueFamilyProperties
         families = api.enumerate_all(list_families, api.QueueFamily(), physical)
-        family = next(i for i, each in enumerate(families) if each.flags & _COMPUTE_QUEUE)
+        # A queue that cannot draw starts its work a little sooner.
+        _, family = min(
+            (each.flags & _GRAPHICS_QUEUE, number)
+            for number, each in enumerate(families)
+            if each.flags & _COMPUTE_QUEUE
+        )
         self.handle = _create(physical, family)
         may_choose = _ROBUSTNESS in api.extensions_of(physical)
         self.unchecked = api.Robustness(storage_buffers=_NO_CHECKS) if may_choose else None
@@ -58,6 +66,7 @@ class LogicalDevice:
         self.largest_grid: list[int] = list(properties.workgroup_counts)
         self.vk.vkGetPhysicalDeviceMemoryProperties(physical, byref(memory))
         self._memory_flags: list[int] = memory.flags_and_heaps[: 2 * memory.count : 2]
+        self._slabs = Slabs(self._allocate, self._free)
 
     def create(self, kind: str, info: Any) -> c_void_p:
         return api.create(f"vkCreate{kind}", self.handle, byref(info), None)
@@ -72,28 +81,38 @@ class LogicalDevice:
     def free_commands(self, commands: c_void_p) -> None:
         self.vk.vkFreeCommandBuffers(self.handle, self._commands, 1, byref(commands))
 
-    def new_buffer(self, size: int, *, on_host: bool) -> tuple[c_void_p, c_void_p]:
-        """A buffer and its memory."""
+    def new_buffer(self, size: int, *, on_host: bool) -> tuple[c_void_p, Space]:
+        """A buffer and its memory, which on the host it shares with no other."""
         buffer = self.create("Buffer", api.BufferInfo(size=size, usage=_STORAGE_AND_TRANSFERS))
-        memory = c_void_p()
-        try:
+        with ExitStack() as undo:
+            undo.callback(self.destroy, "Buffer", buffer)
             needs = api.MemoryNeeds()
             self.vk.vkGetBufferMemoryRequirements(self.handle, buffer, byref(needs))
-            info = api.MemoryInfo(size=needs.size, memory_type=self._memory(needs.allowed, on_host))
-            memory = api.create("vkAllocateMemory", self.handle, byref(info), None)
-            api.check("vkBindBufferMemory", self.handle, buffer, memory, c_uint64(0))
-        except BaseException:
-            self.free_buffer(buffer, memory)
-            raise
-        return buffer, memory
+            kind = self._memory(needs.allowed, on_host)
+            if on_host:
+                space = self._slabs.take_whole(needs.size, kind)
+            else:
+                space = self._slabs.take(needs.size, needs.alignment, kind)
+            undo.callback(self._slabs.give_back, space)
+            memory, start = space.slab.memory, c_uint64(space.start)
+            api.check("vkBindBufferMemory", self.handle, buffer, memory, start)
+            undo.pop_all()
+        return buffer, space
 
-    def free_buffer(self, buffer: c_void_p, memory: c_void_p) -> None:
+    def free_buffer(self, buffer: c_void_p, space: Space) -> None:
         self.destroy("Buffer", buffer)
-        self.vk.vkFreeMemory(self.handle, memory, None)
+        self._slabs.give_back(space)
 
     def map(self, memory: c_void_p, size: int) -> Array:
         start = api.create("vkMapMemory", self.handle, memory, c_uint64(0), c_uint64(size), 0)
         return bytes_at(start, size)
+
+    def _allocate(self, size: int, kind: int) -> c_void_p:
+        info = api.MemoryInfo(size=size, memory_type=kind)
+        return api.create("vkAllocateMemory", self.handle, byref(info), None)
+
+    def _free(self, memory: c_void_p) -> None:
+        self.vk.vkFreeMemory(self.handle, memory, None)
 
     def _memory(self, allowed: int, on_host: bool) -> int:
         """Drivers list their memory types best first, and must have one with the needed flags."""

@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 from dotfuse.dialects.errors import DeviceError, UnsupportedError
+from dotfuse.runtime.failures import OutOfMemoryError
 from dotfuse.runtime.flatbuffer import Table
 from dotfuse.runtime.parallel import run_all
 from dotfuse.runtime.plan import Launch
@@ -88,6 +89,8 @@ class VulkanKernels:
             handle = api.create(
                 "vkCreateComputePipelines", device.handle, None, 1, byref(info), None
             )
+        except OutOfMemoryError:
+            raise
         except DeviceError as error:
             raise DeviceError(
                 f"the Vulkan driver cannot compile {launch.kernel} ({error}); try --portable"

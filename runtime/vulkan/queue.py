@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from ctypes import addressof, byref, c_uint64, c_void_p
-from dataclasses import dataclass, field
+from ctypes import byref, c_uint64, c_void_p
 from functools import cache, partial
 from typing import Any
 
@@ -12,11 +11,12 @@ from dotfuse.dialects.errors import DeviceError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.memory import Block, Region
-from dotfuse.runtime.queues import MAX_IN_FLIGHT, StagedQueue
+from dotfuse.runtime.submissions import MAX_IN_FLIGHT, NumberedQueue
 from dotfuse.runtime.vulkan import api
 from dotfuse.runtime.vulkan.device import LogicalDevice
 from dotfuse.runtime.vulkan.limits import is_lenient
 from dotfuse.runtime.vulkan.probe import physical_devices
+from dotfuse.runtime.vulkan.timeline import Timeline
 
 COMPUTE, TRANSFER, HOST = 0x800, 0x1000, 0x4000
 """Pipeline stages."""
@@ -27,32 +27,24 @@ _ONE_TIME = api.BeginInfo(flags=0x1)
 _Extent = c_uint64 * 3
 
 
-@dataclass
-class _Batch:
-    """One submission. There is a ring of them, each with the command buffers for its copies."""
-
-    fence: c_void_p
-    own: list[c_void_p] = field(default_factory=list)
-    used: int = 0
-    is_pending: bool = False
-
-
-class VulkanQueue(StagedQueue):
+class VulkanQueue(NumberedQueue):
     """Each command buffer ends in a barrier, which orders it before the next."""
 
     def __init__(self, found: Found) -> None:
         super().__init__(found)
         self.device = LogicalDevice(physical_devices()[1][found.ordinal])
         self._vk = self.device.vk
-        fences = (self.device.create("Fence", api.FenceInfo()) for _ in range(MAX_IN_FLIGHT))
-        self._ring = [_Batch(fence) for fence in fences]
+        self._timeline = Timeline(self.device)
+        self._spare: list[list[c_void_p]] = [[] for _ in range(MAX_IN_FLIGHT)]
+        """For each submission that may be in flight, the command buffers for its copies."""
+        self._spares_used = 0
         self._held: list[c_void_p] = []
+        """What the submission of the number `_last` has gathered, until it is made."""
         self._copying: c_void_p | None = None
-        self._submission = api.SubmitInfo()
 
     def execute(self, commands: c_void_p) -> None:
         self._end_copies()
-        self._batch()
+        self._gather()
         self._held.append(commands)
 
     def copy(self, sources: Sequence[Region], targets: Sequence[Region]) -> None:
@@ -70,20 +62,20 @@ class VulkanQueue(StagedQueue):
         self._vk.vkCmdUpdateBuffer(commands, target.buffer, *extent, words.tobytes())
         record_barrier(commands, TRANSFER, COMPUTE | TRANSFER)
 
-    def _batch(self) -> _Batch:
-        """The batch that is being gathered, which has the number `_last`."""
+    def _gather(self) -> None:
+        """Begins the next submission, unless one is being gathered."""
         if not self._held:
             self._wait(self._last + 1 - MAX_IN_FLIGHT)
             self._last += 1
-            self._ring[self._last % MAX_IN_FLIGHT].used = 0
-        return self._ring[self._last % MAX_IN_FLIGHT]
+            self._spares_used = 0
 
     def _begin_copies(self) -> c_void_p:
-        batch = self._batch()
-        if batch.used == len(batch.own):
-            batch.own.append(self.device.new_commands())
-        commands = batch.own[batch.used]
-        batch.used += 1
+        self._gather()
+        spare = self._spare[self._last % MAX_IN_FLIGHT]
+        if self._spares_used == len(spare):
+            spare.append(self.device.new_commands())
+        commands = spare[self._spares_used]
+        self._spares_used += 1
         api.check("vkBeginCommandBuffer", commands, byref(_ONE_TIME))
         self._copying = commands
         self._held.append(commands)
@@ -95,32 +87,15 @@ class VulkanQueue(StagedQueue):
             api.check("vkEndCommandBuffer", commands)
 
     def _flush(self) -> None:
-        if not self._held:
-            return
-        batch, held = self._ring[self._last % MAX_IN_FLIGHT], api.array(c_void_p, self._held)
-        self._held = []
-        self._end_copies()
-        self._submission.commands_count, self._submission.commands = len(held), addressof(held)
-        api.check("vkResetFences", self.device.handle, 1, byref(batch.fence))
-        batch.is_pending = True
-        try:
-            api.check("vkQueueSubmit", self.device.queue, 1, byref(self._submission), batch.fence)
-        except Exception:
-            batch.is_pending = False
-            raise
+        if self._held:
+            held, self._held = self._held, []
+            self._end_copies()
+            self._timeline.submit(held, self._last)
 
     def _is_done(self, submission: int, timeout: int) -> bool:
-        if submission <= self._last - MAX_IN_FLIGHT:
-            return True
         if submission == self._last:
             self._flush()
-        batch, device = self._ring[submission % MAX_IN_FLIGHT], self.device.handle
-        if batch.is_pending and timeout:
-            fence, limit = byref(batch.fence), c_uint64(timeout)
-            batch.is_pending = bool(api.check("vkWaitForFences", device, 1, fence, 1, limit))
-        elif batch.is_pending:
-            batch.is_pending = bool(api.check("vkGetFenceStatus", device, batch.fence))
-        return not batch.is_pending
+        return self._timeline.has_reached(submission, timeout)
 
     def _allocate(self, size: int, *, on_host: bool = False) -> Block:
         card, largest = self.found.device, self.device.largest_allocation
@@ -129,13 +104,13 @@ class VulkanQueue(StagedQueue):
                 f"{card.name} is out of memory for one buffer of {size:,} bytes, as it allows "
                 f"{largest:,} (maxMemoryAllocationSize); use smaller inputs or a narrower type"
             )
-        buffer, memory = self.device.new_buffer(size, on_host=on_host)
-        block = Block(buffer)
-        self.free_with(block, partial(self.device.free_buffer, buffer, memory))
-        block.host = self.device.map(memory, size) if on_host else None
+        buffer, space = self.device.new_buffer(size, on_host=on_host)
+        block = Block(buffer, size=size)
+        self.free_with(block, partial(self.device.free_buffer, buffer, space))
+        block.host = self.device.map(space.slab.memory, size) if on_host else None
         return block
 
-    def _allocate_staging(self, size: int) -> Block:
+    def _allocate_pinned(self, size: int) -> Block:
         return self._allocate(size, on_host=True)
 
 

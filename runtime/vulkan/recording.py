@@ -1,108 +1,124 @@
-"""A plan's commands as a Vulkan command buffer, recorded once on buffers that never change.
+"""A plan's commands as a Vulkan command buffer, which is tied to the buffers it was recorded on.
 
 IREE records them again at each call, with barriers that cost several times as much.
 """
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
-from ctypes import byref, c_uint32, c_uint64
+from ctypes import byref, c_uint32, c_uint64, c_void_p, sizeof
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from dotfuse.dialects.dims import Sizes
 from dotfuse.runtime.memory import Region
-from dotfuse.runtime.plan import WORD, Copy, Fill, Launch, Place
+from dotfuse.runtime.plan import WORD, Copy, Fill, Launch, Stage
 from dotfuse.runtime.vulkan import api
+from dotfuse.runtime.vulkan.descriptors import Descriptors, Sets
 from dotfuse.runtime.vulkan.kernels import Pipeline, VulkanKernels
-from dotfuse.runtime.vulkan.queue import COMPUTE, TRANSFER, record_barrier, record_copy
+from dotfuse.runtime.vulkan.queue import COMPUTE, TRANSFER, VulkanQueue, record_barrier, record_copy
 from dotfuse.runtime.vulkan.script import Script
 
 _SIMULTANEOUS_USE = api.BeginInfo(flags=0x4)
 _COMPUTE_PIPELINE = 1
+_HANDLE_BYTES = sizeof(c_void_p)
 
-_Sized: TypeAlias = tuple[Pipeline, tuple[int, ...], int, Any]
-"""A form at some sizes: its pipeline, its grid, and the bytes and values of its constants."""
+_Sized: TypeAlias = tuple[Pipeline, tuple[int, ...], bytes]
+"""A form at some sizes: its pipeline, its grid, and its constants."""
 
 
 class Recording:
-    """A call at new sizes waits for this, so it makes few calls of Python for each launch."""
+    """It keeps no slot alive, and may be launched only while they all are."""
 
-    def __init__(
-        self, kernels: VulkanKernels, script: Script, slots: Sequence[Region], sizes: Sizes
-    ) -> None:
-        script.check(sizes)
-        self._kernels, self._slots, self._script = kernels, slots, script
-        self._queue = queue = kernels.queue
-        self._vk = queue.device.vk
-        self._patterns: dict[int, Region] = {}
-        self._commands = queue.device.new_commands()
-        queue.free_with(self, partial(queue.device.free_commands, self._commands))
-        api.check("vkBeginCommandBuffer", self._commands, byref(_SIMULTANEOUS_USE))
-        forms, before = [self._sized(launch, sizes) for launch in script.examples], 0
-        for launches, rest in script.stages:
-            working = [(form, i, x) for n, i, x in launches if (form := forms[n])]
-            rest = rest.working(sizes) if rest.fills or rest.copies else rest
-            kind = COMPUTE * bool(working) | TRANSFER * bool(rest.fills or rest.copies)
-            if before and kind:
-                record_barrier(self._commands, before, kind)
-            before = kind or before
-            for launch in working:
-                self._launch(*launch)
-            for fill in rest.fills:
-                self._fill(fill)
-            for copy in rest.copies:
-                self._copy(copy)
-        if before:
-            record_barrier(self._commands, before, COMPUTE | TRANSFER)
-        api.check("vkEndCommandBuffer", self._commands)
+    def __init__(self, queue: VulkanQueue, sets: Sets) -> None:
+        self._queue, self._sets = queue, sets
+        self.patterns: dict[int, Region] = {}
+        """Words that its fills copy from."""
+        self.commands = queue.device.new_commands()
+        queue.free_with(self, partial(queue.device.free_commands, self.commands))
 
     def launch(self, slots: Sequence[Region]) -> None:
         """The slots are those that it was recorded on."""
-        self._queue.execute(self._commands)
+        self._queue.execute(self.commands)
+
+
+class Recorder:
+    """Records some stages on any buffers and at any sizes.
+
+    A call at new sizes waits for that, so it makes few calls of Python for each launch.
+    """
+
+    def __init__(self, kernels: VulkanKernels, stages: Sequence[Stage]) -> None:
+        self._kernels, self._queue, self._script = kernels, kernels.queue, Script(stages)
+        self._vk = kernels.queue.device.vk
+        self._descriptors = Descriptors(kernels, self._script)
+
+    def record(self, slots: Sequence[Region], sizes: Sizes) -> Recording:
+        self._descriptors.check(slots, sizes)
+        forms = [self._sized(launch, sizes) for launch in self._script.forms]
+        sets = self._descriptors.sets_on(slots)
+        recording = Recording(self._queue, sets)
+        commands, before = recording.commands, 0
+        api.check("vkBeginCommandBuffer", commands, byref(_SIMULTANEOUS_USE))
+        for launches, rest in self._script.stages:
+            working = [(form, number) for n, number in launches if (form := forms[n])]
+            transfers = _transfers(rest.working(sizes)) if rest else ()
+            if not (kind := COMPUTE * bool(working) | TRANSFER * bool(transfers)):
+                continue
+            if before:
+                record_barrier(commands, before, kind)
+            before = kind
+            for form, number in working:
+                self._launch(commands, form, byref(sets.handles, _HANDLE_BYTES * number))
+            for transfer in transfers:
+                regions = [slots[x.slot].part(x.offset, transfer.size) for x in transfer.places]
+                if isinstance(transfer, Fill):
+                    self._fill(recording, transfer, *regions)
+                else:
+                    record_copy(commands, *regions)
+        if before:
+            record_barrier(commands, before, COMPUTE | TRANSFER)
+        api.check("vkEndCommandBuffer", commands)
+        return recording
 
     def _sized(self, launch: Launch, sizes: Sizes) -> _Sized | None:
         """None if it has no work."""
         if not all(grid := sizes.of(launch.grid)):
             return None
         self._kernels.check_grid(launch, grid)
-        constants = api.array(c_uint32, sizes.of(launch.constants))
-        return self._kernels.find(launch), grid, WORD * len(constants), constants
+        constants = array("I", sizes.of(launch.constants)).tobytes()
+        return self._kernels.find(launch), grid, constants
 
-    def _launch(self, form: _Sized, number: int, launch: Launch) -> None:
-        vk, commands, (pipeline, grid, size, constants) = self._vk, self._commands, form
+    def _launch(self, commands: c_void_p, form: _Sized, buffers: object) -> None:
+        vk, (pipeline, grid, constants) = self._vk, form
         vk.vkCmdBindPipeline(commands, _COMPUTE_PIPELINE, pipeline.handle)
-        buffers = self._script.set_of(number, launch, self._slots)
         vk.vkCmdBindDescriptorSets(
             commands, _COMPUTE_PIPELINE, pipeline.layout, 0, 1, buffers, 0, None
         )
-        if size:
+        if size := len(constants):
             vk.vkCmdPushConstants(commands, pipeline.layout, api.COMPUTE_SHADER, 0, size, constants)
         vk.vkCmdDispatch(commands, *grid)
 
-    def _copy(self, copy: Copy) -> None:
-        source, target = (self._region(place, copy.size) for place in (copy.source, copy.target))
-        record_copy(self._commands, source, target)
-
-    def _fill(self, fill: Fill) -> None:
+    def _fill(self, recording: Recording, fill: Fill, target: Region) -> None:
         """Vulkan fills whole words. The bytes on either side are copied from one such word."""
-        target = self._region(fill.target, fill.size)
+        commands, patterns = recording.commands, recording.patterns
         pattern = fill.pattern.to_bytes(fill.pattern_size, "little") * (WORD // fill.pattern_size)
         word = int.from_bytes(pattern, "little")
         head = min(-target.offset % WORD, fill.size)
         tail = (fill.size - head) % WORD
         if body := fill.size - head - tail:
             start, size = c_uint64(target.offset + head), c_uint64(body)
-            self._vk.vkCmdFillBuffer(self._commands, target.buffer, start, size, c_uint32(word))
-        if (head or tail) and word not in self._patterns:
-            self._patterns[word] = self._queue.pool.take(WORD)
-            self._queue.upload([np.frombuffer(pattern, np.uint8)], [self._patterns[word]])
+            self._vk.vkCmdFillBuffer(commands, target.buffer, start, size, c_uint32(word))
+        if (head or tail) and word not in patterns:
+            patterns[word] = self._queue.pool.take(WORD)
+            self._queue.upload([np.frombuffer(pattern, np.uint8)], [patterns[word]])
         for offset, length in ((0, head), (fill.size - tail, tail)):
             if length:
-                source = self._patterns[word].part(0, length)
-                record_copy(self._commands, source, target.part(offset, length))
+                record_copy(commands, patterns[word].part(0, length), target.part(offset, length))
 
-    def _region(self, place: Place, size: int) -> Region:
-        return self._slots[place.slot].part(place.offset, size)
+
+def _transfers(stage: Stage) -> Sequence[Fill | Copy]:
+    return (*stage.fills, *stage.copies)

@@ -16,8 +16,7 @@ from dotfuse.runtime.runner import Excerpt
 from dotfuse.runtime.vulkan.kernels import VulkanKernels
 from dotfuse.runtime.vulkan.limits import check_bindings
 from dotfuse.runtime.vulkan.queue import VulkanQueue
-from dotfuse.runtime.vulkan.recording import Recording
-from dotfuse.runtime.vulkan.script import Script
+from dotfuse.runtime.vulkan.recording import Recorder
 
 
 class VulkanRunner(DirectRunner):
@@ -26,14 +25,15 @@ class VulkanRunner(DirectRunner):
     def __init__(self, archive: Archive, queue: VulkanQueue) -> None:
         super().__init__(archive, queue)
         self._kernels = VulkanKernels(queue, archive.read_member)
-        self._scripts: dict[object, Script] = {}
+        self._recorders: dict[object, Recorder] = {}
 
     def record(self, excerpt: Excerpt, slots: Sequence[Region], sizes: Sizes) -> Launcher:
+        stages = excerpt.stages
+        key = excerpt.function, excerpt.first, len(stages), len(stages[0].commands), excerpt.times
+        if key not in self._recorders:
+            self._recorders[key] = Recorder(self._kernels, [*stages] * excerpt.times)
         slots = [*slots, *self._constants_of(excerpt.plan)]
-        key = excerpt.function, excerpt.first, len(excerpt.commands), excerpt.times
-        if key not in self._scripts or not self._scripts[key].is_for(slots):
-            self._scripts[key] = Script(self._kernels, [*excerpt.stages] * excerpt.times, slots)
-        return Recording(self._kernels, self._scripts[key], slots, sizes).launch
+        return self._recorders[key].record(slots, sizes).launch
 
     def open_in_iree(self) -> Any:
         return create_hal_driver("vulkan").create_device(self._queue.found.ordinal + 1)

@@ -61,8 +61,8 @@ SECTIONS = {
     "Running": (
         "[Running a compiled model](runtime.md) has the rules for inputs, threads and deployment.",
         "load",
-        "Executable run submit wait to_device new_state save device dims get_parameter_shapes "
-        "get_output_names get_output_shapes signature",
+        "Executable run submit wait to_device pinned_array new_state save device dims "
+        "get_parameter_shapes get_output_names get_output_shapes signature",
         "DeviceArray shape device numpy empty",
         "InferenceSession run get_inputs get_outputs",
     ),

@@ -50,6 +50,9 @@ VULKAN = Api(
             C(f"VK_ERROR_{name}"): name
             for name in (*_ERRORS.split(), "INCOMPATIBLE_DRIVER", "UNKNOWN")
         },
+        "_OUT_OF_MEMORY": [C("VK_ERROR_OUT_OF_HOST_MEMORY"), C("VK_ERROR_OUT_OF_DEVICE_MEMORY")],
+        "_TIMELINE": C("VK_SEMAPHORE_TYPE_TIMELINE"),
+        "_GRAPHICS_QUEUE": C("VK_QUEUE_GRAPHICS_BIT"),
         "_COMPUTE_QUEUE": C("VK_QUEUE_COMPUTE_BIT"),
         "_STORAGE_AND_TRANSFERS": C(
             "VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_TRANSFER_SRC_BIT"
@@ -99,7 +102,8 @@ VULKAN = Api(
         "_LIST_PORTABILITY": C("VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR"),
         "_USUAL_COMPUTE_UNITS": OURS,
         "WIDEST_EMULATED_SUBGROUP": OURS,
-        "WORD": OURS,
+        "_HANDLE_BYTES": C("sizeof(VkDescriptorSet)"),
+        **dict.fromkeys(("WORD", "SLAB_BYTES", "LARGEST_SHARED"), OURS),
     },
     {
         "Application": "VkApplicationInfo name=pApplicationName api_version=apiVersion",
@@ -144,13 +148,14 @@ VULKAN = Api(
         "ScalarLayout": "VkPhysicalDeviceScalarBlockLayoutFeatures",
         "MemoryModel": "VkPhysicalDeviceVulkanMemoryModelFeatures",
         "IntegerDot": "VkPhysicalDeviceShaderIntegerDotProductFeatures",
+        "Timelines": "VkPhysicalDeviceTimelineSemaphoreFeatures",
         "QueueInfo": """VkDeviceQueueCreateInfo family=queueFamilyIndex count=queueCount
             priorities=pQueuePriorities""",
         "DeviceInfo": """VkDeviceCreateInfo queues_count=queueCreateInfoCount
             queues=pQueueCreateInfos extensions_count=enabledExtensionCount
             extensions=ppEnabledExtensionNames""",
         "BufferInfo": "VkBufferCreateInfo size usage",
-        "MemoryNeeds": "VkMemoryRequirements size allowed=memoryTypeBits",
+        "MemoryNeeds": "VkMemoryRequirements size alignment allowed=memoryTypeBits",
         "MemoryInfo": "VkMemoryAllocateInfo size=allocationSize memory_type=memoryTypeIndex",
         "ShaderInfo": "VkShaderModuleCreateInfo size=codeSize code=pCode",
         "Binding": """VkDescriptorSetLayoutBinding binding kind=descriptorType
@@ -174,8 +179,14 @@ VULKAN = Api(
             count=commandBufferCount""",
         "BeginInfo": "VkCommandBufferBeginInfo flags",
         "Barrier": "VkMemoryBarrier written=srcAccessMask accessed=dstAccessMask",
-        "FenceInfo": "VkFenceCreateInfo",
-        "SubmitInfo": "VkSubmitInfo commands_count=commandBufferCount commands=pCommandBuffers",
+        "SemaphoreInfo": "VkSemaphoreCreateInfo",
+        "SemaphoreKind": "VkSemaphoreTypeCreateInfo kind=semaphoreType",
+        "SignalledValues": """VkTimelineSemaphoreSubmitInfo
+            values_count=signalSemaphoreValueCount values=pSignalSemaphoreValues""",
+        "WaitInfo": """VkSemaphoreWaitInfo semaphores_count=semaphoreCount semaphores=pSemaphores
+            values=pValues""",
+        "SubmitInfo": """VkSubmitInfo commands_count=commandBufferCount commands=pCommandBuffers
+            signals_count=signalSemaphoreCount signals=pSignalSemaphores""",
     },
 )
 
@@ -200,6 +211,8 @@ CUDA = Api(
         "_PROGRAMMATIC_EDGE": [C(f"({_EDGE})[{i}]") for i in range(8)],
         "DEFAULT_STREAM": C("CU_STREAM_LEGACY"),
         "STREAM": C("CU_STREAM_LEGACY"),
+        "_NON_BLOCKING": C("CU_STREAM_NON_BLOCKING"),
+        "_OUT_OF_MEMORY": C("CUDA_ERROR_OUT_OF_MEMORY"),
         "_WITHOUT_TIMING": C("CU_EVENT_DISABLE_TIMING"),
         "CUDA": C("kDLCUDA"),
         "_CODES": {
@@ -246,6 +259,8 @@ ROCM = Api(
             _INTEGRATED="Integrated",
         ),
         "ANY_DIRECTION": C("hipMemcpyDefault"),
+        "_NON_BLOCKING": C("hipStreamNonBlocking"),
+        "_OUT_OF_MEMORY": C("hipErrorOutOfMemory"),
         "_WITHOUT_TIMING": C("hipEventDisableTiming"),
         "_PROPERTIES_BYTES": OURS,
     },

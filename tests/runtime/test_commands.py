@@ -12,8 +12,7 @@ from dotfuse.runtime.plan import Copy, Fill, Place, Stage
 from dotfuse.runtime.rocm.kernels import HipKernels
 from dotfuse.runtime.rocm.runner import Calls
 from dotfuse.runtime.vulkan.kernels import VulkanKernels
-from dotfuse.runtime.vulkan.recording import Recording
-from dotfuse.runtime.vulkan.script import Script
+from dotfuse.runtime.vulkan.recording import Recorder
 from tests.support import require
 
 
@@ -41,8 +40,7 @@ def test_fills_and_copies_touch_exactly_their_bytes(api):
         elif api == "rocm":
             recorded = Calls(HipKernels(queue, bytes), fills + copies, [], Sizes())
         else:
-            kernels = VulkanKernels(queue, bytes)
-            recorded = Recording(kernels, Script(kernels, stages, slots), slots, Sizes())
+            recorded = Recorder(VulkanKernels(queue, bytes), stages).record(slots, Sizes())
         recorded.launch(slots)
         download(queue, slots, arrays)
     np.testing.assert_array_equal(arrays, [filled, expected])

@@ -1,0 +1,258 @@
+"""Copies between the host's arrays and a device, which can reach only pinned host memory.
+
+Data passes through a pinned buffer. One core fills that much more slowly than the bus empties it,
+so each of several threads copies one share, and the bus moves a share as soon as it is ready. The
+shares differ in size, so that the threads finish in turn and the bus is never idle. Equal small
+shares would do as well, but that each costs a thread a wait for the interpreter's lock.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.runtime import parallel
+from dotfuse.runtime.found import Found
+from dotfuse.runtime.memory import ALIGNMENT, Block, Lease, Pool, Region
+from dotfuse.runtime.queues import Queue
+
+WAVE_BYTES = 32 << 20
+"""The most that a staging buffer holds."""
+SHARE_BYTES = 512 << 10
+"""The least that is worth waking a thread for."""
+_GROWTH = 1.2
+"""From one share to the next: 1, plus a core's speed over the bus's."""
+_MOST_SHARES = 4
+
+Marker: TypeAlias = Callable[[], None]
+"""Returns when the work that was queued before it was made is done."""
+
+
+class Piece(NamedTuple):
+    """Some of an array's bytes, and their places in the device's memory and in pinned memory."""
+
+    array: Array | None
+    """None if the pinned memory is the array's own."""
+    on_device: Region
+    pinned: Region
+
+    def part(self, start: int, size: int) -> Piece:
+        array = None if self.array is None else self.array[start : start + size]
+        return Piece(array, self.on_device.part(start, size), self.pinned.part(start, size))
+
+
+Pieces: TypeAlias = Sequence[Piece]
+
+
+@dataclass
+class Buffer:
+    """For staging. It grows to what has been needed."""
+
+    on_host: Region | None = None
+    on_device: Region | None = None
+    """Where an upload lands first, if it runs beside other work."""
+    marker: Marker | None = None
+    """Of the device's last use of either."""
+
+
+class StagedQueue(Queue):
+    def __init__(self, found: Found) -> None:
+        super().__init__(found)
+        self._buffers = [Buffer(), Buffer()]
+        """They take turns, so that the host fills one while the device reads the other."""
+        self._fetched = Pool(self._allocate_pinned, self._clean_up)
+        """The host only reads these, so a block is free to take at once."""
+        self._reading: list[Marker] = []
+        """Of the copies that read a caller's pinned arrays."""
+
+    def upload(self, arrays: Sequence[Array], targets: Sequence[Region]) -> None:
+        for buffer, pieces, staged in self._waves(arrays, targets):
+            sent = self._send(buffer, pieces, self._filled(_shares(pieces, staged, _GROWTH)))
+            if any(piece.array is None for piece in pieces):
+                self._reading.append(sent)
+
+    def download(self, sources: Sequence[Region], arrays: Sequence[Array]) -> None:
+        buffer = None
+        for buffer, pieces, staged in self._waves(arrays, sources):
+            shares = _shares(pieces, staged, 1 / _GROWTH)
+            *early, (last, has_arrived) = [(x, self._request(buffer, x)) for x in shares]
+            chores: list[parallel.Chore] = []
+            try:
+                for share, wait in early:
+                    wait()
+                    chores += parallel.offer([partial(_drain, share)])
+                has_arrived()
+                _drain(last)
+            finally:  # Even after Ctrl-C, nothing may write to the arrays later.
+                for chore in chores:
+                    chore.finish()
+            buffer.marker = None
+        if buffer is None:
+            self.finish()
+
+    def fetch(self, source: Region) -> Callable[[], Array]:
+        staged = self._fetched.take(source.size)
+        self.copy([source], [staged])
+        wait = self._marker()
+
+        def fetched() -> Array:
+            wait()
+            return staged.host_bytes().copy()
+
+        return fetched
+
+    def pinned(self, size: int) -> Array:
+        return np.asarray(_Pinned(self, Lease(self._allocate_pinned(max(size, 1)))))[:size]
+
+    def _waves(
+        self, arrays: Sequence[Array], regions: Sequence[Region]
+    ) -> Iterator[tuple[Buffer, Pieces, int]]:
+        """The arrays, a bufferful at a time: a free buffer, the pieces, and its bytes in use."""
+        for wave in _in_waves(arrays, regions):
+            owned = [self._region_of(array) for array, _ in wave]
+            sizes = [0 if own else _padded(x.size) for own, (x, _) in zip(owned, wave, strict=True)]
+            buffer, staging = self._next_buffer(sum(sizes))
+            pieces, used = [], 0
+            for (array, region), own, size in zip(wave, owned, sizes, strict=True):
+                pinned = own or staging.part(used, array.size)
+                pieces.append(Piece(None if own else array, region, pinned))
+                used += size
+            yield buffer, pieces, used
+
+    def _next_buffer(self, size: int) -> tuple[Buffer, Region]:
+        self._buffers.reverse()
+        buffer = self._buffers[0]
+        if buffer.marker is not None:
+            buffer.marker()
+        if buffer.on_host is None or buffer.on_host.size < size:
+            room = room_for(size)
+            buffer.on_host = Region(Lease(self._allocate_pinned(room)), 0, room)
+        return buffer, buffer.on_host
+
+    def _region_of(self, array: Array) -> Region | None:
+        """Where the array lies, if it is a view of one that `pinned` gave."""
+        owner: object = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if not (isinstance(owner, _Pinned) and owner.queue is self):
+            return None
+        return Region(owner.lease, array.ctypes.data - owner.address, array.size)
+
+    def _filled(self, shares: Sequence[Pieces]) -> Iterator[Pieces]:
+        """Each share, once it is in pinned memory."""
+        first, *others = shares
+        chores = parallel.offer([partial(_fill, share) for share in others]) if others else []
+        try:
+            _fill(first)
+            yield first
+            for share, chore in zip(others, chores, strict=True):
+                self._flush()
+                chore.finish()
+                yield share
+        finally:  # Even after Ctrl-C, nothing may write to the buffer later.
+            for chore in chores:
+                chore.finish()
+
+    def _send(self, buffer: Buffer, pieces: Pieces, shares: Iterable[Pieces]) -> Marker:
+        """Queues the pieces' copies to the device, as their shares come. The marker is of the last
+        read of the host's memory."""
+        for share in shares:
+            self.copy([piece.pinned for piece in share], [piece.on_device for piece in share])
+        buffer.marker = self._marker()
+        return buffer.marker
+
+    def _request(self, buffer: Buffer, share: Pieces) -> Marker:
+        try:
+            self.copy([piece.on_device for piece in share], [piece.pinned for piece in share])
+        finally:
+            buffer.marker = marker = self._marker()
+        self._flush()
+        return marker
+
+    def _leave(self) -> None:
+        self._flush()
+        while self._reading:
+            self._reading.pop()()
+
+    def _flush(self) -> None:
+        """Hands the device whatever was held back to be submitted together."""
+
+    @abstractmethod
+    def _marker(self) -> Marker: ...
+
+    @abstractmethod
+    def _allocate_pinned(self, size: int) -> Block:
+        """Host memory that the device can copy from and to."""
+
+
+class _Pinned:
+    """The base of a pinned array and of all its views."""
+
+    def __init__(self, queue: Queue, lease: Lease) -> None:
+        assert lease.block.host is not None
+        self.queue, self.lease, self.address = queue, lease, lease.block.address
+        self.__array_interface__ = lease.block.host.__array_interface__
+
+
+def room_for(size: int) -> int:
+    """A power of two, since pinning takes a millisecond for each megabyte."""
+    return 1 << (max(size, SHARE_BYTES) - 1).bit_length()
+
+
+def _padded(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def _in_waves(
+    arrays: Sequence[Array], regions: Sequence[Region]
+) -> Iterator[list[tuple[Array, Region]]]:
+    wave, room = [], WAVE_BYTES
+    for array, region in zip(arrays, regions, strict=True):
+        done = 0
+        while size := min(array.size - done, room):
+            wave.append((array[done : done + size], region.part(done, size)))
+            done, room = done + size, room - _padded(size)
+            if not room:
+                yield wave
+                wave, room = [], WAVE_BYTES
+    if wave:
+        yield wave
+
+
+def _shares(pieces: Pieces, staged: int, growth: float) -> Sequence[Pieces]:
+    """Cuts up the `staged` bytes of the buffer. What needs no staging goes with the first share."""
+    count = min(parallel.CORES, _MOST_SHARES, staged // SHARE_BYTES)
+    if count < 2:
+        return [pieces]
+    sums = list(accumulate(growth**i for i in range(count)))
+    ends = [_padded(round(staged * each / sums[-1])) for each in sums]
+    shares = [[piece for piece in pieces if piece.array is None], *([] for _ in ends[1:])]
+    number = 0
+    for piece in pieces:
+        done, (_, start, size) = 0, piece.pinned
+        while piece.array is not None and done < size:
+            while ends[number] <= start + done:
+                number += 1
+            length = min(size, ends[number] - start) - done
+            shares[number].append(piece.part(done, length))
+            done += length
+    return shares
+
+
+def _fill(share: Pieces) -> None:
+    for array, _, pinned in share:
+        if array is not None:
+            pinned.host_bytes()[:] = array
+
+
+def _drain(share: Pieces) -> None:
+    for array, _, pinned in share:
+        if array is not None:
+            array[:] = pinned.host_bytes()
