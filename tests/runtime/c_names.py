@@ -63,6 +63,7 @@ VULKAN = Api(
             for name in ("_DEVICE_LOCAL", "_HOST_VISIBLE", "_HOST_COHERENT", "_HOST_CACHED")
         },
         "_RESETTABLE": C("VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT"),
+        "_NO_CHECKS": C("VK_PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_DISABLED_EXT"),
         "_KINDS": _keys(
             "VK_PHYSICAL_DEVICE_TYPE_", DISCRETE_GPU=Kind.DISCRETE_GPU, CPU=Kind.SOFTWARE
         ),
@@ -143,6 +144,7 @@ VULKAN = Api(
         "Bfloat": "VkPhysicalDeviceShaderBfloat16FeaturesKHR bf16=shaderBFloat16Type",
         "Matrices": """VkPhysicalDeviceCooperativeMatrixFeaturesKHR
             robust_access=cooperativeMatrixRobustBufferAccess""",
+        "PipelineRobustness": "VkPhysicalDevicePipelineRobustnessFeaturesEXT",
         "SubgroupTypes": "VkPhysicalDeviceShaderSubgroupExtendedTypesFeatures",
         "SubgroupControl": "VkPhysicalDeviceSubgroupSizeControlFeatures",
         "ScalarLayout": "VkPhysicalDeviceScalarBlockLayoutFeatures",
@@ -167,6 +169,7 @@ VULKAN = Api(
         "SubgroupSize": """VkPipelineShaderStageRequiredSubgroupSizeCreateInfo
             size=requiredSubgroupSize""",
         "ShaderStage": "VkPipelineShaderStageCreateInfo stage module name=pName",
+        "Robustness": "VkPipelineRobustnessCreateInfoEXT storage_buffers=storageBuffers",
         "PipelineInfo": "VkComputePipelineCreateInfo stage layout",
         "SetPoolInfo": """VkDescriptorPoolCreateInfo sets=maxSets sizes_count=poolSizeCount
             sizes=pPoolSizes""",
