@@ -49,11 +49,18 @@ class Rates:
     """For the epilogue to read or write one byte for each of 1024 results."""
     vector: float
     """One thread's wait for one vector of the epilogue."""
+    in_registers: float = 1
+    """The share of `result` and `byte` that remains if the epilogue stays in registers."""
+    exchange: float = 0
+    """For a cluster to start together, and later to pass on its sums."""
+    exchanged: float = 0
+    """What that takes more for each 1024 sums."""
 
 
 _RATES = {
-    "wgmma": Rates(0.087, 21, 5.6, 250, 170, 0.32, 36, 670, 140, 3.4, 47, 3.1),
-    "mma_sync": Rates(0.7, 27, 7.7, 31, 210, 1.4, 7.7, 1600, 20, 4.9, 76, 4.8),
+    "wgmma": Rates(0.29, 18, 7.8, 180, 62, 0.29, 19, 2200, 89, 1.5, 18, 2.7, 0.58, 230, 280),
+    "persistent_wgmma": Rates(0.39, 18, 4.2, 59, 12, 0.7, 5.2, 4100, 15, 6, 25, 5),
+    "mma_sync": Rates(0.7, 27, 7.7, 31, 210, 1.4, 7.7, 1600, 20, 4.9, 76, 4.8, 0.7),
     "cooperative": Rates(0.65, 35, 2.2, 5.5, 450, 0.32, 2.4, 140, 9.1, 2.8, 180, 190),
     # These two are not fitted. They follow from the units' published rates.
     "mfma": Rates(1, 32, 8, 300, 100, 4, 10, 600, 20, 5, 30, 10),
@@ -61,10 +68,10 @@ _RATES = {
     "fma": Rates(14, 47, 6, 93, 21, 3, 10, 350, 16, 5, 14, 24),
 }
 _RATES["packed_dots"] = replace(_RATES["fma"], product=7)  # Four bytes take an fma's time.
+_GROUPS_OF_UNITS = 8
+"""A cluster must lie within one of them."""
 _REGISTERS = 65536
 _REGISTERS_BESIDE_SUMS = 36
-_SLIDING = 8
-"""How much slower a sliding tile counts, so that only tuning takes one."""
 _UNKNOWN = float(1 << 40)
 """More resident workgroups than any launch has."""
 _LAID_OUT_TOGETHER = 16
@@ -101,7 +108,7 @@ class Candidates:
 
     def __init__(self, plans: Sequence[Plan]) -> None:
         self._plans = plans
-        rows = [(*_extent(x), x.device.compute_units, *_workgroup(x)) for x in plans]
+        rows = [(*_extent(x), *_slots(x), *_workgroup(x)) for x in plans]
         self._columns = np.array(rows, float).T
         self._resident = np.full(len(plans), _UNKNOWN)
         self._is_dropped = np.zeros(len(plans), bool)
@@ -132,13 +139,13 @@ class Candidates:
 
         Those of a wave share each unit's throughput, and hide each other's waits.
         """
-        m, n, k, units, step, ends, busy_step, busy_end = self._columns
-        tiles = problem.batch * np.ceil(problem.m / m) * np.ceil(problem.n / n)
+        m, n, k, splits, units, step, ends, busy_step, busy_end, once = self._columns
+        tiles = problem.batch * np.ceil(problem.m / m) * np.ceil(problem.n / n) * splits
         steps = np.ceil(problem.k / k)
         path, busy = steps * step + ends, steps * busy_step + busy_end
         waves, rest = np.divmod(np.ceil(tiles / units), self._resident)
         full, last = _slowest(path, self._resident * busy), _slowest(path, rest * busy)
-        return np.asarray(waves * full + (rest > 0) * last)
+        return np.asarray(once + waves * full + (rest > 0) * last)
 
 
 class _Workgroup(NamedTuple):
@@ -150,18 +157,30 @@ class _Workgroup(NamedTuple):
     busy_step: float
     """The part of a step that keeps a unit from other workgroups."""
     busy_end: float
+    once: float
+    """The start of a persistent workgroup, whose other times are those of one tile."""
 
 
 def _extent(plan: Plan) -> tuple[float, int, int]:
     """The rows and columns of results that a workgroup keeps, and the depth of its step."""
     tiling = plan.tiling
-    return tiling.m * plan.line.kept_share(tiling.taps), tiling.n, tiling.k * tiling.taps
+    return tiling.m * plan.line.kept_share(tiling.taps), tiling.n, tiling.k * tiling.taps * tiling.splits
+
+
+def _slots(plan: Plan) -> tuple[int, int]:
+    """The workgroups that a tile takes, and the multiprocessors that such clusters can fill."""
+    splits, units = plan.tiling.splits, plan.device.compute_units
+    if splits <= 2:
+        return splits, units
+    return splits, max(units // _GROUPS_OF_UNITS // splits, 1) * splits * _GROUPS_OF_UNITS
 
 
 def _resident_workgroups(plan: Plan) -> int:
     device, tiling, fragment = plan.device, plan.tiling, plan.fragment
     if device.can(Ability.AMDGPU):
         return amd_plans.resident_workgroups(plan)
+    if plan.is_persistent:
+        return tiling.teams
     registers = _REGISTERS_BESIDE_SUMS + plan.sums_per_thread
     if not plan.unit.background(tiling):
         operands = (tiling.group_m + tiling.group_n) * fragment.k * fragment.a.size
@@ -178,27 +197,29 @@ def _workgroup(plan: Plan) -> _Workgroup:
     product = tiling.m * tiling.n * tiling.k / 1024 * min(size, 2) / 2 * rates.product
     kibibytes = tiling.k * size / 1024
     load = sum(plan.loaded_rows) * kibibytes * rates.load
-    reload = (tiling.m * tiling.groups_n + tiling.n * tiling.groups_m) * kibibytes * rates.reload
+    bands = tiling.m // 64 if plan.fragment.m == 64 else tiling.groups_m
+    reload = (tiling.m * tiling.groups_n + tiling.n * bands) * kibibytes * rates.reload
     windows = problem.windowed * plan.loaded_rows[0] / sum(plan.loaded_rows)
     asking = plan.words_per_thread * (rates.word + windows * rates.window)
     background = plan.unit.background(tiling)
     lag = background.lag if background else 0
     ahead = max(1, tiling.stages - 1 - lag)
     waiting = (rates.latency + load) / ahead + asking
-    working = tiling.taps * _slowest(product, reload) * (_SLIDING if tiling.taps > 1 else 1)
-    alone = rates.step + (_slowest(working, asking) if lag else working + asking)
+    working = tiling.taps * _slowest(product, reload)
+    overlaps = lag or plan.is_persistent
+    alone = rates.step + (_slowest(working, asking) if overlaps else working + asking)
     results = tiling.m * tiling.n / 1024
-    epilogue = results * (
-        rates.result * tiling.groups_k
-        + rates.operation * problem.epilogue_ops
-        + rates.byte * problem.epilogue_bytes
-    )
-    return _Workgroup(
-        step=_slowest(alone, waiting),
-        ends=rates.start + results * 256 / plan.threads * rates.vector + epilogue,
-        busy_step=_slowest(working, load),
-        busy_end=epilogue,
-    )
+    moving = rates.result * tiling.groups_k + rates.byte * problem.epilogue_bytes
+    moving = moving * (rates.in_registers if plan.lanes else 1)
+    epilogue = results * (moving + rates.operation * problem.epilogue_ops) / tiling.splits
+    threads = tiling.groups * plan.fragment.threads
+    ends = epilogue + results * 256 / threads * rates.vector / tiling.splits
+    if tiling.splits > 1:
+        ends = ends + rates.exchange + results * rates.exchanged
+    step, busy_step = _slowest(alone, waiting), _slowest(working, load)
+    if plan.is_persistent:
+        return _Workgroup(step, ends, busy_step, 0, rates.start)
+    return _Workgroup(step, rates.start + ends, busy_step, epilogue, 0)
 
 
 def _slowest(a: _Time, b: _Time) -> _Time:

@@ -17,6 +17,7 @@ from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.gpu import clusters
 from dotfuse.lowering.kernels.gpu.epilogue import scratch_layout
+from dotfuse.lowering.kernels.gpu.hopper_tilings import hopper_tilings
 from dotfuse.lowering.kernels.gpu.sliding import Line
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
@@ -32,6 +33,7 @@ REGISTERS = 65536
 """Of a multiprocessor."""
 _LARGEST_CLUSTER = 8
 _MOST_TRADED_SUMS = 192
+_BESIDE_SUMS = 56
 _MAX_SUMS = 128
 """Accumulator registers in one thread."""
 _MAX_PREFETCH = 16
@@ -209,7 +211,8 @@ class Plan:
     @property
     def words_per_thread(self) -> float:
         """What each thread loads at each step."""
-        return sum(self.loaded_rows) * self.tiling.k * self.fragment.a.size / (WORD * self.threads)
+        loading = WARPGROUP if self.is_persistent else self.threads
+        return sum(self.loaded_rows) * self.tiling.k * self.fragment.a.size / (WORD * loading)
 
     @cached_property
     def scratch(self) -> Layout:
@@ -253,7 +256,8 @@ class Plan:
             return fits and has_fixed_depth and self.lanes > 0 and tiling.splits == 1
         can_split = has_fixed_depth and self.device.can(Ability.CLUSTERS) and self.lanes > 0
         most = min(_LARGEST_CLUSTER, self.sums_per_thread // clusters.LANES) if can_split else 1
-        return tiling.teams == 1 and tiling.splits <= most
+        fits = self.sums_per_thread + _BESIDE_SUMS <= self.registers_at_start or tiling.groups != 3
+        return fits and tiling.teams == 1 and tiling.splits <= most
 
     @property
     def operand_words(self) -> int:
@@ -277,8 +281,6 @@ def sensible_plans(problem: Problem, device: Device) -> list[Plan]:
     """On matrix cores, if the device has them for these types. Some of them are not valid."""
     plans: list[Plan] = []
     for name, unit in UNITS.items():
-        if unit is PersistentWgmma:
-            continue
         fragment = unit.fragment_for(device, problem.a, problem.b)
         if fragment is not None and not (fragment.threads == 1 and any(map(Plan.is_valid, plans))):
             tilings = _tilings(name, problem, device, fragment)
@@ -305,6 +307,11 @@ def _sizes(choices: tuple[int, ...], unit: int, extent: int) -> list[int]:
 
 def _tilings(name: str, problem: Problem, device: Device, fragment: Fragment) -> Iterator[Tiling]:
     per_word = WORD // fragment.a.size
+    if name == PersistentWgmma.name:
+        slides = problem.line.steps(name, per_word) if problem.line else []
+        taps = [1, *(count for _, count in slides)]
+        yield from hopper_tilings(problem.m, problem.n, problem.k, fragment.a.size, taps)
+        return
     depths = tuple(words * per_word for words in (4, 8, 16, 32, 64))
     if UNITS[name].swizzles:
         depths = depths[1:]
