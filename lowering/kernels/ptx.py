@@ -22,6 +22,8 @@ TYPE_NAMES = {
     DType.F16: "f16",
     DType.BF16: "bf16",
     DType.F32: "f32",
+    DType.F8E4M3FN: "e4m3",
+    DType.F8E5M2: "e5m2",
     DType.I8: "s8",
     DType.U8: "u8",
     DType.I32: "s32",

@@ -85,3 +85,22 @@ def test_older_cards_are_not_given_them(tiling):
     device = df.get_target(arch="sm_80").device
     (problem,) = tunable_ops(df.parse_text(PROGRAMS["residual"]), device)
     assert plan_with(problem, device, TILINGS[tiling]) is None
+
+
+FP8 = """
+    x = @param:x -> f8e4m3fn[1000,1200]
+    w = @literal{seed=1} -> f8e4m3fn[1200,2040]
+    sums = quant_dot(x, w)
+    y = convert[target_type=%s](sums)"""
+
+
+@pytest.mark.parametrize("result", ["f16", "f32"])
+def test_fp8_is_multiplied_as_it_is_unless_the_result_could_tell(result):
+    code = df.read_stage(df.parse_text(FP8 % result), "asm", arch="sm_90")
+    assert (".f32.e4m3.e4m3" in code) == (result == "f16")
+
+
+@pytest.mark.parametrize("result", ["f16", "f32"])
+def test_fp8_products_are_right(result):
+    require("cuda")
+    assert_right_at(FP8 % result, "cuda", [{}])

@@ -164,7 +164,11 @@ class _Workgroup(NamedTuple):
 def _extent(plan: Plan) -> tuple[float, int, int]:
     """The rows and columns of results that a workgroup keeps, and the depth of its step."""
     tiling = plan.tiling
-    return tiling.m * plan.line.kept_share(tiling.taps), tiling.n, tiling.k * tiling.taps * tiling.splits
+    return (
+        tiling.m * plan.line.kept_share(tiling.taps),
+        tiling.n,
+        tiling.k * tiling.taps * tiling.splits,
+    )
 
 
 def _slots(plan: Plan) -> tuple[int, int]:
@@ -181,7 +185,7 @@ def _resident_workgroups(plan: Plan) -> int:
         return amd_plans.resident_workgroups(plan)
     if plan.is_persistent:
         return tiling.teams
-    registers = _REGISTERS_BESIDE_SUMS + plan.sums_per_thread
+    registers = _REGISTERS_BESIDE_SUMS + plan.sum_registers
     if not plan.unit.background(tiling):
         operands = (tiling.group_m + tiling.group_n) * fragment.k * fragment.a.size
         registers += operands // (4 * fragment.threads)

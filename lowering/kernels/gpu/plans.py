@@ -23,7 +23,13 @@ from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units import UNITS
 from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
-from dotfuse.lowering.kernels.gpu.units.nvidia import WARPGROUP, PersistentWgmma, TensorCores
+from dotfuse.lowering.kernels.gpu.units.nvidia import (
+    FP8_TYPES,
+    WARPGROUP,
+    PersistentWgmma,
+    TensorCores,
+    Wgmma,
+)
 from dotfuse.lowering.kernels.problem import Operand, Product
 from dotfuse.lowering.kernels.shared import Layout
 from dotfuse.lowering.kernels.views import Chain
@@ -32,8 +38,7 @@ LARGEST_TILE = 256
 REGISTERS = 65536
 """Of a multiprocessor."""
 _LARGEST_CLUSTER = 8
-_MOST_TRADED_SUMS = 192
-_BESIDE_SUMS = 56
+_BESIDE_SUMS = 40
 _MAX_SUMS = 128
 """Accumulator registers in one thread."""
 _MAX_PREFETCH = 16
@@ -66,6 +71,8 @@ class Problem:
     """How many neighbouring results one thread can store at once, if that is 4 or more."""
     partners: int = 0
     """How far apart the columns are that the epilogue needs together, if it needs two."""
+    is_coarse: bool = False
+    """Whether every result is rounded to a float of 16 bits or fewer."""
 
     @staticmethod
     def of(product: Product, constants: Collection[Instruction]) -> Problem:
@@ -94,6 +101,7 @@ class Problem:
             epilogue_ops=sum(_cost_of(found) for found in after - {root}),
             has_open_depth=is_open(a.depth),
             line=Line.of(product),
+            is_coarse=widest <= 2 and all(x.shape.dtype.is_float for x in module.results),
             lanes=next((n for n in (8, 4) if n * widest <= WORD and divides(n, b.rows)), 0),
             partners=product.cut.distance if product.cut and product.cut.sides > 1 else 0,
         )
@@ -197,7 +205,7 @@ class Plan:
     @property
     def register_shares(self) -> tuple[int, int] | None:
         """Those of a persistent kernel's producer and of the others, unless all have enough."""
-        wanted, consumers = self.sums_per_thread + 80, self.threads // WARPGROUP - 1
+        wanted, consumers = self.sum_registers + 80, self.threads // WARPGROUP - 1
         if wanted <= self.registers_at_start:
             return None
         total = self.registers_at_start * (consumers + 1)
@@ -207,6 +215,12 @@ class Plan:
     @property
     def sums_per_thread(self) -> int:
         return self.tiling.group_m * self.tiling.group_n // self.fragment.threads
+
+    @property
+    def sum_registers(self) -> int:
+        """Of a thread. With fp8, wgmma holds a step's sums beside the totals."""
+        is_twice = issubclass(self.unit, Wgmma) and self.fragment.a in FP8_TYPES
+        return self.sums_per_thread * (1 + is_twice)
 
     @property
     def words_per_thread(self) -> float:
@@ -246,18 +260,29 @@ class Plan:
             and self.unit.accepts(tiling, self.a, self.b)
             and self.words * WORD <= self.device.workgroup_memory
             and self._is_shared_rightly()
+            and self._has_registers()
         )
 
     def _is_shared_rightly(self) -> bool:
-        tiling, has_fixed_depth = self.tiling, not self.problem.has_open_depth
+        """Among the teams of a persistent workgroup, or the workgroups of a cluster."""
+        tiling = self.tiling
+        is_shareable = self.lanes > 0 and not self.problem.has_open_depth
         if self.is_persistent:
-            fits = tiling.teams <= 2 <= tiling.stages and self.sums_per_thread <= _MOST_TRADED_SUMS
-            fits &= tiling.group_n // 2 + 32 <= self.registers_at_start  # The assembler's rule.
-            return fits and has_fixed_depth and self.lanes > 0 and tiling.splits == 1
-        can_split = has_fixed_depth and self.device.can(Ability.CLUSTERS) and self.lanes > 0
+            return is_shareable and tiling.splits == 1 and tiling.teams <= 2 <= tiling.stages
+        can_split = is_shareable and self.device.can(Ability.CLUSTERS)
         most = min(_LARGEST_CLUSTER, self.sums_per_thread // clusters.LANES) if can_split else 1
-        fits = self.sums_per_thread + _BESIDE_SUMS <= self.registers_at_start or tiling.groups != 3
-        return fits and tiling.teams == 1 and tiling.splits <= most
+        return tiling.teams == 1 and tiling.splits <= most
+
+    def _has_registers(self) -> bool:
+        """Those of wgmma cannot spill. One instruction's must fit before any are traded."""
+        if not issubclass(self.unit, Wgmma):
+            return True
+        at_start = min(self.registers_at_start, 255)
+        shares = self.register_shares if self.is_persistent else None
+        return (
+            self.sum_registers + _BESIDE_SUMS <= (shares[1] if shares else at_start)
+            and self.tiling.group_n // 2 + 32 <= at_start
+        )
 
     @property
     def operand_words(self) -> int:
@@ -272,7 +297,7 @@ class Plan:
 def plan_with(problem: Problem, device: Device, tiling: Tiling) -> Plan | None:
     """The plan for a tiling from outside, such as a tuning record's, if it is valid."""
     unit = UNITS.get(tiling.unit)
-    fragment = unit.fragment_for(device, problem.a, problem.b) if unit else None
+    fragment = _fragment_of(unit, problem, device) if unit else None
     plan = Plan(problem, device, tiling, fragment) if fragment else None
     return plan if plan and plan.is_valid() else None
 
@@ -281,11 +306,20 @@ def sensible_plans(problem: Problem, device: Device) -> list[Plan]:
     """On matrix cores, if the device has them for these types. Some of them are not valid."""
     plans: list[Plan] = []
     for name, unit in UNITS.items():
-        fragment = unit.fragment_for(device, problem.a, problem.b)
+        fragment = _fragment_of(unit, problem, device)
         if fragment is not None and not (fragment.threads == 1 and any(map(Plan.is_valid, plans))):
             tilings = _tilings(name, problem, device, fragment)
             plans += filter(_is_sensible, (Plan(problem, device, t, fragment) for t in tilings))
     return plans
+
+
+def _fragment_of(unit: type[Unit], problem: Problem, device: Device) -> Fragment | None:
+    """wgmma's own sums of fp8 are too rough for a result in f32, so there fp8 is widened."""
+    fragment = unit.fragment_for(device, problem.a, problem.b)
+    takes_fp8 = issubclass(unit, Wgmma) and {problem.a, problem.b} <= FP8_TYPES
+    if fragment and takes_fp8 and problem.is_coarse:
+        return replace(fragment, k=2 * fragment.k, a=problem.a, b=problem.b)
+    return fragment
 
 
 def _is_sensible(plan: Plan) -> bool:

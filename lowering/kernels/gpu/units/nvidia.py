@@ -23,6 +23,7 @@ from dotfuse.lowering.kernels.index import Index, unflatten
 from dotfuse.lowering.kernels.shared import PANEL, Layout, Tile
 
 WARPGROUP = 128
+FP8_TYPES = {DType.F8E4M3FN, DType.F8E5M2}
 _OPERAND_TYPES = {DType.F16, DType.BF16, DType.I8, DType.U8}
 
 
@@ -175,6 +176,13 @@ class Wgmma(TensorCores):
         return Background(lag, lambda: assembly(f"wgmma.wait_group.sync.aligned {lag};"))
 
     def multiply(self, a: Tile, b: Tile, sums: Values) -> Values:
+        """The unit keeps about 14 bits of a sum of fp8 products, so it sums only one step."""
+        if self.fragment.a not in FP8_TYPES:
+            return self._start(a, b, sums)
+        step = self.settle(self._start(a, b, self.zeros()))
+        return [arith.addf(*pair) for pair in zip(sums, step, strict=True)]
+
+    def _start(self, a: Tile, b: Tile, sums: Values) -> Values:
         count, result = self.across * 8, []
         right = self._descriptor(b, self.first_column)
         for i in range(self.down):
@@ -198,7 +206,8 @@ class Wgmma(TensorCores):
 
     def _instruction(self, a: Layout, b: Layout) -> str:
         shape = f"m64n{self.tiling.group_n}k{self.fragment.k}"
-        options = f", 1, 1, {int(not a.along_depth)}, {int(not b.along_depth)}"
+        turns = f", {int(not a.along_depth)}, {int(not b.along_depth)}" * (a.dtype.size == 2)
+        options = f", 1, 1{turns}"
         return (
             f"wgmma.mma_async.sync.aligned.{shape}.{self._types()} "
             f"{ptx.registers(0, self.across * 8)}, a, b, p{options if a.dtype.is_float else ''};"
