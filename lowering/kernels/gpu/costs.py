@@ -49,6 +49,12 @@ class Rates:
     """For the epilogue to read or write one byte for each of 1024 results."""
     vector: float
     """One thread's wait for one vector of the epilogue."""
+    vector_operation: float = 0
+    """What each operation of the epilogue adds to that wait."""
+    seat: float = 0
+    """The part of `start` that keeps the multiprocessor from other workgroups."""
+    memory: float = 0
+    """For all multiprocessors together to move a KiB to or from the device's memory."""
     in_registers: float = 1
     """The share of `result` and `byte` that remains if the epilogue stays in registers."""
     exchange: float = 0
@@ -58,9 +64,13 @@ class Rates:
 
 
 _RATES = {
-    "wgmma": Rates(0.29, 18, 7.8, 180, 62, 0.29, 19, 2200, 89, 1.5, 18, 2.7, 0.58, 230, 280),
-    "persistent_wgmma": Rates(0.39, 18, 4.2, 59, 12, 0.7, 5.2, 4100, 15, 6, 25, 5),
-    "mma_sync": Rates(0.7, 27, 7.7, 31, 210, 1.4, 7.7, 1600, 20, 4.9, 76, 4.8, 0.7),
+    "wgmma": Rates(
+        0.073, 18, 8.6, 150, 130, 0.19, 34, 530, 78, 2, 5.8, 120, 9.5, 570, 0.62, 0.38, 200, 260
+    ),
+    "persistent_wgmma": Rates(
+        0.39, 6.2, 4.6, 34, 220, 0.51, 15, 3500, 7.5, 1.9, 21, 51, 6.9, 0, 0.61
+    ),
+    "mma_sync": Rates(0.7, 27, 7.7, 31, 210, 1.4, 7.7, 1600, 20, 4.9, 76, 4.8, 0, 300, 0.7, 0.7),
     "cooperative": Rates(0.65, 35, 2.2, 5.5, 450, 0.32, 2.4, 140, 9.1, 2.8, 180, 190),
     # These two are not fitted. They follow from the units' published rates.
     "mfma": Rates(1, 32, 8, 300, 100, 4, 10, 600, 20, 5, 30, 10),
@@ -68,8 +78,9 @@ _RATES = {
     "fma": Rates(14, 47, 6, 93, 21, 3, 10, 350, 16, 5, 14, 24),
 }
 _RATES["packed_dots"] = replace(_RATES["fma"], product=7)  # Four bytes take an fma's time.
-_GROUPS_OF_UNITS = 8
-"""A cluster must lie within one of them."""
+_GROUP, _CLUSTERED = 16, 0.85
+"""A cluster lies within one group of multiprocessors, and not every group is complete."""
+_CACHE = 32 << 20
 _REGISTERS = 65536
 _REGISTERS_BESIDE_SUMS = 36
 _UNKNOWN = float(1 << 40)
@@ -139,13 +150,13 @@ class Candidates:
 
         Those of a wave share each unit's throughput, and hide each other's waits.
         """
-        m, n, k, splits, units, step, ends, busy_step, busy_end, once = self._columns
+        m, n, k, splits, units, step, ends, busy_step, busy_end, once, memory = self._columns
         tiles = problem.batch * np.ceil(problem.m / m) * np.ceil(problem.n / n) * splits
         steps = np.ceil(problem.k / k)
         path, busy = steps * step + ends, steps * busy_step + busy_end
         waves, rest = np.divmod(np.ceil(tiles / units), self._resident)
         full, last = _slowest(path, self._resident * busy), _slowest(path, rest * busy)
-        return np.asarray(once + waves * full + (rest > 0) * last)
+        return _slowest(once + waves * full + (rest > 0) * last, memory * _kibibytes_moved(problem))
 
 
 class _Workgroup(NamedTuple):
@@ -159,6 +170,14 @@ class _Workgroup(NamedTuple):
     busy_end: float
     once: float
     """The start of a persistent workgroup, whose other times are those of one tile."""
+    memory: float
+
+
+def _kibibytes_moved(problem: Problem) -> float:
+    """By the epilogue, and of A unless it is windows. What the cache can hold counts half."""
+    row = problem.n * problem.epilogue_bytes + (not problem.windowed) * problem.k * problem.a.size
+    moved = problem.batch * problem.m * row
+    return (moved - min(moved, _CACHE) / 2) / 1024
 
 
 def _extent(plan: Plan) -> tuple[float, int, int]:
@@ -176,14 +195,15 @@ def _slots(plan: Plan) -> tuple[int, int]:
     splits, units = plan.tiling.splits, plan.device.compute_units
     if splits <= 2:
         return splits, units
-    return splits, max(units // _GROUPS_OF_UNITS // splits, 1) * splits * _GROUPS_OF_UNITS
+    clusters = min(int(units * _CLUSTERED) // splits, units // _GROUP * (_GROUP // splits))
+    return splits, max(clusters, 1) * splits
 
 
 def _resident_workgroups(plan: Plan) -> int:
     device, tiling, fragment = plan.device, plan.tiling, plan.fragment
     if device.can(Ability.AMDGPU):
         return amd_plans.resident_workgroups(plan)
-    if plan.is_persistent:
+    if plan.is_persistent or tiling.splits > 1:  # Clusters that share a multiprocessor are slow.
         return tiling.teams
     registers = _REGISTERS_BESIDE_SUMS + plan.sum_registers
     if not plan.unit.background(tiling):
@@ -217,13 +237,14 @@ def _workgroup(plan: Plan) -> _Workgroup:
     moving = moving * (rates.in_registers if plan.lanes else 1)
     epilogue = results * (moving + rates.operation * problem.epilogue_ops) / tiling.splits
     threads = tiling.groups * plan.fragment.threads
-    ends = epilogue + results * 256 / threads * rates.vector / tiling.splits
+    vector = rates.vector + rates.vector_operation * problem.epilogue_ops
+    ends = epilogue + results * 256 / threads * vector / tiling.splits
     if tiling.splits > 1:
         ends = ends + rates.exchange + results * rates.exchanged
     step, busy_step = _slowest(alone, waiting), _slowest(working, load)
     if plan.is_persistent:
-        return _Workgroup(step, ends, busy_step, 0, rates.start)
-    return _Workgroup(step, rates.start + ends, busy_step, epilogue, 0)
+        return _Workgroup(step, ends, step * (tiling.teams - 1), 0, rates.start, rates.memory)
+    return _Workgroup(step, rates.start + ends, busy_step, rates.seat + epilogue, 0, rates.memory)
 
 
 def _slowest(a: _Time, b: _Time) -> _Time:

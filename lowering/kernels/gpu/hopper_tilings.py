@@ -30,15 +30,15 @@ def hopper_tilings(
         tiling = Tiling(Wgmma.name, m, n, _LINE // size, m // 64, 1, taps=count)
         steps = ceil_div(depth, tiling.k * count)
         stage = (m + 8 * (count > 1) + n * count) * _LINE
-        if m == 192 or n in (48, 80, 160):
+        if (m == 192 and n < 256) or n in (48, 80, 160):
             yield from _rings(tiling, steps, stage)
         for splits in _SPLITS if m * n <= _SPLIT_SUMS else ():
             if steps >= 2 * splits:
                 split, taken = replace(tiling, splits=splits), ceil_div(steps, splits)
-                yield from _rings(split, taken, stage, beside=m * n * 4)
+                yield _rings(split, taken, stage, beside=m * n * 4)[-1]
                 if count == 1 and taken >= 6 and m + n <= 128:
                     deeper = replace(split, k=2 * split.k)
-                    yield from _rings(deeper, ceil_div(taken, 2), 2 * stage, beside=m * n * 4)
+                    yield _rings(deeper, ceil_div(taken, 2), 2 * stage, beside=m * n * 4)[-1]
         if m > 64 and n >= 64 and (stages := min(_WHOLE // stage, 6)) >= 3:
             persistent = replace(tiling, unit=PersistentWgmma.name, stages=stages)
             yield persistent
@@ -46,7 +46,7 @@ def hopper_tilings(
                 yield replace(persistent, groups_m=1, teams=2)
 
 
-def _rings(tiling: Tiling, steps: int, stage: int, beside: int = 0) -> Iterator[Tiling]:
-    """With as many stages of so many bytes as fit, in half of the memory and in all of it."""
+def _rings(tiling: Tiling, steps: int, stage: int, beside: int = 0) -> list[Tiling]:
+    """With as many stages of so many bytes as fit in half of the memory, and in all of it."""
     counts = {min((room - beside) // stage, steps, _MOST_STAGES) for room in (_HALF, _WHOLE)}
-    return (replace(tiling, stages=n) for n in sorted(counts) if n >= min(steps, 2))
+    return [replace(tiling, stages=max(n, 1)) for n in sorted(counts)]

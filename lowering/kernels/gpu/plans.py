@@ -26,6 +26,7 @@ from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
 from dotfuse.lowering.kernels.gpu.units.nvidia import (
     FP8_TYPES,
     WARPGROUP,
+    MmaSync,
     PersistentWgmma,
     TensorCores,
     Wgmma,
@@ -280,7 +281,8 @@ class Plan:
         at_start = min(self.registers_at_start, 255)
         shares = self.register_shares if self.is_persistent else None
         return (
-            self.sum_registers + _BESIDE_SUMS <= (shares[1] if shares else at_start)
+            self.sum_registers + _BESIDE_SUMS * (1 + bool(self.problem.partners))
+            <= (shares[1] if shares else at_start)
             and self.tiling.group_n // 2 + 32 <= at_start
         )
 
@@ -349,6 +351,7 @@ def _tilings(name: str, problem: Problem, device: Device, fragment: Fragment) ->
     depths = tuple(words * per_word for words in (4, 8, 16, 32, 64))
     if UNITS[name].swizzles:
         depths = depths[1:]
+    is_outdone = UNITS[name] is MmaSync and device.can(Ability.WARPGROUP_MATRICES)
     steps = [(k, 1) for k in _sizes(depths, fragment.k, problem.k)]
     steps += problem.line.steps(name, per_word) if problem.line else []
     for m, n, (k, taps) in itertools.product(
@@ -356,6 +359,8 @@ def _tilings(name: str, problem: Problem, device: Device, fragment: Fragment) ->
         _sizes((16, 32, 64, 96, 128, 192, LARGEST_TILE), fragment.n, problem.n),
         steps,
     ):
+        if is_outdone and m > 32 and taps == 1:
+            continue
         rings = (2, 3, 4, 6, 8) if copies_asynchronously(device) else (1, 2)
         for grid in _grids(m, n, k, fragment, device):
             for stages in sorted({problem.useful_stages(stages, k * taps) for stages in rings}):
