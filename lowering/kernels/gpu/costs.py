@@ -156,7 +156,8 @@ class Candidates:
         path, busy = steps * step + ends, steps * busy_step + busy_end
         waves, rest = np.divmod(np.ceil(tiles / units), self._resident)
         full, last = _slowest(path, self._resident * busy), _slowest(path, rest * busy)
-        return _slowest(once + waves * full + (rest > 0) * last, memory * _kibibytes_moved(problem))
+        working = once + waves * full + (rest > 0) * last
+        return np.asarray(_slowest(working, memory * _kibibytes_moved(problem)))
 
 
 class _Workgroup(NamedTuple):

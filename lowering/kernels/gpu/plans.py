@@ -72,6 +72,8 @@ class Problem:
     """How many neighbouring results one thread can store at once, if that is 4 or more."""
     partners: int = 0
     """How far apart the columns are that the epilogue needs together, if it needs two."""
+    is_copied: bool = True
+    """Whether both operands are plain memory, and not computed as they are loaded."""
     is_coarse: bool = False
     """Whether every result is rounded to a float of 16 bits or fewer."""
 
@@ -102,6 +104,7 @@ class Problem:
             epilogue_ops=sum(_cost_of(found) for found in after - {root}),
             has_open_depth=is_open(a.depth),
             line=Line.of(product),
+            is_copied=all(Chain.ending_at(x.value) for x in (a, b)),
             is_coarse=widest <= 2 and all(x.shape.dtype.is_float for x in module.results),
             lanes=next((n for n in (8, 4) if n * widest <= WORD and divides(n, b.rows)), 0),
             partners=product.cut.distance if product.cut and product.cut.sides > 1 else 0,
@@ -328,6 +331,10 @@ def _is_sensible(plan: Plan) -> bool:
     if plan.device.can(Ability.EMULATED):
         sums = 16 if plan.fragment.threads == 1 else 32
         return plan.words_per_thread <= 4 and plan.sums_per_thread <= sums
+    problem = plan.problem
+    is_raw = problem.is_copied and problem.a_runs and problem.a is plan.fragment.a
+    if plan.is_persistent and not is_raw:
+        return False  # Its producer has too few threads and registers to compute elements.
     widens_integers = plan.fragment.a is DType.I32
     if plan.device.can(Ability.SPIRV) and widens_integers and plan.sums_per_thread > 32:
         return False  # Adreno makes an integer product of three instructions, and would spill.
@@ -345,8 +352,8 @@ def _tilings(name: str, problem: Problem, device: Device, fragment: Fragment) ->
     per_word = WORD // fragment.a.size
     if name == PersistentWgmma.name:
         slides = problem.line.steps(name, per_word) if problem.line else []
-        taps = [1, *(count for _, count in slides)]
-        yield from hopper_tilings(problem.m, problem.n, problem.k, fragment.a.size, taps)
+        counts = [1, *(count for _, count in slides)]
+        yield from hopper_tilings(problem.m, problem.n, problem.k, fragment.a.size, counts)
         return
     depths = tuple(words * per_word for words in (4, 8, 16, 32, 64))
     if UNITS[name].swizzles:

@@ -178,11 +178,11 @@ class Wgmma(TensorCores):
     def multiply(self, a: Tile, b: Tile, sums: Values) -> Values:
         """The unit keeps about 14 bits of a sum of fp8 products, so it sums only one step."""
         if self.fragment.a not in FP8_TYPES:
-            return self._start(a, b, sums)
-        step = self.settle(self._start(a, b, self.zeros()))
+            return self._issue(a, b, sums)
+        step = self.settle(self._issue(a, b, self.zeros()))
         return [arith.addf(*pair) for pair in zip(sums, step, strict=True)]
 
-    def _start(self, a: Tile, b: Tile, sums: Values) -> Values:
+    def _issue(self, a: Tile, b: Tile, sums: Values) -> Values:
         count, result = self.across * 8, []
         right = self._descriptor(b, self.first_column)
         for i in range(self.down):
