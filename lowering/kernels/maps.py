@@ -14,7 +14,7 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.dialects.ops.linear import Contraction
 from dotfuse.dialects.ops.reductions import Reduce
-from dotfuse.dialects.ops.views import Reshape
+from dotfuse.dialects.ops.views import Reshape, Transpose
 from dotfuse.dialects.ops.windows import Pooling
 from dotfuse.lowering.kernels import views
 from dotfuse.lowering.kernels.cpu.maps import emit_lines
@@ -98,12 +98,12 @@ def emit_map(elements: Elements) -> None:
 
 
 def _turned_input(module: Module) -> tuple[Instruction, int] | None:
-    """An input that every result transposes, and its axis that they all have innermost."""
-    for parameter in module.bound_parameters:
-        axis, *others = {views.innermost_axis(result, parameter) for result in module.results}
+    """A value that every result transposes, and its axis that they all have innermost."""
+    for source in (found.inputs[0] for found in module if isinstance(found.op, Transpose)):
+        axis, *others = {views.innermost_axis(result, source) for result in module.results}
         if axis is not None and not others:
-            length, *inner = map(typical, parameter.shape.lens[axis:])
-            return (parameter, axis) if min(length, math.prod(inner)) >= _TURNED_TILE else None
+            length, *inner = map(typical, source.shape.lens[axis:])
+            return (source, axis) if min(length, math.prod(inner)) >= _TURNED_TILE else None
     return None
 
 

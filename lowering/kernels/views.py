@@ -12,7 +12,7 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.operator import dims_of
 from dotfuse.dialects.ir.structure import dependency_order
 from dotfuse.dialects.ir.traits import Trait
-from dotfuse.dialects.ops.elementwise import Elementwise
+from dotfuse.dialects.ops.elementwise import Convert, Elementwise
 from dotfuse.dialects.ops.movement import Pad
 from dotfuse.dialects.ops.views import MultiBroadcast, Reshape, Slice, Transpose
 from dotfuse.lowering.kernels.index import (
@@ -70,6 +70,13 @@ def innermost_axis(value: Instruction, source: Instruction) -> int | None:
     at = tuple(Index.of(Variable(n)) for n in source.shape.lens)
     steps = (position_in(value, source, at) or Index()).terms
     return next((axis for axis, i in enumerate(at) if list(map(steps.get, i.terms)) == [1]), None)
+
+
+def stored_at(value: Instruction, at: Coordinates) -> tuple[Instruction, Coordinates]:
+    """The value and the element that this one shows, through views and changes of type."""
+    while value.op.has(Trait.VIEW) or isinstance(value.op, Convert):
+        value, at = value.inputs[0], read_by(value, at) if value.op.has(Trait.VIEW) else at
+    return value, at
 
 
 def source_of(value: Instruction) -> Instruction:

@@ -1,12 +1,14 @@
 """The GPU's kernels for images: sliding tiles, runs of windows, and changes of layout."""
 
 import random
+import re
 from dataclasses import asdict
 
 import numpy as np
 import pytest
 
 from dotfuse import Dim, DType, get_target
+from dotfuse.lowering.kernels.gpu import patches
 from dotfuse.lowering.kernels.gpu.costs import ranked_tilings
 from dotfuse.pipelines.compiler import lower, read_stage
 from dotfuse.pipelines.tuning.problems import tunable_ops
@@ -16,7 +18,7 @@ from tests.kernels.test_products import contraction, weights, with_epilogue
 from tests.passes.networks import Network
 from tests.passes.support import assert_same_values, roots
 from tests.passes.test_convolutions import upsampled
-from tests.support import Cases, require, slow
+from tests.support import Cases, require, slow, slow_on
 
 OPEN_IMAGE = {"b": 1, "h": 400, "w": 400}
 SLIDING = [
@@ -51,6 +53,7 @@ def test_sliding_tiles(target, dtype, seed):
     assert_scheduled(cases, target, tuning=tuning)
 
 
+@slow_on("cpu")
 def test_runs_of_windows(target):
     cases = Cases()
     for image, filters, attributes in [
@@ -66,26 +69,38 @@ def test_runs_of_windows(target):
     assert_scheduled(cases, target)
 
 
+@slow_on("cpu")
 def test_changes_of_layout(target):
     cases = Cases()
     build = cases.build
     for lens, order in [((2, 20, 3, 7), [0, 2, 3, 1]), ((17, 18), [1, 0])]:
         turned = build.transpose(cases.random("f32", *lens), order)
         cases.add(f"{lens} turned", build("add", turned, cases.random("f32", *turned.shape.lens)))
+    crop = build("slice", cases.random("f16", 1, 20, 24), axes=[1], starts=[1], ends=[19])
+    cases.add("a crop turned", build.transpose(crop, [0, 2, 1]))
     for filters in (10, 12):
         operands = cases.random("f16", 2, 16, 5, 7), weights(cases, "f16", filters, 16, 1, 1)
         cases.add(f"{filters} channels first", build("convolution", *operands))
     assert_scheduled(cases, target)
 
 
-@pytest.mark.parametrize(("depth", "size"), [(180, 8), (30, 4)])
-def test_rows_that_are_not_whole_words_are_copied_in_pieces(depth, size, target):
+def ragged_dots():
     cases = Cases()
-    operands = cases.random("f16", 70, depth), weights(cases, "f16", depth, 24)
-    cases.add("product", cases.build("dot", *operands))
-    assert_scheduled(cases, target)
-    if target == "cpu":
-        assert f"], {size}, " in read_stage(cases.program, "asm", arch="sm_90")
+    for depth in (180, 30):
+        operands = cases.random("f16", 70, depth), weights(cases, "f16", depth, 24)
+        cases.add(f"depth {depth}", cases.build("dot", *operands))
+    return cases
+
+
+@slow_on("cpu")
+def test_rows_that_are_not_whole_words(target):
+    assert_scheduled(ragged_dots(), target)
+
+
+@pytest.mark.slow
+def test_cuda_copies_such_rows_in_pieces():
+    assembly = read_stage(ragged_dots().program, "asm", arch="sm_90")
+    assert set(re.findall(r"cp.async.ca.*\], (\d)", assembly)) == {"8", "4"}
 
 
 def first_layers(cases, dtype, sides=(37, 41)):
@@ -101,7 +116,9 @@ def first_layers(cases, dtype, sides=(37, 41)):
 
 
 @pytest.mark.parametrize("dtype", ["f16", slow("bf16")])
-def test_a_first_layer_keeps_a_nan_within_its_windows(target, dtype):
+@slow_on("cpu")
+def test_a_first_layer_keeps_a_nan_within_its_windows(target, dtype, monkeypatch):
+    monkeypatch.setattr(patches, "_tiles_each", lambda *_: 4)
     cases = Cases()
     first_layers(cases, dtype)
     for name, image in cases.inputs.items():
@@ -110,7 +127,7 @@ def test_a_first_layer_keeps_a_nan_within_its_windows(target, dtype):
     assert_scheduled(cases, target)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "ampere"])
+@pytest.mark.parametrize("arch", [slow("sm_80"), "sm_90", slow("ampere")])
 def test_a_first_layer_reads_the_input_itself(arch):
     cases = Cases()
     first_layers(cases, "f16")
