@@ -101,6 +101,8 @@ class Device:
     """The most bytes of one tensor that a kernel may be given, or 0 if no limit is known."""
     binding_alignment: int = 1
     """Such a tensor must start at a multiple of this many bytes in its buffer."""
+    core_cache: int = 0
+    """How many bytes of second-level cache each core of a CPU has, or 0 if that is not known."""
     abilities: frozenset[Ability] = field(default=frozenset(), compare=False)
     """These follow from the other fields. A target fills them in for its devices."""
 

@@ -12,6 +12,7 @@ from dotfuse.dialects.ops.movement import Scatter
 from dotfuse.dialects.ops.nested import GetTupleElem
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import PrefixScanSum, TopK
+from dotfuse.lowering.kernels.cpu import extremes
 from dotfuse.lowering.kernels.cpu.schedule import schedule_on_cpu
 from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.attention import schedule_attention
@@ -104,6 +105,8 @@ def _schedule_fused(job: Job, tuning: Tuning) -> None:
     product = tiled_product(module)
     if job.on_cpu and root is not None:
         schedule_on_cpu(job, root)
+    elif job.on_cpu and extremes.suits(module):
+        extremes.schedule_extremes(job)
     elif attention is not None:
         schedule_attention(job, attention)
     elif product and takes_patches(product, job.constants, job.device):

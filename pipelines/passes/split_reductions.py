@@ -156,6 +156,12 @@ def _leaves_device_idle(
 ) -> bool:
     lens, rows = reduction.inputs[0].shape.lens, typical(reduction.shape.elements)
     length = typical(math.prod(lens)) // max(rows, 1)
+    if (
+        rows == 1
+        and reduction.name in ("reduce_min", "reduce_max")
+        and device.can(Ability.HOST_CODE)
+    ):
+        return False  # Its kernel divides the tensor itself.
     if not outer:
         return 2 * rows < device.compute_units and length > _LONG_ROW // 2
     if late:  # One stage would use a small part of each line of memory that it reads.

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from typing import NamedTuple
 
+from dotfuse.dialects.errors import DeviceError
+
 LIBC = ctypes.CDLL(None, use_errno=True) if os.name == "posix" else None
 
 _LOAD, _DYNAMIC, _EXECUTABLE = 1, 2, 1
@@ -80,4 +82,6 @@ def _make_executable(address: int, size: int) -> None:
     assert LIBC is not None
     before, allowed = address % mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC
     if LIBC.mprotect(c_void_p(address - before), c_size_t(before + size), c_int(allowed)):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise DeviceError(
+            f"the kernels cannot be made executable: {os.strerror(ctypes.get_errno())}"
+        )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -36,6 +38,9 @@ _X86 = {
     "avx512vnni": ("avx512_vnni", "AVX512VNNI"),
     "avx512bf16": ("avx512_bf16", "AVX512BF16"),
     "avx512fp16": ("avx512_fp16", "AVX512FP16"),
+    "amx-tile": ("amx_tile", ""),
+    "amx-int8": ("amx_int8", ""),
+    "amx-bf16": ("amx_bf16", ""),
 }
 _ARM = {
     "neon": ("asimd", "ASIMD"),
@@ -44,6 +49,9 @@ _ARM = {
     "i8mm": ("i8mm", ""),
     "bf16": ("bf16", ""),
 }
+_ARCH_PRCTL, _REQUEST_STATE, _TILE_STATE = 158, 0x1023, 18
+_LEVEL2_CACHE_SIZE = 191
+"""glibc's number for it in `sysconf`."""
 _WITH_AVX2 = ("BMI", "BMI2", "LZCNT", "MOVBE")
 """Older releases of numpy do not list these, which every processor with AVX2 has."""
 
@@ -61,9 +69,13 @@ def find() -> list[Found]:
         arch = "generic"
     else:
         features = _features(_X86, info.get("flags")) | {"sse2"}
+        if "amx-tile" in features and not _may_use_tiles():
+            features = frozenset(name for name in features if not name.startswith("amx"))
         arch = next(level for level, needed in X86_LEVELS.items() if needed <= features)
     name = info.get("model name") or platform.processor() or platform.machine()
-    device = Device("cpu", name, arch, ALL_TYPES, _usable_cores(), features=features)
+    device = Device(
+        "cpu", name, arch, ALL_TYPES, _usable_cores(), features=features, core_cache=_core_cache()
+    )
     return [Found(device, Kind.CPU)]
 
 
@@ -74,6 +86,21 @@ def _features(names: Mapping[str, tuple[str, str]], listed: str | None) -> froze
     found = getattr(import_module("numpy._core._multiarray_umath"), "__cpu_features__", {})
     found = dict.fromkeys(_WITH_AVX2, found.get("AVX2")) | found
     return frozenset(name for name, (_, flag) in names.items() if found.get(flag))
+
+
+def _may_use_tiles() -> bool:
+    """Linux kills a process that touches AMX's registers without having asked for them."""
+    return bool(ctypes.CDLL(None).syscall(_ARCH_PRCTL, _REQUEST_STATE, _TILE_STATE) == 0)
+
+
+def _core_cache() -> int:
+    """The bytes of the second-level cache. glibc knows them on x86, and Linux lists them on Arm."""
+    with suppress(OSError, ValueError):
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return int(size.strip().removesuffix("K")) << 10
+    with suppress(OSError, ValueError, AttributeError):
+        return max(os.sysconf(_LEVEL2_CACHE_SIZE), 0)
+    return 0
 
 
 def _cpuinfo() -> dict[str, str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from ctypes import c_void_p
 from typing import Any
 
+import numpy as np
 from iree.runtime import BufferUsage
 from iree.runtime._binding import create_hal_driver, parse_flags
 
@@ -15,6 +16,8 @@ from dotfuse.runtime.cpu.team import Team
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.hal.queue import HOST_MEMORY, HalQueue
 from dotfuse.runtime.memory import Block, Lease, Region, bytes_at
+
+_HUGE_PAGE = 2 << 20
 
 
 class HostQueue(HalQueue):
@@ -47,9 +50,7 @@ class HostQueue(HalQueue):
 
     def at(self, address: int, size: int, owner: object) -> Region:
         """The address must be aligned, and the size above 0."""
-        host = bytes_at(c_void_p(address), size, owner)
-        buffer = self.hal.from_dlpack_capsule(host.__dlpack__()).get_buffer()
-        return Region(Lease(Block(buffer, host)), 0, size)
+        return Region(Lease(self._block_of(bytes_at(c_void_p(address), size, owner))), 0, size)
 
     def fetch(self, source: Region) -> Callable[[], Array]:
         return source.host_bytes().copy().view
@@ -61,4 +62,11 @@ class HostQueue(HalQueue):
             self._timeline.wait(self._last)
 
     def _allocate(self, size: int) -> Block:
-        return self._allocate_mapped(HOST_MEMORY, BufferUsage.DEFAULT, size)
+        """A large block starts on a huge page, which numpy asks Linux for from 4 MiB up."""
+        if size < _HUGE_PAGE:
+            return self._allocate_mapped(HOST_MEMORY, BufferUsage.DEFAULT, size)
+        memory = np.empty(size + _HUGE_PAGE, np.uint8)
+        return self._block_of(memory[-memory.ctypes.data % _HUGE_PAGE :][:size])
+
+    def _block_of(self, host: Array) -> Block:
+        return Block(self.hal.from_dlpack_capsule(host.__dlpack__()).get_buffer(), host)

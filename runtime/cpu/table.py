@@ -60,14 +60,23 @@ class Table:
             np.array(self._places, np.int64).reshape(-1, 3).T.copy()
         )
         self._halves = np.array(list(self._lengths), np.int64)
+        self._starts: list[int] | None = None
+        self._numbers: Array | None = None
+        """These two are what the table holds now."""
 
     def numbers_at(self, sizes: Sizes) -> Array:
         return np.array(sizes.of(self._lengths.values()), np.uint32)
 
     def run(self, team: Team, numbers: Array, sizes: Sizes, slots: Sequence[Region]) -> None:
-        starts = np.array([x.lease.block.address + x.offset for x in slots], np.int64)
-        self._words[self._bindings] = starts[self._slots] + self._offsets
-        self._words.view(np.uint32)[self._halves] = numbers
+        starts = [x.lease.block.address + x.offset for x in slots]
+        if starts != self._starts:
+            self._starts = None  # Ctrl-C may come between the two lines below.
+            self._words[self._bindings] = np.array(starts, np.int64)[self._slots] + self._offsets
+            self._starts = starts
+        if numbers is not self._numbers:
+            self._numbers = None
+            self._words.view(np.uint32)[self._halves] = numbers
+            self._numbers = numbers
         for first, stop, after in self._legs:
             if first != stop:
                 team.run(first, stop)

@@ -77,7 +77,7 @@ def aligned_words(count: int) -> Array:
 
 
 class Team:
-    """The caller is its first member. The others never end, so it must not be freed before them."""
+    """The caller is its first member. The others never end, and so it is never freed."""
 
     def __init__(self, members: int, library: Library) -> None:
         assert LIBC is not None
@@ -92,15 +92,19 @@ class Team:
         self._launch[Field.BINDINGS] = ctypes.addressof(self._bindings)
         self._workgroups = aligned_words(members * LINE).reshape(members, LINE)
         self._workgroups[:, 0] = range(members)
+        self._program = words[Word.FIRST : Word.STOP + 1].data
         self._lead = self._member(0)
         for number in range(1, members):
             name = f"dotfuse-{number}"
-            threading.Thread(target=self._member(number), name=name, daemon=True).start()
+            threading.Thread(target=self._serve, args=[number], name=name, daemon=True).start()
 
     def run(self, first: int, stop: int) -> None:
         """Runs the launches between two addresses, and returns when they are done."""
-        self._words[Word.FIRST], self._words[Word.STOP] = first, stop
+        self._program[0], self._program[1] = first, stop
         self._lead()
+
+    def _serve(self, number: int) -> None:
+        self._member(number)()
 
     def _member(self, number: int) -> Callable[[], object]:
         arguments = self._words, self._launch[Field.STATE :], self._workgroups[number]

@@ -56,7 +56,8 @@ SECTIONS = {
         "lower",
         "read_stage",
         "Device api name arch types compute_units subgroup_size matrix_shapes workgroup_memory "
-        "max_workgroup_threads features subgroup_sizes largest_binding binding_alignment",
+        "max_workgroup_threads features subgroup_sizes largest_binding binding_alignment "
+        "core_cache",
     ),
     "Running": (
         "[Running a compiled model](runtime.md) has the rules for inputs, threads and deployment.",

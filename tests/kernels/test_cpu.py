@@ -13,7 +13,7 @@ from dotfuse.lowering.kernels.cpu.registers import Multiplier
 from dotfuse.pipelines.backends import ARCHITECTURES
 from tests.kernels.support import assert_scheduled
 from tests.kernels.test_products import contraction, weights, with_epilogue
-from tests.support import Cases, require
+from tests.support import Cases, require, slow
 
 
 def add_dot(cases, dtype, m, n, k, constant=True, transposed=False):
@@ -87,8 +87,34 @@ def test_winograd():
     add_convolution(cases, "f32", (1, 15, 15, 32), (48, 32, 3, 3))
     assert_scheduled(cases, "cpu")
     lowered = df.lower(cases.program, "cpu", arch="x86-64-v3").mlir
-    assert "tensor<2x36x19x16xf32>" in lowered, "the filters at 6x6 points"
+    assert "tensor<1x36x19x24xf32>" in lowered, "the filters at 6x6 points"
     assert "tensor<3x16x32x16xf32>" in lowered, "and at 4x4"
+
+
+@pytest.mark.parametrize(("cores", "cache"), [(16, 2 << 20), slow(1, 512 << 10), slow(3, 64 << 10)])
+def test_blocks_for_other_cores_and_caches(cores, cache):
+    cases = Cases()
+    add_convolution(cases, "f32", (1, 14, 13, 96), (200, 96, 3, 3), padding=[1, 1])
+    add_dot(cases, "f32", 50, 400, 200)
+    add_dot(cases, "f32", 301, 24, 17)
+    device = replace(require("cpu"), compute_units=cores, core_cache=cache)
+    assert_scheduled(cases, "cpu", device=device)
+    assert ("_0_inputs" in df.lower(cases.program, "cpu", device=device).mlir) == (cores > 1)
+
+
+def test_extremes_of_a_whole_tensor():
+    cases = Cases()
+    build, x = cases.build, cases.random("f32", 3, 77, 83)
+    for planted in (9, -np.inf, np.nan):
+        data = cases.inputs["x0"].copy()
+        data[-1, -1, -1] = planted
+        y = cases.given(data)
+        low, high = (build(name, y, axes=[0, 1, 2]) for name in ("reduce_min", "reduce_max"))
+        cases.add("range", span := build("sub", high, low))
+        cases.add("scaled", build.elementwise("div", y, span))
+    cases.add("alone", build("reduce_max", build("abs", x), axes=[0, 1, 2]))
+    assert_scheduled(cases, "cpu")
+    assert "_0_parts" in df.lower(cases.program, "cpu").mlir
 
 
 def test_winograd_along_one_axis():
@@ -97,7 +123,7 @@ def test_winograd_along_one_axis():
     add_convolution(cases, "f32", (1, 230, 16), (70, 16, 7), padding=[9, 9], dilation=[3])
     assert_scheduled(cases, "cpu")
     lowered = df.lower(cases.program, "cpu", arch="x86-64-v3").mlir
-    assert "tensor<2x8x19x16xf32>" in lowered, "the filters at 8 points"
+    assert "tensor<1x8x19x24xf32>" in lowered, "the filters at 8 points"
     assert "tensor<5x8x32x16xf32>" in lowered, "and in two pieces"
 
 
@@ -180,7 +206,7 @@ def test_tiles_for_other_vectors(monkeypatch, features):
 @pytest.mark.parametrize(
     ("arch", "extensions", "expected"),
     [
-        ("x86-64-v4", {"avx512vnni"}, [r"vfmadd231ps.*zmm", r"vpdpwssd.*zmm"]),
+        ("x86-64-v4", {"avx512vnni"}, [r"vfmadd231ps.*zmm", r"vpdpbusd.*zmm"]),
         ("arm64", set(), [r"fmla\sv", r"smlal"]),
     ],
 )

@@ -204,7 +204,7 @@ class _Attention:
         store: Callable[[ir.Value, Index, Index], None],
     ) -> None:
         """`store(start(row, queries) + the sum of a(row, k) * b(k, queries), row, queries)`"""
-        strips, lanes = Strips(rows), self.multiplier.lanes
+        strips, lanes = Strips(rows, self.multiplier.tallest(self.width)), self.multiplier.lanes
         parts = [lane_index(lanes) + first for first in range(0, self.width, lanes)]
 
         def tile(first: Index, height: int) -> None:

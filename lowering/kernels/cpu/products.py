@@ -9,40 +9,65 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 from iree.compiler import ir
-from iree.compiler.dialects import vector
+from iree.compiler.dialects import arith, vector
 
-from dotfuse.dialects.dims import ceil_div, divides, is_open, maximum, minimum, possibly, surely
-from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.dims import (
+    ceil_div,
+    highest,
+    is_open,
+    maximum,
+    minimum,
+    possibly,
+    surely,
+)
+from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import Shape
-from dotfuse.dialects.ops.elementwise import Convert
+from dotfuse.dialects.ir.traits import Trait
+from dotfuse.dialects.ops.elementwise import Convert, Elementwise
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.movement import Pad
+from dotfuse.dialects.ops.views import Transpose
 from dotfuse.lowering.kernels import vectors
-from dotfuse.lowering.kernels.cpu.blocking import choose_blocking, staged_depth
+from dotfuse.lowering.kernels.cpu import amx
+from dotfuse.lowering.kernels.cpu.blocking import (
+    cached_block_bytes,
+    choose_blocking,
+    staged_depth,
+    stored_height,
+)
 from dotfuse.lowering.kernels.cpu.panels import Panels
 from dotfuse.lowering.kernels.cpu.quantized import Decoder, Quantized
-from dotfuse.lowering.kernels.cpu.registers import UNROLL, Multiplier, Strips, multiply, transposed
+from dotfuse.lowering.kernels.cpu.registers import (
+    AMX_SIDE,
+    LIFT,
+    UNROLL,
+    Multiplier,
+    Strips,
+    multiply,
+)
 from dotfuse.lowering.kernels.cpu.scratch import (
     Scratch,
+    address_in,
     assume_within,
     each_in_block,
-    prefetch,
+    prefetch_run,
     repeat,
     sweep,
     unless_zero,
 )
-from dotfuse.lowering.kernels.cpu.tasks import each_task
+from dotfuse.lowering.kernels.cpu.staging import Staging, read_factor
+from dotfuse.lowering.kernels.cpu.tasks import each_task, has_next_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.index import (
     Guard,
     Index,
-    Variable,
     guards,
     lane_index,
     unflatten,
@@ -51,6 +76,8 @@ from dotfuse.lowering.kernels.problem import Operand, Product
 from dotfuse.lowering.kernels.views import Chain, constant_chain
 
 _FEWEST_STAGED_CHANNELS = 8
+_DEEPEST_DIRECT = 256
+_LONGEST_DIRECT_EPILOGUE = 4
 
 
 def emit_product(elements: Elements, product: Product) -> None:
@@ -66,45 +93,29 @@ def as_stored(product: Product) -> Product:
     return product
 
 
-def read_factor(
-    elements: Elements, operand: Operand, dtype: DType, batch: Index, row: Index, k: Index
-) -> ir.Value:
-    """An element in the type that is multiplied; zero in the padding and past the depth."""
-    at = operand.place(batch, row, k.confined(operand.depth))
-    value = elements.value_or(operand.value, at, 0, *guards(k, operand.depth))
-    return elements.convert(value, operand.dtype, dtype)
-
-
-def runs_along_depth(operand: Operand, lanes: int) -> bool:
-    """Whether it is a parameter in which that many neighbours along the depth are one load."""
-    chain = Chain.ending_at(operand.value)
-    if chain is None or surely(operand.depth < lanes):
-        return False
-    extents = (operand.batch, operand.rows, operand.depth // lanes)
-    batch, row, part = (Index.of(Variable(extent)) for extent in extents)
-    offset, _ = chain.locate(operand.place(batch, row, part * lanes + lane_index(lanes)))
-    return offset.lanes == lanes and offset.first_of_run() is not None
-
-
 class _Product:
     def __init__(self, elements: Elements, product: Product) -> None:
         self.elements, self.kernel, self.product = elements, elements.kernel, product
         a, b, root, kernel = product.a, product.b, product.root, elements.kernel
         is_convolution = isinstance(root.op, Convolution)
         self.window = b.value.shape.lens[1:] if is_convolution else (a.depth,)
-        self.multiplier = multiplier = Multiplier.of(kernel.device, a.dtype, root.shape.dtype)
-        self.strips = Strips(a.rows)
         quantized = None if is_convolution else Quantized.of(b, elements.bindings.constants)
+        self.multiplier = multiplier = Multiplier.fastest(
+            kernel.device, a.dtype, DType.F32 if quantized else b.dtype, root.shape.dtype
+        )
+        self.unit = amx.Unit(kernel, multiplier.instruction) if multiplier.has_tiles else None
         self.decoder = Decoder(elements, quantized) if quantized else None
         stages_b = not self._is_packable(b)
         is_shared = not is_convolution and (quantized or not stages_b)
         stages_a = stages_b or not self._is_readable_in_place(a)
+        width = multiplier.panel_width(b.rows) if is_shared else multiplier.width(a.rows, b.rows)
+        self.strips = Strips(a.rows, multiplier.tallest(width))
         self.blocking = blocking = choose_blocking(
             multiplier,
-            kernel.device.compute_units,
+            kernel.device,
             (a.batch, a.rows, b.rows),
             self.window,
-            multiplier.panel_width(b.rows) if is_shared else multiplier.width(a.rows, b.rows),
+            width,
             stages_a=stages_a,
             stages_b=stages_b,
             b_size=b.dtype.size,
@@ -119,12 +130,19 @@ class _Product:
         steps = blocking.depth // multiplier.group
         self.block_lens = (blocking.panels, steps, blocking.width * multiplier.group)
         # An open depth may be less than the least block.
-        self.steps = minimum(steps, ceil_div(a.depth, multiplier.group))
-        height, held = self.strips.height, blocking.strips if self.passes != 1 else 1
+        least = multiplier.least_depth
+        self.steps = minimum(steps, ceil_div(a.depth, least) * (least // multiplier.group))
+        height = stored_height(multiplier, self.strips)
+        held = blocking.strips if self.passes != 1 else 1
         self.sums = Scratch(kernel, multiplier.total, (held, height, blocking.columns))
         factors = partial(Scratch, kernel, multiplier.factor)
-        self.staged_a = factors((height, blocking.depth)) if stages_a else None
+        line = highest(blocking.depth)
+        line += -line % multiplier.vector_bytes if multiplier.is_lifted else 0
+        self.staged_a = factors((height, line)) if stages_a else None
+        self.excess = Scratch(kernel, multiplier.total, [height]) if multiplier.is_lifted else None
+        """What lifting the right operand adds to each sum of a row, in one block of the depth."""
         self.b: Scratch | Panels = factors(self.block_lens) if stages_b else self._packed()
+        self.is_direct = self._finishes_in_registers()
         self.batch = self.row_block = self.column_block = Index()
 
     def _is_packable(self, b: Operand) -> bool:
@@ -138,7 +156,25 @@ class _Product:
         if chain is None or any(isinstance(step.op, Pad) for step in chain.steps):
             return False
         thin = surely(self.window[-1] < _FEWEST_STAGED_CHANNELS)
-        return a.dtype is self.multiplier.factor and (thin or not a.padded_axes)
+        is_ready = a.dtype is self.multiplier.factor and self.multiplier.group == 1
+        return is_ready and (thin or not a.padded_axes)
+
+    def _finishes_in_registers(self) -> bool:
+        """Whether the sums skip the stack. The epilogue's code is then repeated for each row, which
+        pays if it is short, stores whole vectors, and follows few products."""
+        a, b, module = self.product.a, self.product.b, self.elements.module
+        steps = [x for x in module if isinstance(x.op, Elementwise)]
+        moves = any(isinstance(x.op, Transpose) and self.product.root.precedes(x) for x in module)
+        return (
+            not is_open(*self.product.lengths)
+            and self.staged_a is None
+            and a.depth <= _DEEPEST_DIRECT
+            and b.rows % self.blocking.width == 0
+            and len(steps) <= _LONGEST_DIRECT_EPILOGUE
+            and all(x.shape.dtype is a.dtype and not x.op.has(Trait.TRANSCENDENTAL) for x in steps)
+            and len(module.results) == 1
+            and not moves
+        )
 
     def _packed(self) -> Panels:
         b, blocking, bindings = self.product.b, self.blocking, self.elements.bindings
@@ -147,29 +183,51 @@ class _Product:
         depth = self.passes * blocking.depth
         if b.dtype.is_narrow_float:  # As `Panels.of_weights` has it, staged or not.
             depth = max(depth, staged_depth(self.multiplier, b.depth))
+        is_lifted = self.multiplier.is_lifted
+
+        def matrices(array: Array) -> Array:
+            array = as_matrices(chain.apply(array)).swapaxes(1, 2)
+            return array ^ -LIFT if is_lifted else array
+
         return Panels.pack(
             bindings,
             chain.parameter,
             b.value,
-            lambda array: as_matrices(chain.apply(array)).swapaxes(1, 2),
+            matrices,
             Shape(b.dtype, (b.batch, depth, b.rows)),
             blocking.width,
             self.multiplier.group,
         )
 
     def emit(self) -> None:
-        grid = (self.product.a.batch, self.down, self.across)
-        with each_task(self.kernel, math.prod(grid)) as task:
-            self.batch, self.row_block, self.column_block = unflatten(task, grid)
+        keeps_columns = self.blocking.keeps_columns
+        order = (self.across, self.down) if keeps_columns else (self.down, self.across)
+        grid = (self.product.a.batch, *order)
+        with (
+            self.unit.in_use() if self.unit else nullcontext(),
+            each_task(self.kernel, math.prod(grid)) as task,
+        ):
+            self.has_next = has_next_task(self.kernel, math.prod(grid), task).to_integer(64)
+            self.batch, *blocks = unflatten(task, grid)
+            self.row_block, self.column_block = reversed(blocks) if keeps_columns else blocks
+            self.staging = Staging(
+                self.elements,
+                self.product,
+                self.multiplier,
+                self.blocking,
+                self.steps,
+                self.batch,
+                self.column_block,
+            )
             repeat(self.kernel, self.passes, self._pass)
 
     def _pass(self, number: Index) -> None:
         """One block of the depth."""
         if isinstance(self.b, Scratch) and self.decoder:
-            self._decode_b(self.decoder, self.b, number)
+            self.staging.decode_columns(self.decoder, self.b, number)
         elif isinstance(self.b, Scratch):
-            stage = self._stage_b_transposed if self._b_has_squares() else self._stage_b
-            unless_zero(self.elements, self.product.a.depth, partial(stage, self.b, number))
+            stage = partial(self.staging.copy_columns, self.b, number)
+            unless_zero(self.elements, self.product.a.depth, stage)
         strip = partial(self._strip, number)
         each_in_block(self.kernel, self.row_block, self.blocking.strips, self.strips.count, strip)
 
@@ -190,9 +248,20 @@ class _Product:
 
             repeat(kernel, strips.height, step)
 
+        def each_panel(body: Callable[[Index, Index], object]) -> None:
+            each_in_block(kernel, self.column_block, blocking.panels, panels, body)
+
         def tiles(height: int, a: Callable[[int, Index], ir.Value]) -> Values:
-            tile = partial(self._tile, number, local, slot, height, a)
-            each_in_block(kernel, self.column_block, blocking.panels, panels, tile)
+            def tile(panel: Index, among_all: Index) -> None:
+                sums = self._tile(number, local, slot, height, a, panel, among_all)
+                lane = lane_index(blocking.width)
+                for row, line in enumerate(map(_joined, sums)):
+                    if self.is_direct:
+                        self._finish(row_at(row), among_all * blocking.width + lane, line)
+                    else:
+                        self.sums.store(line, slot, Index(row), panel * blocking.width + lane)
+
+            each_panel(tile)
             return []
 
         def staged(row: int, step: Index) -> ir.Value:
@@ -205,11 +274,18 @@ class _Product:
                 kernel, strip, lambda n: self._in_place([row_at(i) for i in range(n)], tiles)
             )
         else:
-            stage = partial(self._stage_a, self.staged_a, number)
+            stage = partial(self.staging.copy_row, self.staged_a, number)
             unless_zero(self.elements, self.product.a.depth, partial(each_row, stage))
-            strips.by_height(kernel, strip, lambda height: tiles(height, staged))
-        with kernel.when(guards(number - (self.passes - 1), 1)):
-            each_row(partial(self._finish_row, slot))
+            if self.excess:
+                find = partial(self.staging.find_excess, self.staged_a, self.excess)
+                repeat(kernel, strips.height, find)
+            if self.unit:
+                each_panel(partial(self._matrix_tile, self.unit, number, local, slot))
+            else:
+                strips.by_height(kernel, strip, lambda height: tiles(height, staged))
+        if not self.is_direct:
+            with kernel.when(guards(number - (self.passes - 1), 1)):
+                each_row(partial(self._finish_row, slot))
 
     def _in_place(
         self, rows: list[Index], tiles: Callable[[int, Callable[[int, Index], ir.Value]], Values]
@@ -243,7 +319,8 @@ class _Product:
         a: Callable[[int, Index], ir.Value],
         panel: Index,
         among_all: Index,
-    ) -> None:
+    ) -> list[Values]:
+        """The sums after this block of the depth, by row and vector."""
         kernel, multiplier, width = self.kernel, self.multiplier, self.blocking.width
         lanes, group = multiplier.lanes, multiplier.group
         across, zeros = width // lanes, multiplier.zeros(lanes)
@@ -258,6 +335,9 @@ class _Product:
             lambda: [zeros] * len(places),
             lambda: [self.sums.load(*at) for at in places],
         )
+        if self.excess:
+            excesses = (vectors.spread(self.excess.load(row), lanes) for _, row, _ in places)
+            start = list(map(arith.subi, start, excesses))
         first = number * self.block_lens[1]
 
         def b(part: int, step: Index) -> ir.Value:
@@ -267,163 +347,78 @@ class _Product:
             value = self.b.read(self.batch, among_all, first + step, place)
             return self.elements.convert(value, self.product.b.dtype, multiplier.factor)
 
-        sums = multiply(
+        return multiply(
             kernel,
             multiplier,
             [start[i : i + across] for i in range(0, len(start), across)],
             self.window if self.staged_a is None else [self.steps],
             a,
             b,
-            partial(self._prefetch, number, strip, among_all),
+            partial(self._prefetch, number, strip, among_all, UNROLL),
         )
-        for value, at in zip((value for row in sums for value in row), places, strict=True):
-            self.sums.store(value, *at)
 
-    def _prefetch(self, number: Index, strip: Index, panel: Index, step: Index) -> None:
-        """Spreads the loading of the next block from main memory over the work on this one."""
+    def _matrix_tile(
+        self,
+        unit: amx.Unit,
+        number: Index,
+        strip: Index,
+        slot: Index,
+        panel: Index,
+        among_all: Index,
+    ) -> None:
+        staged, b, (_, steps, line) = self.staged_a, self.b, self.block_lens
+        assert staged is not None
+
+        def lines(step: Index) -> amx.Rows:
+            if isinstance(b, Scratch):
+                return amx.Rows.of(b, panel, step, Index())
+            offset = b.offset(self.batch, among_all, number * steps + step, Index())
+            start = address_in(self.kernel, b.buffer.scalars(), offset)
+            return amx.Rows(start, line * self.multiplier.factor.size)
+
+        amx.multiply(
+            unit,
+            (staged.lens[0], self.blocking.width, self.steps),
+            guards(number, 1),
+            amx.Rows.of(self.sums, slot, Index(), panel * self.blocking.width),
+            lambda step: amx.Rows.of(staged, Index(), step * self.multiplier.group),
+            lines,
+            partial(self._prefetch, number, strip, among_all, AMX_SIDE),
+        )
+
+    def _prefetch(self, number: Index, strip: Index, panel: Index, count: int, step: Index) -> None:
+        """Spreads the loading of the next block from main memory over the work on this one.
+
+        It is called once for each `count` steps. A block that another core will need is left alone.
+        """
         if isinstance(self.b, Scratch) or self.product.b.batch * self.across * self.passes == 1:
             return
-        panels, steps, line = self.block_lens
+        (panels, steps, line), strips = self.block_lens, self.blocking.strips
         wraps, following = divmod(number + 1, self.passes)
+        wraps = self.kernel.index_of(self.kernel.numeric(wraps) * self.has_next, 2)
         start = self.b.offset(self.batch, panel + wraps * panels, following * steps, Index())
-        pace = ceil_div(line, maximum(self.blocking.strips, UNROLL))
-        prefetch(self.b.buffer, start + (strip * steps + step) * pace)
-
-    def _stage_a(self, staged: Scratch, number: Index, offset: Index, row: Index) -> None:
-        depth, dtype = self.blocking.depth, self.multiplier.factor
-
-        def copy(local: Index, k: Index) -> None:
-            value = read_factor(self.elements, self.product.a, dtype, self.batch, row, k)
-            staged.store(value, offset, local)
-
-        if is_open(self.product.a.depth):
-            self._along_depth(number, self.multiplier.lanes * self.multiplier.group, copy)
-            return
-        run = math.gcd(depth, self.window[-1]) if len(self.window) > 1 else depth
-        lanes = math.gcd(run, self.window[-1], 2 * self.multiplier.lanes)
-
-        def one_vector(segment: Index, part: Index) -> None:
-            local = segment * run + part * lanes + lane_index(lanes)
-            copy(local, number * depth + local)
-
-        repeat(
-            self.kernel,
-            depth // run,
-            lambda segment: repeat(self.kernel, run // lanes, partial(one_vector, segment)),
-        )
-
-    def _along_depth(self, number: Index, lanes: int, body: Callable[[Index, Index], None]) -> None:
-        """`body(position in the block, position in all)`, by vectors as far as they are whole."""
-        kernel, span, depth = self.kernel, self.blocking.depth, self.product.a.depth
-
-        def whole(part: Index, among_all: Index) -> Values:
-            lane = lane_index(lanes)
-            body(part * lanes + lane, among_all * lanes + lane)
-            return []
-
-        def singly(part: Index, among_all: Index) -> Values:
-            count = minimum(lanes, self.steps * self.multiplier.group)
-            repeat(kernel, count, lambda i: body(part * lanes + i, among_all * lanes + i))
-            return []
-
-        def step(part: Index) -> None:
-            among_all, count = number * (span // lanes) + part, depth // lanes
-            if divides(lanes, depth):
-                whole(part, among_all)
-            else:
-                kernel.choose(
-                    guards(among_all, count),
-                    [],
-                    lambda: whole(part, assume_within(kernel, among_all, count)),
-                    lambda: singly(part, among_all),
-                )
-
-        repeat(kernel, span // lanes, step)
-
-    def _stage_b(self, staged: Scratch, number: Index) -> None:
-        kernel, b, blocking = self.kernel, self.product.b, self.blocking
-        group, dtype = self.multiplier.group, self.multiplier.factor
-        lanes = math.gcd(blocking.width, 2 * self.multiplier.lanes)
-
-        def copy(step: Index, local: Index, column: Index) -> None:
-            first = number * blocking.depth + step * group
-            parts = [
-                vectors.spread(
-                    read_factor(self.elements, b, dtype, self.batch, column, first + i), local.lanes
-                )
-                for i in range(group)
-            ]
-            panel, start = divmod(local.at_lane(0), blocking.width)
-            at = start * group + lane_index(local.lanes * group)
-            staged.store(_interleaved(parts), panel, step, at)
-
-        def one_step(step: Index) -> None:
-            if not divides(blocking.width, b.rows):
-                # What the stack held may be subnormal, which some processors multiply slowly.
-                last = Index(b.rows % blocking.columns // blocking.width)
-                zero = vectors.zeros(staged.element)
-                staged.store(zero, last, step, lane_index(blocking.width * group))
-            sweep(kernel, self.column_block, blocking.columns, b.rows, lanes, partial(copy, step))
-
-        repeat(kernel, self.steps, one_step)
-
-    def _decode_b(self, decoder: Decoder, staged: Scratch, number: Index) -> None:
-        """Past the depth the last weights are repeated, to meet the left operand's zeros."""
-        kernel, blocking, lanes = self.kernel, self.blocking, self.multiplier.lanes
-        (_, panels, words, _), count = decoder.words.lens, blocking.depth // decoder.per_word
-
-        def decode(local: Index, panel: Index, word: Index, part: Index) -> None:
-            step, place = (number * count + word).confined(words), part * lanes + lane_index(lanes)
-            at = (self.batch, panel, step // decoder.words_per_block, place)
-            scale, origins = decoder.scale(*at), decoder.origins(*at)
-            for field, x in enumerate(decoder.centred(self.batch, panel, step, place, origins)):
-                staged.store((x * scale).value, local, word * decoder.per_word + field, place)
-
-        def one_panel(local: Index, panel: Index) -> None:
-            def one_line(word: Index) -> None:
-                repeat(kernel, blocking.width // lanes, partial(decode, local, panel, word))
-
-            repeat(kernel, count, one_line)
-
-        each_in_block(kernel, self.column_block, blocking.panels, panels, one_panel)
-
-    def _b_has_squares(self) -> bool:
-        """Whether whole vectors of it run along the depth, to be transposed in registers."""
-        b, lanes = self.product.b, self.multiplier.lanes
-        whole = is_open(b.depth) or self.blocking.depth % lanes == b.depth % lanes == 0
-        return whole and self.multiplier.group == 1 and runs_along_depth(b, lanes)
-
-    def _stage_b_transposed(self, staged: Scratch, number: Index) -> None:
-        kernel, b, blocking = self.kernel, self.product.b, self.blocking
-        lanes, dtype = self.multiplier.lanes, self.multiplier.factor
-        read = partial(read_factor, self.elements, b, dtype, self.batch)
-
-        def copy(part: Index, local: Index, k: Index) -> None:
-            first = self.column_block * blocking.columns + part * lanes
-            columns = [(first + i).confined(b.rows) for i in range(lanes)]
-            square = [read(column, k) for column in columns]
-            panel, start = divmod(part * lanes, blocking.width)
-            for i, row in enumerate(transposed(square, k.lanes)):
-                staged.store(row, panel, local.at_lane(i), start + lane_index(lanes))
-
-        repeat(
-            kernel,
-            minimum(blocking.panels, ceil_div(b.rows, blocking.width)) * blocking.width // lanes,
-            lambda part: self._along_depth(number, lanes, partial(copy, part)),
-        )
+        if self.blocking.keeps_columns and self.passes == 1:
+            strip, strips = self.row_block * strips + strip, self.strips.count
+        room = cached_block_bytes(self.kernel.device) // self.product.b.dtype.size
+        pace = ceil_div(min(line, ceil_div(room, highest(steps))), strips)
+        prefetch_run(self.b.buffer, start + (strip * steps + step) * pace, count * pace)
 
     def _finish_row(self, slot: Index, offset: Index, row: Index) -> None:
         product, blocking = self.product, self.blocking
 
         def finish(local: Index, column: Index) -> None:
-            at, value = product.place(self.batch, row, column), self.sums.load(slot, offset, local)
-            self.elements.write(self.elements.finish(product.root, at, value))
+            self._finish(row, column, self.sums.load(slot, offset, local))
 
         lanes = math.gcd(blocking.columns, 2 * self.multiplier.lanes)
         sweep(self.kernel, self.column_block, blocking.columns, product.b.rows, lanes, finish)
 
+    def _finish(self, row: Index, column: Index, value: ir.Value) -> None:
+        at = self.product.place(self.batch, row, column)
+        self.elements.write(self.elements.finish(self.product.root, at, value))
 
-def _interleaved(parts: Values) -> ir.Value:
-    if len(parts) == 1:
-        return parts[0]
-    return vectors.pack(parts) if vectors.lanes_in(parts[0]) == 1 else vector.interleave(*parts)
+
+def _joined(parts: Values) -> ir.Value:
+    def join(a: ir.Value, b: ir.Value) -> ir.Value:
+        return vector.shuffle(a, b, list(range(vectors.lanes_in(a) + vectors.lanes_in(b))))
+
+    return reduce(join, parts)

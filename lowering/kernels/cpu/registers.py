@@ -24,6 +24,10 @@ from dotfuse.lowering.number import Number
 from dotfuse.lowering.types import storage_type
 
 UNROLL = 4
+AMX_SIDE = 16
+"""The rows of one of AMX's registers, which are also its columns of sums."""
+LIFT = 128
+"""What is added to a signed byte to make it unsigned."""
 _TALLEST = 6
 _MANY_COLUMNS = 256
 _PAIRED_PRODUCTS = {
@@ -31,6 +35,8 @@ _PAIRED_PRODUCTS = {
     32: "llvm.x86.avx2.pmadd.wd",
     64: "llvm.x86.avx512.pmaddw.d.512",
 }
+_IN_TILES = {DType.I8: ("amx-int8", "tdpbssd"), DType.BF16: ("amx-bf16", "tdpbf16ps")}
+"""By operand, the feature and the instruction that multiply whole tiles of it."""
 
 
 @dataclass(frozen=True)
@@ -39,22 +45,65 @@ class Multiplier:
 
     factor: DType
     total: DType
-    group: int
-    """Neighbouring products along the depth that one instruction adds into each lane."""
     vector_bytes: int
     registers: int
+    instruction: str = ""
+    """One that adds several products into each lane, if it takes factors narrower than a lane."""
 
     @staticmethod
     def of(device: Device, operand: DType, result: DType) -> Multiplier:
+        """In vectors, and for any type of the other operand."""
         features, bytewise = device.features, operand.is_integer and result.size > operand.size
         wide, medium = ("avx512bw", "avx2") if result.is_integer else ("avx512f", "avx")
         size = 64 if wide in features else 32 if medium in features else 16
         registers = 32 if size == 64 or "neon" in features else 16
         if bytewise:
-            # Bytes are widened, since x86's own product of bytes saturates.
-            return Multiplier(DType.I16, result, 1 if "neon" in features else 2, size, registers)
+            # Bytes are widened, since `pmaddubsw` saturates.
+            instruction = "" if "neon" in features else "pmaddwd"
+            return Multiplier(DType.I16, result, size, registers, instruction)
         total = DType.F32 if result.is_narrow_float else result
-        return Multiplier(total, total, 1, size, registers)
+        return Multiplier(total, total, size, registers)
+
+    @staticmethod
+    def fastest(device: Device, a: DType, b: DType, result: DType) -> Multiplier:
+        """With the operands left narrow, where the processor has exact products of them."""
+        plain, features = Multiplier.of(device, a, result), device.features
+        if a is not b or a not in _IN_TILES or plain.total.size != 4:
+            return plain
+        feature, instruction = _IN_TILES[a]
+        if feature in features:
+            return replace(plain, factor=a, instruction=instruction)
+        if a is DType.I8 and "dotprod" in features:
+            return replace(plain, factor=a, instruction="sdot")
+        if a is DType.I8 and ("avx512vnni" if plain.vector_bytes == 64 else "avxvnni") in features:
+            return replace(plain, factor=a, instruction="vpdpbusd")
+        return plain
+
+    @property
+    def group(self) -> int:
+        """Neighbouring products along the depth that one instruction adds into each lane."""
+        return self.total.size // self.factor.size if self.instruction else 1
+
+    @property
+    def has_tiles(self) -> bool:
+        """Whether the sums are in AMX's tile registers, and not in vectors."""
+        return self.instruction.startswith("tdp")
+
+    @property
+    def is_lifted(self) -> bool:
+        """Whether `b` must be unsigned. The caller adds `LIFT` to it, and corrects the sums."""
+        return self.instruction == "vpdpbusd"
+
+    @property
+    def least_depth(self) -> int:
+        """The depth of one instruction."""
+        return self.group * AMX_SIDE if self.has_tiles else self.group
+
+    def tallest(self, width: int) -> int:
+        """The most rows of a tile. Its sums leave a quarter of the registers to the operands."""
+        if self.has_tiles:
+            return 2 * AMX_SIDE
+        return min(_TALLEST, self.registers * 3 // 4 * self.lanes // width)
 
     @property
     def lanes(self) -> int:
@@ -63,12 +112,14 @@ class Multiplier:
     @property
     def lanewise(self) -> Multiplier:
         """This multiplier for the case in which both operands differ between lanes."""
-        return replace(self, factor=self.total, group=1)
+        return replace(self, factor=self.total, instruction="")
 
     def width(self, rows: int, columns: int) -> int:
         """The columns of a tile: as many as the registers hold, unless most would be padding."""
         columns = min(highest(columns), _MANY_COLUMNS) if is_open(columns) else columns
-        most = 4 if self.registers == 32 or surely(rows <= 2) else 2
+        most = 2 if self.has_tiles else 4 if self.registers == 32 or surely(rows <= 2) else 2
+        if self.vector_bytes == 32 and self.total.is_float and ceil_div(columns, self.lanes) == 3:
+            most = max(most, 3)
         counts = [count for count in (4, 3, 2) if count <= most] if columns > self.lanes else [1]
         widths = [count * self.lanes for count in counts]
         return min(widths, key=lambda width: -(-columns // width) * (width + self.lanes / 4))
@@ -83,13 +134,11 @@ class Multiplier:
     def accumulate(self, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
         """`total + a * b`, where `a` is one group of factors, and `b` one for each lane."""
         lanes = vectors.lanes_in(total)
-        if self.group > 1:
-            pair = vectors.lane_of(vectors.reinterpret(a, total.type.element_type), 0)
-            pairs = vectors.reinterpret(vectors.spread(pair, lanes), b.type.element_type)
-            name = _PAIRED_PRODUCTS[self.vector_bytes]
-            added = arith.addi(total, llvm.call_intrinsic(total.type, name, [pairs, b], [], []))
-            # LLVM would reorder integer sums across steps, and run out of registers.
-            return llvm.InlineAsmOp(total.type, [added], "", "=v,0", has_side_effects=True).result
+        if self.instruction:
+            group = vectors.lane_of(vectors.reinterpret(a, total.type.element_type), 0)
+            return self.add_groups(
+                vectors.reinterpret(vectors.spread(group, lanes), b.type.element_type), b, total
+            )
         a = vectors.spread(a, lanes)
         if self.total.is_float:
             return multiply_add(Number(a), Number(b), Number(total)).value
@@ -97,21 +146,36 @@ class Multiplier:
             a, b = arith.extsi(total.type, a), arith.extsi(total.type, b)
         return arith.addi(total, arith.muli(a, b))
 
+    def add_groups(self, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+        """`total + a * b`, where both have a group of factors for each lane."""
+
+        def call(intrinsic: str, *operands: ir.Value) -> ir.Value:
+            return llvm.call_intrinsic(total.type, intrinsic, list(operands), [], [])
+
+        if self.instruction == "sdot":
+            return call("llvm.aarch64.neon.sdot", total, b, a)
+        if self.instruction == "vpdpbusd":
+            return call(f"llvm.x86.avx512.vpdpbusd.{8 * self.vector_bytes}", total, b, a)
+        added = arith.addi(total, call(_PAIRED_PRODUCTS[self.vector_bytes], a, b))
+        # LLVM would reorder integer sums across steps, and run out of registers.
+        return llvm.InlineAsmOp(total.type, [added], "", "=v,0", has_side_effects=True).result
+
 
 @dataclass(frozen=True)
 class Strips:
     """Rows cut into tiles whose heights differ by one at most, so that none is padded or thin."""
 
     rows: int
+    tallest: int
 
     @cached_property
     def count(self) -> int:
-        return ceil_div(self.rows, _TALLEST)
+        return ceil_div(self.rows, self.tallest)
 
     @cached_property
     def height(self) -> int:
         """The rows in each of the first strips. The other strips have one row fewer."""
-        return clamped(ceil_div(self.rows, self.count), 1, _TALLEST)
+        return clamped(ceil_div(self.rows, self.count), 1, self.tallest)
 
     @cached_property
     def _tall(self) -> int:
@@ -139,8 +203,8 @@ class Strips:
         """The heights that a strip may have, tallest first. With many rows, only two occur."""
         fewest = max(lowest(self.rows), 1)
         heights = set()
-        for rows in range(fewest, min(highest(self.rows), fewest + _TALLEST**2) + 1):
-            count = ceil_div(rows, _TALLEST)
+        for rows in range(fewest, min(highest(self.rows), fewest + self.tallest**2) + 1):
+            count = ceil_div(rows, self.tallest)
             heights |= {rows // count, ceil_div(rows, count)}
         return sorted(heights or [1], reverse=True)
 

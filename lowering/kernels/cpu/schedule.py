@@ -19,9 +19,13 @@ def schedule_on_cpu(job: Job, root: Instruction) -> None:
     if isinstance(root.op, Attention):
         schedule_attention(job, root)
         return
+    if tiling := winograd.tiling_for(root, job.constants):
+        winograd.schedule_convolution(job, root, tiling)
+        return
     is_thin, emit_thin = thin.suits(root, job.constants), thin.emit_thin
     if not possibly(is_thin > 0):
-        is_thin, emit_thin = streaming.suits(root, job.constants), streaming.emit_streaming
+        is_thin = streaming.suits(root, job.constants, job.device)
+        emit_thin = streaming.emit_streaming
     kernels = (("thin", is_thin > 0, emit_thin), ("tiled", is_thin < 1, _emit_contraction))
     for role, runs, emit in kernels:
         if possibly(runs):
@@ -33,8 +37,6 @@ def _emit_contraction(elements: Elements, root: Instruction) -> None:
     product = Product.of(root)
     if root.shape.dtype.bits < 8:  # No tile of registers wraps its sums at so few bits.
         emit_map(elements)
-    elif tiling := winograd.tiling_for(elements, product):
-        winograd.emit_convolution(elements, root, tiling)
     elif not depthwise.is_depthwise(root):
         emit_product(elements, product)
     elif depthwise.fits_registers(root):

@@ -9,7 +9,7 @@ from functools import partial
 from iree.compiler import ir
 from iree.compiler.dialects import arith, memref, vector
 
-from dotfuse.dialects.dims import highest, is_open, minimum
+from dotfuse.dialects.dims import highest, is_open, minimum, typical
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.buffers import Buffer
@@ -21,6 +21,7 @@ from dotfuse.lowering.types import storage_type
 
 STACK_BYTES = 96 << 10
 """What one kernel may allocate. IREE's worker threads have 128 KiB."""
+CACHE_LINE = 64
 _SHORT_VECTOR = 4
 
 
@@ -67,6 +68,13 @@ def address_in(kernel: Kernel, memory: ir.Value, offset: Index) -> Number:
 def prefetch(buffer: Buffer, offset: Index) -> None:
     """Starts to load an element into the second cache. The offset may be past the end."""
     memref.prefetch(buffer.scalars(), [buffer.kernel.subscript(offset)], False, 2, True)
+
+
+def prefetch_run(buffer: Buffer, offset: Index, count: int) -> None:
+    """The lines of that many elements."""
+    line = CACHE_LINE // buffer.dtype.size
+    for ahead in range(0, typical(count), line):
+        prefetch(buffer, offset + ahead)
 
 
 def repeat(kernel: Kernel, count: int, body: Callable[[Index], object]) -> None:

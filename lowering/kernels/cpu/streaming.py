@@ -10,16 +10,25 @@ from functools import partial, reduce
 
 from iree.compiler.dialects import arith
 
+from dotfuse.dialects.device import Device
 from dotfuse.dialects.dims import ceil_div, indicator, is_open, surely
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ops.linear import Dot
 from dotfuse.lowering.kernels.cpu.panels import FLOATS, Panels
-from dotfuse.lowering.kernels.cpu.products import as_stored, read_factor
+from dotfuse.lowering.kernels.cpu.products import as_stored
 from dotfuse.lowering.kernels.cpu.quantized import Decoder, Quantized
 from dotfuse.lowering.kernels.cpu.registers import Multiplier
-from dotfuse.lowering.kernels.cpu.scratch import Scratch, each_in_block, prefetch, repeat, sweep
+from dotfuse.lowering.kernels.cpu.scratch import (
+    CACHE_LINE,
+    Scratch,
+    each_in_block,
+    prefetch,
+    repeat,
+    sweep,
+)
+from dotfuse.lowering.kernels.cpu.staging import read_factor
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
@@ -34,13 +43,14 @@ _STREAMS = 4
 """A core reads main memory faster from several places at once than from one."""
 _CHAINS = 4
 """Sums that do not wait for each other, which it takes to hide the latency of an addition."""
-_CACHE_LINE, _AHEAD = 64, 4096
+_AHEAD = 4096
 
 
-def suits(root: Instruction, constants: Collection[Instruction]) -> int:
+def suits(root: Instruction, constants: Collection[Instruction], device: Device) -> int:
     """1 at the sizes that this kernel suits, and 0 at others.
 
-    If the rows are open, only quantized weights gain enough to be worth a second kernel.
+    If the rows are open, only quantized weights gain enough to be worth a second kernel. Weights
+    that AMX would take at more rows are left to it, so that one packing serves both.
     """
     if root.name != Dot.name or root.shape.dtype not in FLOATS:
         return 0
@@ -48,7 +58,8 @@ def suits(root: Instruction, constants: Collection[Instruction]) -> int:
     is_thin = product.a.rows <= _MOST_ROWS
     if Quantized.of(product.b, constants):
         return indicator(is_thin)
-    return int(surely(is_thin) and product.b.is_constant(constants))
+    tiled = Multiplier.fastest(device, product.a.dtype, product.b.dtype, root.shape.dtype)
+    return int(surely(is_thin) and product.b.is_constant(constants) and not tiled.has_tiles)
 
 
 def emit_streaming(elements: Elements, root: Instruction) -> None:
@@ -167,7 +178,7 @@ class _Streaming:
     def _prefetch(self, panels: Panels, panel: Index, step: Index) -> None:
         """Asks for a line further on, so that it arrives while those before it are decoded."""
         size, start = panels.buffer.dtype.size, panels.offset(self.batch, panel, step, Index())
-        for place in range(0, self.width, _CACHE_LINE // size):
+        for place in range(0, self.width, CACHE_LINE // size):
             prefetch(panels.buffer, start + place + _AHEAD // size)
 
     def _finish_row(self, sums: Scratch, panel: Index, first: Index, row: Index) -> None:

@@ -14,9 +14,9 @@ from dotfuse.dialects.dims import ceil_div, indicator, is_open, maximum, possibl
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Dot
 from dotfuse.lowering.kernels import vectors
-from dotfuse.lowering.kernels.cpu.products import read_factor, runs_along_depth
 from dotfuse.lowering.kernels.cpu.registers import Multiplier
 from dotfuse.lowering.kernels.cpu.scratch import assume_within, each_in_block, unless_zero
+from dotfuse.lowering.kernels.cpu.staging import read_factor, runs_along_depth
 from dotfuse.lowering.kernels.cpu.tasks import each_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
