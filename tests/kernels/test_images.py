@@ -10,7 +10,7 @@ import pytest
 from dotfuse import Dim, DType, get_target
 from dotfuse.lowering.kernels.gpu import patches
 from dotfuse.lowering.kernels.gpu.costs import ranked_tilings
-from dotfuse.pipelines.compiler import lower, read_stage
+from dotfuse.pipelines.compiler import compile, lower, read_stage
 from dotfuse.pipelines.tuning.problems import tunable_ops
 from tests.dims.support import assert_right_at
 from tests.kernels.support import assert_scheduled
@@ -59,6 +59,7 @@ def test_runs_of_windows(target):
     for image, filters, attributes in [
         ((2, 9, 13, 8), (8, 3, 3, 1), {"padding": [2, 2], "dilation": [2, 2]}),
         ((1, 12, 11, 6), (12, 5, 5, 1), {"padding": [2, 1, 2, 0], "stride": [2, 2]}),
+        ((1, 40, 45, 16), (16, 3, 3, 1), {"padding": [2, 2], "dilation": [2, 2]}),
         ((1, 6, 9, 4), (4, 7, 7, 1), {"padding": [3, 3]}),
     ]:
         add_convolution(cases, "f16", image, filters, {**attributes, "group": image[-1]})
@@ -177,3 +178,25 @@ def test_images_of_open_size(target):
     x = net("pooling", net("relu", x), mode="max", lengths=[2, 2], padding=[1, 1])
     sizes = [dict(zip(OPEN_IMAGE, each, strict=True)) for each in [(1, 1, 1), (2, 19, 37)]]
     assert_right_at(net.finish(net.convolve(x, 20, 3)), target, sizes, tolerance=4e-3)
+
+
+@pytest.mark.slow
+def test_a_window_of_many_lines_fits_workgroup_memory(target):
+    cases = Cases()
+    add_convolution(cases, "f16", (1, 9, 14, 8), (8, 15, 15, 1), {"padding": [7, 7], "group": 8})
+    assert_scheduled(cases, target)
+    compile(cases.program, arch="plain")
+
+
+@pytest.mark.slow
+def test_few_long_rows(target):
+    cases = Cases()
+    for lens, axes in [
+        ((1, 1999, 40), [1]),
+        ((3, 8200), [1]),
+        ((2, 70001), [1]),
+        ((9, 8, 4, 40), [0, 1, 3]),
+    ]:
+        cases.add(f"{lens}", cases.build("layernorm", cases.random("f32", *lens), axes=axes))
+    cases.add("argmax", cases.build("argmax", cases.random("f32", 2, 50000), axis=1))
+    assert_scheduled(cases, target)

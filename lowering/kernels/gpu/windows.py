@@ -21,6 +21,7 @@ from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.windows import Pooling, WindowAxis
 from dotfuse.lowering.kernels import serial
+from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.index import Coordinates, Index, guards, lane_index, unflatten
@@ -85,7 +86,7 @@ def emit_windows(elements: Elements, root: Instruction) -> None:
     load = typical(root.shape.elements) / (lanes * _BUSY * device.compute_units)
     lines = _lines_to_share(root, device)
     if lines and load < (_LONGEST_RUN if lines > _SHARED_LINES.start else 1 / 2):
-        _emit_by_lines(elements, _Runs(root, _even_run(root, lines), lanes), lines)
+        _emit_by_lines(elements, _Runs(root, _even_run(root, lines, device), lanes), lines)
         return
     overlaps = isinstance(root.op, Convolution) and _last_axis(root).stride == 1
     most = min(load, typical(root.shape.lens[-2]) / 2) if overlaps else 1
@@ -105,10 +106,11 @@ def _lines_to_share(root: Instruction, device: Device) -> int:
     return lines if fits and dtype.is_float and dtype.size <= 4 else 0
 
 
-def _even_run(root: Instruction, lines: int) -> int:
+def _even_run(root: Instruction, lines: int, device: Device) -> int:
     """At most a pixel for each line's thread to finish, and little to spare at a line's end."""
     pixels = max(typical(root.shape.lens[-2]), 1)
-    most = min(lines, _LONGEST_SHARED_RUN if _last_axis(root).stride == 1 else 2)
+    room = device.workgroup_memory // (lines * _SHARED_RUNS * WORD)
+    most = min(lines, room, _LONGEST_SHARED_RUN if _last_axis(root).stride == 1 else 2)
     return ceil_div(pixels, ceil_div(pixels, most))
 
 
