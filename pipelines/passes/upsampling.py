@@ -13,7 +13,7 @@ import numpy as np
 
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.dims import ceil_div, is_open, typical
-from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.dialects.ops.views import Reshape
@@ -26,6 +26,8 @@ from dotfuse.pipelines.passes.matching import (
 )
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rule
 
+_TYPES = (DType.F16, DType.F32, DType.F64)
+"""The added weights are rounded, which would lose too much in a type with fewer digits."""
 _FEWEST_PIXELS = 256
 """The weights grow, so with fewer pixels, reading them would cost more than is saved."""
 
@@ -72,8 +74,12 @@ def convolve_phases(root: Instruction, build: Builder) -> Replacement:
     """convolution(repeat(x), w) -> slice(interleave(convolution(x, w for each phase)))"""
     op, (image, weights) = root.op, root.inputs
     assert isinstance(op, Convolution)
-    dtype = root.shape.dtype
-    if op.channels_last or op.group > 1 or weights.literal is None or not dtype.is_float:
+    if (
+        op.channels_last
+        or op.group > 1
+        or weights.literal is None
+        or root.shape.dtype not in _TYPES
+    ):
         return None
     x, whole = _before_repeats(image)
     times, axes = whole[2:], op.window(image.shape, weights.shape)
@@ -81,7 +87,7 @@ def convolve_phases(root: Instruction, build: Builder) -> Replacement:
         return None
     batch, channels = image.shape.lens[:2]
     sides = [axis.length // count for axis, count in zip(axes, times, strict=True)]
-    if dtype.size == 1 or typical(batch * math.prod(sides)) < _FEWEST_PIXELS:
+    if typical(batch * math.prod(sides)) < _FEWEST_PIXELS:
         return None
     with np.errstate(all="ignore"):
         summed = _by_phase(weights.literal, times)
