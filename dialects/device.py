@@ -12,6 +12,8 @@ Api: TypeAlias = Literal["cpu", "vulkan", "rocm", "cuda"]
 """Each names a module of `pipelines/backends` and a folder of `runtime`. Where two can drive one
 card, the later is preferred."""
 
+F32Products: TypeAlias = Literal["plain", "split", "tf32"]
+
 APIS: tuple[Api, ...] = get_args(Api)
 ALL_TYPES = frozenset(DType) - {DType.TUPLE}
 
@@ -37,6 +39,10 @@ class Ability(StrEnum):
     """`ldmatrix`, and Turing's smaller shapes of `mma.sync`, which take no bf16."""
     WARPGROUP_MATRICES = auto()
     """PTX's `wgmma`."""
+    QUICK_MATRICES = auto()
+    """Its matrix instructions multiply bf16 at least eight times as fast as its threads do f32."""
+    TF32 = auto()
+    """It multiplies f32 faster if it may round the operands, to no fewer than 11 bits."""
     MATRIX_LANES = auto()
     """Its cooperative matrices of 16 by 16 give each lane the elements that `mma.sync` does."""
     PACKED_DOTS = auto()
@@ -103,6 +109,8 @@ class Device:
     """Such a tensor must start at a multiple of this many bytes in its buffer."""
     core_cache: int = 0
     """How many bytes of second-level cache each core of a CPU has, or 0 if that is not known."""
+    f32_products: F32Products = "split"
+    """How its matrix instructions may serve f32. `get_target` sets this from its arguments."""
     abilities: frozenset[Ability] = field(default=frozenset(), compare=False)
     """These follow from the other fields. A target fills them in for its devices."""
 

@@ -37,8 +37,9 @@ class Settings:
     """The first device's record as it was given, whose identity tells equal cards apart."""
 
     def __post_init__(self) -> None:
-        if self.card != self.devices[0]:
-            object.__setattr__(self, "card", self.devices[0])
+        first, card = self.devices[0], self.card
+        if card is None or replace(card, f32_products=first.f32_products) != first:
+            object.__setattr__(self, "card", first)
         object.__setattr__(self, "devices", tuple(map(self.backend.completed, self.devices)))
 
     @property

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.device import APIS, Ability, Api, Device
+from dotfuse.dialects.device import APIS, Ability, Api, Device, F32Products
 from dotfuse.dialects.dims import Dim, dims_in
 from dotfuse.dialects.errors import DeviceError, InputError
 from dotfuse.dialects.files import PathLike
@@ -22,7 +22,7 @@ from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.operator import Measuring
-from dotfuse.dialects.ir.protocols import Pass
+from dotfuse.dialects.ir.protocols import Pass, Target
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ir.ties import carried_by
 from dotfuse.dialects.program import Program
@@ -203,11 +203,20 @@ class DeviceTarget:
         return array.numpy()
 
     def __str__(self) -> str:
-        return f"{self.name} ({', '.join(device.name for device in self.settings.devices)})"
+        names = ", ".join(x.name for x in self.settings.devices)
+        return f"{self.name} ({names})" + (", with TF32" if uses_tf32(self) else "")
 
     def present(self) -> Device:
         """The device of this machine that its executables run on."""
         return self.settings.probed or devices.choose(self.settings.devices)
+
+
+def uses_tf32(compiled: Target | Executable) -> bool:
+    """Whether its dots and convolutions may round their f32 operands."""
+    if isinstance(compiled, DeviceTarget):
+        return any(x.f32_products == "tf32" for x in compiled.settings.devices)
+    needs = compiled.signature.devices if isinstance(compiled, Executable) else ()
+    return any(x.f32_products == "tf32" for x in needs)
 
 
 def get_target(
@@ -216,6 +225,8 @@ def get_target(
     arch: str | Sequence[str] | None = None,
     device: Device | None = None,
     portable: bool = False,
+    tf32: bool = False,
+    plain_f32: bool = False,
     tuning: PathLike | Tuning | None = None,
     passes: Sequence[Pass] = (),
     time_limit: float = DEFAULT_TIME_LIMIT,
@@ -229,6 +240,9 @@ def get_target(
     - `device` is a `Device` to compile for.
     - `portable` leaves the loops of every kernel to IREE. That is slower, but its MLIR is easier to
       read.
+    - `tf32` lets a GPU round the operands of f32 dots and convolutions to 11 bits, for speed.
+    - `plain_f32` keeps them off the matrix cores for narrower types, where some GPUs otherwise
+      compute them [as accurately](kernels.md#f32-on-matrix-cores) from several terms.
     - `tuning` is the path of a record that `dotfuse tune` wrote. By default, the user's own is
       read.
     - `passes` are passes of your own, which run after the optimizations and before fusion.
@@ -240,14 +254,26 @@ def get_target(
         raise InputError(f"unknown target {name!r}; use one of {', '.join(TARGET_NAMES)}")
     if not 0 < time_limit < 1e6:
         raise InputError(f"the time limit is {time_limit}; give from 0 to a million seconds")
+    if tf32 and plain_f32:
+        raise InputError("tf32 and plain_f32 exclude each other; give one of them")
     chosen = (device,) if device else _architectures(arch) if arch else ()
     if wrong := [found for found in chosen if name not in (None, found.api)]:
         raise InputError(f"{wrong[0].name} belongs to the target {wrong[0].api}, not to {name}")
     if name == "ref":
         return ReferenceTarget(passes=tuple(passes))
     chosen = chosen or (_best(cast("Api | None", name)),)
+    card = chosen[0]
+    if (tf32 or plain_f32) and not portable:
+        chosen = tuple(_multiplying("tf32" if tf32 else "plain", found) for found in chosen)
     tilings = tuning if isinstance(tuning, Mapping) else read_tuning(chosen[0], tuning)
-    return DeviceTarget(Settings(chosen, portable, tilings, time_limit), tuple(passes))
+    return DeviceTarget(Settings(chosen, portable, tilings, time_limit, card), tuple(passes))
+
+
+def _multiplying(way: F32Products, device: Device) -> Device:
+    """A device whose kernels would not change stays as it is, and so do its cache and tuning."""
+    needed = Ability.TF32 if way == "tf32" else Ability.QUICK_MATRICES
+    can = BACKENDS[device.api].completed(device).can(needed)
+    return replace(device, f32_products=way) if can else device
 
 
 def known_devices(api: Api | None = None) -> list[Device]:

@@ -40,7 +40,8 @@ class Roof:
     @staticmethod
     def measure(executable: Executable, ops: Sequence[MlirOpRecord]) -> Roof:
         """Compiles and times probes for the types and sizes that these `mlir_op`s have."""
-        target = get_target(device=executable.device)
+        way = executable.signature.devices[0].f32_products
+        target = get_target(device=executable.device, tf32=way == "tf32", plain_f32=way == "plain")
         assert isinstance(target, DeviceTarget)
         most = max(op.bytes for op in ops)
         sizes = _MOVED_BYTES[: 1 + sum(size < most for size in _MOVED_BYTES)]

@@ -14,8 +14,9 @@ from dotfuse.pipelines.targets import known_devices
 from dotfuse.runtime import devices
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
-Wishes: TypeAlias = Sequence[tuple[str, int]]
-"""Providers in order of preference, each with the number of a device."""
+Wishes: TypeAlias = Sequence[tuple[str, int] | tuple[str, int, Mapping[str, Any]]]
+"""Providers in order of preference, each with the number of a device and any options for its
+target. A session that an earlier release pickled has none."""
 
 CPU = "CPUExecutionProvider"
 _APIS: dict[str, Api] = {
@@ -42,6 +43,7 @@ _NEUTRAL_OPTIONS = (
     "trt_timing_cache",
     "tunable_op",
     "use_arena",
+    "use_tf32",
 )
 """The beginnings of the keys that are honoured, or that tune only onnxruntime's own libraries."""
 
@@ -74,25 +76,30 @@ def wishes_of(providers: Providers | None, options: Sequence[Mapping[str, Any]] 
         name, own = (provider, {}) if isinstance(provider, str) else provider
         given = {**own, **(options[position] if options else {})}
         for key, value in given.items():
-            if not key.startswith(_NEUTRAL_OPTIONS) and str(value).lower() not in ("0", "false"):
+            if not key.startswith(_NEUTRAL_OPTIONS) and _is_on(value):
                 ignore(f"the option {key} of {name}")
         if not (number := str(given.get("device_id", 0))).isdecimal():
             raise InputError(f"the device_id of {name} is {number!r}; give a number from 0")
-        wishes.append((name, int(number)))
+        wished = {"tf32": True} if _is_on(given.get("use_tf32", 0)) else {}
+        wishes.append((name, int(number), wished))
     return wishes
 
 
-def first_present(wishes: Wishes) -> tuple[str, Device]:
+def _is_on(value: object) -> bool:
+    return str(value).lower() not in ("0", "false")
+
+
+def first_present(wishes: Wishes) -> tuple[str, Device, Mapping[str, Any]]:
     """The first provider that has a device here, or else the CPU, with a warning."""
     skipped = []
-    for name, number in [*wishes, (CPU, 0)]:  # noqa: B007
+    for name, number, *options in [*wishes, (CPU, 0)]:  # noqa: B007
         if name in _APIS and devices.probe(_APIS[name]):
             break
         skipped.append(name)
     if skipped and name == CPU:
         message = f"dotfuse has no device for {', '.join(skipped)} here, and uses the CPU"
         warnings.warn(message, stacklevel=2)
-    return name, numbered(_APIS[name], 0 if name == CPU else number)
+    return name, numbered(_APIS[name], 0 if name == CPU else number), dict(*options)
 
 
 def numbered(api: Api, number: int) -> Device:

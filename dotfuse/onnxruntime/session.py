@@ -209,8 +209,8 @@ class InferenceSession:
         """Chooses the device, on which nothing is compiled yet."""
         target, options, provider = self._target, self._options, None
         if target is None and self._wishes:
-            provider, device = first_present(self._wishes)
-            target = device.api
+            provider, device, wished = first_present(self._wishes)
+            target, options = device.api, {**wished, **options}
             if not options.get("arch"):
                 options = {"device": device, **options}
         if target is None or isinstance(target, str):

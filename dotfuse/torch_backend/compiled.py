@@ -116,10 +116,18 @@ class Compiled:
 
 
 def _where(tensors: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """The option that names the card which holds the model, unless the user has chosen a device."""
+    """The options for the card that holds the model, unless the user has chosen a device."""
     if options.get("target") not in (None, "cuda") or options.keys() & {"arch", "providers"}:
         return {}
-    return {"device": card} if (card := card_of(tensors)) else {}
+    if not (card := card_of(tensors)):
+        return {}
+    return {"device": card, "tf32": _allows_tf32() and not options.get("plain_f32")}
+
+
+def _allows_tf32() -> bool:
+    """One switch serves dots and convolutions here, so torch must allow it for both."""
+    settings = torch.backends.cuda.matmul, getattr(torch.backends.cudnn, "conv", None)
+    return all(getattr(setting, "fp32_precision", None) == "tf32" for setting in settings)
 
 
 def _differing(positions: Sequence[int], old: Sequence[Any], new: Sequence[Any]) -> list[int]:

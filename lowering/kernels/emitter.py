@@ -305,6 +305,21 @@ class Kernel:
             scf.YieldOp([x.value for x in changed])
         return list(map(Number, loop.results))
 
+    def as_long_as(
+        self,
+        goes_on: Callable[..., Number],
+        body: Callable[..., Sequence[Number]],
+        carried: Sequence[Number],
+    ) -> list[Number]:
+        """`carried = body(*carried)` while `goes_on(*carried)`."""
+        types = [x.value.type for x in carried]
+        loop = scf.WhileOp(types, [x.value for x in carried])
+        with self._inside(test := loop.before.blocks.append(*types)):
+            scf.ConditionOp(goes_on(*map(Number, test.arguments)).value, list(test.arguments))
+        with self._inside(step := loop.after.blocks.append(*types)):
+            scf.YieldOp([x.value for x in body(*map(Number, step.arguments))])
+        return list(map(Number, loop.results))
+
     def changed_if(
         self, condition: Condition, values: Sequence[Number], change: Callable[[], Sequence[Number]]
     ) -> list[Number]:

@@ -201,6 +201,17 @@ def load_matrices(shared: Shared, word: Index, *, transposed: bool) -> Values:
     )
 
 
+def load_floats(shared: Shared, byte: Index, count: int) -> Values:
+    """One f32, or two that are aligned as a pair."""
+    kind, results = (".v2", registers(0, 2)) if count == 2 else ("", "$0")
+    return assembly(
+        f"ld.shared{kind}.f32 {results}, [${count}+{byte.offset}];",
+        [*["=f"] * count, "r"],
+        [shared_address(shared, byte - byte.offset)],
+        [ir.F32Type.get()] * count,
+    )
+
+
 def store_pair(shared: Shared, byte: Index, pair: Sequence[ir.Value], dtype: DType) -> None:
     assembly(
         f"st.shared.v2.{TYPE_NAMES[dtype]} [$0+{byte.offset}], {{$1,$2}};",

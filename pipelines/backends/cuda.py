@@ -19,6 +19,7 @@ _TENSOR_CORES = matrices(16, DType.F16, DType.I8, DType.BF16)
 _PTX_VERSIONS = {121: 88, 120: 87, 110: 90, 103: 88, 100: 86, 90: 81, 89: 78, 0: 76}
 """The first version of PTX that has all that kernels for each compute capability use."""
 _TURING, _AMPERE, _HOPPER = 75, 80, 90
+_FOR_DATA_CENTRES = (_AMPERE, _HOPPER, 100, 103)
 
 
 class Cuda(Backend):
@@ -42,9 +43,11 @@ class Cuda(Backend):
         if capability == _TURING:
             found.add(Ability.SHALLOW_MATRICES)
         if capability >= _AMPERE:
-            found |= {Ability.ASYNC_COPIES, Ability.WARP_MATRICES}
+            found |= {Ability.ASYNC_COPIES, Ability.WARP_MATRICES, Ability.TF32}
         if capability >= _HOPPER:
             found.add(Ability.EARLY_START)
+        if capability in _FOR_DATA_CENTRES:
+            found.add(Ability.QUICK_MATRICES)
         if capability == _HOPPER:
             found |= {Ability.CLUSTERS, Ability.WARPGROUP_MATRICES}
         return found

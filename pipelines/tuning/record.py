@@ -45,7 +45,9 @@ def add_tilings(path: Path, device: Device, tilings: Mapping[str, Tiling]) -> No
 
 
 def _name_of(device: Device) -> str:
-    return f"{device.api} {device.name}"
+    """The other ways to multiply f32 have other main loops, and so other tilings."""
+    way = "" if device.f32_products == "split" else f", {device.f32_products}"
+    return f"{device.api} {device.name}{way}"
 
 
 def _read(path: Path) -> _Devices:

@@ -100,7 +100,7 @@ FloatControls = _typed(
     rounds_f16=c_uint32,
     _rest=c_uint32 * 5,
 )
-NvidiaCores = _typed(1000154001, **_words("count", "_warps"))
+NvidiaCores = _typed(1000154001, **_words("count", "warps"))
 AmdCores = _typed(1000227000, **_words("_features", "count"))
 Matrix = _typed(1000506001, **_words("m", "n", "k", "a", "b", "c", "result", "saturating", "scope"))
 QueueFamily = _plain(flags=c_uint32, _rest=c_uint32 * 5)

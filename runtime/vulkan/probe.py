@@ -27,6 +27,9 @@ _COMPONENT_TYPES = {
 _USUAL_COMPUTE_UNITS = 32
 _NVIDIA_MATRICES = {"VK_NV_cooperative_matrix", "VK_KHR_cooperative_matrix"}
 """Only NVIDIA's own driver has the first."""
+_DATA_CENTRE_WARPS = 64
+"""A multiprocessor of an A100 or an H100 holds so many. NVIDIA's cards with fewer have tensor cores
+that are only two to four times as fast as their f32 arithmetic."""
 _PORTABILITY, _LIST_PORTABILITY = b"VK_KHR_portability_enumeration", 0x1
 """Without these, the loader hides a driver that is built on another API, such as MoltenVK."""
 
@@ -103,6 +106,7 @@ def _describe(handle: c_void_p, ordinal: int) -> Found:
             [name for bit, name in _SUBGROUP_OPERATIONS.items() if operations & bit]
             + [f"preserves_nan_{16 << i}" for i, does in enumerate(floats.preserves) if does]
             + (["nvidia_matrices"] if extensions >= _NVIDIA_MATRICES else [])
+            + (["quick_matrices"] if getattr(chain[-1], "warps", 0) >= _DATA_CENTRE_WARPS else [])
             + (["rounds_to_even_16"] if floats.rounds_f16 else [])
             + (["packed_dots"] if dots.packed else [])
         ),

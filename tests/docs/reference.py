@@ -137,7 +137,7 @@ SECTIONS = {
 # Only dotfuse itself passes these.
 INTERNAL_ARGUMENTS = {
     "parse_text": "weights",
-    "Device": "abilities",
+    "Device": "abilities f32_products",
     "Program": "main",
     "Program.apply": "observe",
     "Program.compile": "observe",
@@ -196,7 +196,7 @@ def signature(name):
     return inspect.Signature(
         x.replace(annotation=x.empty, default=... if _is_opaque(x) else x.default)
         for x in inspect.signature(value).parameters.values()
-        if x.name not in ("self", INTERNAL_ARGUMENTS.get(name))
+        if x.name not in ("self", *INTERNAL_ARGUMENTS.get(name, "").split())
     )
 
 

@@ -159,6 +159,19 @@ def test_what_is_not_honoured_is_named(act, message):
         ort.InferenceSession(MODEL, options, [CPU])
 
 
+@pytest.mark.parametrize(("given", "asks"), [("1", True), ("0", False)])
+def test_use_tf32_reaches_the_target(given, asks, monkeypatch):
+    asked = []
+
+    def get_target(name, **options):
+        asked.append(options.get("tf32", False))
+        return df.get_target(name, **options)
+
+    monkeypatch.setattr("dotfuse.onnxruntime.session.get_target", get_target)
+    ort.InferenceSession(MODEL, providers=[(CPU, {"use_tf32": given})])
+    assert asked == [asks]
+
+
 def _bound(**outputs):
     session = ort.InferenceSession(MODEL, target="ref")
     binding = session.io_binding()

@@ -40,6 +40,16 @@ def test_tensors_stay_on_the_last_card(torch, off_the_host):
         torch.testing.assert_close(compiled(given), model(given), atol=1e-3, rtol=1e-3)
 
 
+def test_torchs_precision_of_matrix_products_is_followed(torch):
+    model, x = torch.nn.Linear(512, 1024).cuda(), torch.randn(2048, 512, device="cuda")
+    compiled, exact = torch.compile(model, backend="dotfuse"), model(x)
+    errors = []
+    for precision in ("high", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        errors.append(float((compiled(x) - exact).norm() / exact.norm()))
+    assert 1e-3 > errors[0] > 1e-5 > errors[1]
+
+
 def test_a_call_takes_its_place_on_another_stream(torch, off_the_host):
     compiled = torch.compile(lambda x: x * 2 + 1, backend="dotfuse")
     x = torch.zeros(1 << 24, device="cuda")

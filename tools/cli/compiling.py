@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # Running a .vmfb must not need the compiler.
     from dotfuse.pipelines.targets import DeviceTarget, ReferenceTarget
     from dotfuse.runtime.executable import Executable
 
+TARGET_FLAGS = ("arch", "portable", "tf32", "plain_f32", "tuning")
 PRECISION_FLAGS = ("fp16", "bf16", "int8", "fp8", "int4_weights")
 PRECISION_OPTIONS = ("calibration", "percentile", "block_size", "keep_float", "max_error")
 
@@ -71,9 +72,8 @@ class Compiling:
                     "no GPU was found; `dotfuse devices` says why, and --cpu needs none"
                 )
         limit = {} if options.time_limit is None else {"time_limit": options.time_limit}
-        target = get_target(
-            name, arch=options.arch, portable=options.portable, tuning=options.tuning, **limit
-        )
+        given = {flag: getattr(options, flag) for flag in TARGET_FLAGS}
+        target = get_target(name, **given, **limit)
         self.console.note(f"target: {target}")
         return target
 

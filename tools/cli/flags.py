@@ -78,6 +78,9 @@ def _target(parser: _Parser) -> None:
         one(f"--{name}", dest="target", action="store_const", const=name, help=f"--target {name}")
     flag("--arch", help="compile for a device that may be absent, such as gfx942, rdna3 or sm_90")
     flag("--portable", action="store_true", help="only tosa and linalg, scheduled by IREE")
+    way = group.add_mutually_exclusive_group().add_argument
+    way("--tf32", action="store_true", help="let a GPU round the operands of f32 dots, for speed")
+    way("--plain-f32", action="store_true", help="keep f32 dots off a GPU's 16-bit matrix cores")
     flag("--tuning", metavar="FILE", type=_path, help="a tuning record other than the user's own")
     flag("--no-cache", action="store_true", help="neither read nor write the cache")
     flag("--time-limit", metavar="SECONDS", type=_amount, help="for each run of IREE")

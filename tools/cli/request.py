@@ -23,7 +23,13 @@ from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.state import keep_state
 from dotfuse.tools.arrays import fit_inputs, input_files, read_inputs
-from dotfuse.tools.cli.compiling import PRECISION_FLAGS, PRECISION_OPTIONS, Compiling, sample_files
+from dotfuse.tools.cli.compiling import (
+    PRECISION_FLAGS,
+    PRECISION_OPTIONS,
+    TARGET_FLAGS,
+    Compiling,
+    sample_files,
+)
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cuts import trim
 from dotfuse.tools.models import Choices, companions_of, first_dims, kind_of, open_model
@@ -35,7 +41,7 @@ if TYPE_CHECKING:  # Running a .vmfb must not need the compiler.
     from dotfuse.runtime.executable import Executable
     from dotfuse.runtime.signature import Specialization
 
-_MODEL_FLAGS = ("state", "trim", "apply_pass", "arch", "portable", "tuning")
+_MODEL_FLAGS = ("state", "trim", "apply_pass", *TARGET_FLAGS)
 
 
 class Request(Compiling):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.dtypes import Array
+from dotfuse.pipelines.targets import uses_tf32
 from dotfuse.runtime.executable import Executable
 from dotfuse.tools.cli.console import table
 from dotfuse.tools.cli.request import Request
@@ -30,7 +31,8 @@ class Rival:
                 f"onnxruntime cannot run {options.model}; give the ONNX model that it is from"
             )
         program, self._console = request.programs[0], request.console
-        self._tolerances = default_tolerances(program, request.precision(program))
+        tf32 = uses_tf32(request.target)
+        self._tolerances = default_tolerances(program, request.precision(program), tf32=tf32)
         target, threads = request.target.name, request.threads
         self._peer = Peer(source, _ADVICE, optimizes=True, target=target, threads=threads)
         self._races: dict[str, Race] = {}

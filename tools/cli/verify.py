@@ -10,6 +10,7 @@ from dotfuse.dialects.files import make_directory
 from dotfuse.runtime.executable import load
 from dotfuse.tools.arrays import read_inputs
 from dotfuse.tools.cli import FAILED_VERIFICATION
+from dotfuse.tools.cli.compiling import PRECISION_FLAGS
 from dotfuse.tools.cli.console import Console
 from dotfuse.tools.cli.request import Request
 from dotfuse.tools.onnxruntime_peer import ONNXRUNTIME
@@ -77,7 +78,7 @@ def _save(reproducer: Reproducer, options: Namespace, flags: list[str]) -> str:
     """Gives the command that verifies it as the whole was verified."""
     folder = options.reproducer or Path(tempfile.mkdtemp(prefix="dotfuse-reproducer-"))
     model, inputs = map(str, reproducer.save(folder))
-    switches = ("fp16", "bf16", "int8", "fp8", "int4_weights", "portable", "ref_use_double")
+    switches = (*PRECISION_FLAGS, "portable", "tf32", "plain_f32", "ref_use_double")
     flags = flags + [f"--{name.replace('_', '-')}" for name in switches if getattr(options, name)]
     for name in ("arch", "tuning", "percentile", "block_size"):
         value = getattr(options, name)

@@ -13,6 +13,7 @@ from dotfuse.dialects.ir.protocols import Target
 from dotfuse.dialects.program import Program
 from dotfuse.pipelines.compiler import lower
 from dotfuse.pipelines.quantization import Precision
+from dotfuse.pipelines.targets import uses_tf32
 from dotfuse.runtime import devices
 from dotfuse.runtime.executable import Executable
 from dotfuse.tools.cuts import Cut, body
@@ -54,7 +55,7 @@ def measure(
         summary["Measured at"] = describe_sizes(measured.sizes)
     summary["Latency, data on the device"] = format_seconds(measured.latency.median)
     summary["Host to host"] = format_seconds(measured.host_to_host.median)
-    tolerances = default_tolerances(original, precision)
+    tolerances = default_tolerances(original, precision, tf32=uses_tf32(executable))
     sides = executable.run(inputs), original.eval(inputs)
     if outputs := compare_results(
         original, inputs, *sides, tolerances, precision, lambda: quantized

@@ -34,6 +34,8 @@ class Tolerances:
     atol: float
     rtol: float
     elementwise: bool = False
+    tf32: bool = False
+    """Whether they allow for products that round their f32 operands."""
 
 
 _FULL = Tolerances(rms=1e-3, relative=1e-3, atol=1e-3, rtol=1e-3)
@@ -58,8 +60,11 @@ def rounds_coarsely(program: Program) -> bool:
     return any(dtype.size < 4 for dtype in _types(program))
 
 
-def default_tolerances(program: Program, precision: Precision) -> Tolerances:
-    """The limits for the coarsest rounding that the program has, or that `precision` will add."""
+def default_tolerances(program: Program, precision: Precision, *, tf32: bool = False) -> Tolerances:
+    """The limits for the coarsest rounding that the program has, or that compiling it will add.
+
+    TF32 rounds as f16 does.
+    """
     types = _types(program)
     rounds_to_8_bits = any(dtype.size == 1 for dtype in types)
     if below_16_bits(precision):
@@ -67,7 +72,8 @@ def default_tolerances(program: Program, precision: Precision) -> Tolerances:
     elif precision.bf16 or DType.BF16 in types or rounds_to_8_bits:
         chosen = _BF16
     else:
-        chosen = _F16 if precision.fp16 or DType.F16 in types else _FULL
+        chosen = _F16 if precision.fp16 or DType.F16 in types or tf32 else _FULL
+    chosen = replace(chosen, tf32=tf32)
     return chosen if precision.max_error is None else replace(chosen, relative=precision.max_error)
 
 

@@ -69,7 +69,7 @@ class _Tracer:
         context: object,
         coarse_operands: Mapping[Instruction, Sequence[Array]],
     ) -> None:
-        self._precision, self._context = precision, context
+        self._precision, self._context, self._tf32 = precision, context, tolerances.tf32
         self._ties, self._coarse_operands = Ties(tolerances, context), coarse_operands
         self._random = np.random.default_rng(0)
 
@@ -152,6 +152,8 @@ class _Tracer:
         steps = np.abs(wide) * max(ROUNDING[dtype], ROUNDING[narrowed])
         if maker and maker.op.has(Trait.ROOT) and below_16_bits(precision):
             steps = steps + _QUANTIZED_PRODUCT * rms(wide)
+        elif maker and maker.op.has(Trait.ROOT) and self._tf32 and dtype is DType.F32:
+            steps = steps + ROUNDING[DType.F16] * rms(wide)
         moved = np.where(self._random.integers(2, size=array.shape, dtype=bool), steps, -steps)
         rounded = np.asarray(wide + moved).astype(array.dtype)
         return np.where(np.isfinite(rounded), rounded, array)

@@ -18,7 +18,7 @@ from dotfuse.dialects.ir.ties import carried_by
 from dotfuse.dialects.program import Program
 from dotfuse.dialects.state import keep_state
 from dotfuse.pipelines.quantization import Precision, quantize
-from dotfuse.pipelines.targets import get_target
+from dotfuse.pipelines.targets import get_target, uses_tf32
 from dotfuse.runtime.executable import Executable, load
 from dotfuse.tools.sizes import narrowed, pinned_to
 from dotfuse.tools.verification.calls import Run, check_calls, stateless
@@ -79,9 +79,6 @@ def verify(
     _check_request(program, mode, precision, compiled)
     if against is not None and ref_use_double:
         raise InputError("--against takes the place of the reference; leave out --ref-use-double")
-    tolerances = _tolerances(
-        program, precision, rms=rms_tol, relative=rel_tol, atol=atol, rtol=rtol
-    )
     executable = compiled if isinstance(compiled, Executable | None) else load(compiled)
     if executable is not None:
         target = get_target("ref")
@@ -89,6 +86,8 @@ def verify(
         target = get_target(target, **options)
     elif options:
         raise InputError(f"give {', '.join(options)} to get_target when you make the target")
+    defaults = default_tolerances(program, precision, tf32=uses_tf32(executable or target))
+    tolerances = _tolerances(defaults, rms=rms_tol, relative=rel_tol, atol=atol, rtol=rtol)
     checker = Checker(target, tolerances, precision, ref_use_double, cache, progress)
     program = _with_ties_of(executable, program)
     if carried_by(program.get_main_module()):
@@ -266,9 +265,8 @@ def _check_request(program: Program, mode: str, precision: Precision, compiled: 
         )
 
 
-def _tolerances(program: Program, precision: Precision, **given: float | None) -> Tolerances:
-    defaults = default_tolerances(program, precision)
-    chosen = {name: value for name, value in given.items() if value is not None}
+def _tolerances(defaults: Tolerances, **given: float | None) -> Tolerances:
+    chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if not all(value >= 0 for value in chosen.values()):
         raise InputError("a tolerance must be a number that is not negative")
     return replace(defaults, **chosen, elementwise=bool({"atol", "rtol"} & chosen.keys()))

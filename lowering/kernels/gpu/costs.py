@@ -72,6 +72,12 @@ _RATES = {
     ),
     "mma_sync": Rates(0.7, 27, 7.7, 31, 210, 1.4, 7.7, 1600, 20, 4.9, 76, 4.8, 0, 300, 0.7, 0.7),
     "cooperative": Rates(0.65, 35, 2.2, 5.5, 450, 0.32, 2.4, 140, 9.1, 2.8, 180, 190),
+    "wgmma_x6": Rates(2.6, 47, 14, 30, 610, 11, 5.1, 280, 17, 2.7, 25, 110, 10, 41, 0.34),
+    "wgmma_tf32": Rates(0.4, 31, 5, 500, 300, 4.1, 9.2, 850, 29, 2.9, 25, 110, 10, 110, 0.34),
+    "mma_sync_x6": Rates(6, 44, 28, 72, 580, 12, 5.2, 660, 27, 5, 100, 100),
+    "mma_sync_tf32": Rates(2, 30, 14, 72, 400, 5, 5.2, 660, 27, 5, 100, 100),
+    "cooperative_x6": Rates(5.6, 80, 37, 4.7, 200, 2.8, 2.4, 110, 15, 2.6, 60, 92),
+    "cooperative_x3": Rates(2.8, 70, 22, 4.7, 200, 2.8, 2.4, 110, 15, 2.6, 60, 92),
     # These two are not fitted. They follow from the units' published rates.
     "mfma": Rates(1, 32, 8, 300, 100, 4, 10, 600, 20, 5, 30, 10),
     "wmma": Rates(2, 32, 12, 300, 100, 4, 10, 600, 20, 5, 30, 10),
@@ -207,9 +213,7 @@ def _resident_workgroups(plan: Plan) -> int:
     if plan.is_persistent or tiling.splits > 1:  # Clusters that share a multiprocessor are slow.
         return tiling.teams
     registers = _REGISTERS_BESIDE_SUMS + plan.sum_registers
-    if not plan.unit.background(tiling):
-        operands = (tiling.group_m + tiling.group_n) * fragment.k * fragment.a.size
-        registers += operands // (4 * fragment.threads)
+    registers += plan.unit.held_registers(tiling, fragment)
     if not copies_asynchronously(device):
         registers += math.ceil(5 * plan.words_per_thread)
     by_memory = (device.workgroup_memory + 1024) // (plan.words * WORD + 1024)

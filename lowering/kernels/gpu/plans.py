@@ -15,13 +15,12 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
 from dotfuse.lowering.kernels.buffers import WORD
-from dotfuse.lowering.kernels.gpu import clusters
+from dotfuse.lowering.kernels.gpu import clusters, split, units
 from dotfuse.lowering.kernels.gpu.epilogue import scratch_layout
 from dotfuse.lowering.kernels.gpu.hopper_tilings import hopper_tilings
 from dotfuse.lowering.kernels.gpu.sliding import Line
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
-from dotfuse.lowering.kernels.gpu.units import UNITS
 from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
 from dotfuse.lowering.kernels.gpu.units.nvidia import (
     FP8_TYPES,
@@ -35,6 +34,7 @@ from dotfuse.lowering.kernels.problem import Operand, Product
 from dotfuse.lowering.kernels.shared import Layout
 from dotfuse.lowering.kernels.views import Chain
 
+UNITS = units.UNITS | split.UNITS
 LARGEST_TILE = 256
 REGISTERS = 65536
 """Of a multiprocessor."""
@@ -193,7 +193,8 @@ class Plan:
     def lanes(self) -> int:
         """The length of the vectors that are finished in registers, or 0 if none can be."""
         tiling, partners = self.tiling, self.problem.partners
-        if not (issubclass(self.unit, TensorCores) and tiling.groups_k == 1 and self.b.along_depth):
+        can_reorder = self.b.along_depth or self.unit.reorders_rows
+        if not (issubclass(self.unit, TensorCores) and tiling.groups_k == 1 and can_reorder):
             return 0
         if partners and tiling.groups_n * tiling.splits > 1:
             return 0
@@ -291,7 +292,8 @@ class Plan:
 
     @property
     def operand_words(self) -> int:
-        return (self.a.words + self.b.words) * self.tiling.stages
+        ring = (self.a.words + self.b.words) * self.tiling.stages
+        return ring + self.unit.spare_words(self.tiling, self.a, self.b)
 
     def _layout(self, rows: int, dtype: DType, runs: str, *, is_b: bool) -> Layout:
         readable = self.unit.orientations(self.fragment, is_b)
@@ -313,7 +315,8 @@ def sensible_plans(problem: Problem, device: Device) -> list[Plan]:
     for name, unit in UNITS.items():
         fragment = _fragment_of(unit, problem, device)
         if fragment is not None and not (fragment.threads == 1 and any(map(Plan.is_valid, plans))):
-            tilings = _tilings(name, problem, device, fragment)
+            usual = _tilings(name, problem, device, fragment)
+            tilings = (tiling for x in usual for tiling in unit.variants(x, device))
             plans += filter(_is_sensible, (Plan(problem, device, t, fragment) for t in tilings))
     return plans
 
@@ -328,6 +331,8 @@ def _fragment_of(unit: type[Unit], problem: Problem, device: Device) -> Fragment
 
 
 def _is_sensible(plan: Plan) -> bool:
+    if plan.problem.k < plan.unit.least_depth:
+        return False
     if plan.device.can(Ability.EMULATED):
         sums = 16 if plan.fragment.threads == 1 else 32
         return plan.words_per_thread <= 4 and plan.sums_per_thread <= sums

@@ -10,6 +10,7 @@ from dotfuse.lowering.kernels.gpu.clusters import Cluster
 from dotfuse.lowering.kernels.gpu.epilogue import drain, store_registers
 from dotfuse.lowering.kernels.gpu.persistent import emit_persistent
 from dotfuse.lowering.kernels.gpu.plans import Plan
+from dotfuse.lowering.kernels.gpu.split.base import Split
 from dotfuse.lowering.kernels.gpu.staging import stream_tiles
 from dotfuse.lowering.kernels.gpu.tiles import Tiles
 from dotfuse.lowering.kernels.gpu.units.nvidia import TensorCores
@@ -38,6 +39,8 @@ def emit_product(elements: Elements, product: Product, plan: Plan) -> None:
 
     def walk_depth() -> Values:
         steps, background = tiles.steps, unit.background(tiling)
+        if isinstance(unit, Split):
+            return unit.walk(loaders, steps)
         sums = stream_tiles(loaders, steps, tiling.stages, multiply, zeros, background=background)
         return unit.settle(sums)
 

@@ -83,6 +83,8 @@ class Vulkan(Backend):
         has_bf16 = any(shape.operand is DType.BF16 for shape in device.matrix_shapes)
         if "nvidia_matrices" in device.features and has_bf16:
             found.add(Ability.MATRIX_LANES)
+        if "quick_matrices" in device.features and has_bf16:
+            found |= {Ability.QUICK_MATRICES, Ability.TF32}
         if "packed_dots" in device.features and not device.matrix_shapes:
             found.add(Ability.PACKED_DOTS)
         return found
@@ -109,7 +111,8 @@ class Vulkan(Backend):
 
         capabilities = {name for variant in variants for name in spirv.correct(variant, device)}
         # A kernel may compute in a type that the program does not have, as a scan does in f64.
-        return needs.used_of(needs_of(device, types | {DType.F64, _F16}), capabilities)
+        unasked = {DType.F64, _F16} | ({DType.BF16} if "BFloat16TypeKHR" in capabilities else set())
+        return needs.used_of(needs_of(device, types | unasked), capabilities)
 
     def check(self, plan: Plan, device: Device) -> None:
         """An architecture stands for cards of unlike limits, so there the call checks them."""

@@ -23,6 +23,7 @@ _FEATURES = {
     "preserves_nan_64": {"Float64"},
     "rounds_to_even_16": {"RoundingModeRTE"},
     "packed_dots": {"DotProduct"},  # Every device has them, but one that emulates them spills.
+    "quick_matrices": set(),
 }
 
 

@@ -138,7 +138,7 @@ def _is_zero(value: ir.Value) -> bool:
 def _retype_matrices(ops: list[ir.Operation]) -> None:
     """They are loaded from untyped words, so nothing else in the shader changes."""
     for op in ops:
-        if op.name == "spirv.KHR.CooperativeMatrixLoad":
+        if op.name == "spirv.KHR.CooperativeMatrixLoad" and "MatrixAcc" not in str(op.result.type):
             op.result.set_type(as_bf16(op.result.type))
 
 

@@ -14,6 +14,7 @@ from dotfuse.lowering.kernels.gpu.attention.chains import (
     WarpChain,
     WarpgroupChain,
 )
+from dotfuse.lowering.kernels.gpu.attention.f32_chain import F32Chain
 from dotfuse.lowering.kernels.gpu.attention.plans import Plan, plan_for
 from dotfuse.lowering.kernels.gpu.attention.team_chains import MfmaChain, WmmaChain
 from dotfuse.lowering.kernels.gpu.units.base import Unit
@@ -21,7 +22,13 @@ from dotfuse.lowering.kernels.gpu.units.cooperative import Cooperative
 from dotfuse.lowering.kernels.gpu.units.fma import Fma
 from dotfuse.lowering.kernels.heads import Heads
 
-_UNITS: tuple[type[Unit], ...] = (WarpgroupChain, WarpChain, CooperativeChain, Cooperative, Fma)
+_UNITS: tuple[type[Unit], ...] = (
+    WarpgroupChain,
+    WarpChain,
+    F32Chain,
+    CooperativeChain,
+    Cooperative,
+)
 _SIZES = (64, 32, 16)
 _TEAM_KEYS = 32
 """The keys in a block on AMD's cards. With more, workgroup memory would hold too few waves."""
@@ -31,6 +38,7 @@ _OF_WARPS += [(16, 16, 1, 4)]
 _SHAPES: dict[type[Unit], list[tuple[int, int, int, int]]] = {
     WarpgroupChain: [(128, 128, 1, 1), (128, 64, 1, 1), (64, 128, 1, 1), (64, 64, 1, 1)],
     WarpChain: _OF_WARPS,
+    F32Chain: [*_OF_WARPS, (128, 16, 1, 1), (64, 16, 1, 1)],
     CooperativeChain: _OF_WARPS,
 }
 """A tile's rows, a group's keys at each step, its rows of fragments, and the slices of the keys."""
@@ -71,7 +79,9 @@ def plain_plans(device: Device, heads: Heads, rows: int, keys: int) -> Iterator[
     yield from _in_teams(device, heads, rows)
     sizes = (16,) if device.can(Ability.EMULATED) else _SIZES
     heights, blocks = ([size for size in sizes if size // 2 < max(n, 16)] for n in (rows, keys))
-    for unit, block, height in itertools.product(_UNITS, blocks, heights):
+    shapes = list(itertools.product(_UNITS, blocks, heights))
+    shapes += [(Fma, block, height) for height in heights for block in blocks]
+    for unit, block, height in shapes:
         if plan := plan_for(device, heads, unit, height, block):
             yield plan
 

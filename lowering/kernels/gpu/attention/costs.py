@@ -13,6 +13,7 @@ from dotfuse.lowering.kernels.gpu.attention.chains import (
     WarpChain,
     WarpgroupChain,
 )
+from dotfuse.lowering.kernels.gpu.attention.f32_chain import F32Chain
 from dotfuse.lowering.kernels.gpu.attention.plans import Plan
 from dotfuse.lowering.kernels.gpu.units.base import Unit
 from dotfuse.lowering.kernels.heads import Heads
@@ -53,6 +54,9 @@ RATES: dict[type[Unit], Rates] = {
     ),
     WarpChain: Rates(
         430, Costs(1100, 30, 1.6, 13, 25, 14, 900), Costs(810, 11, 5.4, 5, 4.1, 8.5, 200)
+    ),
+    F32Chain: Rates(
+        430, Costs(1100, 30, 1.6, 100, 25, 14, 900), Costs(810, 11, 5.4, 60, 4.1, 8.5, 200)
     ),
     CooperativeChain: Rates(
         1200, Costs(250, 110, 0.8, 2.4, 57, 86, 3800), Costs(1000, 110, 2.3, 12, 3.5, 50, 1800)

@@ -162,7 +162,9 @@ def plan_for(
         return None
     strips = ceil_div(width, _WIDEST)
     across = 2 if device.can(Ability.EMULATED) else 1
-    grid = (16, 4) if unit is Fma else (rows // (fragment.m * down), across)
+    grid = rows // (fragment.m * down), across
+    if unit is Fma:  # Where memory is too short for long blocks, few workgroups are resident.
+        grid = 32 if rows == 64 > block else 16, 4
     blocks = ceil_div(highest(heads.keys), block * slices)
     stages = min(stages, blocks) if copies_asynchronously(device) else 1
     scoring = Tiling(unit.name, rows, block, depth, *grid, stages=stages)

@@ -49,6 +49,10 @@ class Unit(ABC):
     name: ClassVar[str]
     swizzles: ClassVar[bool] = False
     """Whether it can read swizzled tiles, which fill much faster than padded ones."""
+    reorders_rows: ClassVar[bool] = False
+    """Whether it follows B's `Loader.row_of` itself, where a loader cannot: across the depth."""
+    least_depth: ClassVar[int] = 1
+    """Of the products that it is chosen for."""
 
     def __init__(self, shared: Shared, thread: Index, tiling: Tiling, fragment: Fragment) -> None:
         self.shared, self.kernel = shared, shared.kernel
@@ -82,6 +86,22 @@ class Unit(ABC):
     def accepts(tiling: Tiling, a: Layout, b: Layout) -> bool:
         """Any limit on tiles, beyond being made of whole fragments."""
         return True
+
+    @classmethod
+    def spare_words(cls, tiling: Tiling, a: Layout, b: Layout) -> int:
+        """The workgroup memory that it needs beside the operands' tiles."""
+        return 0
+
+    @classmethod
+    def held_registers(cls, tiling: Tiling, fragment: Fragment) -> int:
+        """What a thread holds beside its sums while it multiplies."""
+        operands = (tiling.group_m + tiling.group_n) * fragment.k * fragment.a.size
+        return 0 if cls.background(tiling) else operands // (4 * fragment.threads)
+
+    @classmethod
+    def variants(cls, tiling: Tiling, device: Device) -> list[Tiling]:
+        """What is worth trying in place of one of the usual tilings."""
+        return [tiling]
 
     @staticmethod
     def background(tiling: Tiling) -> Background | None:
