@@ -59,6 +59,7 @@ def test_blocks_with_ragged_edges():
     add_dot(cases, "f64", 7, 9, 11)
     add_dot(cases, "f32", 5, 83, 272, constant=False, transposed=True)
     add_convolution(cases, "f32", (1, 9, 9, 96), (24, 96, 3, 3), padding=[1, 1], stride=[2, 2])
+    add_convolution(cases, "i8", (1, 11, 12, 3), (20, 3, 5, 5), padding=[2, 1], stride=[2, 1])
     add_attention(cases, "f32", 141, 150, 20, 11)
     assert_scheduled(cases, "cpu")
 

@@ -13,6 +13,7 @@ from tests.dims.test_cpu import B, K, M, N, OpenCases
 from tests.kernels.narrow_emulation import emulate
 from tests.kernels.support import assert_scheduled
 from tests.kernels.test_cpu import add_convolution, add_dot
+from tests.runtime.programs import run_in_stock_iree
 from tests.support import Cases, require, slow
 
 V3, V4 = X86_LEVELS["x86-64-v3"], X86_LEVELS["x86-64-v4"]
@@ -61,6 +62,8 @@ def test_ragged_edges(device, dtype):
     add_dot(cases, dtype, 9, 83, 64, constant=False, transposed=True)
     add_convolution(cases, dtype, (1, 9, 9, 96), (24, 96, 3, 3), padding=[1, 1], stride=[2, 2])
     add_convolution(cases, dtype, (2, 7, 6, 6), (40, 3, 3, 3), padding=[1, 1], group=2)
+    add_convolution(cases, dtype, (1, 20, 20, 3), (9, 3, 7, 7), padding=[3, 3], stride=[2, 2])
+    add_convolution(cases, dtype, (1, 40, 40, 3), (9, 3, 20, 20), stride=[20, 20])
     assert_scheduled(cases, "cpu", device=device)
 
 
@@ -107,6 +110,15 @@ def test_one_packing_of_bf16_weights_serves_a_step_and_a_prompt():
     mlir = df.lower(cases.program, "cpu", device=processor("amx")).mlir
     assert len(re.findall(r"util.global private .*tensor<1x10x\d+x64x", mlir)) == 1
     assert mlir.count("tilerelease") == 2
+
+
+def test_a_kernel_asks_for_amx_itself_under_stock_iree(tmp_path):
+    if not require("cpu").features >= AMX:
+        pytest.skip("the processor has no AMX")
+    cases = Cases()
+    add_dot(cases, "i8", 20, 40, 70)
+    (got,) = run_in_stock_iree(df.compile(cases.program, "cpu"), cases.inputs, tmp_path)
+    np.testing.assert_array_equal(got, cases.program.eval(cases.inputs)[0])
 
 
 def test_a_processor_without_amx_is_refused_by_name():

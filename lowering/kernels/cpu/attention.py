@@ -26,6 +26,7 @@ from dotfuse.lowering.kernels.cpu.scratch import (
     Scratch,
     each_in_block,
     each_vector,
+    prefetch_run,
     repeat,
     unless_zero,
 )
@@ -38,6 +39,7 @@ from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.partials import Partials
 from dotfuse.lowering.kernels.problem import Operand
 from dotfuse.lowering.kernels.scores import Scoring, Span, softmax_shift
+from dotfuse.lowering.kernels.views import Chain
 from dotfuse.lowering.number import Number
 
 F32 = DType.F32
@@ -283,6 +285,7 @@ class _Attention:
         def weigh(key: Index, total: Values) -> Values:
             weight = decay(Number(self.scores.load(key, lane)) - shift).value
             self.scores.store(self.scoring.for_mixing(weight), key, lane)
+            self._prefetch(block, key)
             return [arith.addf(total[0], weight)]
 
         factor = decay(before - shift).value
@@ -290,6 +293,19 @@ class _Attention:
         self.total.store(self.kernel.loop(self.block, weigh, [carried])[0], panel, lane)
         self.peak.store(peak.value, panel, lane)
         return self.scoring.for_mixing(factor)
+
+    def _prefetch(self, block: Index, key: Index) -> None:
+        """A key and a value of the next block, which after the last is the next head's first.
+
+        A head's rows lie far apart, so the processor would not foresee them.
+        """
+        wraps, following = divmod(block + 1, self.blocks)
+        batch = (self.batch + wraps).confined(self.q.batch)
+        for operand in (self.k, self.v):
+            if chain := Chain.ending_at(operand.value):
+                row = (following * self.block + key).confined(operand.rows)
+                offset, _ = chain.locate(operand.place(batch, row, Index()))
+                prefetch_run(self.elements.bindings.input(chain.parameter), offset, operand.depth)
 
     def _finish(self, panel: Index, number: Index) -> None:
         elements, lanes = self.elements, self.multiplier.lanes

@@ -61,12 +61,11 @@ from dotfuse.lowering.kernels.cpu.scratch import (
     sweep,
     unless_zero,
 )
-from dotfuse.lowering.kernels.cpu.staging import Staging, read_factor
+from dotfuse.lowering.kernels.cpu.staging import Staging, clear_of_padding, read_factor
 from dotfuse.lowering.kernels.cpu.tasks import each_task, has_next_task
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.index import (
-    Guard,
     Index,
     guards,
     lane_index,
@@ -292,13 +291,7 @@ class _Product:
     ) -> None:
         """Only a strip with a window that reaches the padding tests its elements."""
         a, elements = self.product.a, self.elements
-        corners = [a.place(self.batch, row, Index(k)) for row in rows for k in (0, a.depth - 1)]
-        inside: list[Guard] = [
-            guard
-            for at in corners
-            for axis in a.padded_axes
-            for guard in guards(at[axis], a.value.shape.lens[axis])
-        ]
+        inside = clear_of_padding(a, self.batch, rows)
 
         def plain(row: int, k: Index) -> ir.Value:
             return elements.value(a.value, a.place(self.batch, rows[row], k))

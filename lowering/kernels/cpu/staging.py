@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, vector
@@ -39,6 +40,7 @@ from dotfuse.lowering.kernels.cpu.scratch import (
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Kernel, Values
 from dotfuse.lowering.kernels.index import (
+    Guard,
     Index,
     Variable,
     guards,
@@ -47,6 +49,12 @@ from dotfuse.lowering.kernels.index import (
 from dotfuse.lowering.kernels.problem import Operand, Product
 from dotfuse.lowering.kernels.views import Chain
 from dotfuse.lowering.number import Number
+
+Copy: TypeAlias = Callable[[Index, Index], None]
+"""Given a position in the block, and the same position in the whole depth."""
+
+_SHORTEST_PIXEL = 8
+_LONGEST_LINE = 128
 
 
 def read_factor(
@@ -69,6 +77,13 @@ def runs_along_depth(operand: Operand, lanes: int) -> bool:
     return offset.lanes == lanes and offset.first_of_run() is not None
 
 
+def clear_of_padding(operand: Operand, batch: Index, rows: Sequence[Index]) -> list[Guard]:
+    """The conditions that the windows of these rows lie inside the image."""
+    corners = [operand.place(batch, row, Index(k)) for row in rows for k in (0, operand.depth - 1)]
+    lens = operand.value.shape.lens
+    return [x for at in corners for i in operand.padded_axes for x in guards(at[i], lens[i])]
+
+
 @dataclass(frozen=True)
 class Staging:
     """For one task. A `number` is that of a block of the depth."""
@@ -88,35 +103,79 @@ class Staging:
 
     def copy_row(self, staged: Scratch, number: Index, offset: Index, row: Index) -> None:
         """A row of the left operand, to the row `offset` of a strip."""
-        depth, dtype = self.blocking.depth, self.multiplier.factor
+        a, multiplier, elements = self.product.a, self.multiplier, self.elements
+        block, (*taps, channels) = self.blocking.depth, self.blocking.window
+        widest = max(multiplier.group, 2) * multiplier.lanes
+
+        def store(local: Index, value: ir.Value) -> None:
+            staged.store(scalar.narrow(value, multiplier.factor), offset, local)
 
         def copy(local: Index, k: Index) -> None:
-            value = read_factor(self.elements, self.product.a, dtype, self.batch, row, k)
-            staged.store(scalar.narrow(value, dtype), offset, local)
+            store(local, read_factor(elements, a, multiplier.factor, self.batch, row, k))
 
-        if self.multiplier.is_lifted:  # `find_excess` reads whole vectors.
-            size, last = (
-                self.multiplier.vector_bytes,
-                ceil_div(self.steps, self.multiplier.lanes) - 1,
-            )
-            staged.store(vectors.zeros(staged.element), offset, lane_index(size) + last * size)
-        if is_open(self.product.a.depth):
-            self._along_depth(number, self.multiplier.lanes * self.multiplier.group, copy)
-            return
-        run = math.gcd(depth, self.blocking.window[-1]) if len(self.blocking.window) > 1 else depth
-        lanes = math.gcd(
-            run, self.blocking.window[-1], max(self.multiplier.group, 2) * self.multiplier.lanes
-        )
+        def copy_inside(local: Index, k: Index) -> None:
+            value = elements.value(a.value, a.place(self.batch, row, k))
+            store(local, elements.convert(value, a.dtype, multiplier.factor))
+
+        def clear(first: int, count: int) -> None:
+            staged.store(vectors.zeros(staged.element), offset, lane_index(count) + first)
+
+        def clear_past_depth() -> Values:
+            if rest := a.depth % block:
+                with self.kernel.when(guards(number - a.depth // block, 1)):
+                    clear(rest, block - rest)
+            return []
+
+        if multiplier.is_lifted:  # `find_excess` reads whole vectors.
+            clear((ceil_div(self.steps, multiplier.lanes) - 1) * widest, widest)
+        if is_open(a.depth):
+            self._along_depth(number, multiplier.lanes * multiplier.group, copy)
+        elif channels == a.depth:
+            lanes = widest if block >= a.depth else math.gcd(block, widest)
+            sweep(self.kernel, number, block + -block % lanes, a.depth, lanes, copy)
+            clear_past_depth()
+        elif self._has_thin_lines():
+
+            def by_lines() -> Values:
+                self._each_run(number, min(block, a.depth), taps[-1] * channels, copy_inside)
+                return clear_past_depth()
+
+            inside = clear_of_padding(a, self.batch, [row])
+            self.kernel.choose(inside, [], by_lines, lambda: self._by_pixels(number, widest, copy))
+        else:
+            self._by_pixels(number, widest, copy)
+
+    def _has_thin_lines(self) -> bool:
+        """Whether a pixel is too short for a vector, and a line of the window is not too long."""
+        (*_, taps, channels), block = self.blocking.window, self.blocking.depth
+        line, depth = taps * channels, self.product.a.depth
+        is_whole = block >= depth or block % line == depth % block == 0
+        return channels % _SHORTEST_PIXEL != 0 and line <= _LONGEST_LINE and is_whole
+
+    def _by_pixels(self, number: Index, widest: int, copy: Copy) -> Values:
+        block = self.blocking.depth
+        run = math.gcd(block, self.blocking.window[-1])
+        lanes = math.gcd(run, widest)
 
         def one_vector(segment: Index, part: Index) -> None:
             local = segment * run + part * lanes + lane_index(lanes)
-            copy(local, number * depth + local)
+            copy(local, number * block + local)
 
         repeat(
             self.kernel,
-            depth // run,
+            block // run,
             lambda segment: repeat(self.kernel, run // lanes, partial(one_vector, segment)),
         )
+        return []
+
+    def _each_run(self, number: Index, length: int, lanes: int, copy: Copy) -> None:
+        """The start of a block, in vectors of any number of lanes."""
+
+        def one(i: Index) -> None:
+            local = i * lanes + lane_index(lanes)
+            copy(local, number * self.blocking.depth + local)
+
+        repeat(self.kernel, length // lanes, one)
 
     def find_excess(self, staged: Scratch, excess: Scratch, row: Index) -> None:
         """What lifting the right operand adds to each sum of a staged row."""
@@ -131,8 +190,8 @@ class Staging:
         (total,) = self.kernel.loop(count, add, [zeros])
         excess.store(vectors.fold(total, arith.addi), row)
 
-    def _along_depth(self, number: Index, lanes: int, body: Callable[[Index, Index], None]) -> None:
-        """`body(position in the block, position in all)`, by vectors as far as they are whole."""
+    def _along_depth(self, number: Index, lanes: int, body: Copy) -> None:
+        """By vectors as far as they are whole."""
         kernel, span, depth = self.kernel, self.blocking.depth, self.product.a.depth
 
         def whole(part: Index, among_all: Index) -> Values:
