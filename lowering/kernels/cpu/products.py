@@ -56,7 +56,7 @@ from dotfuse.lowering.kernels.cpu.scratch import (
     address_in,
     assume_within,
     each_in_block,
-    prefetch_run,
+    prefetch_share,
     repeat,
     sweep,
     unless_zero,
@@ -393,8 +393,8 @@ class _Product:
         if self.blocking.keeps_columns and self.passes == 1:
             strip, strips = self.row_block * strips + strip, self.strips.count
         room = cached_block_bytes(self.kernel.device) // self.product.b.dtype.size
-        pace = ceil_div(min(line, ceil_div(room, highest(steps))), strips)
-        prefetch_run(self.b.buffer, start + (strip * steps + step) * pace, count * pace)
+        wanted = min(line, ceil_div(room, highest(steps)))
+        prefetch_share(self.b.buffer, start, strip * steps + step, count, wanted, strips)
 
     def _finish_row(self, slot: Index, offset: Index, row: Index) -> None:
         product, blocking = self.product, self.blocking

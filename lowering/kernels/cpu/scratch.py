@@ -9,7 +9,7 @@ from functools import partial
 from iree.compiler import ir
 from iree.compiler.dialects import arith, memref, vector
 
-from dotfuse.dialects.dims import highest, is_open, minimum, typical
+from dotfuse.dialects.dims import ceil_div, highest, is_open, minimum, typical
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.buffers import Buffer
@@ -75,6 +75,18 @@ def prefetch_run(buffer: Buffer, offset: Index, count: int) -> None:
     line = CACHE_LINE // buffer.dtype.size
     for ahead in range(0, typical(count), line):
         prefetch(buffer, offset + ahead)
+
+
+def prefetch_share(
+    buffer: Buffer, start: Index, step: Index, count: int, line: int, strips: int
+) -> None:
+    """The part of a block that falls to `count` steps, if each of `strips` takes a step for each
+    of its lines. `step` counts through all the strips.
+
+    An open number of strips has as many instructions as two need, and leaves no gaps with fewer.
+    """
+    most = ceil_div(line, 2 if is_open(strips) else strips)
+    prefetch_run(buffer, start + step * minimum(ceil_div(line, strips), most), count * most)
 
 
 def repeat(kernel: Kernel, count: int, body: Callable[[Index], object]) -> None:

@@ -36,7 +36,7 @@ from dotfuse.lowering.kernels.cpu.scratch import (
     assume_within,
     each_in_block,
     each_vector,
-    prefetch_run,
+    prefetch_share,
     repeat,
     sweep,
 )
@@ -336,7 +336,6 @@ class _Products:
         )
         parts = [lane_index(lanes) + first for first in range(0, cut.width, lanes)]
         ahead = flatten((panel, point + 2, Index(), Index()), self.weights.shape.lens)
-        pace = ceil_div(cut.width, strips.count)
         weights = self.elements.bindings.input(self.weights)
 
         def tile(strip: Index, height: int) -> None:
@@ -352,8 +351,8 @@ class _Products:
                 [cut.depth],
                 lambda row, k: self.evaluated.load(cut.offset(self.slot, first + row, point, k)),
                 b,
-                lambda k: prefetch_run(
-                    weights, ahead + (strip * cut.depth + k) * pace, UNROLL * pace
+                lambda k: prefetch_share(
+                    weights, ahead, strip * cut.depth + k, UNROLL, cut.width, strips.count
                 ),
             )
             for row, values in enumerate(sums):
