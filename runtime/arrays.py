@@ -134,4 +134,4 @@ def download(queue: Queue, regions: Sequence[Region], arrays: Sequence[Array]) -
 
 
 def _bytes(array: Array) -> Array:
-    return array.reshape(-1).view(_BYTE)
+    return array.ravel().view(_BYTE)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_void_p
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import count
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -146,6 +146,7 @@ def bytes_at(pointer: c_void_p, size: int, owner: object = None) -> Array:
     return np.asarray(SimpleNamespace(__array_interface__=layout, owner=owner))
 
 
+@lru_cache(256)
 def with_room(size: int) -> int:
     """Up to an eighth more, so that a size that keeps growing is seldom allocated again."""
     return _padded(size + -size % (1 << max(size.bit_length() - 4, 0)))

@@ -69,17 +69,33 @@ class StagedQueue(Queue):
         """They take turns, so that the host fills one while the device reads the other."""
         self._fetched = Pool(self._allocate_pinned, self._clean_up)
         """The host only reads these, so a block is free to take at once."""
+        self._has_pinned = False
         self._reading: list[Marker] = []
         """Of the copies that read a caller's pinned arrays."""
 
     def upload(self, arrays: Sequence[Array], targets: Sequence[Region]) -> None:
+        if small := self._stage_whole(arrays):
+            buffer, parts = small
+            for array, part in zip(arrays, parts, strict=True):
+                part.host_bytes()[:] = array
+            self.copy(parts, targets)
+            buffer.marker = self._marker()
+            return
         for buffer, pieces, staged in self._waves(arrays, targets):
             sent = self._send(buffer, pieces, self._filled(_shares(pieces, staged, _GROWTH)))
             if any(piece.array is None for piece in pieces):
                 self._reading.append(sent)
 
     def download(self, sources: Sequence[Region], arrays: Sequence[Array]) -> None:
-        buffer = None
+        if small := self._stage_whole(arrays):
+            buffer, parts = small
+            buffer.marker = self.finish  # In case of Ctrl-C.
+            self.copy(sources, parts)
+            self.finish()
+            buffer.marker = None
+            for array, part in zip(arrays, parts, strict=True):
+                array[:] = part.host_bytes()
+            return
         for buffer, pieces, staged in self._waves(arrays, sources):
             shares = _shares(pieces, staged, 1 / _GROWTH)
             *early, (last, has_arrived) = [(x, self._request(buffer, x)) for x in shares]
@@ -94,8 +110,6 @@ class StagedQueue(Queue):
                 for chore in chores:
                     chore.finish()
             buffer.marker = None
-        if buffer is None:
-            self.finish()
 
     def fetch(self, source: Region) -> Callable[[], Array]:
         staged = self._fetched.take(source.size)
@@ -109,7 +123,20 @@ class StagedQueue(Queue):
         return fetched
 
     def pinned(self, size: int) -> Array:
+        self._has_pinned = True
         return np.asarray(_Pinned(self, Lease(self._allocate_pinned(max(size, 1)))))[:size]
+
+    def _stage_whole(self, arrays: Sequence[Array]) -> tuple[Buffer, list[Region]] | None:
+        """A free buffer and each array's part of it, unless any is pinned or they are worth sharing
+        among threads. Most calls need only this, which takes less time than planning waves."""
+        starts, end = [], 0
+        for array in arrays:
+            starts.append(end)
+            end += _padded(array.size)
+        if end >= 2 * SHARE_BYTES or (self._has_pinned and any(map(self._region_of, arrays))):
+            return None
+        buffer, (lease, _, _) = self._next_buffer(end)
+        return buffer, [Region(lease, at, x.size) for at, x in zip(starts, arrays, strict=True)]
 
     def _waves(
         self, arrays: Sequence[Array], regions: Sequence[Region]

@@ -43,7 +43,7 @@ _COUNTED_KEYS = 1024
 _COUNT = np.dtype(np.int64)
 
 
-@dataclass
+@dataclass(slots=True)
 class Call:
     """One call while its steps are followed. A step that sets a dimension changes it."""
 
@@ -142,10 +142,13 @@ class _Run:
     def __call__(self, call: Call) -> None:
         if call.before_run is not None:
             call.before_run(self._excerpt)
-        key, extents = (call.placement, call.sizes.of(self.numbers)), call.sizes.of(self._extents)
+        key = call.placement, call.sizes.of(self.numbers) if self.numbers else ()
+        extents = call.sizes.of(self._extents) if self._extents else ()
         if (recordings := self.recordings.get(call.owner)) is None:
             recordings = self.recordings[call.owner] = {}
-        if (found := recordings.get(key)) is None or any(map(gt, found.extents, extents)):
+        if (found := recordings.get(key)) is None or (
+            extents and any(map(gt, found.extents, extents))
+        ):
             if self._issue is not None and self._uses.is_rare(key):
                 self._issue(call.slots, call.sizes)
                 return

@@ -120,8 +120,9 @@ class StreamQueue(StagedQueue):
 
 
 def address(region: Region) -> int:
-    return int(region.buffer + region.offset)
+    start: int = region.lease.block.buffer
+    return start + region.offset
 
 
 def pointer(region: Region) -> c_void_p:
-    return c_void_p(region.buffer + region.offset)
+    return c_void_p(region.lease.block.buffer + region.offset)

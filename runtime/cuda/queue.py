@@ -104,4 +104,4 @@ class CudaQueue(StreamQueue):
 
     def _detach(self) -> None:
         """The current context is also torch's current device."""
-        self.cuda.handle("cuCtxPopCurrent_v2")
+        self.cuda.cuCtxPopCurrent_v2(None)
