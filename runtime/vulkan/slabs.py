@@ -64,10 +64,12 @@ class Slabs:
     def take(self, size: int, alignment: int, kind: int) -> Space:
         if size > LARGEST_SHARED:
             return self.take_whole(size, kind)
+        size += -size % alignment
         for slab in self._shared[kind]:
             if space := slab.take(size, alignment):
                 return space
-        slab = Slab(self._allocate(SLAB_BYTES, kind), kind, SLAB_BYTES, [(size, SLAB_BYTES)])
+        whole = SLAB_BYTES - SLAB_BYTES % size  # Weights of one size then leave nothing over.
+        slab = Slab(self._allocate(whole, kind), kind, whole, [(size, whole)])
         self._shared[kind].append(slab)
         return Space(slab, 0, size)
 

@@ -109,7 +109,7 @@ def test_slabs_give_aligned_ranges_that_never_overlap_and_take_them_all_back():
         size, alignment = int(2 ** random.uniform(0, 26)), 1 << int(random.integers(12))
         new = slabs.take(size, alignment, kind=0)
         assert new.start % alignment == 0
-        assert new.start + size == new.end <= new.slab.size
+        assert new.start + size <= new.end <= new.slab.size
         assert all(x.end <= new.start or new.end <= x.start for x in held if x.slab is new.slab)
         held.append(new)
         if len(held) > 50:
