@@ -64,8 +64,8 @@ def fusion_passes(device: Device | None = None) -> list[Pass]:
 
 
 def _reads_concats(device: Device | None) -> bool:
-    """A load through registers would have to wait, to choose between the parts."""
-    return device is not None and device.can(Ability.ASYNC_COPIES)
+    """AMD's kernels do not, since their loads take no branches."""
+    return device is not None and (device.can(Ability.PTX) or device.can(Ability.SPIRV))
 
 
 def has_gpu_kernels(device: Device | None) -> bool:

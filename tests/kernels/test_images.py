@@ -11,6 +11,7 @@ from dotfuse import Dim, DType, get_target
 from dotfuse.lowering.kernels.gpu import patches
 from dotfuse.lowering.kernels.gpu.costs import ranked_tilings
 from dotfuse.pipelines.compiler import compile, lower, read_stage
+from dotfuse.pipelines.passes import shortcuts
 from dotfuse.pipelines.tuning.problems import tunable_ops
 from tests.dims.support import assert_right_at
 from tests.kernels.support import assert_scheduled
@@ -18,7 +19,7 @@ from tests.kernels.test_products import contraction, weights, with_epilogue
 from tests.passes.networks import Network
 from tests.passes.support import assert_same_values, roots
 from tests.passes.test_convolutions import upsampled
-from tests.support import Cases, require, slow, slow_on
+from tests.support import Cases, slow, slow_on
 
 OPEN_IMAGE = {"b": 1, "h": 400, "w": 400}
 SLIDING = [
@@ -147,23 +148,25 @@ def joined_convolutions(cases, side=65):
     branch, shortcut = convolve(convolve(x, 48, 3, 2), 256, 1), convolve(x, 256, 1, 2)
     cases.add("block", build("add", branch.inputs[0], shortcut.inputs[0]))
     parts = (cases.random("f16", 2, 9, 7, n) for n in (64, 8, 56))
-    cases.add("concat", convolve(build("concat", *parts, axis=3), 16, 3))
+    cases.add("concat", convolve(build("concat", *parts, axis=3), 16, 1))
 
 
-def test_cuda_reads_a_shortcut_and_a_concat_in_place():
+@pytest.mark.parametrize("arch", ["sm_90", slow("ampere")])
+def test_a_shortcut_and_a_concat_are_read_in_place(arch):
     cases = Cases()
     joined_convolutions(cases)
-    lowered = lower(cases.program, arch="sm_90")
+    lowered = lower(cases.program, arch=arch)
     assert roots(lowered.program) == ["convolution"] * 3
     assert_same_values(lowered.program, cases.program, tolerance=2e-3)
 
 
-@pytest.mark.parametrize("portable", [False, True])
-def test_joined_convolutions_are_right(portable):
-    require("cuda")
+@pytest.mark.parametrize("portable", [False, slow(True)])
+@slow_on("cpu")
+def test_joined_convolutions_are_right(target, portable, monkeypatch):
+    monkeypatch.setattr(shortcuts, "_FEWEST_ELEMENTS", 1)
     cases = Cases()
-    joined_convolutions(cases)
-    cases.check("cuda", portable=portable)
+    joined_convolutions(cases, side=5)
+    cases.check(target, portable=portable)
 
 
 @pytest.mark.slow

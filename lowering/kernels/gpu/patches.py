@@ -144,7 +144,7 @@ def _tiles(
     pairs = [(m, n) for n in widths[:2] for m in (128, 64)] + [(64, 16), (32, 16)]
     if fragment.m == 64:
         return [(m, n, m // fragment.m, 1) for m, n in pairs if m >= fragment.m]
-    return [(m, n, m // 32, 2 if n > 32 else 1) for m, n in pairs]
+    return [(m, n, min(m // 16, 4), 2 if n > 32 else 1) for m, n in pairs]
 
 
 def takes_patches(product: Product, constants: Collection[Instruction], device: Device) -> bool:
@@ -219,7 +219,9 @@ def emit_patches(elements: Elements, product: Product) -> None:
 
 
 def _tiles_each(tiles: int, device: Device) -> int:
-    return max(1, min(tiles // (_WORKGROUPS_A_UNIT * device.compute_units), _MOST_TILES))
+    """Where copies are asynchronous, workgroups hide each other's waits better than this does."""
+    most = 1 if copies_asynchronously(device) else _MOST_TILES
+    return max(1, min(tiles // (_WORKGROUPS_A_UNIT * device.compute_units), most))
 
 
 def _padded_weights(weights: Operand, plan: _Plan) -> Operand:

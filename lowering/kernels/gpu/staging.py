@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from typing import TypeAlias
 
@@ -13,7 +14,7 @@ from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.dims import common_factor, divides, highest, is_open
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import ptx, vectors
-from dotfuse.lowering.kernels.buffers import WORD, Buffer
+from dotfuse.lowering.kernels.buffers import WORD, Buffer, word_type
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Condition, Kernel, Values
 from dotfuse.lowering.kernels.gpu.units.base import Background
@@ -155,9 +156,20 @@ class Loader:
                 return [(bind(x), number, tests) for x, number, tests in filter(None, found)]
         return []
 
+    def _word_of_parts(self, row: Index, k: Index) -> ir.Value | None:
+        """Each branch has one arm, since SPIR-V could not choose between two buffers."""
+        sources = [replace(self, operand=part)._pieces(row, k) for part in self.operand.parts]
+        if set(map(len, sources)) != {1}:
+            return None
+        word = [vectors.zeros(word_type())]
+        for ((buffer, number, conditions),) in sources:
+            load = partial(lambda x, n: [x.load_word(n)], buffer, number)
+            word = self.shared.kernel.choose(conditions, [word_type()], load, word.copy)
+        return word[0]
+
     def _word(self, row: Index, k: Index, step: Index) -> ir.Value:
         if not (pieces := self._pieces(row, k)):
-            return self._evaluated(row, k)
+            return self._word_of_parts(row, k) or self._evaluated(row, k)
         lanes = self.layout.per_word // len(pieces)
         return _joined([x.load_or_zeros(number, lanes, tests, step) for x, number, tests in pieces])
 

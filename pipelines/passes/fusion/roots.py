@@ -238,11 +238,12 @@ def _operand_loader(root: Instruction, position: int) -> set[Instruction]:
 
 
 def _concat_loader(root: Instruction) -> set[Instruction]:
-    """A concat that only this convolution reads, if its parts need no kernel to be read."""
+    """A concat that only this 1x1 convolution reads, if its parts need no kernel to be read."""
     image = root.inputs[0]
     if not isinstance(root.op, Convolution) or root.op.group > 1:
         return set()
-    if image.user_count > 1 or not joins_words(image):
+    is_one_tap = set(root.inputs[1].shape.lens[1:-1]) == {1}
+    if not is_one_tap or image.user_count > 1 or not joins_words(image):
         return set()
     chains = list(map(view_chain, image.inputs))
     for chain in chains:
