@@ -173,9 +173,9 @@ def one_pixel_as_dot(root: Instruction, build: Builder) -> Replacement:
     op, (x, weights) = root.op, root.inputs
     assert isinstance(op, Convolution)
     (batch, *window), filters = x.shape.lens, weights.shape.lens[0]
-    if not op.channels_last or op.group > 1 or weights.literal is None or any(op.padding):
+    if not op.channels_last or op.group > 1 or weights.literal is None:
         return None
-    if tuple(window) != weights.shape.lens[1:]:
+    if tuple(window) != weights.shape.lens[1:] or not set(op.padding) <= {0}:
         return None
     matrix = build.literal(weights.literal.reshape(filters, math.prod(window)).T)
     rows = build.reshape(x, (batch, math.prod(window)))

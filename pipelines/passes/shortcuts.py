@@ -29,9 +29,9 @@ def _pointwise_convolution(value: Instruction) -> tuple[Instruction, list[Instru
     if value.name != "convolution" or value.user_count > 1 or value.inputs[1].literal is None:
         return None
     assert isinstance(op, Convolution)
-    is_dense = op.channels_last and op.group == 1 and not is_open(*op.stride, *op.padding)
+    is_dense = op.channels_last and op.group == 1 and not is_open(*op.stride)
     is_one_tap = set(value.inputs[1].shape.lens[1:-1]) == {1}
-    return (value, biases) if is_dense and is_one_tap and not any(op.padding) else None
+    return (value, biases) if is_dense and is_one_tap and set(op.padding) <= {0} else None
 
 
 def _pixels_read(build: Builder, convolution: Instruction) -> Instruction:

@@ -182,3 +182,11 @@ def test_a_convolution_of_one_pixel_is_a_dot():
     squeezed = net.convolve(net("reduce_mean", net.input(1, 16, 4, 4), axes=[2, 3]), 6)
     program = net.finish(net.convolve(net("relu", squeezed), 16))
     assert roots(fused(program, GPU)) == ["reduce_mean", "dot", "dot"]
+
+
+def test_padding_of_open_width_is_left_open():
+    net, n = Network("f16"), df.Dim(min=1, typical=1 << 20, name="n")
+    x, padding = net.input(1, 8, n), [n % 2, 0]
+    first, second = (net("convolution", x, net.weights(8, 8, 1), padding=padding) for _ in "ab")
+    lowered = df.lower(net.finish(net("add", first, second)), arch="sm_90")
+    assert roots(lowered.program).count("convolution") == 2
