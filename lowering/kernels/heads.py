@@ -71,6 +71,9 @@ class Heads:
         """The length of one row of the values, and so of one row of the result."""
         return self.root.shape.lens[-1]
 
+    def varies_by_query(self, value: Instruction) -> bool:
+        return not _repeats(value, value.shape.rank - 2)
+
     def place(self, batch: Index, row: Index, column: Index) -> Coordinates:
         """Coordinates in the queries, the result, or any other value with a row for each query."""
         query, head = divmod(row, self.group)

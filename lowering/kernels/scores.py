@@ -14,7 +14,6 @@ from iree.compiler.dialects import math as math_ops
 
 from dotfuse.dialects.dims import divides
 from dotfuse.dialects.ir.dtypes import DType
-from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.lowering.kernels import quick, vectors
 from dotfuse.lowering.kernels.cpu import functions as cpu_functions
@@ -94,22 +93,30 @@ class Scoring:
 
         return reduce(Span.joined, map(of_row, rows))
 
+    def terms(self, batch: Index, row: Index, key: Index) -> list[ir.Value]:
+        """The bias and then the mask at a place, of those that there are."""
+        at, elements = self.heads.place(batch, row, key), self.elements
+        pairs = zip(
+            self.op.bias_and_mask(self.heads.root.inputs), (DType.F32, DType.BOOL), strict=True
+        )
+        return [
+            elements.convert(elements.value(x, at), x.shape.dtype, dtype) for x, dtype in pairs if x
+        ]
+
     def scores(self, products: ir.Value, batch: Index, row: Index, key: Index) -> ir.Value:
+        return self.with_terms(products, self.terms(batch, row, key))
+
+    def with_terms(self, products: ir.Value, terms: Sequence[ir.Value]) -> ir.Value:
         op, scores = self.op, Number(products)
         scale = scores.like(self.scale)
         bias, mask = op.bias_and_mask(self.heads.root.inputs)
-
-        def read(value: Instruction, dtype: DType) -> Number:
-            at = self.heads.place(batch, row, key)
-            found = self.elements.convert(self.elements.value(value, at), value.shape.dtype, dtype)
-            return Number(vectors.spread(found, vectors.lanes_in(products)))
-
-        added = None if bias is None else read(bias, DType.F32)
+        spread = [Number(vectors.spread(x, vectors.lanes_in(products))) for x in terms]
+        added = None if bias is None else spread[0]
         scores = scores * scale if added is None else self.multiply_add(scores, scale, added)
         if mask is not None and op.fill is not None:
             fill = scores.like(op.fill)
             hidden = fill if added is None or op.bias_first else fill + added
-            scores = hidden.where(read(mask, DType.BOOL), scores)
+            scores = hidden.where(spread[-1], scores)
         return self._floored(scores)
 
     def plain_scores(self, products: ir.Value) -> ir.Value:

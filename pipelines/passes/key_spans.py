@@ -17,7 +17,7 @@ from dotfuse.dialects.ir.module import Module, Remark
 from dotfuse.dialects.ops.movement import Iota
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.pipelines.passes.cleanup import ensure_return, erase_if_dead
-from dotfuse.pipelines.passes.matching import compact, is_constant, origins, varying_lens
+from dotfuse.pipelines.passes.matching import compact, is_constant, origins, source_of, varying_lens
 
 HIDING_GAP = 6e4
 """A key is hidden if its bias is this far below the largest of its row. The least f16 is enough."""
@@ -62,9 +62,19 @@ def _can_pay(layers: list[Instruction]) -> bool:
     searched = typical(masks[0].shape.with_lens((*batch, rows, columns)).elements)
     if columns == 1 or not (readers >= _FEWEST_READERS * searched or all(map(is_constant, masks))):
         return False
+    if len(masks) == 1 and _hides_nothing(masks[0]):
+        return False
     if highest(queries) <= _STEP_QUERIES:
         return (isinstance(keys, Dim) or not is_open(keys)) and typical(keys) >= _CACHED_KEYS
     return rows != 1 and highest(queries) >= _FEWEST_QUERIES and highest(keys) >= _FEWEST_KEYS
+
+
+def _hides_nothing(mask: Instruction) -> bool:
+    """Whether it is a constant bias of small numbers, such as those for relative positions."""
+    array = source_of(mask).literal
+    if array is None or not mask.shape.dtype.is_float:
+        return False
+    return float(array.max()) - float(array.min()) < HIDING_GAP
 
 
 def _spans(build: Builder, attention: Instruction) -> list[Instruction]:

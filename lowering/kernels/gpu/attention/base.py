@@ -187,33 +187,42 @@ class OnlineSoftmax:
             step = kernel.index_of(block, self.blocks)
         return step * self.plan.scoring.n
 
+    def terms(self, columns: Sequence[Index], step: Index) -> Values:
+        """`Scoring.terms` for each of these vectors of keys, in each of this thread's rows."""
+        heads, start = self.heads, self._key(step)
+        rows = [(self.first_row + row).confined(heads.rows) for row in self.rows]
+        keys = [(start + column).confined(heads.keys) for column in columns]
+        places = itertools.product(rows, keys)
+        return [x for place in places for x in self.scoring.terms(self.batch, *place)]
+
     def scores(
-        self, products: list[Values], columns: Sequence[Index], step: Index
+        self,
+        products: list[Values],
+        columns: Sequence[Index],
+        step: Index,
+        terms: Sequence[ir.Value] = (),
     ) -> tuple[list[Values], Number | None]:
         """The scores of a thread's vectors of products, and any factor that they still lack.
 
-        Those of keys past the last are -inf.
+        Those of keys past the last are -inf. It reads the `terms` if it needs them and has none.
         """
         heads, scoring, start, rows = self.heads, self.scoring, self._key(step), self.rows
-        keys = [start + column + lane_index(vectors.lanes_in(products[0][0])) for column in columns]
+        columns = [x + lane_index(vectors.lanes_in(products[0][0])) for x in columns]
+        keys = [start + column for column in columns]
         flat = [value for line in products for value in line]
-        places = [
-            ((self.first_row + row).confined(heads.rows), key) for row in rows for key in keys
-        ]
         can_wait = scoring.scale > 0 and heads.op.floor is None
 
         def ended(values: Values) -> Values:
             return [
                 self.elements.masked(x, guards(key, heads.keys), -math.inf, DType.F32)
-                for x, (_, key) in zip(values, places, strict=True)
+                for x, key in zip(values, keys * len(rows), strict=True)
             ]
 
         def masked() -> Values:
+            read = terms or self.terms(columns, step)
+            each = len(read) // len(flat)
             return ended(
-                [
-                    scoring.scores(x, self.batch, row, key.confined(heads.keys))
-                    for x, (row, key) in zip(flat, places, strict=True)
-                ]
+                [scoring.with_terms(x, read[i * each :][:each]) for i, x in enumerate(flat)]
             )
 
         def plain() -> Values:

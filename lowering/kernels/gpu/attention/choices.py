@@ -57,7 +57,7 @@ def plans(device: Device, heads: Heads, rows: int, keys: int) -> list[Plan]:
     if not plain or plain[0].unit not in costs.RATES:
         return plain
     found = dict.fromkeys([*_on_tensor_cores(device, heads, rows, keys), plain[0]])
-    fitting = [plan for plan in found if costs.resident(plan, device) or plan is plain[0]]
+    fitting = [plan for plan in found if costs.resident(plan, device, heads) or plan is plain[0]]
     return sorted(fitting, key=lambda plan: cost(plan, device, heads, rows, keys))
 
 

@@ -21,6 +21,8 @@ from dotfuse.lowering.kernels.heads import Heads
 _REGISTERS, _THREAD_REGISTERS, _SPARE_REGISTERS = 1 << 16, 255, 32
 """Of a multiprocessor, the most of one thread, and those that a thread needs beside its data."""
 _SCHEDULERS = 4
+_VULKAN_MEMORY = 64 << 10
+"""What the driver gives all the workgroups of a multiprocessor together."""
 
 
 class Costs(NamedTuple):
@@ -64,19 +66,19 @@ RATES: dict[type[Unit], Rates] = {
 }
 
 
-def resident(plan: Plan, device: Device) -> int:
+def resident(plan: Plan, device: Device, heads: Heads) -> int:
     """How many of its workgroups a multiprocessor holds. It is 0 if registers would spill."""
     scoring, down = plan.scoring, plan.scoring.group_m // plan.fragment.m
     queries = scoring.k // 4 * plan.holds_queries
     # With more than one stage, the next scores or the old ones stay beside the weights.
     scores, sums = scoring.group_n // 2, plan.mixing.n // 2
     held = scores + sums + scores // 2 * (scoring.stages > 1)
+    held += int(scores * _terms_per_score(heads))
     fetched = 0 if device.can(Ability.ASYNC_COPIES) else 4 * _words_per_step(plan)
     registers = ceil_div(down * (queries + held) + int(fetched) + _SPARE_REGISTERS, 8) * 8
     if registers > _THREAD_REGISTERS + 1:
         return 0
-    # Vulkan's limit on a workgroup is far below what a multiprocessor has.
-    memory = device.workgroup_memory * (4 if device.can(Ability.SPIRV) else 1)
+    memory = _VULKAN_MEMORY if device.can(Ability.SPIRV) else device.workgroup_memory
     warps = _REGISTERS // (_SCHEDULERS * 32 * registers) * _SCHEDULERS
     return min(warps * 32 // plan.threads, memory // (plan.words * WORD))
 
@@ -94,7 +96,7 @@ def time_of(plan: Plan, device: Device, heads: Heads, rows: int, keys: int) -> f
     def time(costs: Costs, steps: float) -> float:
         return _time(plan, costs, steps) + costs.span * heads.op.spans
 
-    waves = max(each / max(resident(plan, device), 1), 1)
+    waves = max(each / max(resident(plan, device, heads), 1), 1)
     waiting = max(time(rates.waiting, steps), waves * time(rates.waiting, mean_steps))
     working = math.ceil(each * plan.threads / (32 * _SCHEDULERS)) * time(rates.working, mean_steps)
     return rates.launch + math.hypot(waiting, working)
@@ -107,6 +109,12 @@ def _time(plan: Plan, costs: Costs, steps: float) -> float:
     ends = down * (scoring.k + plan.mixing.n) / 16  # The words of queries and results.
     tile = costs.tile + steps * step + costs.word * ends + costs.merged * (plan.slices - 1)
     return plan.rounds * tile + steps * costs.word * _words_per_step(plan)
+
+
+def _terms_per_score(heads: Heads) -> float:
+    """What a thread loads ahead of a bias and a mask. Its two rows may share those."""
+    terms = () if heads.op.spans else heads.root.inputs[3:]
+    return sum(1 if heads.varies_by_query(term) else 0.5 for term in terms)
 
 
 def _words_per_step(plan: Plan) -> float:

@@ -56,6 +56,7 @@ class InRegisters(OnlineSoftmax, Generic[ChainT]):
         warp, lane = divmod(scorer.member, 32)
         top, height = scorer.first_row + warp * 16 + lane // _SHARING, plan.fragment.m
         self.rows = [top + i * height + half for i in range(scorer.down) for half in (0, 8)]
+        self.columns = [scorer.first_column + x for x in self._pair_columns(scorer.tiling.group_n)]
         self._held_queries: Values = []
 
     def _thread_by_warp(self) -> Index:
@@ -85,16 +86,25 @@ class InRegisters(OnlineSoftmax, Generic[ChainT]):
         scorer = self.scorer
 
         def consume(step: Index, tiles: Sequence[Tile], state: Values) -> Values:
+            terms = self.early_terms(step)
             if self.plan.holds_queries:
                 products = scorer.multiply_held(self._held_queries, tiles[0], scorer.zeros())
             else:
                 products = scorer.multiply(self.queries, tiles[0], scorer.zeros())
-            weights, running, sums = self.weigh(step, scorer.scalars(products), state)
+            weights, running, sums = self.weigh(step, scorer.scalars(products), terms, state)
             return running + self.mixer.multiply_held(weights, tiles[1], sums)
 
         return self.walk_keys(consume, state)
 
+    def early_terms(self, step: Index) -> Values:
+        """A block's bias and mask, to load while it is multiplied. Spans seldom need them."""
+        if self.heads.op.spans:
+            return []
+        return self.terms([column + lane_index(2) for column in self.columns], step)
+
     def load_queries(self) -> None:
+        if self.blocks == 1:
+            self.early_terms(Index())
         if not self.plan.holds_queries:
             super().load_queries()
             return
@@ -114,7 +124,7 @@ class InRegisters(OnlineSoftmax, Generic[ChainT]):
         return state[: 2 * len(self.rows)], state[2 * len(self.rows) :]
 
     def weigh(
-        self, step: Index, products: Values, state: Values, *, is_last: bool = False
+        self, step: Index, products: Values, terms: Values, state: Values, *, is_last: bool = False
     ) -> tuple[Values, Values, Values]:
         """A block's weights, and the peaks, totals and sums that they go with.
 
@@ -122,8 +132,7 @@ class InRegisters(OnlineSoftmax, Generic[ChainT]):
         peaks that the rows have, which saves finding the maxima and scaling the sums.
         """
         kernel, scorer, (running, sums) = self.kernel, self.scorer, self.parts_of(state)
-        columns = [scorer.first_column + x for x in self._pair_columns(scorer.tiling.group_n)]
-        scores, unit = self.scores(self._as_lines(products), columns, step)
+        scores, unit = self.scores(self._as_lines(products), self.columns, step, terms)
         if is_last or highest(self.blocks) < _FEWEST_TO_KEEP_PEAKS:
             return self._with_new_peaks(scores, unit, running, sums)
         peaks = list(map(Number, running[::2]))

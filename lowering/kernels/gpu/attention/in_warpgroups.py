@@ -33,20 +33,21 @@ class InWarpgroups(InRegisters[WarpgroupChain]):
         keys = Tile(plan.keys, Index(plan.query_words))
         values = Tile(plan.values, keys.start + plan.keys.words)
         kernel.await_inputs()
-        self.load_queries()
+        self.query_loader().begin(Index(), self.queries.start)
         for loader, tile in zip(self.loaders(), (keys, values), strict=True):
             loader.begin(Index(), tile.start)
         ptx.commit_copies()
 
         def one_round(number: Index, _: Values) -> Values:
             self.rows = [row + number * plan.scoring.m for row in rows]
+            terms = self.early_terms(Index())
             self._await_tiles(0)
             products = scorer.finished(scorer.products(self.queries, keys))
             kernel.barrier()
             with kernel.when(guards(number + 1, plan.rounds)):
                 self.query_loader().begin((number + 1).confined(plan.rounds), self.queries.start)
             ptx.commit_copies()
-            weights, running, sums = self.weigh(Index(), products, self.initial_state())
+            weights, running, sums = self.weigh(Index(), products, terms, self.initial_state())
             self.conclude(running, scorer.finished(self.mixer.multiply_held(weights, values, sums)))
             return []
 
@@ -87,8 +88,8 @@ class InWarpgroups(InRegisters[WarpgroupChain]):
 
         def mix(step: Index, carried: Values, is_last: bool) -> tuple[Values, Values]:
             await_turn(is_odd=True)
-            products, state = carried[:count], carried[count:]
-            weights, running, sums = self.weigh(step, products, state, is_last=is_last)
+            products, terms, state = carried[:count], carried[count:given], carried[given:]
+            weights, running, sums = self.weigh(step, products, terms, state, is_last=is_last)
             await_turn(is_odd=False)
             return running, self.mixer.multiply_held(weights, tile(values, step), sums)
 
@@ -96,23 +97,25 @@ class InWarpgroups(InRegisters[WarpgroupChain]):
             running, sums = mix(step, carried, is_last=False)
             products = scorer.products(self.queries, tile(keys, step + 1))
             load_for(step + ahead)
+            terms = self.early_terms(step + 1)
             done = scorer.finished(products + sums)
-            return done[:count] + running + done[count:]
+            return done[:count] + terms + running + done[count:]
 
         kernel.await_inputs()
-        self.load_queries()
+        self.query_loader().begin(Index(), self.queries.start)
         keys.begin(Index(), tile(keys, Index()).start)
         ptx.commit_copies()
         for step in range(ahead):
             load_for(Index(step))
+        terms = self.early_terms(Index())
         self._await_tiles(ahead)
         products = scorer.finished(scorer.products(self.queries, tile(keys, Index())))
-        count, last = len(products), Index(blocks - 1)
+        count, given, last = len(products), len(products + terms), Index(blocks - 1)
         if taken is None or blocks == 1:
-            carried = kernel.loop(blocks - 1, advance, products + state)
+            carried = kernel.loop(blocks - 1, advance, products + terms + state)
             last = kernel.index_of(kernel.numeric(last), blocks) if is_open(blocks) else last
         else:
-            carried = kernel.until(taken - 1, blocks - 1, advance, products + state)
+            carried = kernel.until(taken - 1, blocks - 1, advance, products + terms + state)
             last = kernel.index_of(taken - 1, blocks)
         running, sums = mix(last, carried, is_last=True)
         return running + scorer.finished(sums)
