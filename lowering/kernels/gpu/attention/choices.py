@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.dims import ceil_div, is_open
@@ -32,11 +33,12 @@ _UNITS: tuple[type[Unit], ...] = (
 _SIZES = (64, 32, 16)
 _TEAM_KEYS = 32
 """The keys in a block on AMD's cards. With more, workgroup memory would hold too few waves."""
-_OF_WARPS = [(128, 64, 2, 1), (128, 32, 2, 1), (128, 64, 1, 1), (128, 32, 1, 1), (64, 64, 1, 1)]
+_OF_WARPS = [(128, 64, 2, 1), (128, 64, 1, 1), (128, 32, 1, 1), (64, 64, 1, 1)]
 _OF_WARPS += [(64, 32, 1, 1), (64, 64, 1, 2), (64, 32, 1, 2), (32, 32, 1, 4), (16, 32, 1, 4)]
-_OF_WARPS += [(16, 16, 1, 4)]
+_OF_WARPS += [(32, 64, 1, 2), (16, 16, 1, 4)]
+_OF_WARPGROUPS = [(256, 64, 1, 1), *itertools.product((128, 64), (128, 64), [1], [1])]
 _SHAPES: dict[type[Unit], list[tuple[int, int, int, int]]] = {
-    WarpgroupChain: [(128, 128, 1, 1), (128, 64, 1, 1), (64, 128, 1, 1), (64, 64, 1, 1)],
+    WarpgroupChain: _OF_WARPGROUPS,
     WarpChain: _OF_WARPS,
     F32Chain: [*_OF_WARPS, (128, 16, 1, 1), (64, 16, 1, 1)],
     CooperativeChain: _OF_WARPS,
@@ -110,3 +112,7 @@ def _on_tensor_cores(device: Device, heads: Heads, rows: int, keys: int) -> Iter
     for unit, height, parts in itertools.product(_SHAPES, [64, 128, *whole], (1, 2)):
         if plan := plan_for(device, heads, unit, height, ceil_div(keys, 16 * parts) * 16):
             yield plan
+            is_plain = not (is_open(heads.rows) or heads.root.inputs[3:])
+            if unit is WarpgroupChain and parts == 1 and is_plain:
+                tiles = ceil_div(rows, height)
+                yield from (replace(plan, rounds=n) for n in (2, 4) if tiles % n == 0)

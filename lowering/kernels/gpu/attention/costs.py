@@ -20,7 +20,7 @@ from dotfuse.lowering.kernels.heads import Heads
 
 _REGISTERS, _THREAD_REGISTERS, _SPARE_REGISTERS = 1 << 16, 255, 32
 """Of a multiprocessor, the most of one thread, and those that a thread needs beside its data."""
-_SCHEDULERS = 4
+_SCHEDULERS, _LINE = 4, 128
 _VULKAN_MEMORY = 64 << 10
 """What the driver gives all the workgroups of a multiprocessor together."""
 
@@ -52,16 +52,16 @@ class Rates(NamedTuple):
 
 RATES: dict[type[Unit], Rates] = {
     WarpgroupChain: Rates(
-        170, Costs(1500, 77, 5.1, 4.2, 2.8, 550, 1300), Costs(880, 39, 2.7, 3, 1, 7.5, 1100)
+        1100, Costs(120, 120, 4, 2.2, 10, 310, 760), Costs(730, 8.4, 3.7, 2.1, 7.4, 3.3, 1200)
     ),
     WarpChain: Rates(
-        430, Costs(1100, 30, 1.6, 13, 25, 14, 900), Costs(810, 11, 5.4, 5, 4.1, 8.5, 200)
+        280, Costs(1300, 12, 0.74, 15, 31, 6.7, 900), Costs(860, 7, 6, 5.1, 2.5, 4.4, 200)
     ),
     F32Chain: Rates(
         430, Costs(1100, 30, 1.6, 100, 25, 14, 900), Costs(810, 11, 5.4, 60, 4.1, 8.5, 200)
     ),
     CooperativeChain: Rates(
-        1200, Costs(250, 110, 0.8, 2.4, 57, 86, 3800), Costs(1000, 110, 2.3, 12, 3.5, 50, 1800)
+        1800, Costs(47, 530, 0.43, 1.8, 21, 86, 4900), Costs(900, 48, 2.8, 12, 4.2, 17, 1400)
     ),
 }
 
@@ -73,9 +73,10 @@ def resident(plan: Plan, device: Device, heads: Heads) -> int:
     # With more than one stage, the next scores or the old ones stay beside the weights.
     scores, sums = scoring.group_n // 2, plan.mixing.n // 2
     held = scores + sums + scores // 2 * (scoring.stages > 1)
-    held += int(scores * _terms_per_score(heads))
-    fetched = 0 if device.can(Ability.ASYNC_COPIES) else 4 * _words_per_step(plan)
-    registers = ceil_div(down * (queries + held) + int(fetched) + _SPARE_REGISTERS, 8) * 8
+    terms = () if heads.op.spans else heads.root.inputs[3:]
+    fetched = sum(down * scores if heads.varies_by_query(x) else scores // 2 for x in terms)
+    fetched += 0 if device.can(Ability.ASYNC_COPIES) else int(4 * _words_per_step(plan))
+    registers = ceil_div(down * (queries + held) + fetched + _SPARE_REGISTERS, 8) * 8
     if registers > _THREAD_REGISTERS + 1:
         return 0
     memory = _VULKAN_MEMORY if device.can(Ability.SPIRV) else device.workgroup_memory
@@ -94,27 +95,32 @@ def time_of(plan: Plan, device: Device, heads: Heads, rows: int, keys: int) -> f
         each = max(workgroups / device.compute_units, 1)
 
     def time(costs: Costs, steps: float) -> float:
-        return _time(plan, costs, steps) + costs.span * heads.op.spans
+        return (
+            _time(plan, costs, steps, _words_per_step(plan) * _lines_touched(heads))
+            + costs.span * heads.op.spans
+        )
 
     waves = max(each / max(resident(plan, device, heads), 1), 1)
     waiting = max(time(rates.waiting, steps), waves * time(rates.waiting, mean_steps))
-    working = math.ceil(each * plan.threads / (32 * _SCHEDULERS)) * time(rates.working, mean_steps)
+    warps = plan.threads / (32 * _SCHEDULERS)
+    longest = math.ceil(warps) * time(rates.working, steps)
+    working = max(longest, math.ceil(each * warps) * time(rates.working, mean_steps))
     return rates.launch + math.hypot(waiting, working)
 
 
-def _time(plan: Plan, costs: Costs, steps: float) -> float:
+def _time(plan: Plan, costs: Costs, steps: float, words: float) -> float:
     scoring, down = plan.scoring, plan.scoring.group_m // plan.fragment.m
     products = down * scoring.group_n * (scoring.k + plan.mixing.n) / 16**2
     step = costs.step + costs.score * down * scoring.group_n / 2 + costs.product * products
     ends = down * (scoring.k + plan.mixing.n) / 16  # The words of queries and results.
     tile = costs.tile + steps * step + costs.word * ends + costs.merged * (plan.slices - 1)
-    return plan.rounds * tile + steps * costs.word * _words_per_step(plan)
+    return plan.rounds * tile + steps * costs.word * words
 
 
-def _terms_per_score(heads: Heads) -> float:
-    """What a thread loads ahead of a bias and a mask. Its two rows may share those."""
-    terms = () if heads.op.spans else heads.root.inputs[3:]
-    return sum(1 if heads.varies_by_query(term) else 0.5 for term in terms)
+def _lines_touched(heads: Heads) -> float:
+    """The cache's lines that a key touches, over those that it would if it were aligned."""
+    size = 2 * max(typical(heads.q.depth), 1)
+    return (size + _LINE - math.gcd(size, _LINE)) / (ceil_div(size, _LINE) * _LINE)
 
 
 def _words_per_step(plan: Plan) -> float:

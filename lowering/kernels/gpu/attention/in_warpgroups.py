@@ -36,18 +36,20 @@ class InWarpgroups(InRegisters[WarpgroupChain]):
         self.query_loader().begin(Index(), self.queries.start)
         for loader, tile in zip(self.loaders(), (keys, values), strict=True):
             loader.begin(Index(), tile.start)
-        ptx.commit_copies()
+            ptx.commit_copies()
 
         def one_round(number: Index, _: Values) -> Values:
             self.rows = [row + number * plan.scoring.m for row in rows]
             terms = self.early_terms(Index())
-            self._await_tiles(0)
+            self._await_tiles(1)
             products = scorer.finished(scorer.products(self.queries, keys))
             kernel.barrier()
             with kernel.when(guards(number + 1, plan.rounds)):
                 self.query_loader().begin((number + 1).confined(plan.rounds), self.queries.start)
             ptx.commit_copies()
             weights, running, sums = self.weigh(Index(), products, terms, self.initial_state())
+            self._await_tiles(1)
+            ptx.commit_copies()  # An empty group, where the first round had that of the values.
             self.conclude(running, scorer.finished(self.mixer.multiply_held(weights, values, sums)))
             return []
 
