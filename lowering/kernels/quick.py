@@ -62,7 +62,7 @@ def exp2(device: Device, x: Number) -> Number:
     return Number(ir.Operation.create("spirv.GL.Exp2", [x.value.type], [x.value]).result)
 
 
-def _divide(device: Device, a: Number, b: Number) -> Number:
+def divide(device: Device, a: Number, b: Number) -> Number:
     return _by_lane("div.full", a, b) if device.can(Ability.PTX) else a / b
 
 
@@ -100,7 +100,7 @@ def _by_amd_lane(instruction: Callable[[ir.Type, ir.Value], ir.Value], x: Number
 
 FUNCTIONS: dict[str, Callable[..., Number]] = {
     "exp": exp,
-    "div": _divide,
+    "div": divide,
     "sigmoid": _sigmoid,
     "tanh": _tanh,
     "erf": _erf,

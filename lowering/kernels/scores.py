@@ -138,9 +138,11 @@ class Scoring:
     def normalizer(self, total: ir.Value) -> ir.Value:
         """The factor for a row's sums, from the total of its weights. With no keys, it is 0."""
         number = Number(total)
-        inverse = 1 / number
+        kernel = self.elements.kernel
+        is_quick = self.heads.q.dtype.is_narrow_float and not kernel.on_cpu
+        inverse = quick.divide(kernel.device, number.like(1), number) if is_quick else 1 / number
         if has_keys := guards(Index(), self.heads.keys):
-            inverse = number.like(0).where(Number(self.elements.kernel.holds(has_keys)), inverse)
+            inverse = number.like(0).where(Number(kernel.holds(has_keys)), inverse)
         if self.op.zero_nan_rows:
             return number.like(0).where(number > 0, inverse).value
         return (inverse.where(number.equals(0), 0) if self.op.zero_masked_rows else inverse).value

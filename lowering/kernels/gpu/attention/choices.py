@@ -55,11 +55,13 @@ _GAIN, _MISFIT = 0.7, 2
 
 def plans(device: Device, heads: Heads, rows: int, keys: int) -> list[Plan]:
     """The plans that fit the device, the best for these sizes first. Each works at any size."""
-    plain = list(plain_plans(device, heads, rows, keys))
+    plain = plain_plans(device, heads, rows, keys)
     if not plain or plain[0].unit not in costs.RATES:
         return plain
-    found = dict.fromkeys([*_on_tensor_cores(device, heads, rows, keys), plain[0]])
-    fitting = [plan for plan in found if costs.resident(plan, device, heads) or plan is plain[0]]
+    found = (
+        x for x in _on_tensor_cores(device, heads, rows, keys) if not _spills(x, device, heads)
+    )
+    fitting = dict.fromkeys([*found, plain[0]])
     return sorted(fitting, key=lambda plan: cost(plan, device, heads, rows, keys))
 
 
@@ -74,18 +76,24 @@ def cost(plan: Plan, device: Device, heads: Heads, rows: int, keys: int) -> floa
     return time * (1 if not plan.is_short else _GAIN if steps == 1 else _MISFIT)
 
 
-def plain_plans(device: Device, heads: Heads, rows: int, keys: int) -> Iterator[Plan]:
-    """Those with small square tiles, from the best unit and the largest tile down."""
+def plain_plans(device: Device, heads: Heads, rows: int, keys: int) -> list[Plan]:
+    """Those with tiles of up to 64 by 64, from the best unit and the largest tile down."""
     if heads.q.dtype is DType.F64:
-        return
-    yield from _in_teams(device, heads, rows)
+        return []
     sizes = (16,) if device.can(Ability.EMULATED) else _SIZES
     heights, blocks = ([size for size in sizes if size // 2 < max(n, 16)] for n in (rows, keys))
-    shapes = list(itertools.product(_UNITS, blocks, heights))
-    shapes += [(Fma, block, height) for height in heights for block in blocks]
-    for unit, block, height in shapes:
-        if plan := plan_for(device, heads, unit, height, block):
-            yield plan
+    found = _in_teams(device, heads, rows)
+    for unit in (*_UNITS, Fma):
+        shapes = list(itertools.product(blocks, heights))
+        if unit is Fma:
+            shapes.sort(key=lambda shape: -shape[1])
+        fitting = [plan for n, m in shapes if (plan := plan_for(device, heads, unit, m, n))]
+        found += sorted(fitting, key=lambda plan: _spills(plan, device, heads))
+    return found
+
+
+def _spills(plan: Plan, device: Device, heads: Heads) -> bool:
+    return plan.unit in costs.RATES and not costs.resident(plan, device, heads)
 
 
 def _in_teams(device: Device, heads: Heads, rows: int) -> list[Plan]:
@@ -102,6 +110,8 @@ def _in_teams(device: Device, heads: Heads, rows: int) -> list[Plan]:
 def _on_tensor_cores(device: Device, heads: Heads, rows: int, keys: int) -> Iterator[Plan]:
     for unit, shapes in _SHAPES.items():
         for height, block, down, slices in shapes:
+            if height > 128 and heads.op.spans:  # Most of so tall a tile may be hidden.
+                continue
             if height // 2 < max(rows, 64) and block * slices // 2 < max(keys, 64):
                 stages = 3 if unit is WarpgroupChain and height > 64 else 2
                 if plan := plan_for(device, heads, unit, height, block, down, slices, stages):

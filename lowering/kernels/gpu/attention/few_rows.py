@@ -49,7 +49,7 @@ def split_for(device: Device, heads: Heads) -> Split | None:
     if lowest(heads.rows) > most_rows or not possibly(heads.keys > maximum(above, heads.queries)):
         return None
     rows = heads.group if is_open(heads.rows) else heads.rows
-    tiled = next(plain_plans(device, heads, rows, above), None)
+    tiled = next(iter(plain_plans(device, heads, rows, above)), None)
     is_quicker = tiled is not None and tiled.unit is WarpChain
     thin = _thin(device, heads, rows, _THREADS) if rows <= _THIN_ROWS and not is_quicker else None
     if (plan := thin or tiled) is None:
