@@ -49,7 +49,8 @@ def _rounds(op: ir.Operation) -> bool:
 def _undoes(op: ir.Operation) -> bool:
     """Whether it would show if a driver handed this reader the value from before the rounding."""
     if op.name == "spirv.Store":
-        return storage_class(op.operands[0]) == "Function"
+        is_matrix = "coopmatrix" in str(op.operands[1].type)  # Its products need the rounded bits.
+        return storage_class(op.operands[0]) == "Function" and not is_matrix
     if (growth := _growth(op, "spirv.FConvert") or 0) > 0:
         return any(_growth(then, "spirv.FConvert") != -growth for then in _readers(op.result))
     return op.name in _TO_INTEGERS
