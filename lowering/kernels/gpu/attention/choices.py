@@ -29,6 +29,7 @@ _UNITS: tuple[type[Unit], ...] = (
     F32Chain,
     CooperativeChain,
     Cooperative,
+    Fma,
 )
 _SIZES = (64, 32, 16)
 _TEAM_KEYS = 32
@@ -83,9 +84,9 @@ def plain_plans(device: Device, heads: Heads, rows: int, keys: int) -> list[Plan
     sizes = (16,) if device.can(Ability.EMULATED) else _SIZES
     heights, blocks = ([size for size in sizes if size // 2 < max(n, 16)] for n in (rows, keys))
     found = _in_teams(device, heads, rows)
-    for unit in (*_UNITS, Fma):
+    for unit in _UNITS:
         shapes = list(itertools.product(blocks, heights))
-        if unit is Fma:
+        if unit is Fma:  # It gains more from a tall tile than from a long block.
             shapes.sort(key=lambda shape: -shape[1])
         fitting = [plan for n, m in shapes if (plan := plan_for(device, heads, unit, m, n))]
         found += sorted(fitting, key=lambda plan: _spills(plan, device, heads))
@@ -123,6 +124,6 @@ def _on_tensor_cores(device: Device, heads: Heads, rows: int, keys: int) -> Iter
         if plan := plan_for(device, heads, unit, height, ceil_div(keys, 16 * parts) * 16):
             yield plan
             is_plain = not (is_open(heads.rows) or heads.root.inputs[3:])
-            if unit is WarpgroupChain and parts == 1 and is_plain:
+            if unit is WarpgroupChain and (height, parts) == (64, 1) and is_plain:
                 tiles = ceil_div(rows, height)
                 yield from (replace(plan, rounds=n) for n in (2, 4) if tiles % n == 0)

@@ -52,16 +52,16 @@ class Rates(NamedTuple):
 
 RATES: dict[type[Unit], Rates] = {
     WarpgroupChain: Rates(
-        1100, Costs(120, 120, 4, 2.2, 10, 310, 760), Costs(730, 8.4, 3.7, 2.1, 7.4, 3.3, 1200)
+        1200, Costs(110, 150, 3, 1.1, 13, 110, 490), Costs(690, 3.2, 3.9, 2.4, 7, 1.3, 1300)
     ),
     WarpChain: Rates(
-        280, Costs(1300, 12, 0.74, 15, 31, 6.7, 900), Costs(860, 7, 6, 5.1, 2.5, 4.4, 200)
+        1300, Costs(300, 8.3, 0.43, 2.3, 36, 3.9, 610), Costs(680, 19, 3.4, 9.2, 0.74, 2.1, 340)
     ),
     F32Chain: Rates(
         430, Costs(1100, 30, 1.6, 100, 25, 14, 900), Costs(810, 11, 5.4, 60, 4.1, 8.5, 200)
     ),
     CooperativeChain: Rates(
-        1800, Costs(47, 530, 0.43, 1.8, 21, 86, 4900), Costs(900, 48, 2.8, 12, 4.2, 17, 1400)
+        1800, Costs(24, 550, 0.27, 1.1, 23, 63, 4800), Costs(900, 45, 3, 12, 4.6, 7.4, 1400)
     ),
 }
 
@@ -75,6 +75,8 @@ def resident(plan: Plan, device: Device, heads: Heads) -> int:
     held = scores + sums + scores // 2 * (scoring.stages > 1)
     terms = () if heads.op.spans else heads.root.inputs[3:]
     fetched = sum(down * scores if heads.varies_by_query(x) else scores // 2 for x in terms)
+    if scoring.stages == 1 and device.can(Ability.ASYNC_COPIES):  # The sums come after the terms.
+        fetched = max(fetched - down * sums, 0)
     fetched += 0 if device.can(Ability.ASYNC_COPIES) else int(4 * _words_per_step(plan))
     registers = ceil_div(down * (queries + held) + fetched + _SPARE_REGISTERS, 8) * 8
     if registers > _THREAD_REGISTERS + 1:
