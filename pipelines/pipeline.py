@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.protocols import Pass
-from dotfuse.lowering.kernels.gpu.trips import has_trip_kernels
+from dotfuse.lowering.kernels.recurrence import has_trip_kernels
 from dotfuse.pipelines.passes import PASSES
 from dotfuse.pipelines.passes.dots import MergeDots
 from dotfuse.pipelines.passes.fusion.roots import FuseMlir, WrapRoots

@@ -19,11 +19,12 @@ from dotfuse.lowering.kernels.gpu.attention import schedule_attention
 from dotfuse.lowering.kernels.gpu.patches import emit_patches, takes_patches
 from dotfuse.lowering.kernels.gpu.schedule import schedule_product
 from dotfuse.lowering.kernels.gpu.tiling import Tuning
-from dotfuse.lowering.kernels.gpu.trips import Trip, has_trip_kernels, schedule_trip
+from dotfuse.lowering.kernels.gpu.trips import schedule_trip
 from dotfuse.lowering.kernels.gpu.windows import emit_windows, lone_window
 from dotfuse.lowering.kernels.job import Job, needs_long_indices
 from dotfuse.lowering.kernels.maps import emit_map
 from dotfuse.lowering.kernels.problem import Product
+from dotfuse.lowering.kernels.recurrence import Trip, has_trip_kernels
 from dotfuse.lowering.kernels.rows import ROW_ROOTS, schedule_rows
 from dotfuse.lowering.kernels.scan import emit_scan
 from dotfuse.lowering.kernels.scatter import emit_scatter

@@ -1,29 +1,21 @@
 """A whole trip of a recurrent loop in one launch: the dot, the gates, the stack and the counter.
 
-The dot's columns are a few *gates* of equal width, and a unit of the state needs one column of
-each. A subgroup sums those columns along the depth, and then finishes the unit.
+A subgroup sums one unit's column of each gate along the depth, and then finishes the unit.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 
 from iree.compiler.dialects import arith
 from iree.compiler.dialects import math as math_ops
 
-from dotfuse.dialects.device import Device
-from dotfuse.dialects.dims import ceil_div, highest, is_open, maximum, typical
-from dotfuse.dialects.ir.builtins import Literal, Parameter, Return
+from dotfuse.dialects.dims import ceil_div, highest, maximum
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ir.module import Module
-from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ir.traits import Trait
-from dotfuse.dialects.ops.elementwise import Elementwise
-from dotfuse.dialects.ops.movement import Gather, Scatter
-from dotfuse.dialects.ops.views import Reshape, Slice
+from dotfuse.dialects.ops.movement import Scatter
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.elements import Elements, Store
@@ -32,88 +24,14 @@ from dotfuse.lowering.kernels.gpu.thin.early import constants_first
 from dotfuse.lowering.kernels.index import Coordinates, Index, guards, lane_index, unflatten
 from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.problem import Product
+from dotfuse.lowering.kernels.recurrence import Trip, written
 from dotfuse.lowering.kernels.rows import shuffle_fold
 from dotfuse.lowering.kernels.scatter import copy_to_result
 from dotfuse.lowering.kernels.views import read_by
 
-_MOST_GATES, _MOST_ROWS = 8, 64
-"""With typically more rows, the tiled kernel saves more than its launches cost."""
 _BAND, _UNITS = 4, 4
 """The rows and the units that a workgroup takes."""
 _UNROLLED = 8
-
-
-@dataclass(frozen=True)
-class Trip:
-    dot: Instruction
-    width: int
-    """Of a gate."""
-    after: frozenset[Instruction]
-    """The dot, and all that is computed from it."""
-
-    @staticmethod
-    def of(body: Module) -> Trip | None:
-        """The trip that a module is, if it is one.
-
-        It has one dot and gives a condition. Each result is a scalar that does not need the dot,
-        or has an element for each row and unit, or is a parameter with one such row replaced.
-        """
-        dots = [x for x in body if x.name == "dot"]
-        if len(dots) != 1 or Shape(DType.BOOL) not in body.get_output_shapes():
-            return None
-        (dot,), others = dots, (x for x in body if x is not dots[0])
-        if dot.shape.rank != 2 or not dot.shape.dtype.is_float or dot.shape.dtype is DType.F64:
-            return None
-        (rows, columns), after = dot.shape.lens, {dot}
-        for value in others:
-            if not _can_take(value):
-                return None
-            if not after.isdisjoint(value.inputs) and not isinstance(value.op, Return):
-                after.add(value)
-        given = [_written(x) for x in body.results if x.shape.rank or x in after]
-        width = given[0].shape.lens[-1] if given and given[0].shape.rank else 1
-        if is_open(width, columns) or width < 2 or columns % width:
-            return None
-        trip = Trip(dot, width, frozenset(after))
-        is_small = trip.gates <= _MOST_GATES and typical(rows) <= _MOST_ROWS
-        is_aligned = all(map(trip._keeps_units, after - {dot}))
-        has_units = all(x.shape.elements == rows * width for x in given)
-        return trip if is_small and is_aligned and has_units else None
-
-    @property
-    def gates(self) -> int:
-        return self.dot.shape.lens[1] // self.width
-
-    def _keeps_units(self, value: Instruction) -> bool:
-        """Whether each element needs the dot only in its own row and unit."""
-        match value.op:
-            case Slice(axes, starts):
-                is_whole = value.shape.lens[-1] % self.width == 0 and value.shape.rank == 2
-                is_plain = value.op == Slice(axes, starts, value.op.ends) and axes == (1,)
-                return is_whole and is_plain and starts[0] >= 0 and starts[0] % self.width == 0
-            case Reshape():
-                return value.shape.lens[-1:] == value.inputs[0].shape.lens[-1:]
-            case Scatter():
-                return self.after.isdisjoint(value.inputs[:2])
-        return isinstance(value.op, Elementwise)
-
-
-def _can_take(value: Instruction) -> bool:
-    if isinstance(value.op, Scatter):
-        data, indices, _ = value.inputs
-        is_final = all(isinstance(user.op, Return) for user in value.users)
-        is_row = value.op.reduction == "none" and indices.shape.elements == 1
-        return is_final and is_row and isinstance(data.op, Parameter)
-    plain = Parameter | Literal | Return | Elementwise | Gather
-    return isinstance(value.op, plain) or value.op.has(Trait.VIEW)
-
-
-def _written(result: Instruction) -> Instruction:
-    return result.inputs[2] if isinstance(result.op, Scatter) else result
-
-
-def has_trip_kernels(device: Device) -> bool:
-    return "subgroup_shuffle" in device.features
 
 
 def schedule_trip(job: Job, trip: Trip) -> None:
@@ -138,7 +56,7 @@ def _emit(elements: Elements, trip: Trip) -> None:
     position = row * trip.width + unit
     with constants_first(elements.bindings):
         kernel.await_inputs()
-        for value in (_written(x) for x in elements.module.results if x.shape.rank):
+        for value in (written(x) for x in elements.module.results if x.shape.rank):
             _read_ahead(elements, trip, value, unflatten(position, value.shape.lens))
         own_rows = [(down * band + i).confined(rows) for i in range(band)]
         sums = _sums(elements, Product.of(trip.dot), own_rows, columns, member)
@@ -198,7 +116,7 @@ def _sums(
 
 def _store(elements: Elements, number: int, position: Index) -> Store:
     result = elements.module.results[number]
-    value = _written(result)
+    value = written(result)
     stored = elements.value(value, unflatten(position, value.shape.lens))
     if value is not result:
         line = elements.row_at(result.inputs[1], (Index(),), result.shape.lens[0])

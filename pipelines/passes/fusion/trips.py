@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dotfuse.dialects.ir.builtins import Parameter, Return
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module, Remark
-from dotfuse.lowering.kernels.gpu.trips import Trip
+from dotfuse.lowering.kernels.recurrence import Trip
 from dotfuse.pipelines.passes.fusion.group import MAX_BINDINGS, MAX_STEPS, Group
 from dotfuse.pipelines.passes.fusion.outline import ModuleNames, outline
 
