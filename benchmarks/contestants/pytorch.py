@@ -77,6 +77,8 @@ class Compiled(_Graph):
 
     def __init__(self, case: ModelCase, mode: Literal["", "max", "f32"] = "") -> None:
         super().__init__()
+        if mode == "max":
+            os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
         dtype = torch.float32 if mode == "f32" else torch.float16
         forward = _on_card(case.architecture, case.work, dtype)
         inductor: Any = import_module("torch._inductor.config")  # Once its cache has been set.
@@ -160,7 +162,7 @@ def compile_for_any_shape(
 
 def _on_card(architecture: Architecture, work: Path, dtype: torch.dtype) -> Callable[..., Tensor]:
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(work.resolve() / "inductor"))
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Others need the cores too.
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # Matrix products have it off already.
     network = seeded.build(architecture)

@@ -29,6 +29,7 @@ from dotfuse.dialects.dims import (
 from dotfuse.dialects.errors import ShapeError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.job import Job
 
@@ -38,8 +39,9 @@ _LADDER = sorted({factor << power for factor in (1, 3, 5, 7) for power in range(
 """The sizes at which a dimension is sampled: 1 to 8, and then four to each doubling."""
 _REACH, _LEAST_REACH = 64, 1 << 15
 """Samples go up to this many times the typical sizes, and at least up to this length."""
-_PRICE, _EMULATED_PRICE = 0.6, 10
-"""What one more kernel must save, in fractions of the best time, summed over the samples."""
+_PRICE, _CONVOLUTION_PRICE, _EMULATED_PRICE = 0.6, 1, 10
+"""What one more kernel must save, in fractions of the best time, summed over the samples.
+A network has many different convolutions, each of which takes little of its time."""
 _BEYOND = 8
 """How many samples the largest counts for, since it stands for all that lie beyond it."""
 _LEAST_ALIGNED = 64
@@ -94,7 +96,8 @@ def emit_classes(
     emit: Callable[[Elements, Variant], None],
 ) -> list[SizeClass[Variant]]:
     """Adds a launch for each of `size_classes`, of which one runs at any size."""
-    price = _EMULATED_PRICE if job.device.can(Ability.EMULATED) else _PRICE
+    price = _CONVOLUTION_PRICE if any(isinstance(x.op, Convolution) for x in job.module) else _PRICE
+    price = _EMULATED_PRICE if job.device.can(Ability.EMULATED) else price
     classes = size_classes(length, favourite, costs, price)
     least = None
     for each in classes:

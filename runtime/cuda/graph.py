@@ -22,6 +22,8 @@ from dotfuse.runtime.streams import address
 
 _DEVICE_MEMORY = 2
 _PROGRAMMATIC_EDGE = (c_uint8 * 8)(1, 0, 1)
+_BRIEF = 0.25
+"""With this share of products that take one wave, early starts are worth more than the cache."""
 _MAX_EDGES = 16
 """Between two stages. Past that, an empty node joins the first."""
 
@@ -67,14 +69,16 @@ class _Node:
 
     def __init__(self, command: Command, kernels: CudaKernels, sizes: Sizes) -> None:
         self.handle = c_void_p()
-        self.starts_early = False
+        self.function: c_void_p | None = None
+        self.starts_early = self.spreads = False
         self.places = command.places
         self._parameters: ctypes.Structure
         self._context = () if isinstance(command, Launch) else (kernels.queue.context,)
         match command:
             case Launch():
                 self.kind = "Kernel"
-                function, export = kernels.find(command)
+                (self.function, export), grid = kernels.find(command), sizes.of(command.grid)
+                self.spreads = export.spreads(grid, kernels.units)
                 self.starts_early = export.waits_for_itself
                 count = len(command.buffers) + len(command.constants)
                 values = (c_uint64 * count)(
@@ -83,10 +87,10 @@ class _Node:
                 self._cells = [c_uint64.from_buffer(values, 8 * i) for i in range(count)]
                 self._arguments = (c_void_p * count)(*map(ctypes.addressof, self._cells))
                 self._parameters = _KernelParameters(
-                    function,
-                    sizes.of(command.grid),
+                    self.function,
+                    grid,
                     export.block,
-                    export.shared_memory,
+                    export.memory_for(grid, kernels.units),
                     ctypes.addressof(self._arguments),
                 )
             case Fill(_, size, pattern, pattern_size):
@@ -125,7 +129,11 @@ class Graph:
         self._constant_addresses = list(map(address, constants))
         self._stages = [[_Node(command, kernels, sizes) for command in x.commands] for x in stages]
         self._users: defaultdict[int, set[_Node]] = defaultdict(set)
-        for node in (node for stage in self._stages for node in stage):
+        nodes = [node for stage in self._stages for node in stage]
+        is_brief = sum(node.spreads for node in nodes) >= _BRIEF * len(nodes)
+        for node in nodes:
+            if is_brief and node.function:
+                kernels.leave_room(node.function)
             for place in node.places:
                 self._users[place.slot].add(node)
         self._executable = self._instantiate(self._addresses + self._constant_addresses)

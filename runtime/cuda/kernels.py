@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_void_p
 from dataclasses import dataclass
 from functools import cache, partial
@@ -13,7 +14,9 @@ from dotfuse.runtime.flatbuffer import Table
 from dotfuse.runtime.parallel import run_all
 from dotfuse.runtime.plan import Launch
 
-_MAX_DYNAMIC_SHARED_MEMORY = 8
+_MAX_DYNAMIC_SHARED_MEMORY, _PREFERRED_SHARED_MEMORY_CARVEOUT = 8, 9
+_OVER_HALF = 117 << 10
+"""Of the shared memory in one of Hopper's multiprocessors."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,22 @@ class Export:
     shared_memory: int
     waits_for_itself: bool
     """It runs `griddepcontrol.wait`, so it may start while the kernel before it is running."""
+    uses_wgmma: bool
+
+    def spreads(self, grid: Sequence[int], units: int) -> bool:
+        """Whether each workgroup should have a multiprocessor to itself.
+
+        A kernel that starts early would crowd them into those that the one before left free.
+        """
+        return self.uses_wgmma and math.prod(grid) <= units
+
+    def memory_for(self, grid: Sequence[int], units: int) -> int:
+        return max(self.shared_memory, _OVER_HALF * self.spreads(grid, units))
 
 
 class CudaKernels:
     def __init__(self, queue: CudaQueue, read_member: Callable[[str], bytes]) -> None:
-        self.queue = queue
+        self.queue, self.units = queue, queue.found.device.compute_units
         self._exports = cache(lambda file: read_exports(read_member(file)))
         self._modules: dict[bytes, c_void_p] = {}
 
@@ -42,8 +56,15 @@ class CudaKernels:
         cuda, export = self.queue.cuda, self._exports(launch.file)[launch.kernel]
         module = self._modules[export.ptx]
         function = cuda.handle("cuModuleGetFunction", module, launch.kernel.encode())
-        cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_MEMORY, export.shared_memory)
+        cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_MEMORY, export.memory_for([1], 1))
         return function, export
+
+    def leave_room(self, function: c_void_p) -> None:
+        """Has it run with all the shared memory that a multiprocessor can take from its cache.
+
+        That division changes only while the multiprocessor is idle, so the next kernel would wait.
+        """
+        self.queue.cuda.cuFuncSetAttribute(function, _PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
 
     def _load_module(self, ptx: bytes) -> None:
         cuda = self.queue.cuda
@@ -56,18 +77,15 @@ def read_exports(executable: bytes) -> dict[str, Export]:
     """Reads IREE's format `cuda-nvptx-fb`."""
     root = Table.root(executable)
     modules = [module.bytes_of(0) for module in root.tables(1)]
-    waiting = {name for ptx in modules for name in _entries_that_wait(ptx)}
+    entries = (entry for ptx in modules for entry in re.split(rb"\.entry\s+", ptx)[1:])
+    code = {entry.partition(b"(")[0]: entry for entry in entries}
     return {
         export.bytes_of(1).decode(): Export(
             ptx=modules[export.word(0)],
             block=export.words(2, count=3),
             shared_memory=export.word(3),
-            waits_for_itself=export.bytes_of(1) in waiting,
+            waits_for_itself=b"griddepcontrol.wait" in code[export.bytes_of(1)],
+            uses_wgmma=b"wgmma.mma_async" in code[export.bytes_of(1)],
         )
         for export in root.tables(0)
     }
-
-
-def _entries_that_wait(ptx: bytes) -> list[bytes]:
-    entries = re.split(rb"\.entry\s+", ptx)[1:]
-    return [entry.partition(b"(")[0] for entry in entries if b"griddepcontrol.wait" in entry]

@@ -68,3 +68,12 @@ def test_torch_tensors_may_be_unaligned_or_receive_outputs(torch):
     outputs = [torch.empty(shape.lens, device="cuda") for shape in executable.get_output_shapes()]
     executable.submit({**inputs, "x": unaligned}, outputs)
     assert_layers_right([output.cpu() for output in outputs], inputs)
+
+
+def test_a_product_of_one_wave_takes_over_half_of_a_multiprocessors_memory():
+    text = "x = @param:x -> f16[512,128]\nw = @literal{seed=1} -> f16[128,512]\ny = dot(x, w)"
+    archive = df.compile(df.parse_text(text), "cuda", arch="sm_90")._archive
+    (launch,) = archive.plan("main").commands
+    export = read_exports(archive.read_member(launch.file))[launch.kernel]
+    assert export.memory_for([133, 1, 1], units=132) == export.shared_memory < 100_000
+    assert export.memory_for([132, 1, 1], units=132) > 228 * 1024 // 2

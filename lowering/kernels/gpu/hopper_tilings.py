@@ -12,6 +12,8 @@ from dotfuse.lowering.kernels.gpu.units.nvidia import PersistentWgmma, Wgmma
 
 _WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, 256)
 _SPLITS = (2, 3, 4, 6, 8)
+_LEAST_SPLIT, _LEAST_PART = 16, 6
+"""The fewest steps that are worth splitting, and that a workgroup is worth."""
 _SPLIT_SUMS = 128 * 160
 _HALF, _WHOLE = 110 << 10, 224 << 10
 """Bytes of workgroup memory with which two workgroups fit on a multiprocessor, or one."""
@@ -33,10 +35,10 @@ def hopper_tilings(
         if (m == 192 and n < 256) or n in (48, 80, 160):
             yield from _rings(tiling, steps, stage)
         for splits in _SPLITS if m * n <= _SPLIT_SUMS else ():
-            if steps >= 2 * splits:
+            if steps * count >= max(_LEAST_PART * splits, _LEAST_SPLIT):
                 split, taken = replace(tiling, splits=splits), ceil_div(steps, splits)
                 yield _rings(split, taken, stage, beside=m * n * 4)[-1]
-                if count == 1 and taken >= 6 and m + n <= 128:
+                if count == 1 and m + n <= 128:
                     deeper = replace(split, k=2 * split.k)
                     yield _rings(deeper, ceil_div(taken, 2), 2 * stage, beside=m * n * 4)[-1]
         if m > 64 and n >= 64 and (stages := min(_WHOLE // stage, 6)) >= 3:
