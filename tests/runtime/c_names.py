@@ -230,7 +230,9 @@ CUDA = Api(
             **{x: C(f"kDLFloat8_{x.value[2:]}") for x in DType if x.is_fp8},
         },
         "_PROGRAMMATIC_SERIALIZATION": C("CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"),
-        **dict.fromkeys(("_HOPPER", "_MAX_EDGES", "_ONE_BYTE", "_TYPES", "_WMMA"), OURS),
+        **dict.fromkeys(
+            ("_HOPPER", "_MAX_EDGES", "_ONE_BYTE", "_OVER_HALF", "_TYPES", "_WMMA"), OURS
+        ),
     },
     {
         "_KernelParameters": """CUDA_KERNEL_NODE_PARAMS_v1 function=func grid=gridDimX
