@@ -8,7 +8,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import amdgpu, arith, hal, memref, vector
 
 from dotfuse.dialects.device import Ability
-from dotfuse.dialects.dims import highest, is_open, surely
+from dotfuse.dialects.dims import divides, highest, is_open, surely
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.lowering import scalar
@@ -51,6 +51,10 @@ class Buffer:
 
     def load(self, offset: Index) -> ir.Value:
         lanes = offset.lanes
+        if not self.writable and (found := self._half_word(offset)):
+            number, half = found
+            word = self.kernel.once((self, number), lambda: self.load_word(number))
+            return vectors.half_of(word, half, storage_type(self.dtype))
         if (place := self._place(offset)) is None:
             return vectors.by_lane(lanes, lambda lane: self.load(offset.at_lane(lane)))
         if lanes > 1 and self.kernel.on_cpu:
@@ -66,6 +70,17 @@ class Buffer:
             vector.store(vectors.spread(value, lanes), *place)
         else:
             memref.store(vectors.spread(value, lanes), *place)
+
+    def store_all(self, stores: Sequence[tuple[Index, ir.Value]]) -> None:
+        places = [self._half_word(offset) for offset, _ in stores]
+        halves = {place: value for place, (_, value) in zip(places, stores, strict=True)}
+        for place, (offset, value) in zip(places, stores, strict=True):
+            if place is None or (place[0], 1 - place[1]) not in halves:
+                self.store(offset, value)
+            elif place[1] == 1:
+                pair = [vectors.spread(x, offset.lanes) for x in (halves[place[0], 0], value)]
+                words = self._view(word_type(), WORD // self.dtype.size)
+                memref.store(vectors.joined(pair), words, [self.kernel.subscript(place[0])])
 
     def raise_to(self, offset: Index, value: ir.Value) -> None:
         """Atomically keeps the greater of an i32 element and a value."""
@@ -136,6 +151,16 @@ class Buffer:
         with ir.InsertionPoint.after(scalars.owner):
             pointer = memref.extract_aligned_pointer_as_index(scalars)
             assembly("", ["l"], [arith.index_cast(ir.IntegerType.get_signless(64), pointer)])
+
+    def _half_word(self, offset: Index) -> tuple[Index, int] | None:
+        """If the kernel `pairs_halves`: the number of a word, and which half the lanes are."""
+        if not self.kernel.pairs_halves or 2 * offset.lanes * self.dtype.size != WORD:
+            return None
+        number = (offset + self.start).vector_number()
+        if number is None or not divides(2 * offset.lanes, self.start + self.elements):
+            return None
+        word, half = divmod(number, 2)
+        return None if half.terms or is_open(half.offset) else (word, half.offset)
 
     def _place(self, offset: Index) -> tuple[ir.Value, list[ir.Value]] | None:
         """The memref and subscript of an access that one instruction can make."""

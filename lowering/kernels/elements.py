@@ -6,6 +6,7 @@ only index arithmetic, and coordinates with lanes give vector code wherever memo
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -150,8 +151,8 @@ class Elements:
         return number, flatten(at, result.shape.lens), stored
 
     def write(self, stores: Sequence[Store]) -> None:
-        for number, offset, value in stores:
-            self.bindings.results[number].store(offset, value)
+        for number, own in itertools.groupby(stores, key=lambda store: store[0]):
+            self.bindings.results[number].store_all([store[1:] for store in own])
 
     def by_lane(self, instruction: Instruction, at: Coordinates) -> ir.Value:
         return vectors.by_lane(

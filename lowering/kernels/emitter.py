@@ -63,6 +63,11 @@ class Kernel:
         """Whether it may be launched before the previous kernel ends. See `await_inputs`."""
         self.prefetched_bytes = 1 << 16
         """If it starts early, constants up to this size are drawn into the cache as it does."""
+        self.pairs_halves = False
+        """Whether to load and store a word at once where two vectors are its halves.
+
+        SPIR-V has no vector of eight f16, so a thread that owns a word computes it as two.
+        """
         self.threads = 1
         self.integer = ir.IntegerType.get_signless(64 if self.on_cpu or long_indices else 32)
         self.source = hal.ExecutableSourceOp(name)

@@ -63,3 +63,16 @@ def reinterpret(value: ir.Value, element: ir.Type) -> ir.Value:
         return value
     lanes = lanes_in(value) * value.type.element_type.width // element.width
     return vector.bitcast(ir.VectorType.get([lanes], element), value)
+
+
+def half_of(word: ir.Value, half: int, element: ir.Type) -> ir.Value:
+    """The first or the second two of a word's four i32, as a vector of another element type."""
+    return reinterpret(pack([lane_of(word, 2 * half + i) for i in range(2)]), element)
+
+
+def joined(stored: Sequence[ir.Value]) -> ir.Value:
+    """A word of four i32, from the one, two or four vectors that fill it."""
+    parts = [reinterpret(part, ir.IntegerType.get_signless(32)) for part in stored]
+    if len(parts) == 1:
+        return parts[0]
+    return pack([lane_of(part, i) for part in parts for i in range(4 // len(parts))])

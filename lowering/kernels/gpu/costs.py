@@ -14,9 +14,11 @@ from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.gpu import amd_plans
+from dotfuse.lowering.kernels.gpu.direct_costs import DirectCandidates
 from dotfuse.lowering.kernels.gpu.plans import LARGEST_TILE, Plan, Problem, sensible_plans
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
+from dotfuse.lowering.kernels.gpu.units.direct import Direct
 
 _Time = TypeVar("_Time", float, Array)
 
@@ -105,8 +107,10 @@ def default_tiling(problem: Problem, device: Device) -> Tiling | None:
     return next(iter(candidates_for(problem, device).ranked(problem, within=1)), None)
 
 
-def candidates_for(problem: Problem, device: Device) -> Candidates:
+def candidates_for(problem: Problem, device: Device) -> Candidates | DirectCandidates:
     """The plans to rank. Problems share them if they differ only beyond the largest tile."""
+    if problem.has_plain_words and Direct.fragment_for(device, problem.a, problem.b):
+        return DirectCandidates(device)
     m, n = min(problem.m, LARGEST_TILE), min(problem.n, LARGEST_TILE)
     return _candidates(replace(problem, batch=1, m=m, n=n), device)
 

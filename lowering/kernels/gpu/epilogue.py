@@ -26,7 +26,7 @@ from dotfuse.lowering.kernels.elements import Elements, Store
 from dotfuse.lowering.kernels.emitter import Unschedulable, Values
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
-from dotfuse.lowering.kernels.gpu.units.nvidia import TensorCores
+from dotfuse.lowering.kernels.gpu.units.nvidia import KnownLanes
 from dotfuse.lowering.kernels.index import Coordinates, Guard, Index, guards, lane_index
 from dotfuse.lowering.kernels.problem import Product
 from dotfuse.lowering.kernels.shared import Layout, Tile, sums_layout
@@ -82,6 +82,18 @@ class Destination:
             conditions += guards(at[axis], length)
             at = (*at[:axis], at[axis].confined(length), *at[axis + 1 :])
         return conditions, self.elements.finish(self.root, at, values[0])
+
+    def run_stores(self, row: Index, slot: Index, *values: ir.Value) -> Pending:
+        """`stores`, for vectors that start at a slot."""
+        lanes = vectors.lanes_in(values[0])
+        if not self.elements.kernel.pairs_halves:
+            return self.stores(row, slot + lane_index(lanes), *values)
+        stores: list[Store] = []
+        for half in (range(lanes // 2), range(lanes // 2, lanes)):
+            parts = [vectors.pack([vectors.lane_of(x, lane) for lane in half]) for x in values]
+            conditions, own = self.stores(row, slot + half.start + lane_index(len(half)), *parts)
+            stores += own
+        return conditions, sorted(stores, key=lambda store: store[0])
 
     def write(self, pending: list[Pending]) -> None:
         for conditions, stores in pending:
@@ -186,7 +198,7 @@ def drain(unit: Unit, sums: Values, scratch: Layout, thread: Index, to: Destinat
             to.each_section(partial(_write_scratch, unit, tile, thread, first * fragment.m))
 
 
-def store_registers(unit: TensorCores, sums: Values, lanes: int, to: Destination) -> None:
+def store_registers(unit: KnownLanes, sums: Values, lanes: int, to: Destination) -> None:
     """Finishes each sum where it is. B's tile must have been in the order of `column_of_line`."""
     width = min(unit.tiling.group_n, highest(to.columns)) // to.sides
 
@@ -197,7 +209,7 @@ def store_registers(unit: TensorCores, sums: Values, lanes: int, to: Destination
             for number, runs in enumerate(zip(*sides, strict=True)):
                 row, slot = unit.place_of_run(lanes, left, Index(number))
                 values = [as_root(to, run, unit.fragment.sums) for run in runs]
-                pending.append(to.stores(row, slot + lane_index(lanes), *values))
+                pending.append(to.run_stores(row, slot, *values))
             if len(pending) >= _RUNS_IN_FLIGHT:
                 to.write(pending)
                 pending = []

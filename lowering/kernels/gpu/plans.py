@@ -22,12 +22,13 @@ from dotfuse.lowering.kernels.gpu.sliding import Line
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
+from dotfuse.lowering.kernels.gpu.units.direct import Direct
 from dotfuse.lowering.kernels.gpu.units.nvidia import (
     FP8_TYPES,
     WARPGROUP,
+    KnownLanes,
     MmaSync,
     PersistentWgmma,
-    TensorCores,
     Wgmma,
 )
 from dotfuse.lowering.kernels.problem import Operand, Product
@@ -76,6 +77,8 @@ class Problem:
     """Whether both operands are plain memory, and not computed as they are loaded."""
     is_coarse: bool = False
     """Whether every result is rounded to a float of 16 bits or fewer."""
+    has_plain_words: bool = False
+    """Whether both operands lie in memory as they are multiplied, in words along the depth."""
 
     @staticmethod
     def of(product: Product, constants: Collection[Instruction]) -> Problem:
@@ -106,6 +109,7 @@ class Problem:
             line=Line.of(product),
             is_copied=all(Chain.ending_at(x.value) for x in (a, b)),
             is_coarse=widest <= 2 and all(x.shape.dtype.is_float for x in module.results),
+            has_plain_words=all(_has_plain_words(x, constants) for x in (a, b)),
             lanes=next((n for n in (8, 4) if n * widest <= WORD and divides(n, b.rows)), 0),
             partners=product.cut.distance if product.cut and product.cut.sides > 1 else 0,
         )
@@ -139,6 +143,11 @@ def _runs(operand: Operand, constants: Collection[Instruction]) -> str:
     return "k" * operand.is_copyable(along_depth=True) + "r" * operand.is_copyable(
         along_depth=False
     )
+
+
+def _has_plain_words(operand: Operand, constants: Collection[Instruction]) -> bool:
+    parts = operand.parts or [operand]
+    return operand.is_constant(constants) or all(x.is_copyable(along_depth=True) for x in parts)
 
 
 def _cost_of(instruction: Instruction) -> int:
@@ -189,12 +198,16 @@ class Plan:
     def is_persistent(self) -> bool:
         return issubclass(self.unit, PersistentWgmma)
 
+    @property
+    def is_direct(self) -> bool:
+        return issubclass(self.unit, Direct)
+
     @cached_property
     def lanes(self) -> int:
         """The length of the vectors that are finished in registers, or 0 if none can be."""
         tiling, partners = self.tiling, self.problem.partners
         can_reorder = self.b.along_depth or self.unit.reorders_rows
-        if not (issubclass(self.unit, TensorCores) and tiling.groups_k == 1 and can_reorder):
+        if not (issubclass(self.unit, KnownLanes) and tiling.groups_k == 1 and can_reorder):
             return 0
         if partners and tiling.groups_n * tiling.splits > 1:
             return 0
@@ -235,7 +248,8 @@ class Plan:
 
     @cached_property
     def scratch(self) -> Layout:
-        return scratch_layout(self.tiling, self.fragment, self.operand_words)
+        room = self.device.workgroup_memory // WORD if self.is_direct else self.operand_words
+        return scratch_layout(self.tiling, self.fragment, room)
 
     @property
     def words(self) -> int:
@@ -266,6 +280,7 @@ class Plan:
             and self.words * WORD <= self.device.workgroup_memory
             and self._is_shared_rightly()
             and self._has_registers()
+            and (self.problem.has_plain_words or not self.is_direct)
         )
 
     def _is_shared_rightly(self) -> bool:
@@ -292,6 +307,8 @@ class Plan:
 
     @property
     def operand_words(self) -> int:
+        if self.is_direct:
+            return 0
         ring = (self.a.words + self.b.words) * self.tiling.stages
         return ring + self.unit.spare_words(self.tiling, self.a, self.b)
 
@@ -313,6 +330,8 @@ def sensible_plans(problem: Problem, device: Device) -> list[Plan]:
     """On matrix cores, if the device has them for these types. Some of them are not valid."""
     plans: list[Plan] = []
     for name, unit in UNITS.items():
+        if issubclass(unit, Direct):  # `direct_costs.py` has its tilings.
+            continue
         fragment = _fragment_of(unit, problem, device)
         if fragment is not None and not (fragment.threads == 1 and any(map(Plan.is_valid, plans))):
             usual = _tilings(name, problem, device, fragment)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.gpu.clusters import Cluster
+from dotfuse.lowering.kernels.gpu.direct import emit_direct
 from dotfuse.lowering.kernels.gpu.epilogue import drain, store_registers
 from dotfuse.lowering.kernels.gpu.persistent import emit_persistent
 from dotfuse.lowering.kernels.gpu.plans import Plan
@@ -22,6 +23,9 @@ from dotfuse.lowering.kernels.shared import Shared, Tile
 def emit_product(elements: Elements, product: Product, plan: Plan) -> None:
     if plan.is_persistent:
         emit_persistent(elements, product, plan)
+        return
+    if plan.is_direct:
+        emit_direct(elements, product, plan)
         return
     kernel, tiling, tiles = elements.kernel, plan.tiling, Tiles(elements, product, plan)
     workgroup, thread = kernel.launch(tiles.count * tiling.splits, plan.threads, wait=False)

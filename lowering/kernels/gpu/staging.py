@@ -80,6 +80,12 @@ class Loader:
         """This thread's words of the tile."""
         return [self._word(row, k, step) for _, row, k in self._slots(step)]
 
+    def word_at(self, line: Index, k: Index, step: Index) -> ir.Value:
+        """Any word of the tile. A row past the edge repeats the last one, which needs no guard."""
+        first_row, first_k = self.corner(step)
+        row = first_row + (self.row_of(line) if self.row_of else line)
+        return self._word(row.confined(self.operand.rows), first_k + k, step)
+
     def commit(self, words: Values, start: Index) -> None:
         for (place, _, _), word in zip(self._slots(Index()), words, strict=True):
             self.shared.store(start + place, word)
@@ -171,7 +177,9 @@ class Loader:
         if not (pieces := self._pieces(row, k)):
             return self._word_of_parts(row, k) or self._evaluated(row, k)
         lanes = self.layout.per_word // len(pieces)
-        return _joined([x.load_or_zeros(number, lanes, tests, step) for x, number, tests in pieces])
+        return vectors.joined(
+            [x.load_or_zeros(number, lanes, tests, step) for x, number, tests in pieces]
+        )
 
     def _evaluated(self, row: Index, k: Index) -> ir.Value:
         operand, elements = self.operand, self.elements
@@ -189,16 +197,7 @@ class Loader:
 
 def word_of(quads: Sequence[ir.Value], layout: Layout) -> ir.Value:
     """One word of a tile, from the vectors of four register values that fill it."""
-    return _joined([scalar.narrow(quad, layout.dtype) for quad in quads])
-
-
-def _joined(stored: Sequence[ir.Value]) -> ir.Value:
-    parts = [vectors.reinterpret(part, ir.IntegerType.get_signless(32)) for part in stored]
-    if len(parts) == 1:
-        return parts[0]
-    return vectors.pack(
-        [vectors.lane_of(part, i) for part in parts for i in range(4 // len(parts))]
-    )
+    return vectors.joined([scalar.narrow(quad, layout.dtype) for quad in quads])
 
 
 def stream_tiles(

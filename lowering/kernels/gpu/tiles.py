@@ -46,10 +46,12 @@ class Tiles:
     def corner(self, tile: Index) -> Coordinates:
         kernel, tiling = self._elements.kernel, self._plan.tiling
         batch, down, across = self._place(tile)
+        is_direct = self._plan.is_direct
+        may_shift = is_direct and self._product.cut is None
         return (
             batch,
-            tile_start(kernel, down, tiling.m, self._a.rows, always=self.lanes > 0),
-            tile_start(kernel, across, tiling.n, self._product.b.rows),
+            tile_start(kernel, down, tiling.m, self._a.rows, always=self.lanes > 0 or is_direct),
+            tile_start(kernel, across, tiling.n, self._product.b.rows, always=may_shift),
         )
 
     def loaders(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Ability, Device
+from dotfuse.lowering.kernels.gpu.direct import ROLLED_LOOPS
 from dotfuse.lowering.kernels.gpu.units.cooperative import BF16_MATRICES
 from dotfuse.lowering.number import Number
 from dotfuse.lowering.tensors import nested_ops
@@ -45,6 +46,8 @@ def correct(variant: ir.Operation, device: Device) -> set[str]:
         _keep_float_order(ops)
         keep_roundings(ops)
         _allow_reading_back(ops)
+        if any(ROLLED_LOOPS in op.attributes for op in ops):
+            _keep_loops_rolled(ops)
         if any(BF16_MATRICES in op.attributes for op in ops):
             needs.capabilities[:0] = ["BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"]
             needs.extensions.insert(0, "SPV_KHR_bfloat16")
@@ -95,6 +98,12 @@ def _keep_float_order(ops: list[ir.Operation]) -> None:
     for op in ops:
         if op.name in ("spirv.FAdd", "spirv.FSub", "spirv.FMul"):
             op.attributes["no_contraction"] = ir.UnitAttr.get()
+
+
+def _keep_loops_rolled(ops: list[ir.Operation]) -> None:
+    for op in ops:
+        if op.name == "spirv.mlir.loop":
+            add_flags(op, "loop_control", "loop_control", "DontUnroll")
 
 
 def _allow_reading_back(ops: list[ir.Operation]) -> None:

@@ -38,8 +38,32 @@ def column_of_line(line: Index, lanes: int) -> Index:
     return (group * 4 + thread) * lanes + block * 2 + within
 
 
-class TensorCores(Unit):
-    """Accumulators are scalars, ordered by fragment row, then block of 8 columns."""
+class KnownLanes(Unit):
+    """Its sums can be had as scalars, ordered by fragment row, then block of 8 columns."""
+
+    def runs(self, sums: Values, lanes: int, left: int) -> list[ir.Value]:
+        """This thread's sums among the `4 * lanes` columns from `left`, as a vector for each row.
+
+        B's tile must have been in the order of `column_of_line`.
+        """
+        in_row = self.tiling.group_n // 2
+        firsts = [i * in_row + lower for i in range(self.down) for lower in (0, 2)]
+        return [
+            vectors.pack(
+                [sums[first + (left + lane // 2 * 8) // 2 + lane % 2] for lane in range(lanes)]
+            )
+            for first in firsts
+        ]
+
+    def place_of_run(self, lanes: int, left: Index, number: Index) -> tuple[Index, Index]:
+        """The row and first column in the tile of one of those `runs`."""
+        warp, row, thread = unflatten(self.member, (self.fragment.threads // 32, 8, 4))
+        row += number // 2 * self.fragment.m + warp * 16 + number % 2 * 8
+        return self.first_row + row, self.first_column + left + thread * lanes
+
+
+class TensorCores(KnownLanes):
+    """Its accumulators are those scalars."""
 
     swizzles = True
 
@@ -56,25 +80,6 @@ class TensorCores(Unit):
                 byte = to.word(row, Index()) * WORD + left + pair // 2 * 32
                 first = (i * self.across * 4 + pair) * 2
                 ptx.store_pair(self.shared, byte, sums[first : first + 2], self.fragment.sums)
-
-    def runs(self, sums: Values, lanes: int, left: int) -> list[ir.Value]:
-        """This thread's sums among the `4 * lanes` columns from `left`, as a vector for each row.
-
-        B's tile must have been in the order of `column_of_line`.
-        """
-        firsts = [i * self.across * 8 + lower for i in range(self.down) for lower in (0, 2)]
-        return [
-            vectors.pack(
-                [sums[first + (left + lane // 2 * 8) // 2 + lane % 2] for lane in range(lanes)]
-            )
-            for first in firsts
-        ]
-
-    def place_of_run(self, lanes: int, left: Index, number: Index) -> tuple[Index, Index]:
-        """The row and first column in the tile of one of those `runs`."""
-        warp, row, thread = unflatten(self.member, (self.fragment.threads // 32, 8, 4))
-        row += number // 2 * self.fragment.m + warp * 16 + number % 2 * 8
-        return self.first_row + row, self.first_column + left + thread * lanes
 
     def _types(self) -> str:
         fragment = self.fragment
