@@ -102,6 +102,7 @@ VULKAN = Api(
         "_COMPUTE_PIPELINE": C("VK_PIPELINE_BIND_POINT_COMPUTE"),
         "_LIST_PORTABILITY": C("VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR"),
         "_USUAL_COMPUTE_UNITS": OURS,
+        "_DATA_CENTRE_WARPS": OURS,
         "WIDEST_EMULATED_SUBGROUP": OURS,
         "_HANDLE_BYTES": C("sizeof(VkDescriptorSet)"),
         **dict.fromkeys(("WORD", "SLAB_BYTES", "LARGEST_SHARED"), OURS),
@@ -129,7 +130,8 @@ VULKAN = Api(
             most=maxSubgroupSize stages=requiredSubgroupSizeStages""",
         "QuickDots": """VkPhysicalDeviceShaderIntegerDotProductProperties
             packed=integerDotProduct4x8BitPackedSignedAccelerated""",
-        "NvidiaCores": "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV count=shaderSMCount",
+        "NvidiaCores": "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV count=shaderSMCount "
+        "warps=shaderWarpsPerSM",
         "AmdCores": "VkPhysicalDeviceShaderCoreProperties2AMD count=activeComputeUnitCount",
         "Matrix": """VkCooperativeMatrixPropertiesKHR m=MSize n=NSize k=KSize a=AType b=BType
             c=CType result=ResultType saturating=saturatingAccumulation scope""",
