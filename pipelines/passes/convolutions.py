@@ -9,7 +9,7 @@ import numpy as np
 
 from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.device import Device
-from dotfuse.dialects.dims import is_open, maximum, surely
+from dotfuse.dialects.dims import is_open, maximum, surely, typical
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
@@ -20,6 +20,9 @@ from dotfuse.pipelines.passes.matching import constant_along, either_order
 from dotfuse.pipelines.passes.rewrite import Replacement, Rewrite, rebuild, rule
 from dotfuse.pipelines.passes.simplify import SIMPLIFYING_RULES
 
+_WORD, _LINE = 16, 128
+"""The bytes that a GPU's thread loads at once, and those that a step of its tiles prefers."""
+_LARGE_WORK = 1 << 28
 _MOST_GROWTH = 2**12
 """How much folding may enlarge a weight. A batch norm's factor is at most some hundreds."""
 
@@ -144,6 +147,19 @@ def _joined_pixels(build: Builder, x: Instruction, axis: WindowAxis) -> Instruct
     return build.reshape(windows, (*outer, axis.outputs, axis.taps * channels))
 
 
+def _padded_to_words(root: Instruction, build: Builder) -> Replacement:
+    """Worth a launch if the work is large, and pixels would be loaded often or bytes at a time."""
+    x, weights = root.inputs
+    (_, *taps, channels), size = weights.shape.lens, x.shape.dtype.size
+    depth = math.prod(taps) * channels
+    is_slow = channels * size % (_WORD if depth > channels else 4) != 0
+    if not is_slow or typical(root.shape.elements) * depth < _LARGE_WORK:
+        return None
+    line, word = (-channels % (n // size) for n in (_LINE, _WORD))
+    channels += line if 8 * line <= channels else word
+    return build(root.op, *(_pad_axis(build, v, -1, 0, channels) for v in (x, weights)))
+
+
 def _widened(root: Instruction, build: Builder) -> Replacement:
     """Neighbouring pixels along a strided last axis become one, and zeros fill up the channels.
 
@@ -154,8 +170,10 @@ def _widened(root: Instruction, build: Builder) -> Replacement:
     if weights.shape.is_open or is_open(x.shape.lens[-1], *op.stride):
         return None
     multiple, channels = 16 if x.shape.dtype.size == 1 else 8, x.shape.lens[-1]
-    if not op.channels_last or op.group > 1 or channels % multiple == 0 or channels > 2 * multiple:
+    if not op.channels_last or op.group > 1 or channels % multiple == 0:
         return None
+    if channels > 2 * multiple:
+        return _padded_to_words(root, build)
     *outer, last = op.window(x.shape, weights.shape)
     if last.dilation == 1 and 1 < last.stride <= last.taps and surely(last.outputs > 0):
         x = _joined_pixels(build, x, last)

@@ -3,6 +3,7 @@
 import pytest
 
 import dotfuse as df
+from dotfuse.pipelines.pipeline import optimization_passes
 from tests.dims.test_rewrites import fused_at
 from tests.onnx.support import text_model
 from tests.passes.networks import Network, residual_network
@@ -190,3 +191,20 @@ def test_padding_of_open_width_is_left_open():
     first, second = (net("convolution", x, net.weights(8, 8, 1), padding=padding) for _ in "ab")
     lowered = df.lower(net.finish(net("add", first, second)), arch="sm_90")
     assert roots(lowered.program).count("convolution") == 2
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "size", "padded"),
+    [
+        (64, 180, 3, 192),
+        (64, 130, 3, 136),
+        (128, 131, 1, 136),
+        (128, 180, 1, 180),
+        (8, 180, 3, 180),
+    ],
+)
+def test_a_large_convolution_gets_whole_words_of_channels(side, channels, size, padded):
+    net = Network("f16")
+    program = net.finish(net.convolve(net.input(1, channels, side, side), 128, size))
+    program.apply(optimization_passes(GPU))
+    assert {x.shape.lens[-1] for x in convolution_of(program).inputs} == {padded}
