@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from dotfuse.dialects.dims import maximum, minimum
+from dotfuse.dialects.dims import dims_in, lowest, maximum, minimum
 from dotfuse.dialects.indices import index_use
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.instruction import Instruction
@@ -14,9 +14,13 @@ from dotfuse.dialects.ops.movement import Iota
 
 
 def safe_index_limits(module: Module) -> dict[str, int]:
-    """For each integer parameter that feeds an index, an n for which 0 <= value < n is valid."""
+    """For each integer parameter that feeds an index, an n for which 0 <= value < n is valid.
+
+    If n would depend on the data, this is the least that it can be.
+    """
+    measured = set(module.measured_dims)
     return {
-        found.op.parameter: limit
+        found.op.parameter: limit if measured.isdisjoint(dims_in([limit])) else lowest(limit)
         for found, limit in _limits(module, None).items()
         if isinstance(found.op, Parameter)
     }

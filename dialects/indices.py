@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.dims import is_open, minimum, stepping, surely
+from dotfuse.dialects.dims import dims_in, is_open, minimum, stepping, surely
 from dotfuse.dialects.errors import InputError
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.dtypes import Array, DType
@@ -97,11 +97,16 @@ def index_ranges(module: Module) -> dict[str, IndexRanges]:
 
 
 def open_index_limits(module: Module) -> dict[str, int]:
-    """For each parameter that indexes an open axis, a length n: it must lie in [-n, n)."""
+    """For each parameter that indexes an open axis, a length n: it must lie in [-n, n).
+
+    A length that depends on the data is left out, since it is not known before the call.
+    """
     limits: dict[Instruction, int] = {}
+    measured = set(module.measured_dims)
 
     def bound(value: Instruction, limit: int) -> None:
-        limits[value] = minimum(limit, limits.get(value, limit))
+        if measured.isdisjoint(dims_in([limit])):
+            limits[value] = minimum(limit, limits.get(value, limit))
 
     for user in reversed(module):
         if (use := index_use(user)) is not None and is_open(use.valid.stop):

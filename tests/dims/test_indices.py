@@ -38,6 +38,20 @@ def test_indices_are_followed_through_open_views():
     assert inputs["pairs"].index_ranges == IndexRanges((1, 1), (None, -10), (None, 9))
 
 
+def test_an_index_into_a_measured_axis_is_not_checked_before_the_call():
+    program = df.parse_text("""dim n[min=1,max=4]
+        count = @param:count -> i64[1]
+        rows = @param:rows -> f32[4]
+        places = @param:places -> i64[2]
+        measured = measure[lengths={n}](count)
+        some = slice[axes={0},starts={0},ends={n}](rows)
+        chosen = gather(some, places)
+        @return(chosen)""")
+    inputs = {"count": np.int64([3]), "rows": np.float32([5, 6, 7, 8]), "places": np.int64([0, -1])}
+    assert df.compile(program, "cpu").run(inputs)[0].tolist() == [5, 7]
+    assert df.generate_inputs(program)["places"].tolist() == [0, 0]
+
+
 def test_an_index_into_an_open_axis_is_checked_at_each_size(tmp_path):
     program = df.parse_text(PROGRAM)
     df.compile(program, "cpu").save(tmp_path / "model.vmfb")
