@@ -157,7 +157,7 @@ class Kernel:
         self._function.attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get([workgroups, 1, 1])
 
     def start_with_registers(self, count: int) -> None:
-        """For each thread. A kernel must say so if its warpgroups are to trade registers."""
+        """The most for each thread. Warpgroups can trade registers only if a kernel says so."""
         word = ir.IntegerType.get_signless(32)
         self._function.attributes["nvvm.maxnreg"] = ir.IntegerAttr.get(word, count)
 

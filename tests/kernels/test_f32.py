@@ -11,6 +11,7 @@ from dotfuse import Dim, DType, Shape
 from dotfuse.dialects.device import Ability, MatrixShape
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.gpu import costs
+from dotfuse.lowering.kernels.gpu.plans import plan_with
 from dotfuse.lowering.kernels.gpu.split.cooperative import CooperativeX3, CooperativeX6
 from dotfuse.lowering.kernels.gpu.split.terms import Bf16Terms
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
@@ -139,6 +140,24 @@ def test_it_is_as_good_as_plain_f32(splitting, depth):
     with np.errstate(all="ignore"):
         want = in_order(**inputs)
     assert np.isposinf(want[1]).any() and np.isnan(want[1, 9]) and np.isinf(want[10, 0])
+    for row, (found, right) in enumerate(zip(executable.run(inputs)[0], want, strict=True)):
+        assert_close(found, right, name=f"row {row}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("splits", [2, 3])
+def test_a_cluster_shares_the_depth(splits):
+    if require("cuda").arch != "sm_90":
+        pytest.skip("it needs Hopper")
+    program, device = dot(300), df.get_target("cuda").device
+    (problem,) = tunable_ops(program, device)
+    tiling = Tiling("wgmma_x6", 64, 64, 32, 1, 1, stages=3, splits=splits)
+    assert plan_with(problem, device, tiling)
+    executable = df.compile(program, "cuda", tuning={problem.key: asdict(tiling)})
+    inputs = special_operands(300)
+    inputs["a"][20, 299] = np.inf
+    with np.errstate(all="ignore"):
+        want = in_order(**inputs)
     for row, (found, right) in enumerate(zip(executable.run(inputs)[0], want, strict=True)):
         assert_close(found, right, name=f"row {row}")
 

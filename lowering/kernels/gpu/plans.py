@@ -206,7 +206,7 @@ class Plan:
     def lanes(self) -> int:
         """The length of the vectors that are finished in registers, or 0 if none can be."""
         tiling, partners = self.tiling, self.problem.partners
-        can_reorder = self.b.along_depth or self.unit.reorders_rows
+        can_reorder = self.b.along_depth or (self.unit.reorders_rows and tiling.splits > 1)
         if not (issubclass(self.unit, KnownLanes) and tiling.groups_k == 1 and can_reorder):
             return 0
         if partners and tiling.groups_n * tiling.splits > 1:
@@ -351,6 +351,8 @@ def _fragment_of(unit: type[Unit], problem: Problem, device: Device) -> Fragment
 
 def _is_sensible(plan: Plan) -> bool:
     if plan.problem.k < plan.unit.least_depth:
+        return False
+    if plan.problem.windowed and not plan.unit.suits_windows(plan.tiling):
         return False
     if plan.device.can(Ability.EMULATED):
         sums = 16 if plan.fragment.threads == 1 else 32

@@ -10,7 +10,7 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import gpu
 
-from dotfuse.dialects.device import Device
+from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.emitter import Values
@@ -24,12 +24,20 @@ from dotfuse.lowering.kernels.index import Coordinates, Index, guards, unflatten
 from dotfuse.lowering.kernels.shared import Layout, Tile
 from dotfuse.lowering.number import Number
 
+_FEWEST_SUMS = 64 * 96
+
 
 class _SplitCooperative(Split, Cooperative):
     @classmethod
     def fragment_for(cls, device: Device, a: DType, b: DType) -> Fragment | None:
         narrow = Cooperative.fragment_for(device, cls.terms.dtype, cls.terms.dtype)
         return replace(narrow, a=a, b=b) if narrow and cls.serves(device, a, b) else None
+
+    @classmethod
+    def variants(cls, tiling: Tiling, device: Device) -> list[Tiling]:
+        """Each step waits long for its loads, so small tiles are slower than plain f32."""
+        pays = tiling.stages == 1 and tiling.m * tiling.n >= _FEWEST_SUMS
+        return [tiling] if pays or device.can(Ability.EMULATED) else []
 
     @classmethod
     def spare_words(cls, tiling: Tiling, a: Layout, b: Layout) -> int:

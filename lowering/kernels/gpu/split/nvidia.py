@@ -33,8 +33,11 @@ from dotfuse.lowering.kernels.gpu.units.nvidia import DESCRIPTOR_HIGH, MmaSync, 
 from dotfuse.lowering.kernels.index import Index, guards, unflatten
 from dotfuse.lowering.kernels.shared import PANEL, Layout, Tile
 
-_MOST_REGISTERS = 232
+_MOST_REGISTERS, _MOST_WITH_WINDOWS = 232, 200
 """For sums and operands, which leaves a thread enough for the rest."""
+_REGISTERS_OF_TWO, _SPARE_REGISTERS = 128, 36
+"""With no more than the first in each of 256 threads, two workgroups share a multiprocessor."""
+_SPLITS = (2, 3, 4, 6, 8)
 _TURNS = 2
 """Tiles of B's terms. Some warps fill one while others still multiply by the other."""
 
@@ -56,9 +59,17 @@ class _SplitInRegisters(Split):
 
     @classmethod
     def accepts(cls, tiling: Tiling, a: Layout, b: Layout) -> bool:
+        return cls._registers(tiling) <= _MOST_REGISTERS
+
+    @classmethod
+    def suits_windows(cls, tiling: Tiling) -> bool:
+        return cls._registers(tiling) <= _MOST_WITH_WINDOWS
+
+    @classmethod
+    def _registers(cls, tiling: Tiling) -> int:
         fragment = cls._fragment()
         sums = tiling.group_m * tiling.group_n // fragment.threads
-        return sums + cls.held_registers(tiling, fragment) <= _MOST_REGISTERS
+        return sums + cls.held_registers(tiling, fragment)
 
     @classmethod
     def variants(cls, tiling: Tiling, device: Device) -> list[Tiling]:
@@ -80,6 +91,9 @@ class _SplitInRegisters(Split):
 
     def walk(self, loaders: Sequence[Loader], steps: int) -> Values:
         kernel, (a, b), stages = self.kernel, loaders, self.tiling.stages
+        fits_twice = self._registers(self.tiling) + _SPARE_REGISTERS <= _REGISTERS_OF_TWO
+        if fits_twice and kernel.threads == 256 and self.tiling.splits == 1:
+            kernel.start_with_registers(_REGISTERS_OF_TWO)
         order = None if b.layout.along_depth else b.row_of
         streams = [a, b := replace(b, row_of=None) if order else b]
         layout, ahead = self._terms_layout(self.tiling, b.layout), min(stages, highest(steps))
@@ -317,13 +331,21 @@ class _SplitWgmma(_SplitInRegisters, Wgmma):
 class WgmmaX6(_SplitWgmma):
     name, terms, reorders_rows = "wgmma_x6", THREE_BF16, True
 
+    @classmethod
+    def variants(cls, tiling: Tiling, device: Device) -> list[Tiling]:
+        """Tiles with the shallowest steps may also share their depth among a cluster."""
+        found = super().variants(tiling, device)
+        is_plain = (tiling.k, tiling.groups_k, tiling.groups_n, tiling.stages) == (32, 1, 1, 3)
+        counts = _SPLITS if is_plain and tiling.group_m == 64 else ()
+        return found + [replace(x, splits=count) for x in found for count in counts]
+
 
 class WgmmaTf32(_SplitWgmma):
     name, terms = "wgmma_tf32", ONE_TF32
 
 
 class MmaSyncX6(_SplitMmaSync):
-    name, terms, reorders_rows = "mma_sync_x6", THREE_BF16, True
+    name, terms = "mma_sync_x6", THREE_BF16
 
 
 class MmaSyncTf32(_SplitMmaSync):

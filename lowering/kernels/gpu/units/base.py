@@ -50,7 +50,8 @@ class Unit(ABC):
     swizzles: ClassVar[bool] = False
     """Whether it can read swizzled tiles, which fill much faster than padded ones."""
     reorders_rows: ClassVar[bool] = False
-    """Whether it follows B's `Loader.row_of` itself, where a loader cannot: across the depth."""
+    """Whether it follows B's `Loader.row_of` itself, where a loader cannot: across the depth.
+    That is for clusters, which need it, and gains nothing elsewhere."""
     least_depth: ClassVar[int] = 1
     """Of the products that it is chosen for."""
 
@@ -85,6 +86,11 @@ class Unit(ABC):
     @staticmethod
     def accepts(tiling: Tiling, a: Layout, b: Layout) -> bool:
         """Any limit on tiles, beyond being made of whole fragments."""
+        return True
+
+    @classmethod
+    def suits_windows(cls, tiling: Tiling) -> bool:
+        """Whether it leaves the registers that loading a convolution's padded windows takes."""
         return True
 
     @classmethod
