@@ -43,6 +43,17 @@ def test_spans_are_found_only_where_they_can_pay(queries, keys, mask, pays):
     assert first.inputs[3:] == second.inputs[3:]
 
 
+@pytest.mark.parametrize(("lowest", "pays"), [(-30, False), (LOWEST, True)])
+def test_a_constant_bias_has_spans_only_if_it_hides_keys(lowest, pays):
+    program = df.Program()
+    build = df.Builder(main := program.get_main_module())
+    x = main.add_parameter("x", df.Shape("f32", [256, 8]))
+    bias = build.literal(np.triu(np.full((256, 256), lowest, np.float32), 1))
+    main.add_return([build("attention", x, x, x, bias)])
+    program.apply(named_passes("find_key_spans"))
+    assert main.results[0].op.spans == pays
+
+
 def spans_of(mask, **attributes):
     program, (attention, _) = layers(NEW, PAST, [NEW, PAST], **attributes)
     program.get_main_module().add_return(attention.inputs[-3:])

@@ -91,16 +91,14 @@ def time_of(plan: Plan, device: Device, heads: Heads, rows: int, keys: int) -> f
     rates, steps = RATES[plan.unit], ceil_div(keys, plan.scoring.n)
     workgroups = typical(heads.batch) * ceil_div(rows, plan.rows) * plan.strips
     mean_steps, each = float(steps), float(ceil_div(workgroups, device.compute_units))
+    words = _words_per_step(plan) * _lines_touched(heads)
     if heads.op.spans:
         seen = (keys + plan.rows / typical(heads.group) + plan.scoring.n) / 2
         mean_steps = min(steps, seen / plan.scoring.n)
         each = max(workgroups / device.compute_units, 1)
 
     def time(costs: Costs, steps: float) -> float:
-        return (
-            _time(plan, costs, steps, _words_per_step(plan) * _lines_touched(heads))
-            + costs.span * heads.op.spans
-        )
+        return _time(plan, costs, steps, words) + costs.span * heads.op.spans
 
     waves = max(each / max(resident(plan, device, heads), 1), 1)
     waiting = max(time(rates.waiting, steps), waves * time(rates.waiting, mean_steps))
