@@ -205,9 +205,11 @@ class _Scores:
         return None
 
     def _multiply_heads(self, factors: Array, lens: tuple[int, ...]) -> str | None:
-        if any(x is not None for x in (self.shares, self.bias, self.mask)) or lens != self.lens:
+        if any(x is not None for x in (self.shares, self.bias, self.mask)):
             return "its heads have scales of their own, which do not come first"
-        self.shares = self.build.literal(factors.astype(np.float32) / np.float32(factors.max()))
+        shares = self.build.literal(factors.astype(np.float32) / np.float32(factors.max()))
+        spread = self.build.broadcast(shares, (*lens[:-2], 1, 1))
+        self.shares = self.build.reshape(spread, (*self.lens[:-2], 1, 1))
         return self._multiply(float(factors.max()))
 
     def _add(self, name: str, term: Instruction) -> None:

@@ -44,6 +44,10 @@ SCORES = {
     "scaled by head": lambda n, s: n.do(
         "add", n.do("mul", s, n.literal(np.float32([0.2, 3, 1]).reshape(3, 1, 1))), n.bias
     ),
+    "scaled by head, in windows": lambda n, s: n.reshape(
+        n.do("add", n.reshape(SCORES["scaled by head"](n, s), [1, 2, 3, 4, 5]), n.bias),
+        [2, 3, 4, 5],
+    ),
     "subtracted": lambda n, s: n.do("sub", s, n.bias),
     "kept": lambda n, s: n.do("where", n.keep, s, LOWEST),
     "filled": lambda n, s: n.do("where", n("not", n.keep), -1e4, s),
