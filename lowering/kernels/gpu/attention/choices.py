@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.dims import ceil_div, is_open
+from dotfuse.dialects.dims import ceil_div, highest, is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels.gpu.attention import costs
 from dotfuse.lowering.kernels.gpu.attention.chains import (
@@ -113,6 +113,8 @@ def _on_tensor_cores(device: Device, heads: Heads, rows: int, keys: int) -> Iter
         for height, block, down, slices in shapes:
             if height > 128 and heads.op.spans:  # Most of so tall a tile may be hidden.
                 continue
+            if unit is CooperativeChain and height // down > 64 >= highest(heads.q.depth):
+                continue  # With narrow heads, four warps are quicker there than eight.
             if height // 2 < max(rows, 64) and block * slices // 2 < max(keys, 64):
                 stages = 3 if unit is WarpgroupChain and height > 64 else 2
                 if plan := plan_for(device, heads, unit, height, block, down, slices, stages):
@@ -121,7 +123,10 @@ def _on_tensor_cores(device: Device, heads: Heads, rows: int, keys: int) -> Iter
         return
     whole = [] if is_open(heads.rows) or rows > _LONGEST else [ceil_div(rows, 16) * 16]
     for unit, height, parts in itertools.product(_SHAPES, [64, 128, *whole], (1, 2)):
-        if plan := plan_for(device, heads, unit, height, ceil_div(keys, 16 * parts) * 16):
+        block = ceil_div(keys, 16 * parts) * 16
+        if block > _LONGEST // 2 and unit is not WarpgroupChain:
+            continue
+        if plan := plan_for(device, heads, unit, height, block):
             yield plan
             is_plain = not (is_open(heads.rows) or heads.root.inputs[3:])
             if unit is WarpgroupChain and (height, parts) == (64, 1) and is_plain:

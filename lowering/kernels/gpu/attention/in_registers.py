@@ -18,8 +18,15 @@ from dotfuse.lowering.kernels import quick, vectors
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.gpu.attention.base import LOG2_E, OnlineSoftmax
-from dotfuse.lowering.kernels.gpu.attention.chains import HELD, Chain, WarpgroupChain, runs
+from dotfuse.lowering.kernels.gpu.attention.chains import (
+    HELD,
+    Chain,
+    CooperativeChain,
+    WarpgroupChain,
+    runs,
+)
 from dotfuse.lowering.kernels.gpu.attention.plans import Plan
+from dotfuse.lowering.kernels.gpu.direct import ROLLED_LOOPS
 from dotfuse.lowering.kernels.heads import Heads
 from dotfuse.lowering.kernels.index import Index, guards, lane_index
 from dotfuse.lowering.kernels.partials import Partial, Partials, merged
@@ -32,6 +39,8 @@ _MODERATE = 4096
 """The limit on a row's peak and on a thread's new weights, within which the peak need not rise."""
 _FEWEST_TO_KEEP_PEAKS = 4
 """With fewer blocks than this, trying the old peaks first is not worth its code."""
+_FEWEST_TO_ROLL = 32
+"""Vulkan's driver would unroll the loop over blocks, which pays only if there are fewer."""
 
 ChainT = TypeVar("ChainT", bound=Chain)
 
@@ -84,6 +93,8 @@ class InRegisters(OnlineSoftmax, Generic[ChainT]):
 
     def walk(self, state: Values) -> Values:
         scorer = self.scorer
+        if self.plan.unit is CooperativeChain and highest(self.blocks) >= _FEWEST_TO_ROLL:
+            self.kernel.mark(ROLLED_LOOPS)
 
         def consume(step: Index, tiles: Sequence[Tile], state: Values) -> Values:
             terms = self.early_terms(step)
