@@ -138,16 +138,20 @@ class _Run:
         launches = (x for x in commands if isinstance(x, Launch) and runner.records_extents)
         self._extents = _open_ones(launch.sizes for launch in launches)
         self._issue = runner.issuer(excerpt) if self.numbers else None
+        self._latest: tuple[Sizes | None, tuple[int, ...], tuple[int, ...]] = None, (), ()
+        """The last call's sizes, with the numbers and the extents that they gave."""
 
     def __call__(self, call: Call) -> None:
         if call.before_run is not None:
             call.before_run(self._excerpt)
-        key = call.placement, call.sizes.of(self.numbers) if self.numbers else ()
-        extents = call.sizes.of(self._extents) if self._extents else ()
+        if call.sizes is not self._latest[0]:
+            self._latest = call.sizes, call.sizes.of(self.numbers), call.sizes.of(self._extents)
+        _, numbers, extents = self._latest
+        key = call.placement, numbers
         if (recordings := self.recordings.get(call.owner)) is None:
             recordings = self.recordings[call.owner] = {}
         if (found := recordings.get(key)) is None or (
-            extents and any(map(gt, found.extents, extents))
+            found.extents is not extents and any(map(gt, found.extents, extents))
         ):
             if self._issue is not None and self._uses.is_rare(key):
                 self._issue(call.slots, call.sizes)
