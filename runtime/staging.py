@@ -9,7 +9,8 @@ shares would do as well, but that each costs a thread a wait for the interpreter
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -18,7 +19,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from dotfuse.dialects.ir.dtypes import Array
-from dotfuse.runtime import parallel
+from dotfuse.runtime.chores import Chore, crew
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.memory import ALIGNMENT, Block, Lease, Pool, Region
 from dotfuse.runtime.queues import Queue
@@ -29,7 +30,6 @@ SHARE_BYTES = 512 << 10
 """The least that is worth waking a thread for."""
 _GROWTH = 1.2
 """From one share to the next: 1, plus a core's speed over the bus's."""
-_MOST_SHARES = 4
 
 Marker: TypeAlias = Callable[[], None]
 """Returns when the work that was queued before it was made is done."""
@@ -82,7 +82,8 @@ class StagedQueue(Queue):
             buffer.marker = self._marker()
             return
         for buffer, pieces, staged in self._waves(arrays, targets):
-            sent = self._send(buffer, pieces, self._filled(_shares(pieces, staged, _GROWTH)))
+            with closing(self._filled(_shares(pieces, staged, _GROWTH))) as shares:
+                sent = self._send(buffer, pieces, shares)
             if any(piece.array is None for piece in pieces):
                 self._reading.append(sent)
 
@@ -99,11 +100,11 @@ class StagedQueue(Queue):
         for buffer, pieces, staged in self._waves(arrays, sources):
             shares = _shares(pieces, staged, 1 / _GROWTH)
             *early, (last, has_arrived) = [(x, self._request(buffer, x)) for x in shares]
-            chores: list[parallel.Chore] = []
+            chores: list[Chore] = []
             try:
                 for share, wait in early:
                     wait()
-                    chores += parallel.offer([partial(_drain, share)])
+                    chores += crew().offer([partial(_drain, share)])
                 has_arrived()
                 _drain(last)
             finally:  # Even after Ctrl-C, nothing may write to the arrays later.
@@ -172,10 +173,10 @@ class StagedQueue(Queue):
             return None
         return Region(owner.lease, array.ctypes.data - owner.address, array.size)
 
-    def _filled(self, shares: Sequence[Pieces]) -> Iterator[Pieces]:
+    def _filled(self, shares: Sequence[Pieces]) -> Generator[Pieces]:
         """Each share, once it is in pinned memory."""
         first, *others = shares
-        chores = parallel.offer([partial(_fill, share) for share in others]) if others else []
+        chores = crew().offer([partial(_fill, share) for share in others]) if others else []
         try:
             _fill(first)
             yield first
@@ -255,9 +256,9 @@ def _in_waves(
 
 def _shares(pieces: Pieces, staged: int, growth: float) -> Sequence[Pieces]:
     """Cuts up the `staged` bytes of the buffer. What needs no staging goes with the first share."""
-    count = min(parallel.CORES, _MOST_SHARES, staged // SHARE_BYTES)
-    if count < 2:
+    if staged < 2 * SHARE_BYTES:
         return [pieces]
+    count = min(crew().size, staged // SHARE_BYTES)
     sums = list(accumulate(growth**i for i in range(count)))
     ends = [_padded(round(staged * each / sums[-1])) for each in sums]
     shares = [[piece for piece in pieces if piece.array is None], *([] for _ in ends[1:])]

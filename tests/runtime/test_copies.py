@@ -10,8 +10,9 @@ import pytest
 
 import dotfuse as df
 from dotfuse import InputError, Shape
-from dotfuse.runtime import devices, fixed_replay, parallel, staging
+from dotfuse.runtime import devices, fixed_replay, staging
 from dotfuse.runtime.arrays import download, upload
+from dotfuse.runtime.chores import crew
 from dotfuse.runtime.found import Kind
 from dotfuse.runtime.opening import open_queue
 from dotfuse.runtime.staging import SHARE_BYTES, WAVE_BYTES, StagedQueue
@@ -35,9 +36,9 @@ def spy(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize(("pinned", "cores"), [((), 16), ((), 1), ((0, 1, 5), 3), ((2, 4, 7), 2)])
-def test_arrays_of_any_size_go_there_and_back(target, monkeypatch, pinned, cores):
-    monkeypatch.setattr(parallel, "CORES", cores)
+@pytest.mark.parametrize(("pinned", "shares"), [((), 16), ((), 1), ((0, 1, 5), 3), ((2, 4, 7), 2)])
+def test_arrays_of_any_size_go_there_and_back(target, monkeypatch, pinned, shares):
+    monkeypatch.setattr(crew(), "size", shares)
     queue = open_queue(devices.best(target))
     sent = [random_bytes(size, seed) for seed, size in enumerate(SIZES)]
     with queue:
@@ -88,7 +89,7 @@ def test_an_interrupted_download_writes_nothing_later(monkeypatch):
         drained.append(share)
 
     queue, markers, drained = open_queue(require("vulkan")), [], []
-    monkeypatch.setattr(parallel, "CORES", 4)
+    monkeypatch.setattr(crew(), "size", 4)
     monkeypatch.setattr(queue, "_request", request)
     monkeypatch.setattr(staging, "_drain", drain)
     array = np.ones(4 * SHARE_BYTES, np.uint8)
