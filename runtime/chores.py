@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from dotfuse.runtime.parallel import CORES
 
 _MOST_THREADS = 6
+"""More lose as much in waking as they gain."""
 
 
 class Chore:
@@ -40,9 +41,9 @@ class Crew:
     Linux would otherwise wake them all on the caller's core, most of all in a virtual machine.
     """
 
-    def __init__(self, most: int = _MOST_THREADS) -> None:
+    def __init__(self) -> None:
         cores = sorted(os.sched_getaffinity(0) if sys.platform == "linux" else range(CORES))
-        self.size = size = min(most, len(cores))
+        self.size = size = min(_MOST_THREADS, len(cores))
         """How many jobs run at once, with one that the caller does."""
         self._core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else lambda: 0
         parts = [
@@ -68,14 +69,13 @@ def _start(cores: set[int]) -> SimpleQueue[Chore]:
 
 
 def _work(inbox: SimpleQueue[Chore], cores: set[int]) -> None:
-    if sys.platform == "linux" and AFFINE:
+    if sys.platform == "linux":
         with suppress(OSError):  # A sandbox may forbid it, which only costs time.
             os.sched_setaffinity(0, cores)
     while True:
         inbox.get().finish()
 
 
-AFFINE = True
 crew = cache(Crew)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=crew.cache_clear)

@@ -90,8 +90,14 @@ class Pool:
     calls of ever new sizes leave few behind. A lease may end on any thread.
     """
 
-    def __init__(self, allocate: Callable[[int], Block], clean_up: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        allocate: Callable[[int], Block],
+        clean_up: Callable[[], None],
+        allocate_for_good: Callable[[int], Block] | None = None,
+    ) -> None:
         self._allocate, self._clean_up = allocate, clean_up
+        self._allocate_for_good = allocate_for_good or allocate
         self._idle: defaultdict[int, list[Block]] = defaultdict(list)
         self.blocks: dict[Block, list[Block]] = {}
         """Each block, and the list that it returns to. Holding them all keeps the collector from
@@ -103,7 +109,7 @@ class Pool:
         if idle:
             return Region(Lease(idle.pop(), self), 0, size)
         self._free(length for length in list(self._idle) if padded / _REACH < length < padded)
-        block = self._new(padded)
+        block = self._new(self._allocate, padded)
         self.blocks[block] = self._idle[padded]
         return Region(Lease(block, self), 0, size)
 
@@ -114,16 +120,16 @@ class Pool:
 
     def take_for_good(self, size: int) -> Region:
         """Memory that is freed, not kept, when its holder goes."""
-        return Region(Lease(self._new(_padded(size))), 0, size)
+        return Region(Lease(self._new(self._allocate_for_good, _padded(size))), 0, size)
 
-    def _new(self, size: int) -> Block:
+    def _new(self, allocate: Callable[[int], Block], size: int) -> Block:
         if sum(length * len(blocks) for length, blocks in self._idle.items()) > _IDLE_BYTES:
             self.free_idle()
         try:
-            return self._allocate(size)
+            return allocate(size)
         except FAILURES:
             self.free_idle()
-            return self._allocate(size)
+            return allocate(size)
 
     def free_idle(self) -> None:
         self._free(list(self._idle))

@@ -29,7 +29,7 @@ class Queue(ABC):
         self.found = found
         self.is_inherited = False
         """Whether this is a forked process, which has none of the threads that drive the device."""
-        self.pool = Pool(self._allocate, self._clean_up)
+        self.pool = Pool(self._allocate, self._clean_up, self._allocate_for_good)
         self._lock = threading.RLock()
         self._depth = 0
         self._cleanups: list[Callable[[], object]] = []
@@ -147,6 +147,9 @@ class Queue(ABC):
 
     @abstractmethod
     def _allocate(self, size: int) -> Block: ...
+
+    def _allocate_for_good(self, size: int) -> Block:
+        return self._allocate(size)
 
     def _attach(self) -> None:  # noqa: B027
         """Makes the device usable on the calling thread."""

@@ -28,8 +28,8 @@ WAVE_BYTES = 32 << 20
 """The most that a staging buffer holds."""
 SHARE_BYTES = 512 << 10
 """The least that is worth waking a thread for."""
-_GROWTH = 1.2
-"""From one share to the next: 1, plus a core's speed over the bus's."""
+_GROWTH = 1.1
+"""From one share to the next: about 1, plus a core's speed over the bus's."""
 
 Marker: TypeAlias = Callable[[], None]
 """Returns when the work that was queued before it was made is done."""

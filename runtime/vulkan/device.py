@@ -81,18 +81,18 @@ class LogicalDevice:
     def free_commands(self, commands: c_void_p) -> None:
         self.vk.vkFreeCommandBuffers(self.handle, self._commands, 1, byref(commands))
 
-    def new_buffer(self, size: int, *, on_host: bool) -> tuple[c_void_p, Space]:
-        """A buffer and its memory, which on the host it shares with no other."""
+    def new_buffer(self, size: int, *, on_host: bool, in_slab: bool) -> tuple[c_void_p, Space]:
+        """A buffer and its memory."""
         buffer = self.create("Buffer", api.BufferInfo(size=size, usage=_STORAGE_AND_TRANSFERS))
         with ExitStack() as undo:
             undo.callback(self.destroy, "Buffer", buffer)
             needs = api.MemoryNeeds()
             self.vk.vkGetBufferMemoryRequirements(self.handle, buffer, byref(needs))
             kind = self._memory(needs.allowed, on_host)
-            if on_host:
-                space = self._slabs.take_whole(needs.size, kind)
-            else:
+            if in_slab:
                 space = self._slabs.take(needs.size, needs.alignment, kind)
+            else:
+                space = self._slabs.take_whole(needs.size, kind)
             undo.callback(self._slabs.give_back, space)
             memory, start = space.slab.memory, c_uint64(space.start)
             api.check("vkBindBufferMemory", self.handle, buffer, memory, start)

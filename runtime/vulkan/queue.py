@@ -16,6 +16,7 @@ from dotfuse.runtime.vulkan import api
 from dotfuse.runtime.vulkan.device import LogicalDevice
 from dotfuse.runtime.vulkan.limits import is_lenient
 from dotfuse.runtime.vulkan.probe import physical_devices
+from dotfuse.runtime.vulkan.slabs import LARGEST_SHARED
 from dotfuse.runtime.vulkan.timeline import Timeline
 
 COMPUTE, TRANSFER, HOST = 0x800, 0x1000, 0x4000
@@ -24,6 +25,7 @@ COMPUTE, TRANSFER, HOST = 0x800, 0x1000, 0x4000
 _READS = {COMPUTE: 0x20, TRANSFER: 0x800, HOST: 0x2000}
 _WRITES = {COMPUTE: 0x40, TRANSFER: 0x1000}
 _ONE_TIME = api.BeginInfo(flags=0x1)
+_LARGEST_SHARED_FOR_GOOD = 256 << 10
 _Extent = c_uint64 * 3
 
 
@@ -97,21 +99,28 @@ class VulkanQueue(NumberedQueue):
             self._flush()
         return self._timeline.has_reached(submission, timeout)
 
-    def _allocate(self, size: int, *, on_host: bool = False) -> Block:
+    def _allocate(self, size: int) -> Block:
+        return self._new_block(size, in_slab=size <= LARGEST_SHARED)
+
+    def _allocate_for_good(self, size: int) -> Block:
+        """Weights and temporaries leave the slabs to the results of calls at new sizes."""
+        return self._new_block(size, in_slab=size <= _LARGEST_SHARED_FOR_GOOD)
+
+    def _allocate_pinned(self, size: int) -> Block:
+        return self._new_block(size, on_host=True)
+
+    def _new_block(self, size: int, *, on_host: bool = False, in_slab: bool = False) -> Block:
         card, largest = self.found.device, self.device.largest_allocation
         if size > largest and not is_lenient(card):
             raise DeviceError(
                 f"{card.name} is out of memory for one buffer of {size:,} bytes, as it allows "
                 f"{largest:,} (maxMemoryAllocationSize); use smaller inputs or a narrower type"
             )
-        buffer, space = self.device.new_buffer(size, on_host=on_host)
+        buffer, space = self.device.new_buffer(size, on_host=on_host, in_slab=in_slab)
         block = Block(buffer, size=size)
         self.free_with(block, partial(self.device.free_buffer, buffer, space))
         block.host = self.device.map(space.slab.memory, size) if on_host else None
         return block
-
-    def _allocate_pinned(self, size: int) -> Block:
-        return self._allocate(size, on_host=True)
 
 
 def record_copy(commands: c_void_p, source: Region, target: Region) -> None:

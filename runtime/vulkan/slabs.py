@@ -62,14 +62,11 @@ class Slabs:
         self._shared: defaultdict[int, list[Slab]] = defaultdict(list)
 
     def take(self, size: int, alignment: int, kind: int) -> Space:
-        if size > LARGEST_SHARED:
-            return self.take_whole(size, kind)
         size += -size % alignment
         for slab in self._shared[kind]:
             if space := slab.take(size, alignment):
                 return space
-        whole = SLAB_BYTES - SLAB_BYTES % size  # Weights of one size then leave nothing over.
-        slab = Slab(self._allocate(whole, kind), kind, whole, [(size, whole)])
+        slab = Slab(self._allocate(SLAB_BYTES, kind), kind, SLAB_BYTES, [(size, SLAB_BYTES)])
         self._shared[kind].append(slab)
         return Space(slab, 0, size)
 

@@ -105,7 +105,7 @@ VULKAN = Api(
         "_DATA_CENTRE_WARPS": OURS,
         "WIDEST_EMULATED_SUBGROUP": OURS,
         "_HANDLE_BYTES": C("sizeof(VkDescriptorSet)"),
-        **dict.fromkeys(("WORD", "SLAB_BYTES", "LARGEST_SHARED"), OURS),
+        **dict.fromkeys(("WORD", "SLAB_BYTES", "LARGEST_SHARED", "_LARGEST_SHARED_FOR_GOOD"), OURS),
     },
     {
         "Application": "VkApplicationInfo name=pApplicationName api_version=apiVersion",

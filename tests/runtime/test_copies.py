@@ -107,7 +107,7 @@ def test_slabs_give_aligned_ranges_that_never_overlap_and_take_them_all_back():
 
     slabs = Slabs(allocate, allocated.remove)
     for _ in range(1000):
-        size, alignment = int(2 ** random.uniform(0, 26)), 1 << int(random.integers(12))
+        size, alignment = int(2 ** random.uniform(0, 25)), 1 << int(random.integers(12))
         new = slabs.take(size, alignment, kind=0)
         assert new.start % alignment == 0
         assert new.start + size <= new.end <= new.slab.size
@@ -228,3 +228,18 @@ def test_vulkan_never_copies_what_takes_longer_than_recording(product, monkeypat
     results = [executable.submit({"x": each})[0] for each in inputs]
     assert copies == []
     np.testing.assert_array_equal(results, [n**3 * y for n in range(40)])
+
+
+def test_vulkan_asks_the_driver_for_no_memory_at_sizes_below_the_largest(monkeypatch):
+    require("vulkan")
+    program = df.Program()
+    build = df.Builder(program.get_main_module())
+    x = build.module.add_parameter("x", Shape("f32", (df.Dim(1, 1024, name="n"), 1024)))
+    build.module.add_return([build("add", x, x)])
+    executable, values = df.compile(program, "vulkan"), np.ones((1024, 1024), np.float32)
+    device = executable._open().queue.device
+    executable.run({"x": values})
+    allocations = spy(monkeypatch, device._slabs, "_allocate")
+    for rows in (1, 7, 32, 128, 512, 231, 160, 900):
+        assert (executable.run({"x": values[:rows]})[0] == 2).all()
+    assert allocations == []
