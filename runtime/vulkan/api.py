@@ -176,10 +176,12 @@ def loader() -> Any:
     return open_library(names, "install the Vulkan loader and your GPU's driver")
 
 
-def check(name: str, *arguments: Any) -> None:
+def check(name: str, *arguments: Any) -> int:
     """Calls a function that returns a VkResult."""
-    if (result := getattr(loader(), name)(*arguments)) < 0:
+    result: int = getattr(loader(), name)(*arguments)
+    if result < 0:
         raise failure(name, result)
+    return result
 
 
 def failure(name: str, result: int) -> DeviceError:

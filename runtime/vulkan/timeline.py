@@ -22,7 +22,7 @@ class Timeline:
         values = api.SignalledValues(values_count=1, values=self._value)
         self._submission = api.SubmitInfo(next=values, signals_count=1, signals=semaphores)
         self._waiting = api.WaitInfo(semaphores_count=1, semaphores=semaphores, values=self._value)
-        self._submitted, self._reached = 0, c_uint64()
+        self._submitted = self._reached = 0
 
     def submit(self, commands: Sequence[c_void_p], number: int) -> None:
         submission, listed = self._submission, (c_void_p * len(commands))(*commands)
@@ -38,10 +38,13 @@ class Timeline:
     def has_reached(self, number: int, timeout: int) -> bool:
         """Waits for it no longer than `timeout` nanoseconds. One that was never made is skipped."""
         number, device = min(number, self._submitted), self._device.handle
-        if number <= self._reached.value:
+        if number <= self._reached:
             return True
         if timeout:
             self._value[0] = number
-            api.check("vkWaitSemaphores", device, byref(self._waiting), c_uint64(timeout))
-        api.check("vkGetSemaphoreCounterValue", device, self._semaphore, byref(self._reached))
-        return number <= self._reached.value
+            if not api.check("vkWaitSemaphores", device, byref(self._waiting), c_uint64(timeout)):
+                self._reached = number
+        else:
+            api.check("vkGetSemaphoreCounterValue", device, self._semaphore, self._value)
+            self._reached = max(self._reached, self._value[0])
+        return number <= self._reached
