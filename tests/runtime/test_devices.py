@@ -139,6 +139,7 @@ int hipGetDeviceProperties(char *properties, int card) {
 #define ALLOCATES(name) int name(void **to, size_t size) { *to = malloc(size); return 0; }
 SUCCEEDS(hipGetDevice) SUCCEEDS(hipSetDevice) SUCCEEDS(hipMemcpyAsync) SUCCEEDS(hipEventRecord)
 SUCCEEDS(hipEventCreateWithFlags) SUCCEEDS(hipEventSynchronize) SUCCEEDS(hipStreamSynchronize)
+SUCCEEDS(hipStreamWaitEvent)
 ALLOCATES(hipMalloc) ALLOCATES(hipHostMalloc) SUCCEEDS(hipFree) SUCCEEDS(hipHostFree)
 """
 OPEN_THE_BEST = """
