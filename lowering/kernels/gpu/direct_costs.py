@@ -43,50 +43,52 @@ _BESIDE_OPERANDS, _FOR_WINDOWS = 20, 1.25
 class _Rates:
     """In cycles, fitted to an H200 whose cache held no weights."""
 
-    launch: float = 4900
-    start: float = 120
+    launch: float = 4600
+    start: float = 170
     """From a workgroup's launch to its first load, and from its last store to its end."""
-    latency: float = 44
+    seat: float = 24
+    """For a multiprocessor to start one subgroup, and to compute its addresses."""
+    latency: float = 48
     """From a step's loads to its first product."""
     cold: float = 1100
     """What that takes more if few rows share the weights, which then come from memory."""
-    far: float = 800
+    far: float = 810
     """The same if A is too large for the device's cache."""
-    economy: float = 0.75
+    economy: float = 0.66
     """The driver keeps fewer loads in flight for small tiles: a wait for so many words a sum."""
-    unrolled: float = 0.83
+    unrolled: float = 0.85
     """The share of the latency that is left for each later step, if the steps are unrolled."""
-    asking: float = 23
+    asking: float = 25
     """For a subgroup to issue one load."""
-    padding: float = 21
+    padding: float = 22
     """What that takes more in a window."""
-    product: float = 7.6
+    product: float = 7.3
     """For a matrix unit to do one instruction."""
-    word: float = 8.6
+    word: float = 8.4
     """For the multiprocessor's cache to serve one load of a subgroup."""
     fetch: float = 15
     """To bring a KiB into that cache."""
-    half_line: float = 0.041
+    half_line: float = 0.042
     """The share that this takes more if a step reads only half of each line."""
     shared_cache: float = 0.17
     """For the device's cache to deliver a KiB, to any multiprocessor."""
-    memory: float = 0.48
+    memory: float = 0.44
     """The same for its memory."""
-    operand: float = 400
+    operand: float = 370
     """The epilogue's wait for a batch of loads."""
     operation: float = 14
     """To do one of the epilogue's operations on 1024 results."""
-    byte: float = 34
+    byte: float = 35
     """To read or write one byte for each of 1024 results."""
-    narrow: float = 0.39
+    narrow: float = 0.42
     """The share that this takes more if threads do not move whole words."""
-    spill: float = 100
+    spill: float = 87
     """To pass 1024 sums through workgroup memory."""
-    drain: float = 240
+    drain: float = 260
     """The barriers of one such pass."""
-    instruction: float = 1
+    instruction: float = 1.7
     """To fetch one of the kernel's instructions for the first time."""
-    crowding: float = 0.0055
+    crowding: float = 0.0057
     """The share of time that is lost for each register that a thread lacks."""
 
 
@@ -196,8 +198,9 @@ def _cycles(x: _Shapes, problem: Problem, device: Device, rates: _Rates) -> _Eac
             np.ceil(count * x.groups / _SCHEDULERS) * products * rates.product,
             count * kibibytes * rates.fetch,
         )
+        seating = count * x.groups * rates.seat
         waiting = steps * _slowest(alone, busy) + ends
-        return np.asarray(np.maximum(waiting, steps * busy + count * finishing))
+        return np.asarray(seating + np.maximum(waiting, steps * busy + count * finishing))
 
     wanted = x.registers + problem.windowed * x.height * _FOR_WINDOWS
     taken = np.minimum(wanted + is_unrolled * (steps - 1) * 4 * x.words, x.most_registers)
