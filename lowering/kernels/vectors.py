@@ -67,7 +67,7 @@ def reinterpret(value: ir.Value, element: ir.Type) -> ir.Value:
 
 def half_of(word: ir.Value, half: int, element: ir.Type) -> ir.Value:
     """The first or the second two of a word's four i32, as a vector of another element type."""
-    return reinterpret(pack([lane_of(word, 2 * half + i) for i in range(2)]), element)
+    return reinterpret(vector.shuffle(word, word, [2 * half, 2 * half + 1]), element)
 
 
 def joined(stored: Sequence[ir.Value]) -> ir.Value:

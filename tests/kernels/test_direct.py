@@ -123,3 +123,19 @@ def test_a_driver_with_other_lanes_gives_nan(monkeypatch):
     tuning = tuning_for(program, Tiling("direct", 16, 8, 32, 1, 1), df.get_target("vulkan").device)
     executable = df.compile(program, "vulkan", tuning=tuning, cache=False)
     assert np.isnan(executable.run(generate_inputs(program))[0]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_compiles_without_a_card(name):
+    program = df.parse_text(PROGRAMS[name]).with_dims({"m": 203})
+    shader = df.read_stage(program, "asm", target="vulkan", device=probed_card())
+    assert "coopmatrix<16x8xf32" in shader
+    assert shader.count("spirv.mlir.loop") == shader.count("DontUnroll")
+
+
+def test_operands_that_are_not_plain_words_are_staged():
+    device = probed_card()
+    (problem,) = tunable_ops(df.parse_text(PROGRAMS["residual"].replace("328", "324")), device)
+    assert default_tiling(problem, device).unit == "cooperative"
+    assert plan_with(problem, device, TILINGS["whole words"]) is None

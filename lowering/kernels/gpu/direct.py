@@ -21,8 +21,6 @@ from dotfuse.lowering.kernels.shared import Shared
 
 ROLLED_LOOPS = "dotfuse.rolled_loops"
 """Marks a function whose loops a driver must not unroll, as it would until its registers spill."""
-UNROLLED_STEPS = 4
-"""A product that is split along its depth waits for memory, so this many steps load together."""
 
 
 def emit_direct(elements: Elements, product: Product, plan: Plan) -> None:
@@ -44,10 +42,7 @@ def emit_direct(elements: Elements, product: Product, plan: Plan) -> None:
             sums = unit.multiply_words(left, right, sums)
         return sums
 
-    def walk_depth() -> Values:
-        return kernel.nest(loops, multiply, zeros, UNROLLED_STEPS if tiling.groups_k > 1 else 1)
-
-    sums = elements.unless_zero(product.a.depth, walk_depth, zeros)
+    sums = elements.unless_zero(product.a.depth, lambda: kernel.nest(loops, multiply, zeros), zeros)
     kernel.pairs_halves = plan.lanes == 8
     if plan.lanes:
         store_registers(unit, unit.scalars(sums), plan.lanes, tiles.destination(corner))

@@ -9,14 +9,13 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dotfuse.dialects.device import Device
 from dotfuse.lowering.kernels.buffers import WORD
-from dotfuse.lowering.kernels.gpu.direct import UNROLLED_STEPS
 from dotfuse.lowering.kernels.gpu.plans import REGISTERS, Problem
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.direct import FRAGMENT, Direct
@@ -33,6 +32,8 @@ _SCHEDULERS = 4
 """Of a multiprocessor. Each has its own registers and matrix unit."""
 _MEMORY_WORDS = 4096
 """The workgroup memory that a multiprocessor has at least."""
+_UNROLLED_STEPS = 4
+"""The driver unrolls so few even though it is told not to."""
 _CACHE = 28 << 10
 """The KiB that stay in the device's cache."""
 _BESIDE_OPERANDS, _FOR_WINDOWS = 20, 1.25
@@ -43,53 +44,57 @@ _BESIDE_OPERANDS, _FOR_WINDOWS = 20, 1.25
 class _Rates:
     """In cycles, fitted to an H200 whose cache held no weights."""
 
-    launch: float = 4600
-    start: float = 170
+    launch: float = 4900
+    start: float = 240
     """From a workgroup's launch to its first load, and from its last store to its end."""
-    seat: float = 24
+    seat: float = 8.3
     """For a multiprocessor to start one subgroup, and to compute its addresses."""
-    latency: float = 48
+    latency: float = 85
     """From a step's loads to its first product."""
-    cold: float = 1100
+    cold: float = 940
     """What that takes more if few rows share the weights, which then come from memory."""
-    far: float = 810
+    far: float = 72
     """The same if A is too large for the device's cache."""
-    economy: float = 0.66
-    """The driver keeps fewer loads in flight for small tiles: a wait for so many words a sum."""
-    unrolled: float = 0.85
-    """The share of the latency that is left for each later step, if the steps are unrolled."""
-    asking: float = 25
+    economy: float = 0.94
+    """The waits in a step, for each word for each sum: with few sums, few loads are in flight."""
+    unrolled: float = 0.079
+    """The share of the latency that a step saves if it is loaded ahead."""
+    asking: float = 15
     """For a subgroup to issue one load."""
-    padding: float = 22
+    padding: float = 9.8
     """What that takes more in a window."""
-    product: float = 7.3
+    product: float = 9.5
     """For a matrix unit to do one instruction."""
-    word: float = 8.4
+    word: float = 8.1
     """For the multiprocessor's cache to serve one load of a subgroup."""
-    fetch: float = 15
+    fetch: float = 17
     """To bring a KiB into that cache."""
-    half_line: float = 0.042
+    half_line: float = 0.051
     """The share that this takes more if a step reads only half of each line."""
-    shared_cache: float = 0.17
+    shared_cache: float = 0.23
     """For the device's cache to deliver a KiB, to any multiprocessor."""
-    memory: float = 0.44
+    memory: float = 0.51
     """The same for its memory."""
-    operand: float = 370
+    operand: float = 95
     """The epilogue's wait for a batch of loads."""
-    operation: float = 14
+    operation: float = 6.9
     """To do one of the epilogue's operations on 1024 results."""
-    byte: float = 35
+    byte: float = 40
     """To read or write one byte for each of 1024 results."""
-    narrow: float = 0.42
+    narrow: float = 0.17
     """The share that this takes more if threads do not move whole words."""
-    spill: float = 87
+    spill: float = 95
     """To pass 1024 sums through workgroup memory."""
-    drain: float = 260
+    drain: float = 110
     """The barriers of one such pass."""
-    instruction: float = 1.7
+    instruction: float = 0.52
     """To fetch one of the kernel's instructions for the first time."""
-    crowding: float = 0.0057
+    crowding: float = 0.0027
     """The share of time that is lost for each register that a thread lacks."""
+    overlap: float = 0.81
+    """The share of a window's words that the multiprocessor's cache does not hold yet."""
+    small: float = 4500
+    """What a small tile loses besides, times the sums of a thread."""
 
 
 _RATES = _Rates()
@@ -123,6 +128,11 @@ class _Shapes:
     def words(self) -> _Each:
         """What a thread loads at each step."""
         return (self.height + self.width) * self.depth * 2 / (WORD * FRAGMENT.threads)
+
+    @cached_property
+    def products(self) -> _Each:
+        """A subgroup's matrix instructions at each step."""
+        return self.sums * self.depth / 64
 
     @cached_property
     def registers(self) -> _Each:
@@ -168,55 +178,68 @@ class DirectCandidates:
 
 def _cycles(x: _Shapes, problem: Problem, device: Device, rates: _Rates) -> _Each:
     """Infinite for a tiling that does not fit. The busiest multiprocessor runs waves of tiles."""
-    (m, n, k), lanes = x.tile, _lanes(x, problem)
+    m, n, k = x.tile
     tiles = problem.batch * np.ceil(problem.m / m) * np.ceil(problem.n / n)
     steps = np.ceil(problem.k / k)
-    products = x.sums * x.depth / 64
-    kibibytes = (m + n) * k / 512 * (1 + rates.half_line * (x.depth == FRAGMENT.k))
-    windows = problem.windowed * x.words * x.height / (x.height + x.width)
-    waits = np.maximum(1, x.words / x.sums * rates.economy)
-    moved = _kibibytes_moved(problem)
-    latency = rates.latency + rates.cold / (1 + problem.m / 1024)
-    latency += rates.far * min(max(moved / _CACHE - 1, 0), 1)
-    is_unrolled = (x.slices > 1) & (steps <= UNROLLED_STEPS)
-    waits *= 1 - is_unrolled * (1 - rates.unrolled) * (1 - 1 / steps)
-    alone = waits * latency + x.words * rates.asking + windows * rates.padding
-    alone += products * rates.product
-
-    passes, scratch = _passes(x, device.workgroup_memory // WORD)
-    passes, scratch = passes * (lanes == 0), scratch * (lanes == 0)
-    moving = rates.byte * problem.epilogue_bytes * (1 + rates.narrow * (lanes < 8))
-    spilling = rates.spill * x.slices * (lanes == 0)
-    finishing = m * n / 1024 * (moving + spilling + rates.operation * problem.epilogue_ops)
-    batches = np.maximum(passes, np.ceil(x.sums / 64)) * (problem.epilogue_bytes > 2)
-    ends = rates.start + passes * rates.drain + batches * rates.operand
-    ends += finishing * np.maximum(1, _SCHEDULERS / x.groups)
+    rows = m * (rates.overlap if problem.windowed else 1) + n
+    kibibytes = rows * k / 512 * (1 + rates.half_line * (x.depth == FRAGMENT.k))
+    is_unrolled = steps <= _UNROLLED_STEPS
+    alone = _lone_step(x, problem, rates, is_unrolled * (1 - 1 / steps))
+    ending = _ending(x, problem, device, rates)
 
     def wave(count: _Each) -> _Each:
         busy = _slowest(
             count * x.groups * x.words * rates.word,
-            np.ceil(count * x.groups / _SCHEDULERS) * products * rates.product,
+            np.ceil(count * x.groups / _SCHEDULERS) * x.products * rates.product,
             count * kibibytes * rates.fetch,
         )
-        seating = count * x.groups * rates.seat
-        waiting = steps * _slowest(alone, busy) + ends
-        return np.asarray(seating + np.maximum(waiting, steps * busy + count * finishing))
+        waiting = steps * _slowest(alone, busy) + ending.alone
+        working = steps * busy + count * ending.busy
+        return np.asarray(count * x.groups * rates.seat + np.maximum(waiting, working))
 
     wanted = x.registers + problem.windowed * x.height * _FOR_WINDOWS
-    taken = np.minimum(wanted + is_unrolled * (steps - 1) * 4 * x.words, x.most_registers)
-    resident = _resident(x, taken, scratch)
+    resident = _resident(x, wanted + is_unrolled * (steps - 1) * 4 * x.words, ending.scratch)
     waves, rest = np.divmod(np.ceil(tiles / device.compute_units), resident)
-    time = _slowest(
-        waves * wave(resident) + (rest > 0) * wave(rest),
-        tiles * steps * kibibytes * rates.shared_cache,
-        moved * rates.memory,
-    )
+    time = waves * wave(resident) + (rest > 0) * wave(rest)
+    fetching = tiles * steps * kibibytes * rates.shared_cache + ending.alone
+    time = _slowest(np.maximum(time, fetching), _kibibytes_moved(problem) * rates.memory)
     needed = wanted - 4 * x.words * (1 - FRAGMENT.k / x.depth)
     time *= 1 + rates.crowding * np.maximum(needed - x.most_registers, 0)
-    code = 3 * x.words + 2 * products + passes * x.slices * 8
-    code += (lanes > 0) * x.sums * (2 + problem.epilogue_ops)
-    fits = scratch * WORD <= device.workgroup_memory
-    return np.where(fits, rates.launch + code * rates.instruction + time, np.inf)
+    code = 3 * x.words + 2 * x.products + ending.instructions
+    time += rates.launch + code * rates.instruction + rates.small / x.sums
+    return np.where(ending.scratch * WORD <= device.workgroup_memory, time, np.inf)
+
+
+def _lone_step(x: _Shapes, problem: Problem, rates: _Rates, unrolled: _Each) -> _Each:
+    """A step of a subgroup that nothing holds up, if this share of the steps is loaded ahead."""
+    uncached = min(max(_kibibytes_moved(problem) / _CACHE - 1, 0), 1)
+    latency = rates.latency + rates.cold / (1 + problem.m / 1024) + rates.far * uncached
+    waits = np.maximum(1, x.words / x.sums * rates.economy) * (1 - unrolled * rates.unrolled)
+    windows = problem.windowed * x.height / (x.height + x.width)
+    asking = x.words * (rates.asking + windows * rates.padding)
+    return np.asarray(waits * latency + asking + x.products * rates.product)
+
+
+class _Ending(NamedTuple):
+    alone: _Each
+    """The cycles of a workgroup's start and epilogue."""
+    busy: _Each
+    """Those that keep the multiprocessor from other workgroups."""
+    scratch: _Each
+    """Words of workgroup memory."""
+    instructions: _Each
+
+
+def _ending(x: _Shapes, problem: Problem, device: Device, rates: _Rates) -> _Ending:
+    (m, n, _), lanes = x.tile, _lanes(x, problem)
+    passes, scratch = (y * (lanes == 0) for y in _passes(x, device.workgroup_memory // WORD))
+    moving = rates.byte * problem.epilogue_bytes * (1 + rates.narrow * (lanes < 8))
+    spilling = rates.spill * x.slices * (lanes == 0)
+    busy = m * n / 1024 * (moving + spilling + rates.operation * problem.epilogue_ops)
+    batches = np.maximum(passes, np.ceil(x.sums / 64)) * (problem.epilogue_bytes > 2)
+    waiting = rates.start + passes * rates.drain + batches * rates.operand
+    code = passes * x.slices * 8 + (lanes > 0) * x.sums * (2 + problem.epilogue_ops)
+    return _Ending(waiting + busy * np.maximum(1, _SCHEDULERS / x.groups), busy, scratch, code)
 
 
 def _lanes(x: _Shapes, problem: Problem) -> _Each:
@@ -238,7 +261,8 @@ def _passes(x: _Shapes, room: int) -> tuple[_Each, _Each]:
 
 
 def _resident(x: _Shapes, registers: _Each, scratch: _Each) -> _Each:
-    """How many workgroups a multiprocessor holds."""
+    """How many workgroups a multiprocessor holds, if their threads want so many registers."""
+    registers = np.minimum(registers, x.most_registers)
     each = REGISTERS // (_SCHEDULERS * FRAGMENT.threads * np.ceil(registers / 8) * 8)
     by_registers, by_memory = each * _SCHEDULERS // x.groups, _MEMORY_WORDS // (scratch + 64)
     return np.asarray(np.maximum(np.minimum(by_registers, by_memory), 1))

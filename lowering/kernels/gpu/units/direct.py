@@ -19,10 +19,12 @@ from dotfuse.dialects.device import Ability, Device, MatrixShape
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.emitter import Values
+from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.base import Fragment
 from dotfuse.lowering.kernels.gpu.units.cooperative import Cooperative, matrix_of
 from dotfuse.lowering.kernels.gpu.units.nvidia import KnownLanes
 from dotfuse.lowering.kernels.index import Index
+from dotfuse.lowering.kernels.shared import Shared
 from dotfuse.lowering.number import Number
 
 FRAGMENT = Fragment(16, 8, 32, 32, DType.F16, DType.F16)
@@ -36,6 +38,16 @@ class Direct(Cooperative, KnownLanes):
     """`gpu/direct.py` loads its operands, each lane for itself."""
 
     name = "direct"
+
+    def __init__(self, shared: Shared, thread: Index, tiling: Tiling, fragment: Fragment) -> None:
+        super().__init__(shared, thread, tiling, fragment)
+        zero = arith.constant(ir.F16Type.get(), 0.0)
+        kinds = {role: matrix_of(16, n, DType.F16, role) for role, n in (("AOp", 16), ("BOp", 8))}
+        self._blanks = {
+            role: (kind, gpu.subgroup_mma_constant_matrix(kind, zero))
+            for role, kind in kinds.items()
+        }
+        self._places = [[self.kernel.subscript(Index(i))] for i in range(8)]
 
     @staticmethod
     def fragment_for(device: Device, a: DType, b: DType) -> Fragment | None:
@@ -77,7 +89,7 @@ class Direct(Cooperative, KnownLanes):
 
     def scalars(self, sums: Values) -> Values:
         """This lane's elements of the matrices, in the order of `KnownLanes`."""
-        places = [[self.kernel.subscript(Index(i))] for i in range(4)]
+        places = self._places[:4]
         return [gpu.subgroup_mma_extract_thread_local(x, at) for x in sums for at in places]
 
     def _has_other_lanes(self) -> Number:
@@ -96,10 +108,8 @@ class Direct(Cooperative, KnownLanes):
         return reduce(operator.or_, map(Number.differs, map(Number, found), expected))
 
     def _operand(self, elements: Sequence[ir.Value], role: str) -> ir.Value:
-        kind = matrix_of(16, 2 * len(elements), DType.F16, role)
-        matrix = gpu.subgroup_mma_constant_matrix(kind, arith.constant(ir.F16Type.get(), 0.0))
-        for i, element in enumerate(elements):
-            place = [self.kernel.subscript(Index(i))]
+        kind, matrix = self._blanks[role]
+        for element, place in zip(elements, self._places, strict=False):
             matrix = gpu.subgroup_mma_insert_thread_local(kind, element, matrix, place)
         return matrix
 
