@@ -7,7 +7,7 @@ no barrier, and one subgroup multiplies while the others wait for their loads.
 
 from __future__ import annotations
 
-from dotfuse.dialects.dims import divides
+from dotfuse.dialects.dims import is_open
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
@@ -54,6 +54,6 @@ def _loops(product: Product, steps: int, depth: int) -> list[int]:
     """A convolution's taps get a loop of their own if they can, which then tests for padding."""
     if isinstance(product.root.op, Convolution):
         channels = product.root.inputs[1].shape.lens[-1]
-        if divides(depth, channels) and channels != 0:
+        if not is_open(channels) and channels > 0 and channels % depth == 0:
             return [product.a.depth // channels, channels // depth]
     return [steps]
