@@ -69,8 +69,8 @@ def find() -> list[Found]:
         arch = "generic"
     else:
         features = _features(_X86, info.get("flags")) | {"sse2"}
-        if "amx-tile" in features and not _may_use_tiles():
-            features = frozenset(name for name in features if not name.startswith("amx"))
+        if (amx := {name for name in features if name.startswith("amx")}) and not _may_use_tiles():
+            features -= amx
         arch = next(level for level, needed in X86_LEVELS.items() if needed <= features)
     name = info.get("model name") or platform.processor() or platform.machine()
     device = Device(

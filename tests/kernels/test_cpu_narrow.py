@@ -1,5 +1,6 @@
 """Products of bytes and of bf16 by VNNI, `sdot` and AMX. A processor that lacks one emulates it."""
 
+import platform
 import re
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import pytest
 
 import dotfuse as df
 from dotfuse.runtime import devices
-from dotfuse.runtime.cpu.probe import X86_LEVELS
+from dotfuse.runtime.cpu import probe
 from tests.dims.test_cpu import B, K, M, N, OpenCases
 from tests.kernels.narrow_emulation import emulate
 from tests.kernels.support import assert_scheduled
@@ -16,7 +17,7 @@ from tests.kernels.test_cpu import add_convolution, add_dot
 from tests.runtime.programs import run_in_stock_iree
 from tests.support import Cases, require, slow
 
-V3, V4 = X86_LEVELS["x86-64-v3"], X86_LEVELS["x86-64-v4"]
+V3, V4 = probe.X86_LEVELS["x86-64-v3"], probe.X86_LEVELS["x86-64-v4"]
 AMX = {"amx-tile", "amx-int8", "amx-bf16"}
 PROCESSORS = {
     "avxvnni": ("x86-64-v3", V3 | {"avxvnni"}),
@@ -119,6 +120,15 @@ def test_a_kernel_asks_for_amx_itself_under_stock_iree(tmp_path):
     add_dot(cases, "i8", 20, 40, 70)
     (got,) = run_in_stock_iree(df.compile(cases.program, "cpu"), cases.inputs, tmp_path)
     np.testing.assert_array_equal(got, cases.program.eval(cases.inputs)[0])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it describes an x86 processor")
+@pytest.mark.parametrize("is_granted", [True, False])
+def test_amx_counts_only_if_linux_grants_it(monkeypatch, is_granted):
+    monkeypatch.setattr(probe, "_cpuinfo", lambda: {"flags": "sse2 amx_tile amx_int8 amx_bf16"})
+    monkeypatch.setattr(probe, "_may_use_tiles", lambda: is_granted)
+    (found,) = probe.find()
+    assert found.device.features - {"sse2"} == (AMX if is_granted else set())
 
 
 def test_a_processor_without_amx_is_refused_by_name():

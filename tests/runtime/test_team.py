@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import dotfuse as df
 from dotfuse.runtime.cpu.runner import TeamRunner
 from tests.kernels.test_products import weights
-from tests.support import Cases, assert_close
+from tests.support import Cases, assert_close, require
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="teams are for Linux")
 
@@ -25,11 +26,7 @@ def layers(tmp_path_factory):
     cases.add("layers", x)
     cases.add("a subnormal product", build("mul", *[cases.given(np.float32([1e-20]))] * 2))
     path = tmp_path_factory.mktemp("team") / "layers.vmfb"
-    df.compile(
-        cases.program,
-        "cpu",
-        arch="x86-64" if "sse2" in df.get_target("cpu").device.features else "arm64",
-    ).save(path)
+    df.compile(cases.program, "cpu", device=replace(require("cpu"), compute_units=8)).save(path)
     return path, cases.inputs, cases.program.eval(cases.inputs)[0]
 
 

@@ -71,7 +71,7 @@ class Multiplier:
         if a is not b or a not in _IN_TILES or plain.total.size != 4:
             return plain
         feature, instruction = _IN_TILES[a]
-        if feature in features:
+        if feature in features and plain.lanes == AMX_SIDE:
             return replace(plain, factor=a, instruction=instruction)
         if a is DType.I8 and "dotprod" in features:
             return replace(plain, factor=a, instruction="sdot")
