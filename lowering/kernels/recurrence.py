@@ -16,11 +16,11 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.shape import Shape
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Elementwise
-from dotfuse.dialects.ops.movement import Gather, Scatter
+from dotfuse.dialects.ops.movement import Gather, Iota, Scatter
 from dotfuse.dialects.ops.views import Reshape, Slice
 
-_MOST_GATES, _MOST_ROWS = 8, 64
-"""With typically more rows, the tiled kernel saves more than its launches cost."""
+_MOST_GATES, _MOST_PRODUCTS = 8, 1 << 27
+"""With typically more multiplications, the tiled kernel saves more than its launches cost."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ class Trip:
         if is_open(width, columns) or width < 2 or columns % width:
             return None
         trip = Trip(dot, width, frozenset(after))
-        is_small = trip.gates <= _MOST_GATES and typical(rows) <= _MOST_ROWS
+        products = typical(rows * dot.inputs[1].shape.elements)
+        is_small = trip.gates <= _MOST_GATES and products <= _MOST_PRODUCTS
         is_aligned = all(map(trip._keeps_units, after - {dot}))
         has_units = all(x.shape.elements == rows * width for x in given)
         return trip if is_small and is_aligned and has_units else None
@@ -84,7 +85,7 @@ def _can_take(value: Instruction) -> bool:
         is_final = all(isinstance(user.op, Return) for user in value.users)
         is_row = value.op.reduction == "none" and indices.shape.elements == 1
         return is_final and is_row and isinstance(data.op, Parameter)
-    plain = Parameter | Literal | Return | Elementwise | Gather
+    plain = Parameter | Literal | Return | Elementwise | Gather | Iota
     return isinstance(value.op, plain) or value.op.has(Trait.VIEW)
 
 

@@ -83,6 +83,8 @@ def test_any_number_of_trips_and_rows(target, tmp_path, half):
     if half:
         df.quantize_fp16(program)
     executable = df.compile(program, target)
+    in_loop = [op for op in executable.signature.specializations[0].mlir_ops if ":body" in op.name]
+    assert target == "cpu" or len(in_loop) == 1
     for steps, batch in [(1, 1), (4, 3), (16, 1), (39, 6)]:
         check(executable, session, steps, batch, 4e-3 if half else None)
     for lens in [(0, 2, 5), (3, 0, 5)]:
