@@ -29,7 +29,6 @@ from dotfuse.dialects.dims import (
 from dotfuse.dialects.errors import ShapeError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
-from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.job import Job
 
@@ -39,9 +38,10 @@ _LADDER = sorted({factor << power for factor in (1, 3, 5, 7) for power in range(
 """The sizes at which a dimension is sampled: 1 to 8, and then four to each doubling."""
 _REACH, _LEAST_REACH = 64, 1 << 15
 """Samples go up to this many times the typical sizes, and at least up to this length."""
-_PRICE, _CONVOLUTION_PRICE, _EMULATED_PRICE = 0.6, 1, 10
-"""What one more kernel must save, in fractions of the best time, summed over the samples.
-A network has many different convolutions, each of which takes little of its time."""
+_PRICE, _EMULATED_PRICE = 0.6, 10
+"""What one more kernel must save, in fractions of the best time, summed over the samples."""
+_PRICES = {"dot": 0.4, "convolution": 1, "quant_convolution": 1}
+"""A network's time is in a few dots that its layers share, or else in many convolutions."""
 _BEYOND = 8
 """How many samples the largest counts for, since it stands for all that lie beyond it."""
 _LEAST_ALIGNED = 64
@@ -96,7 +96,7 @@ def emit_classes(
     emit: Callable[[Elements, Variant], None],
 ) -> list[SizeClass[Variant]]:
     """Adds a launch for each of `size_classes`, of which one runs at any size."""
-    price = _CONVOLUTION_PRICE if any(isinstance(x.op, Convolution) for x in job.module) else _PRICE
+    price = next((_PRICES[x.name] for x in job.module if x.name in _PRICES), _PRICE)
     price = _EMULATED_PRICE if job.device.can(Ability.EMULATED) else price
     classes = size_classes(length, favourite, costs, price)
     least = None

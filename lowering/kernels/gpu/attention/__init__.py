@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from statistics import geometric_mean
 
 from dotfuse.dialects.device import Ability
-from dotfuse.dialects.dims import dims_in, highest, indicator, is_open, surely, typical
+from dotfuse.dialects.dims import dims_in, highest, indicator, is_open, preferring, surely, typical
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.lowering.kernels.classes import by_alignment, emit_classes
 from dotfuse.lowering.kernels.elements import Elements
@@ -18,6 +19,7 @@ from dotfuse.lowering.kernels.emitter import Unschedulable
 from dotfuse.lowering.kernels.gpu.attention import few_rows
 from dotfuse.lowering.kernels.gpu.attention.chains import Chain, WarpgroupChain
 from dotfuse.lowering.kernels.gpu.attention.choices import cost, plans
+from dotfuse.lowering.kernels.gpu.attention.costs import RATES
 from dotfuse.lowering.kernels.gpu.attention.in_registers import InRegisters
 from dotfuse.lowering.kernels.gpu.attention.in_teams import InTeams
 from dotfuse.lowering.kernels.gpu.attention.in_warpgroups import InWarpgroups
@@ -28,6 +30,8 @@ from dotfuse.lowering.kernels.gpu.attention.through_memory import ThroughMemory
 from dotfuse.lowering.kernels.heads import Heads
 from dotfuse.lowering.kernels.job import Job
 from dotfuse.lowering.kernels.partials import Partials
+
+_BATCH_FACTORS = 1, 4, 16
 
 
 def schedule_attention(job: Job, root: Instruction) -> None:
@@ -62,16 +66,33 @@ def _schedule_classes(job: Job, heads: Heads) -> None:
 
     if not (preferred := fitting(typical)):
         raise Unschedulable("the heads are too wide")
+    batches = _batches(heads)
+
+    def time(plan: Plan) -> float:
+        times = []
+        for batch in batches:
+            with preferring(batch):
+                times.append(cost(plan, job.device, heads, typical(heads.rows), typical(keys)))
+        return geometric_mean(times)
+
     favourite = preferred[0]
+    if favourite.unit in RATES:
+        favourite = min(preferred, key=time)
     variants = [plan for plan in fitting(highest) if plan.is_like(favourite)]
     if keys_follow and job.device.can(Ability.SPIRV):
         variants += [replace(plan, is_short=True) for plan in variants]
 
     def costs() -> dict[Plan, float]:
-        sizes = typical(heads.rows), typical(keys)
-        return {plan: cost(plan, job.device, heads, *sizes) for plan in variants}
+        return {plan: time(plan) for plan in variants}
 
     emit_classes(job, heads.queries, favourite, costs, lambda x, plan: _emit(x, heads, plan))
+
+
+def _batches(heads: Heads) -> list[dict[str, int]]:
+    """Sizes of an open batch. Classes do not divide it, so each plan must suit all of these."""
+    dims = set(dims_in([heads.batch])) - set(dims_in([heads.queries, heads.keys]))
+    factors = _BATCH_FACTORS if dims else (1,)
+    return [{x.name: min(max(typical(x), 1) * n, x.max) for x in dims} for n in factors]
 
 
 def _emit(
