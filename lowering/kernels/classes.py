@@ -38,10 +38,8 @@ _LADDER = sorted({factor << power for factor in (1, 3, 5, 7) for power in range(
 """The sizes at which a dimension is sampled: 1 to 8, and then four to each doubling."""
 _REACH, _LEAST_REACH = 64, 1 << 15
 """Samples go up to this many times the typical sizes, and at least up to this length."""
-_PRICE, _EMULATED_PRICE = 0.6, 10
+PRICE, _EMULATED_PRICE = 0.6, 10
 """What one more kernel must save, in fractions of the best time, summed over the samples."""
-_PRICES = {"dot": 0.4, "convolution": 1, "quant_convolution": 1}
-"""A network's time is in a few dots that its layers share, or else in many convolutions."""
 _BEYOND = 8
 """How many samples the largest counts for, since it stands for all that lie beyond it."""
 _LEAST_ALIGNED = 64
@@ -94,9 +92,9 @@ def emit_classes(
     favourite: Variant,
     costs: Callable[[], Mapping[Variant, float]],
     emit: Callable[[Elements, Variant], None],
+    price: float = PRICE,
 ) -> list[SizeClass[Variant]]:
     """Adds a launch for each of `size_classes`, of which one runs at any size."""
-    price = next((_PRICES[x.name] for x in job.module if x.name in _PRICES), _PRICE)
     price = _EMULATED_PRICE if job.device.can(Ability.EMULATED) else price
     classes = size_classes(length, favourite, costs, price)
     least = None
@@ -116,7 +114,7 @@ def size_classes(
     length: int,
     favourite: Variant,
     costs: Callable[[], Mapping[Variant, float]],
-    price: float = _PRICE,
+    price: float = PRICE,
 ) -> list[SizeClass[Variant]]:
     """Cuts a length's range so as to lose least time with few variants. A number has one class.
 

@@ -28,9 +28,8 @@ def with_weights(text, **weights):
     return model
 
 
-def size_of(executable, folder):
-    executable.save(folder / "model.vmfb")
-    return (folder / "model.vmfb").stat().st_size
+def bytes_of_weights(executable):
+    return len(executable._archive.read_member("weights.bin"))
 
 
 @pytest.mark.parametrize("dtype", PACKED, ids=str)
@@ -59,7 +58,7 @@ def test_casts_to_a_power_of_two(any_target):
 
 
 @pytest.mark.parametrize("dtype", [DType.F4E2M1, slow(DType.I2)], ids=str)
-def test_a_blocked_weight_stays_packed(dtype, target, tmp_path):
+def test_a_blocked_weight_stays_packed(dtype, target):
     weights = codes(dtype, 1024, 1024)
     scales = RANDOM.integers(120, 130, (32, 1024), np.uint8).view(DType.F8E8M0.numpy)
     model = with_weights(
@@ -75,11 +74,11 @@ def test_a_blocked_weight_stays_packed(dtype, target, tmp_path):
     for rows in (1, 37):
         x = RANDOM.standard_normal((rows, 1024), np.float32)
         assert_close(executable.run({"x": x})[0], x @ real)
-    assert size_of(executable, tmp_path) < 0.9 * weights.size
+    assert bytes_of_weights(executable) < 0.65 * weights.size
 
 
 @pytest.mark.parametrize("bits", [4, slow(8)])
-def test_a_quantized_table_that_is_tied_is_stored_once(bits, target, tmp_path):
+def test_a_quantized_table_that_is_tied_is_stored_once(bits, target):
     model = with_weights(
         f"""g (int64[2, 1] ids) => (y) {{
             table = Reshape (w, lens)
@@ -94,7 +93,7 @@ def test_a_quantized_table_that_is_tied_is_stored_once(bits, target, tmp_path):
     )
     executable, ids = df.compile(df.parse_onnx(model), target), {"ids": np.int64([[7], [-2]])}
     assert_close(executable.run(ids)[0], peer(model).run(None, ids)[0])
-    assert size_of(executable, tmp_path) < 1.7 * 4096 * 256 * bits / 8
+    assert bytes_of_weights(executable) < 1.7 * 4096 * 256 * bits / 8
 
 
 @pytest.mark.skipif(not onnx.defs.has("DequantizePacked"), reason="onnx is older")

@@ -11,10 +11,12 @@ from typing import Any
 from dotfuse.dialects.device import Device
 from dotfuse.dialects.dims import divides, highest, is_open, typical
 from dotfuse.dialects.ir.builtins import Parameter
+from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.dialects.ir.instruction import Instruction
+from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.lowering.kernels.bindings import Tensor
 from dotfuse.lowering.kernels.buffers import WORD
-from dotfuse.lowering.kernels.classes import by_alignment, emit_classes
+from dotfuse.lowering.kernels.classes import PRICE, by_alignment, emit_classes
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.gpu import thin
 from dotfuse.lowering.kernels.gpu.costs import candidates_for, default_tiling
@@ -86,7 +88,12 @@ def _schedule_classes(job: Job, product: Product, tuning: Tuning) -> bool:
     work = math.prod(filter(is_open, product.lengths))
     first = len(job.launches)
     classes = emit_classes(
-        job, rows if may_be_thin and is_open(rows) else work, favourite, costs, emit
+        job,
+        rows if may_be_thin and is_open(rows) else work,
+        favourite,
+        costs,
+        emit,
+        _price(tiled, problem),
     )
     thin_classes = list(itertools.takewhile(lambda x: isinstance(x.variant, thin.Thin), classes))
     if prologue is not None and len(thin_classes) < len(classes):
@@ -96,6 +103,19 @@ def _schedule_classes(job: Job, product: Product, tuning: Tuning) -> bool:
         schedule_rows(replace(prologue, only_if=[*job.only_if, *beyond]))
         job.launches.extend(products)
     return True
+
+
+def _price(product: Product, problem: Problem) -> float:
+    """Of one more size class.
+
+    A network's time is in a few dots that its layers share, or else in many convolutions. Kernels
+    in f32 take the longest to compile.
+    """
+    if problem.a is DType.F32:
+        return 1.5
+    if isinstance(product.root.op, Convolution):
+        return 1
+    return 0.4 if problem.is_copied else PRICE
 
 
 def _apart_from_norm(job: Job, product: Product) -> tuple[Job | None, Product]:
