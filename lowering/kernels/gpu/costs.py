@@ -25,7 +25,7 @@ _Time = TypeVar("_Time", float, Array)
 
 @dataclass(frozen=True)
 class Rates:
-    """Cycles that things take on one multiprocessor, fitted to tuning runs on an H100."""
+    """Cycles that things take on one multiprocessor, fitted to tuning runs on Hopper."""
 
     product: float
     """To do 1024 multiply-adds of 16 bits."""
