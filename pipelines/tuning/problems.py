@@ -7,7 +7,7 @@ from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.program import Program
 from dotfuse.lowering.kernels.gpu.patches import takes_patches
-from dotfuse.lowering.kernels.gpu.plans import Problem
+from dotfuse.lowering.kernels.gpu.problems import Problem
 from dotfuse.lowering.kernels.gpu.thin import is_thin
 from dotfuse.lowering.kernels.schedule import constant_parameters, tiled_product
 from dotfuse.pipelines.lowered import mlir_ops

@@ -18,7 +18,7 @@ from dotfuse.dialects.device import Device
 from dotfuse.dialects.errors import DotfuseError
 from dotfuse.dialects.files import scratch_folder
 from dotfuse.lowering.kernels.gpu.costs import ranked_tilings
-from dotfuse.lowering.kernels.gpu.plans import Problem
+from dotfuse.lowering.kernels.gpu.problems import Problem
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.pipelines.tuning.trials import Subject, run_trial
 

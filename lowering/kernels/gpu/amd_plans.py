@@ -15,7 +15,8 @@ import numpy as np
 from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.lowering.kernels.buffers import WORD
-from dotfuse.lowering.kernels.gpu.plans import Plan, Problem
+from dotfuse.lowering.kernels.gpu.plans import Plan
+from dotfuse.lowering.kernels.gpu.problems import Problem
 
 _SIMDS = 4
 _REGISTERS_BESIDE_TILES = 24

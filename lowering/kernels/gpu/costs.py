@@ -14,8 +14,10 @@ from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.gpu import amd_plans
+from dotfuse.lowering.kernels.gpu.choices import LARGEST_TILE, sensible_plans
 from dotfuse.lowering.kernels.gpu.direct_costs import DirectCandidates
-from dotfuse.lowering.kernels.gpu.plans import LARGEST_TILE, Plan, Problem, sensible_plans
+from dotfuse.lowering.kernels.gpu.plans import Plan
+from dotfuse.lowering.kernels.gpu.problems import Problem
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.direct import Direct

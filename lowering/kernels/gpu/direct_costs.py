@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from dotfuse.dialects.device import Device
 from dotfuse.lowering.kernels.buffers import WORD
-from dotfuse.lowering.kernels.gpu.plans import REGISTERS, Problem
+from dotfuse.lowering.kernels.gpu.plans import REGISTERS
+from dotfuse.lowering.kernels.gpu.problems import Problem
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.direct import FRAGMENT, Direct
 

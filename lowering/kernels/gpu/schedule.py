@@ -20,7 +20,8 @@ from dotfuse.lowering.kernels.classes import PRICE, by_alignment, emit_classes
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.gpu import thin
 from dotfuse.lowering.kernels.gpu.costs import candidates_for, default_tiling
-from dotfuse.lowering.kernels.gpu.plans import Problem, plan_with
+from dotfuse.lowering.kernels.gpu.plans import plan_with
+from dotfuse.lowering.kernels.gpu.problems import Problem
 from dotfuse.lowering.kernels.gpu.products import emit_product
 from dotfuse.lowering.kernels.gpu.thin.plans import reductions_before
 from dotfuse.lowering.kernels.gpu.tiling import Tiling, Tuning
