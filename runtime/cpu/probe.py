@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import platform
 from collections.abc import Mapping
@@ -52,6 +53,9 @@ _ARM = {
 _ARCH_PRCTL, _REQUEST_STATE, _TILE_STATE = 158, 0x1023, 18
 _LEVEL2_CACHE_SIZE = 191
 """glibc's number for it in `sysconf`."""
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+"""Where versions 2 and 1 of cgroups give a container's CPU time, and the period that it is for."""
 _WITH_AVX2 = ("BMI", "BMI2", "LZCNT", "MOVBE")
 """Older releases of numpy do not list these, which every processor with AVX2 has."""
 
@@ -112,11 +116,20 @@ def _cpuinfo() -> dict[str, str]:
 
 
 def _usable_cores() -> int:
-    """Physical cores that this process may run on."""
+    """Physical cores that this process may run on, and has the time for."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     cores = set()
     for thread in os.sched_getaffinity(0):
         siblings = Path(f"/sys/devices/system/cpu/cpu{thread}/topology/thread_siblings_list")
         cores.add(siblings.read_text() if siblings.exists() else str(thread))
-    return len(cores)
+    return min(len(cores), _quota() or len(cores))
+
+
+def _quota() -> int | None:
+    """A container's CPU time in cores, if it is limited. More threads would spin it away."""
+    for names in _QUOTA_FILES:
+        with suppress(OSError, ValueError):
+            time, period = map(int, " ".join((_CGROUP / x).read_text() for x in names).split())
+            return math.ceil(time / period) if time > 0 else None
+    return None

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import dotfuse as df
+from dotfuse.runtime.cpu import probe
 from dotfuse.runtime.cpu.runner import TeamRunner
 from tests.kernels.test_products import weights
 from tests.support import Cases, assert_close, require
@@ -59,3 +60,24 @@ def test_subnormals_are_flushed_in_kernels_and_not_in_the_caller(layers):
     path, inputs, _ = layers
     assert df.load(path, threads=1).run(inputs)[1] == 0
     assert np.float32(1e-20) * np.float32(1e-20) > 0
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"cpu.max": "max 100000"}, 8),
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu.max": "5000 100000"}, 1),
+        ({"cpu.max": "6400000 100000"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+    ],
+)
+def test_a_container_counts_the_cores_that_it_has_time_for(tmp_path, monkeypatch, files, cores):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(probe, "_CGROUP", tmp_path)
+    monkeypatch.setattr(probe.os, "sched_getaffinity", lambda pid: range(10**6, 10**6 + 8))
+    assert probe.find()[0].device.compute_units == cores
