@@ -273,7 +273,7 @@ def _multiplying(way: F32Products, device: Device) -> Device:
     """A device whose kernels would not change stays as it is, and so do its cache and tuning."""
     needed = Ability.TF32 if way == "tf32" else Ability.QUICK_MATRICES
     can = BACKENDS[device.api].completed(device).can(needed)
-    return replace(device, f32_products=way) if can else device
+    return replace(device, f32_products=way if can else "split")
 
 
 def known_devices(api: Api | None = None) -> list[Device]:

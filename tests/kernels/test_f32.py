@@ -261,6 +261,12 @@ def test_each_way_has_its_own_cache_entries_and_tunings(tmp_path):
         df.get_target("cpu", tf32=True, plain_f32=True)
 
 
+@pytest.mark.parametrize("arch", ["sm_86", "sm_90"])
+def test_plain_f32_holds_for_a_device_that_was_taken_from_a_target_with_tf32(arch):
+    device = df.get_target(arch=arch, tf32=True).device
+    assert df.get_target(device=device, plain_f32=True).device.f32_products != "tf32"
+
+
 @pytest.mark.slow
 def test_verify_allows_for_tf32_only_where_it_is_used(splitting):
     program = dot(256)
