@@ -134,4 +134,5 @@ def download(queue: Queue, regions: Sequence[Region], arrays: Sequence[Array]) -
 
 
 def _bytes(array: Array) -> Array:
-    return array.ravel().view(_BYTE)
+    """A subclass, such as `np.matrix`, may not be flat after its own `ravel`."""
+    return np.asarray(array).ravel().view(_BYTE)

@@ -34,6 +34,13 @@ class Chore:
             if job is not None:
                 job()
 
+    def attempt(self) -> None:
+        """A job that fails here is left to `finish`, so that its error reaches the caller."""
+        with self._lock, suppress(Exception):
+            if self._job is not None:
+                self._job()
+                self._job = None
+
 
 class Crew:
     """Each thread keeps to its own part of the process's cores, and the caller's part gets no job.
@@ -73,7 +80,7 @@ def _work(inbox: SimpleQueue[Chore], cores: set[int]) -> None:
         with suppress(OSError):  # A sandbox may forbid it, which only costs time.
             os.sched_setaffinity(0, cores)
     while True:
-        inbox.get().finish()
+        inbox.get().attempt()
 
 
 crew = cache(Crew)

@@ -158,4 +158,4 @@ class Queue(ABC):
         """Leaves the thread as `_attach` found it."""
 
     def _leave(self) -> None:  # noqa: B027
-        """Ends the outermost `with`: all work is with the device, and no array is still read."""
+        """Ends the outermost `with`: all work is with the device, and no array is still in use."""

@@ -70,8 +70,8 @@ class StagedQueue(Queue):
         self._fetched = Pool(self._allocate_pinned, self._clean_up)
         """The host only reads these, so a block is free to take at once."""
         self._has_pinned = False
-        self._reading: list[Marker] = []
-        """Of the copies that read a caller's pinned arrays."""
+        self._direct: list[Marker] = []
+        """Of the copies that read or write a caller's pinned arrays."""
 
     def upload(self, arrays: Sequence[Array], targets: Sequence[Region]) -> None:
         if small := self._stage_whole(arrays):
@@ -85,7 +85,7 @@ class StagedQueue(Queue):
             with closing(self._filled(_shares(pieces, staged, _GROWTH))) as shares:
                 sent = self._send(buffer, pieces, shares)
             if any(piece.array is None for piece in pieces):
-                self._reading.append(sent)
+                self._direct.append(sent)
 
     def download(self, sources: Sequence[Region], arrays: Sequence[Array]) -> None:
         if small := self._stage_whole(arrays):
@@ -201,13 +201,15 @@ class StagedQueue(Queue):
             self.copy([piece.on_device for piece in share], [piece.pinned for piece in share])
         finally:
             buffer.marker = marker = self._marker()
+            if any(piece.array is None for piece in share):  # In case of Ctrl-C.
+                self._direct.append(marker)
         self._flush()
         return marker
 
     def _leave(self) -> None:
         self._flush()
-        while self._reading:
-            self._reading.pop()()
+        while self._direct:
+            self._direct.pop()()
 
     def _flush(self) -> None:
         """Hands the device whatever was held back to be submitted together."""

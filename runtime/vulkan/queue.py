@@ -36,6 +36,7 @@ class VulkanQueue(NumberedQueue):
         super().__init__(found)
         self.device = LogicalDevice(physical_devices()[1][found.ordinal])
         self._vk = self.device.vk
+        self._end_commands = self._vk.vkEndCommandBuffer
         self._timeline = Timeline(self.device)
         self._spare: list[list[c_void_p]] = [[] for _ in range(MAX_IN_FLIGHT)]
         """For each submission that may be in flight, the command buffers for its copies."""
@@ -84,15 +85,15 @@ class VulkanQueue(NumberedQueue):
         return commands
 
     def _end_copies(self) -> None:
+        """Python notices Ctrl-C at its own calls, so none comes before the driver's."""
         commands, self._copying = self._copying, None
-        if commands:
-            api.check("vkEndCommandBuffer", commands)
+        if commands and (result := self._end_commands(commands)):
+            raise api.failure("vkEndCommandBuffer", result)
 
     def _flush(self) -> None:
         if self._held:
-            held, self._held = self._held, []
             self._end_copies()
-            self._timeline.submit(held, self._last)
+            self._timeline.submit(self._held, self._last)
 
     def _is_done(self, submission: int, timeout: int) -> bool:
         if submission == self._last:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from ctypes import addressof, byref, c_uint64, c_void_p
 
 from dotfuse.runtime.vulkan import api
@@ -24,13 +23,15 @@ class Timeline:
         self._waiting = api.WaitInfo(semaphores_count=1, semaphores=semaphores, values=self._value)
         self._submitted = self._reached = 0
 
-    def submit(self, commands: Sequence[c_void_p], number: int) -> None:
+    def submit(self, commands: list[c_void_p], number: int) -> None:
+        """Empties the list as the driver takes it, so that Ctrl-C loses and repeats no work."""
         submission, listed = self._submission, (c_void_p * len(commands))(*commands)
         submission.commands_count, submission.commands = len(listed), addressof(listed)
         self._value[0] = number
         submit, arguments = self._device.vk.vkQueueSubmit, (1, byref(submission), None)
         # First, since Python notices Ctrl-C only after the driver has taken the work.
         earlier, self._submitted = self._submitted, number
+        del commands[:]
         if result := submit(self._device.queue, *arguments):
             self._submitted = earlier
             raise api.failure("vkQueueSubmit", result)

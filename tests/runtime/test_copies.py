@@ -1,8 +1,10 @@
 """Copies between the host and a device, and those within a Vulkan device that a call avoids."""
 
 import gc
+import sys
 import time
 import weakref
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 
 import dotfuse as df
 from dotfuse import InputError, Shape
-from dotfuse.runtime import devices, fixed_replay, staging
+from dotfuse.runtime import devices, fixed_replay, staging, vulkan
 from dotfuse.runtime.arrays import download, upload
 from dotfuse.runtime.chores import crew
 from dotfuse.runtime.found import Kind
@@ -98,6 +100,39 @@ def test_an_interrupted_download_writes_nothing_later(monkeypatch):
     assert len(drained) == 3
 
 
+def test_an_interrupted_download_writes_nothing_later_to_a_pinned_array(monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    queue = open_queue(require("vulkan"))
+    monkeypatch.setattr(queue, "_request", lambda *x: StagedQueue._request(queue, *x) and interrupt)
+    with queue:
+        array, regions = queue.pinned(64), upload(queue, [np.ones(WAVE_BYTES, np.uint8)])
+        for _ in range(10):
+            queue.copies_of(regions)  # It keeps the device busy.
+    with pytest.raises(KeyboardInterrupt), queue:
+        download(queue, [regions[0].part(0, 64)], [array])
+    array[:] = 0
+    with queue:
+        queue.finish()
+    assert not array.any()
+
+
+def test_a_copy_that_fails_on_another_thread_fails_for_the_caller():
+    (chore,) = crew().offer([lambda: 1 / 0])
+    chore.attempt()
+    with pytest.raises(ZeroDivisionError):
+        chore.finish()
+
+
+def test_a_large_output_may_be_of_a_subclass(target):
+    queue, sent = open_queue(devices.best(target)), random_bytes(4 * SHARE_BYTES, 0)
+    matrix = np.zeros((4, SHARE_BYTES), np.uint8).view(np.matrix)
+    with queue:
+        download(queue, upload(queue, [sent]), [matrix])
+    assert np.array_equal(matrix.A1, sent)
+
+
 def test_slabs_give_aligned_ranges_that_never_overlap_and_take_them_all_back():
     numbers, allocated, random, held = count(), set(), np.random.default_rng(0), []
 
@@ -182,6 +217,25 @@ def product():
     """)
     x = np.arange(64, dtype=np.float32).reshape(8, 8) % 3
     return df.compile(program, "vulkan"), x, x @ x @ x
+
+
+def test_vulkan_is_right_after_ctrl_c_at_any_call_that_queues_work(product):
+    def interrupt(frame, event, _):
+        is_ours = event == "call" and frame.f_globals["__name__"].startswith(vulkan.__name__)
+        if is_ours and next(calls) == chosen:
+            raise KeyboardInterrupt
+
+    executable, x, y = product
+    for chosen in range(80):
+        calls = count()
+        sys.setprofile(interrupt)
+        try:
+            with suppress(KeyboardInterrupt):
+                executable.run({"x": x})
+        finally:
+            sys.setprofile(None)
+        n = 2 + chosen % 3
+        np.testing.assert_array_equal(executable.run({"x": n * x}), [n**3 * y])
 
 
 def test_vulkan_copies_nothing_once_a_calls_buffers_are_common(product, monkeypatch):
