@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -252,10 +253,16 @@ class Module:
             self._link(instruction, before)
 
     def restore_order(self) -> None:
-        """Moves inputs ahead of their users, and otherwise keeps the order."""
+        """Moves inputs ahead of their users, and otherwise keeps the order.
+
+        Parameters move ahead of all that has inputs, so that no user drags one past another. Their
+        order is that of a call's arguments.
+        """
         last = self.last
-        others = (instruction for instruction in self if instruction is not last)
-        self._reorder(structure.dependency_order([*others, last]))
+        others = [instruction for instruction in self if instruction is not last]
+        leading = takewhile(lambda instruction: not instruction.dependencies, others)
+        parameters = (found for found in others if isinstance(found.op, Parameter))
+        self._reorder(structure.dependency_order([*leading, *parameters, *others, last]))
 
     def sort(self) -> Module:
         """Gives the canonical order, so that two ways to build one graph compare equal."""

@@ -89,6 +89,7 @@ class GatherMeasures:
     def apply(self, module: Module) -> None:
         if not module.measures:
             return
+        module.restore_order()  # No parameter may be among what moves.
         waits: dict[Instruction, int] = {}
         """The most measures that lie on one path to a value."""
         rounds: dict[int, list[Instruction]] = {}

@@ -199,6 +199,13 @@ def test_a_sum_joins_the_longer_branch_so_that_a_shortcut_runs_beside_it():
     assert {first, shortcut} <= set(last.inputs) and first not in shortcut.inputs
 
 
+def test_parameters_that_are_declared_late_keep_their_order():
+    late = [f"{name} = @param:{name} -> f32[4,4]" for name in "yz"]
+    sums = "f = dot(z, b)", "s = add(e, f)", "t = neg(y)", "@return(s, t)"
+    program = fused(dot_then("f32", "e = dot(d, b)", *late, *sums))
+    assert list(program.get_parameter_shapes()) == list("abxyz")
+
+
 def test_an_input_that_needs_the_root_is_refused():
     program = fused(dot_then("f32", "c = prefix_scan_sum(d)", "s = add(d, c)"))
     assert roots(program) == ["dot", "prefix_scan_sum", "pointwise"]

@@ -18,6 +18,7 @@ def hoist_side_inputs(module: Module) -> None:
     That is the root of full size that the most other roots must precede. A shortcut can then run
     beside the branch that it skips, and a bias that is computed late needs no kernel to add it.
     """
+    module.restore_order()  # No parameter may be among what moves.
     depths: dict[Instruction, int] = {}
     for found in list(module):
         before = max((depths[x] for x in found.dependencies), default=0)
