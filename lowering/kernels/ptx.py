@@ -12,7 +12,7 @@ from dotfuse.dialects.dims import ceil_div, is_open, typical
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.buffers import WORD, Buffer
-from dotfuse.lowering.kernels.emitter import Kernel, Values, assembly
+from dotfuse.lowering.kernels.emitter import Values, assembly
 from dotfuse.lowering.kernels.index import Guard, Index
 from dotfuse.lowering.kernels.shared import Shared
 from dotfuse.lowering.number import Number
@@ -182,11 +182,10 @@ def send(shared: Shared, quad: ir.Value, rank: int, word: Index, barrier: Index)
     )
 
 
-def uniform(kernel: Kernel, index: Index) -> Index:
-    """An index that a whole warp shares, in a form from which the assembler can tell so."""
-    text = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
-    (value,) = assembly(text, ["=r", "r"], [kernel.number(index)], [kernel.integer])
-    return kernel.index_of(Number(value), index.high + 1)
+def uniform(number: Number) -> Number:
+    """One that a whole warp shares. `ptxas` makes better code once it can see so."""
+    text = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
+    return Number(assembly(text, ["=r", "r"], [number.value], [number.value.type])[0])
 
 
 def load_matrices(shared: Shared, word: Index, *, transposed: bool) -> Values:

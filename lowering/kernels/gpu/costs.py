@@ -16,7 +16,7 @@ from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.gpu import amd_plans
 from dotfuse.lowering.kernels.gpu.choices import LARGEST_TILE, sensible_plans
 from dotfuse.lowering.kernels.gpu.direct_costs import DirectCandidates
-from dotfuse.lowering.kernels.gpu.plans import Plan
+from dotfuse.lowering.kernels.gpu.plans import REGISTERS, Plan
 from dotfuse.lowering.kernels.gpu.problems import Problem
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
@@ -93,7 +93,6 @@ _RATES["packed_dots"] = replace(_RATES["fma"], product=7)  # Four bytes take an 
 _GROUP, _CLUSTERED = 16, 0.85
 """A cluster lies within one group of multiprocessors, and not every group is complete."""
 _CACHE = 32 << 20
-_REGISTERS = 65536
 _REGISTERS_BESIDE_SUMS = 36
 _UNKNOWN = float(1 << 40)
 """More resident workgroups than any launch has."""
@@ -225,7 +224,7 @@ def _resident_workgroups(plan: Plan) -> int:
     if not copies_asynchronously(device):
         registers += math.ceil(5 * plan.words_per_thread)
     by_memory = (device.workgroup_memory + 1024) // (plan.words * WORD + 1024)
-    return max(1, min(by_memory, _REGISTERS // (min(registers, 255) * plan.threads)))
+    return max(1, min(by_memory, REGISTERS // (min(registers, 255) * plan.threads)))
 
 
 def _workgroup(plan: Plan) -> _Workgroup:

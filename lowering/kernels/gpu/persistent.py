@@ -51,7 +51,8 @@ def emit_persistent(elements: Elements, product: Product, plan: Plan) -> None:
         kernel.until(taken, ceil_div(most, stride), body, [])
 
     consumers = plan.threads - WARPGROUP
-    group = ptx.uniform(kernel, thread // WARPGROUP)
+    warpgroup = ptx.uniform(kernel.numeric(thread // WARPGROUP))
+    group = kernel.index_of(warpgroup, plan.threads // WARPGROUP)
     member = thread % WARPGROUP
     producer_registers, consumer_registers = plan.register_shares or (0, 0)
     if plan.register_shares:
@@ -152,4 +153,4 @@ def _compute(tiles: Tiles, ring: _Ring, unit: Wgmma, turn: Index, tile: Index) -
             assembly(f"bar.arrive $0, {both_teams};", ["r"], [kernel.number((turn + 1) % 2 + 1)])
     sums = unit.settle(sums)
     release(first + (tiles.steps - 1))
-    store_registers(unit, sums, tiles.lanes, tiles.destination(tiles.corner(tile)))
+    store_registers(unit, sums, ring.plan.lanes, tiles.destination(tiles.corner(tile)))

@@ -39,18 +39,17 @@ class Tiles:
         self._grid = batches, ceil_div(rows, tiling.m), ceil_div(columns, tiling.n)
         self.count = math.prod(self._grid)
         self.steps = ceil_div(depth, tiling.k * tiling.splits)
-        self.lanes = plan.lanes
         self._a = product.a.repacked(elements.bindings, plan.a.along_depth)
         self._b = product.b.repacked(elements.bindings, plan.b.along_depth)
 
     def corner(self, tile: Index) -> Coordinates:
         kernel, tiling = self._elements.kernel, self._plan.tiling
         batch, down, across = self._place(tile)
-        is_direct = self._plan.is_direct
+        is_direct, lanes = self._plan.is_direct, self._plan.lanes
         may_shift = is_direct and self._product.cut is None
         return (
             batch,
-            tile_start(kernel, down, tiling.m, self._a.rows, always=self.lanes > 0 or is_direct),
+            tile_start(kernel, down, tiling.m, self._a.rows, always=lanes > 0 or is_direct),
             tile_start(kernel, across, tiling.n, self._product.b.rows, always=may_shift),
         )
 
@@ -68,8 +67,8 @@ class Tiles:
             return turning_if_better(plain)
 
         b = loader(self._product.in_tile_order(self._b, plan.tiling.n), plan.b, first_column)
-        if self.lanes:
-            b = replace(b, row_of=partial(column_of_line, lanes=self.lanes))
+        if plan.lanes:
+            b = replace(b, row_of=partial(column_of_line, lanes=plan.lanes))
         return [loader(self._a, plan.a, first_row), b]
 
     def multiply(self, unit: Unit, operands: Sequence[Tile], sums: Values) -> Values:

@@ -17,9 +17,9 @@ from dotfuse.dialects.device import Ability
 from dotfuse.dialects.dims import ceil_div, divides, is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering import scalar
-from dotfuse.lowering.kernels import quick, vectors
+from dotfuse.lowering.kernels import ptx, quick, vectors
 from dotfuse.lowering.kernels.elements import Elements, Store
-from dotfuse.lowering.kernels.emitter import Values, assembly
+from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.gpu.attention.plans import Plan
 from dotfuse.lowering.kernels.gpu.epilogue import Destination
 from dotfuse.lowering.kernels.gpu.staging import Loader, Step, stream_tiles, tile_start
@@ -161,11 +161,8 @@ class OnlineSoftmax:
         return walked
 
     def agreed(self, number: Number) -> Number:
-        """One that is the same throughout a warp. `ptxas` makes better code once it can see so."""
-        if not self.kernel.device.can(Ability.PTX):
-            return Number(number.value)
-        text = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
-        return Number(assembly(text, ["=r", "r"], [number.value], [number.value.type])[0])
+        """One that is the same throughout a subgroup."""
+        return ptx.uniform(number) if self.kernel.device.can(Ability.PTX) else Number(number.value)
 
     def _span_of_tile(self) -> Span:
         """Each subgroup finds it for itself. Each thread also keeps those of its own rows."""

@@ -15,11 +15,12 @@ from dotfuse.lowering.kernels.gpu.attention.chains import (
 )
 from dotfuse.lowering.kernels.gpu.attention.f32_chain import F32Chain
 from dotfuse.lowering.kernels.gpu.attention.plans import Plan
+from dotfuse.lowering.kernels.gpu.plans import REGISTERS
 from dotfuse.lowering.kernels.gpu.units.base import Unit
 from dotfuse.lowering.kernels.heads import Heads
 
-_REGISTERS, _THREAD_REGISTERS, _SPARE_REGISTERS = 1 << 16, 255, 32
-"""Of a multiprocessor, the most of one thread, and those that a thread needs beside its data."""
+_THREAD_REGISTERS, _SPARE_REGISTERS = 255, 32
+"""The most of one thread, and those that a thread needs beside its data."""
 _SCHEDULERS, _LINE = 4, 128
 _VULKAN_MEMORY = 64 << 10
 """What the driver gives all the workgroups of a multiprocessor together."""
@@ -82,7 +83,7 @@ def resident(plan: Plan, device: Device, heads: Heads) -> int:
     if registers > _THREAD_REGISTERS + 1:
         return 0
     memory = _VULKAN_MEMORY if device.can(Ability.SPIRV) else device.workgroup_memory
-    warps = _REGISTERS // (_SCHEDULERS * 32 * registers) * _SCHEDULERS
+    warps = REGISTERS // (_SCHEDULERS * 32 * registers) * _SCHEDULERS
     return min(warps * 32 // plan.threads, memory // (plan.words * WORD))
 
 
