@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import platform
-import threading
+import warnings
 from collections.abc import Callable
 from ctypes import c_void_p
 from enum import IntEnum
@@ -17,8 +17,10 @@ from functools import partial
 
 import numpy as np
 
+from dotfuse.dialects.errors import DeviceError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.cpu.library import LIBC, Library
+from dotfuse.runtime.cpu.threads import Thread, has_stack_for_kernels
 
 TEAM_KERNEL = "team_v1"
 """Any change of layout needs a new name. A file without this kernel runs on IREE's threads."""
@@ -95,13 +97,30 @@ class Team:
         self._program = words[Word.FIRST : Word.STOP + 1].data
         self._lead = self._member(0)
         for number in range(1, members):
-            name = f"dotfuse-{number}"
-            threading.Thread(target=self._serve, args=[number], name=name, daemon=True).start()
+            try:
+                Thread(partial(self._serve, number))
+            except OSError as error:  # The others take the work that is dealt to absent members.
+                warnings.warn(
+                    f"only {number} of {members} threads could start ({error.strerror}), so models "
+                    "on the CPU run more slowly; raise the limit on threads, or ask for fewer",
+                    stacklevel=2,
+                )
+                break
 
     def run(self, first: int, stop: int) -> None:
         """Runs the launches between two addresses, and returns when they are done."""
         self._program[0], self._program[1] = first, stop
-        self._lead()
+        if has_stack_for_kernels():
+            self._lead()
+            return
+        try:
+            stand_in = Thread(self._lead)
+        except OSError as error:
+            raise DeviceError(
+                "this thread has too little stack for the kernels, and no other could start "
+                f"({error.strerror}); give it more with `threading.stack_size`"
+            ) from error
+        stand_in.join()
 
     def _serve(self, number: int) -> None:
         self._member(number)()

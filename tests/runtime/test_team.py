@@ -1,5 +1,8 @@
 """The threads that run a plan on the CPU."""
 
+import errno
+import os
+import subprocess
 import sys
 import time
 from dataclasses import replace
@@ -8,7 +11,8 @@ import numpy as np
 import pytest
 
 import dotfuse as df
-from dotfuse.runtime.cpu import probe
+from dotfuse.runtime import opening
+from dotfuse.runtime.cpu import library, probe
 from dotfuse.runtime.cpu.runner import TeamRunner
 from tests.kernels.test_products import weights
 from tests.support import Cases, assert_close, require
@@ -53,6 +57,41 @@ def test_idle_threads_sleep_and_are_not_waited_for(layers):
             break
     else:
         pytest.fail("the threads keep spinning")
+    assert_close(executable.run(inputs)[0], want)
+
+
+_ODD_THREADS = """
+import os, sys, threading, numpy as np, dotfuse as df
+
+def call():
+    inputs = {"a": np.ones((192, 512), "f"), "b": np.ones((512, 512), "f")}
+    for threads in (1, 3):
+        executable = df.load(sys.argv[1], threads=threads)
+        print(all((executable.run(inputs)[0] == 512).all() for _ in range(10)))
+
+threading.stack_size(48 << 10 if os.uname().machine == "x86_64" else 128 << 10)
+start = threading.Thread.start
+threading.Thread.start = threading.Thread.run  # As under gevent, where none is a real thread.
+start(threading.Thread(target=call))
+"""
+
+
+def test_kernels_do_not_depend_on_the_kind_of_threads_that_python_makes(tmp_path):
+    text = "a = @param:a -> f32[192,512]\nb = @param:b -> f32[512,512]\nc = dot(a, b)"
+    df.compile(df.parse_text(text), "cpu").save(path := tmp_path / "dot.vmfb")
+    done = subprocess.run(
+        [sys.executable, "-c", _ODD_THREADS, path], capture_output=True, text=True, timeout=60
+    )
+    assert (done.returncode, done.stdout.split()) == (0, ["True", "True"]), done.stderr
+
+
+def test_threads_that_cannot_start_leave_their_work_to_the_others(layers, monkeypatch):
+    path, inputs, want = layers
+    starts = iter([library.LIBC.pthread_create, lambda *_: errno.EAGAIN])
+    monkeypatch.setattr(library.LIBC, "pthread_create", lambda *given: next(starts)(*given))
+    monkeypatch.setattr(opening, "_shared", {})
+    with pytest.warns(UserWarning, match=rf"only 2 of 5 threads .*{os.strerror(errno.EAGAIN)}"):
+        executable = df.load(path, threads=5)
     assert_close(executable.run(inputs)[0], want)
 
 
