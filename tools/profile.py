@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -22,14 +23,17 @@ class OpTime:
     op: MlirOpRecord
     """Its counts are numbers, for the sizes of the call."""
     seconds: float
+    """Of all its runs together."""
+    runs: float = 1
+    """How often a call runs it, which in a loop's body is once for each trip."""
 
     @property
     def teraflops(self) -> float:
-        return self.op.operations / self.seconds / 1e12
+        return self.runs * self.op.operations / self.seconds / 1e12
 
     @property
     def gigabytes_per_second(self) -> float:
-        return self.op.bytes / self.seconds / 1e9
+        return self.runs * self.op.bytes / self.seconds / 1e9
 
 
 @dataclass(frozen=True)
@@ -86,16 +90,26 @@ def profile(
         kernels = []
     entry = executable._entries.select(inputs, cast("DeviceState | None", state))
     sizes = timing.final_sizes(executable, inputs, state=state)
-    by_name = {kernel.name: kernel.seconds for kernel in kernels}
-    records = (
+    records = [
         replace(op, operations=sizes[op.operations], bytes=sizes[op.bytes])
         for op in entry.specialization.mlir_ops
-    )
-    totals = ((op, sum(by_name.get(name, 0) for name in op.dispatches)) for op in records)
-    ops = tuple(OpTime(op, total) for op, total in totals if total > 0)
+    ]
+    ops = tuple(op_times(records, kernels))
     each = tuple(kernel.seconds for kernel in kernels)
     memory = Memory.of(executable, entry.specialization, sizes)
     return Profile(calls[0], calls[1], calls[2], ops, each, entry.sizes.by_name, memory)
+
+
+def op_times(ops: Sequence[MlirOpRecord], kernels: Sequence[timing.KernelTime]) -> Iterator[OpTime]:
+    """Of those that ran. A launch names only its kernel, so ops that share one get equal parts."""
+    users = Counter(name for op in ops for name in op.dispatches)
+    launches: defaultdict[str, list[float]] = defaultdict(list)
+    for kernel in kernels:
+        launches[kernel.name].append(kernel.seconds)
+    for op in ops:
+        if names := [name for name in op.dispatches if name in launches]:
+            seconds = sum(sum(launches[name]) / users[name] for name in names)
+            yield OpTime(op, seconds, min(len(launches[name]) / users[name] for name in names))
 
 
 def format_seconds(seconds: float) -> str:

@@ -79,8 +79,9 @@ class Standing:
     op: MlirOpRecord
     """The first of them."""
     count: int
+    """How often a call runs any of them."""
     seconds: float
-    """The time of one of these `mlir_op`s."""
+    """The time of one of those runs."""
     share: float
     """Their share, together, of the time of all `mlir_op`s."""
     roofline: float
@@ -109,9 +110,8 @@ def standings(ops: Sequence[OpTime], roof: Roof) -> list[Standing]:
         roofline = max(moving, multiplying)
         limit = "memory" if moving >= multiplying else "arithmetic"
         limit = "launch" if roofline < 2 * roof.launch else limit
-        found.append(
-            Standing(op, len(group), seconds / len(group), seconds / total, roofline, limit)
-        )
+        runs = sum(timed.runs for timed in group)
+        found.append(Standing(op, round(runs), seconds / runs, seconds / total, roofline, limit))
     return sorted(found, key=lambda standing: -standing.share)
 
 

@@ -3,15 +3,18 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from dotfuse import DType, compile, parse_text
 from dotfuse.pipelines.iree import process
 from dotfuse.runtime import executable
 from dotfuse.runtime.signature import MlirOpRecord
+from dotfuse.runtime.timing import KernelTime
 from dotfuse.tools.onnxruntime_peer import Peer
-from dotfuse.tools.profile import OpTime
+from dotfuse.tools.profile import OpTime, op_times, profile
 from dotfuse.tools.roofline import Roof, standings
+from tests.planning.test_plans import COUNTING
 
 PINNED = "model.onnx --cpu --dim batch=2 --dim length=3,5"
 
@@ -88,6 +91,22 @@ def test_the_roofline_lists_the_costliest_first(dotfuse, vmfb):
     assert {x["op"] for x in record["roofline"]} == {x["name"] for x in record["mlir_ops"]}
     assert {x["multiplies"] for x in record["mlir_ops"] if x["root"] == "dot"} == {"f32"}
     assert re.search(r"roofline +reached +limit", dotfuse("perf --seconds 0 --roofline", vmfb).out)
+
+
+def test_a_loops_body_counts_once_for_each_trip():
+    inputs = {"go": np.array(True), "x": np.ones(1024, np.float32), "trips": np.array(7)}
+    measured = profile(compile(parse_text(COUNTING), "cpu"), inputs, 0)
+    assert {x.runs for x in measured.ops} == {7}
+    assert {x.count for x in standings(measured.ops, Roof({256: 1e-6}, {}))} == {7}
+
+
+def test_every_launch_is_counted_once_among_the_ops():
+    kernels = {"first": ("a",), "twin": ("a",), "body": ("b", "thin", "c"), "not taken": ("d",)}
+    ops = [MlirOpRecord(name, "", (), own, 3 * 10**12) for name, own in kernels.items()]
+    launches = [("a", 1), ("a", 3), *[("b", 1), ("c", 0.5)] * 4]
+    timed = op_times(ops, [KernelTime(*launch) for launch in launches])
+    found = [(x.op.name, x.runs, x.seconds, x.teraflops) for x in timed]
+    assert found == [("first", 1, 2, 1.5), ("twin", 1, 2, 1.5), ("body", 4, 6, 2)]
 
 
 def test_a_roofline_is_the_longer_of_moving_and_multiplying():

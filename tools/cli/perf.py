@@ -142,7 +142,8 @@ def _record(
         "mlir_ops": [
             asdict(x.op)
             | {"multiplies": x.op.multiplies and str(x.op.multiplies)}
-            | {"seconds": x.seconds, "tflops": x.teraflops, "gbps": x.gigabytes_per_second}
+            | {"runs": x.runs, "seconds": x.seconds}
+            | {"tflops": x.teraflops, "gbps": x.gigabytes_per_second}
             for x in measured.ops
         ],
     }
@@ -153,8 +154,8 @@ def _row(label: str, measured: Profile) -> tuple[object, ...]:
     timings = measured.host_to_host, measured.latency, measured.throughput
     rates = "", ""
     if seconds := sum(x.seconds for x in measured.ops):
-        operations = sum(x.op.operations for x in measured.ops)
-        moved = sum(x.op.bytes for x in measured.ops)
+        operations = sum(x.runs * x.op.operations for x in measured.ops)
+        moved = sum(x.runs * x.op.bytes for x in measured.ops)
         rates = f"{operations / seconds / 1e12:.3f}", f"{moved / seconds / 1e9:.1f}"
     medians = (format_seconds(timing.median) for timing in timings)
     memory = format_bytes(sum(astuple(measured.memory)))
