@@ -6,10 +6,10 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import cycle
+from itertools import cycle, islice
 from queue import SimpleQueue
 
 from dotfuse.runtime.parallel import CORES
@@ -26,6 +26,10 @@ class Chore:
     def __init__(self, job: Callable[[], object]) -> None:
         self._job: Callable[[], object] | None = job
         self._lock = threading.Lock()
+
+    @property
+    def is_done(self) -> bool:
+        return self._job is None
 
     def finish(self) -> None:
         """Does it, or waits for the thread that is doing it."""
@@ -58,29 +62,50 @@ class Crew:
         ]
         self._members = cycle([(part, _start(part)) for part in parts if size > 1])
 
-    def offer(self, jobs: Iterable[Callable[[], object]]) -> list[Chore]:
-        """Wakes a thread for each job, and returns at once. The caller must `finish` each chore."""
-        chores, here = list(map(Chore, jobs)), self._core()
-        inboxes = (inbox for part, inbox in self._members if here not in part)
-        for chore, inbox in zip(chores, inboxes, strict=False):
-            inbox.put(chore)
-        return chores
+    def offer(self, job: Callable[[], object]) -> Chore:
+        """Wakes a thread for the job, and returns at once. The caller must `finish` the chore."""
+        chore = Chore(job)
+        self._wake(1, iter([chore]))
+        return chore
+
+    def progress(self, jobs: Iterable[Callable[[], object]]) -> Generator[int]:
+        """Works through the jobs beside the other threads, and yields how many of the first ones
+        are done whenever that has grown. Once it is closed, no job is running."""
+        chores, done = list(map(Chore, jobs)), 0
+        unclaimed = iter(chores)
+        try:
+            self._wake(min(len(chores), self.size) - 1, unclaimed)
+            while (before := done) < len(chores):
+                next(unclaimed, chores[done]).finish()
+                while done < len(chores) and chores[done].is_done:
+                    done += 1
+                if done > before:
+                    yield done
+        finally:
+            for chore in chores[done:]:
+                chore.finish()
+
+    def _wake(self, threads: int, chores: Iterator[Chore]) -> None:
+        here = self._core()
+        for inbox in islice((box for part, box in self._members if here not in part), threads):
+            inbox.put(chores)
 
 
-def _start(cores: set[int]) -> SimpleQueue[Chore]:
-    inbox: SimpleQueue[Chore] = SimpleQueue()
+def _start(cores: set[int]) -> SimpleQueue[Iterator[Chore]]:
+    inbox: SimpleQueue[Iterator[Chore]] = SimpleQueue()
     thread = threading.Thread(target=_work, args=(inbox, cores), name="dotfuse-copy", daemon=True)
     with suppress(RuntimeError):  # None starts once the main thread has ended.
         thread.start()
     return inbox
 
 
-def _work(inbox: SimpleQueue[Chore], cores: set[int]) -> None:
+def _work(inbox: SimpleQueue[Iterator[Chore]], cores: set[int]) -> None:
     if sys.platform == "linux":
         with suppress(OSError):  # A sandbox may forbid it, which only costs time.
             os.sched_setaffinity(0, cores)
     while True:
-        inbox.get().attempt()
+        for chore in inbox.get():
+            chore.attempt()
 
 
 crew = cache(Crew)

@@ -1,9 +1,8 @@
 """Copies between the host's arrays and a device, which can reach only pinned host memory.
 
 Data passes through a pinned buffer. One core fills that much more slowly than the bus empties it,
-so each of several threads copies one share, and the bus moves a share as soon as it is ready. The
-shares differ in size, so that the threads finish in turn and the bus is never idle. Equal small
-shares would do as well, but that each costs a thread a wait for the interpreter's lock.
+so several threads copy it in shares, and the bus moves those that are ready meanwhile. Shares are
+few, since each costs a thread a wait for the interpreter's lock.
 """
 
 from __future__ import annotations
@@ -13,7 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,8 +27,10 @@ WAVE_BYTES = 32 << 20
 """The most that a staging buffer holds."""
 SHARE_BYTES = 512 << 10
 """The least that is worth waking a thread for."""
-_GROWTH = 1.1
-"""From one share to the next: about 1, plus a core's speed over the bus's."""
+_SHARES_PER_THREAD = 3
+"""Of an upload. With more than one, a thread that is slow or late holds up little."""
+_SHRINKING = 0.9
+"""From one share of a download to the next, so that threads that start in turn end together."""
 
 Marker: TypeAlias = Callable[[], None]
 """Returns when the work that was queued before it was made is done."""
@@ -82,7 +83,7 @@ class StagedQueue(Queue):
             buffer.marker = self._marker()
             return
         for buffer, pieces, staged in self._waves(arrays, targets):
-            with closing(self._filled(_shares(pieces, staged, _GROWTH))) as shares:
+            with closing(self._filled(pieces, staged)) as shares:
                 sent = self._send(buffer, pieces, shares)
             if any(piece.array is None for piece in pieces):
                 self._direct.append(sent)
@@ -98,13 +99,14 @@ class StagedQueue(Queue):
                 array[:] = part.host_bytes()
             return
         for buffer, pieces, staged in self._waves(arrays, sources):
-            shares = _shares(pieces, staged, 1 / _GROWTH)
+            bounds = _bounds(staged, crew().size, _SHRINKING)
+            shares = [_between(pieces, start, stop) for start, stop in pairwise(bounds)]
             *early, (last, has_arrived) = [(x, self._request(buffer, x)) for x in shares]
             chores: list[Chore] = []
             try:
                 for share, wait in early:
                     wait()
-                    chores += crew().offer([partial(_drain, share)])
+                    chores.append(crew().offer(partial(_drain, share)))
                 has_arrived()
                 _drain(last)
             finally:  # Even after Ctrl-C, nothing may write to the arrays later.
@@ -173,20 +175,19 @@ class StagedQueue(Queue):
             return None
         return Region(owner.lease, array.ctypes.data - owner.address, array.size)
 
-    def _filled(self, shares: Sequence[Pieces]) -> Generator[Pieces]:
-        """Each share, once it is in pinned memory."""
-        first, *others = shares
-        chores = crew().offer([partial(_fill, share) for share in others]) if others else []
-        try:
-            _fill(first)
-            yield first
-            for share, chore in zip(others, chores, strict=True):
-                self._flush()
-                chore.finish()
-                yield share
-        finally:  # Even after Ctrl-C, nothing may write to the buffer later.
-            for chore in chores:
-                chore.finish()
+    def _filled(self, pieces: Pieces, staged: int) -> Generator[Pieces]:
+        """The pieces a stretch at a time, as they reach pinned memory.
+
+        Once it is closed, even by Ctrl-C, nothing writes to the buffer.
+        """
+        bounds, sent = _bounds(staged, crew().size * _SHARES_PER_THREAD), 0
+        jobs = [partial(_fill, pieces, start, stop) for start, stop in pairwise(bounds)]
+        with closing(crew().progress(jobs)) as progress:
+            for done in progress:
+                yield _between(pieces, bounds[sent], bounds[done])
+                sent = done
+                if done < len(jobs):
+                    self._flush()
 
     def _send(self, buffer: Buffer, pieces: Pieces, shares: Iterable[Pieces]) -> Marker:
         """Queues the pieces' copies to the device, as their shares come. The marker is of the last
@@ -256,28 +257,26 @@ def _in_waves(
         yield wave
 
 
-def _shares(pieces: Pieces, staged: int, growth: float) -> Sequence[Pieces]:
-    """Cuts up the `staged` bytes of the buffer. What needs no staging goes with the first share."""
-    if staged < 2 * SHARE_BYTES:
-        return [pieces]
-    count = min(crew().size, staged // SHARE_BYTES)
-    sums = list(accumulate(growth**i for i in range(count)))
-    ends = [_padded(round(staged * each / sums[-1])) for each in sums]
-    shares = [[piece for piece in pieces if piece.array is None], *([] for _ in ends[1:])]
-    number = 0
+def _bounds(staged: int, most: int, ratio: float = 1) -> list[int]:
+    """Of the shares of a buffer's first bytes. Each share is `ratio` times the one before it."""
+    count = max(min(most, staged // SHARE_BYTES), 1)
+    sums = list(accumulate((ratio**i for i in range(count)), initial=0))
+    return [_padded(round(staged * each / sums[-1])) for each in sums]
+
+
+def _between(pieces: Pieces, start: int, stop: int) -> Pieces:
+    """What lies in that part of the buffer. What needs no staging goes with the first part."""
+    found = [piece for piece in pieces if piece.array is None and not start]
     for piece in pieces:
-        done, (_, start, size) = 0, piece.pinned
-        while piece.array is not None and done < size:
-            while ends[number] <= start + done:
-                number += 1
-            length = min(size, ends[number] - start) - done
-            shares[number].append(piece.part(done, length))
-            done += length
-    return shares
+        _, at, size = piece.pinned
+        first, end = max(start - at, 0), min(stop - at, size)
+        if piece.array is not None and first < end:
+            found.append(piece.part(first, end - first))
+    return found
 
 
-def _fill(share: Pieces) -> None:
-    for array, _, pinned in share:
+def _fill(pieces: Pieces, start: int, stop: int) -> None:
+    for array, _, pinned in _between(pieces, start, stop):
         if array is not None:
             pinned.host_bytes()[:] = array
 

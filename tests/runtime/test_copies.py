@@ -5,6 +5,7 @@ import sys
 import time
 import weakref
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -119,10 +120,24 @@ def test_an_interrupted_download_writes_nothing_later_to_a_pinned_array(monkeypa
 
 
 def test_a_copy_that_fails_on_another_thread_fails_for_the_caller():
-    (chore,) = crew().offer([lambda: 1 / 0])
+    chore = crew().offer(lambda: 1 / 0)
     chore.attempt()
     with pytest.raises(ZeroDivisionError):
         chore.finish()
+
+
+def test_progress_counts_only_jobs_that_are_done_and_leaves_none_running():
+    def job(number):
+        time.sleep(0.002 * (number % 3))
+        finished.append(number)
+
+    finished = []
+    progress = crew().progress(partial(job, number) for number in range(12))
+    for done in progress:
+        assert set(finished) >= set(range(done))
+        if done > 3:
+            progress.close()
+    assert sorted(finished) == list(range(12))
 
 
 def test_a_large_output_may_be_of_a_subclass(target):
