@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from dotfuse.dialects.builder import Builder
-from dotfuse.dialects.dims import is_open, typical
+from dotfuse.dialects.dims import highest, is_open
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
 from dotfuse.lowering.kernels.limits import joins_words
@@ -48,7 +48,7 @@ def _pixels_read(build: Builder, convolution: Instruction) -> Instruction:
 def join_convolutions(root: Instruction, build: Builder) -> Replacement:
     """convolution(x, v) + convolution(y, w) -> convolution(concat(x, y), concat(v, w)), for 1x1"""
     first, second = map(_pointwise_convolution, root.inputs)
-    if first is None or second is None or typical(root.shape.elements) < _FEWEST_ELEMENTS:
+    if first is None or second is None or highest(root.shape.elements) < _FEWEST_ELEMENTS:
         return None
     convolutions = first[0], second[0]
     images = [_pixels_read(build, x) for x in convolutions]

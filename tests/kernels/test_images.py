@@ -169,6 +169,24 @@ def test_joined_convolutions_are_right(target, portable, monkeypatch):
     cases.check(target, portable=portable)
 
 
+def open_residual_block():
+    net = Network("f16")
+    batch, height, width = (Dim(min=1, typical=4, name=name) for name in OPEN_IMAGE)
+    x = net("relu", net.input(batch, 16, height, width))
+    branch = net.convolve(net("relu", net.convolve(x, 24, 3, 2)), 32)
+    return net.finish(net("relu", net("add", branch, net.convolve(x, 32, 1, 2))))
+
+
+def test_a_shortcut_is_joined_if_it_can_be_large():
+    assert roots(lower(open_residual_block(), arch="ampere").program).count("convolution") == 2
+
+
+@pytest.mark.slow
+def test_a_joined_shortcut_is_right_at_any_size(target):
+    sizes = [{"b": 1, "h": 1, "w": 1}, {"b": 3, "h": 19, "w": 8}]
+    assert_right_at(open_residual_block(), target, sizes, tolerance=4e-3)
+
+
 @pytest.mark.slow
 def test_images_of_open_size(target):
     net = Network("f16")
