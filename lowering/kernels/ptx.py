@@ -8,7 +8,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, memref
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.dims import ceil_div, is_open, typical
+from dotfuse.dialects.dims import ceil_div, is_open, surely, typical
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.buffers import WORD, Buffer
@@ -18,6 +18,9 @@ from dotfuse.lowering.kernels.shared import Shared
 from dotfuse.lowering.number import Number
 
 _LEAST_PREFETCH = 4096
+_HOT_BYTES = 4096
+"""So small a buffer lies in a few slices of the device's cache, for which all workgroups would
+queue. It is copied through each multiprocessor's own cache."""
 TYPE_NAMES = {
     DType.F16: "f16",
     DType.BF16: "bf16",
@@ -66,7 +69,8 @@ def copy_async(
     skip = 0 if is_open(source.offset) else source.offset
     address = arith.addi(base, arith.muli(kernel.subscript(source - skip), scale))
     operands = [shared_address(shared, byte - byte.offset), arith.index_cast(i64, address)]
-    cache = "cg" if size == WORD else "ca"
+    is_hot = surely(buffer.elements * buffer.dtype.bits // 8 <= _HOT_BYTES)
+    cache = "ca" if size < WORD or is_hot else "cg"
     text = f"cp.async.{cache}.shared.global [$0+{byte.offset}], [$1+{skip * size}], {size}"
     if not conditions:
         assembly(f"{text};", ["r", "l"], operands)
