@@ -102,6 +102,9 @@ class Kernel:
         """Sets the size of the dispatch, and gives the numbers of this workgroup and thread.
 
         A grid too long for one axis is folded onto two; its surplus repeats the last workgroup.
+
+        Unless it is to `wait` here, the kernel must call `await_inputs`. One that does wait has
+        nothing to prepare and is often brief, so it lets the next kernel start even before that.
         """
         is_one_row = self.device.can(Ability.LONG_GRIDS) or surely(workgroups <= MAX_GRID_AXIS)
         rows = 1 if is_one_row else ceil_div(workgroups, MAX_GRID_AXIS)
@@ -118,8 +121,10 @@ class Kernel:
         else:
             workgroup = (y * columns + x).confined(workgroups)
         thread = Index() if threads == 1 else self._counter(gpu.thread_id(gpu.Dimension.x), threads)
-        if wait:
-            self.await_inputs()
+        if wait and self.starts_early:
+            self.once(
+                "inputs", lambda: assembly("griddepcontrol.launch_dependents; griddepcontrol.wait;")
+            )
         return workgroup, thread
 
     def await_inputs(self) -> None:

@@ -1,6 +1,7 @@
 """What can be checked of CUDA without a card, and sharing tensors with torch on one."""
 
 import gc
+import re
 import weakref
 
 import numpy as np
@@ -26,6 +27,16 @@ def test_the_plan_fits_the_kernels_in_the_file():
         assert parameters.count(".param") == len(launch.buffers) + len(launch.constants)
         assert ".maxntid {}, {}, {}".format(*export.block) in body
         assert export.waits_for_itself == ("griddepcontrol.wait" in body)
+
+
+def test_only_a_kernel_that_prepares_nothing_lets_the_next_start_before_its_own_wait():
+    archive = df.compile(layers(), "cuda", arch="sm_90")._archive
+    first = {}
+    for launch in (c for c in archive.plan("main").commands if isinstance(c, Launch)):
+        ptx = read_exports(archive.read_member(launch.file))[launch.kernel].ptx.decode()
+        body = ptx.partition(f".entry {launch.kernel}(")[2]
+        first[launch.kernel.split("_")[1]] = re.search(r"griddepcontrol\.(\w+)", body)[1]
+    assert first == {"dot": "wait", "pointwise": "launch_dependents"}
 
 
 @pytest.mark.parametrize("shape", [Shape("bf16", (2, 3)), Shape("bool"), Shape("i64", (4, 1))])
