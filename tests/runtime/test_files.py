@@ -111,6 +111,20 @@ def test_stock_iree_runs_main(target, tmp_path):
     assert_layers_right(run_in_stock_iree(compiled_layers(target), inputs, tmp_path), inputs)
 
 
+def test_equal_layers_share_the_function_that_records_them(target, tmp_path):
+    """There are so many that IREE stores the table of their places as a member of the file."""
+    lines = ["dim m[min=1,max=4]", "x0 = @param:x -> f32[m,8]"]
+    for i in range(100):
+        lines += [f"w{i} = @literal{{seed={i}}} -> f32[8,8]", f"d{i} = dot(x{i}, w{i})"]
+        lines += [f"t{i} = tanh(d{i})", f"x{i + 1} = add(x{i}, t{i})"]
+    program = df.parse_text("\n".join(lines))
+    assert 1 <= df.read_stage(program, "hal", target).count("private @main.command") <= 4
+    executable = df.compile(program, target)
+    inputs = {"x": np.linspace(-1, 1, 24, dtype=np.float32).reshape(3, 8)}
+    (got,) = run_in_stock_iree(executable, inputs, tmp_path)
+    np.testing.assert_array_equal(got, executable.run(inputs)[0])
+
+
 def test_running_needs_no_compiler_and_survives_a_fork(saved):
     code = """if True:
         import os, sys, dotfuse

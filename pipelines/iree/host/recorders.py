@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import accumulate, chain
+from typing import NamedTuple
 
 from dotfuse.dialects.dims import Dim, dims_in, is_open
 from dotfuse.pipelines.iree.edits import Export
@@ -26,54 +28,99 @@ _BARRIER = (
     f'hal.command_buffer.execution_barrier{_COMMANDS} source("Dispatch|Transfer|CommandRetire") '
     'target("CommandIssue|Dispatch|Transfer") flags("None")'
 )
+_ENTRY_BYTES = 8
+
+
+class _Callee(NamedTuple):
+    """A function that records one command."""
+
+    text: str
+    """All that follows its name."""
+    dims: tuple[Dim, ...]
+
+
+class _Recorder(Function):
+    """It is given the `%table`, and the `%row` there of the command that it is to record."""
+
+    def __init__(self, dims: Sequence[Dim]) -> None:
+        super().__init__(dims)
+        self.row: list[int] = []
+
+    def looked_up(self, number: int) -> str:
+        self.row.append(number)
+        place = self.value(f"arith.addi %row, {self.index(len(self.row))} : index")
+        return _entry(self, place)
 
 
 def recorders(slots: Slots, exports: Mapping[str, Export]) -> str:
-    name = f"@{slots.entry.function}.command"
-    written: list[str] = []
+    """Commands that differ only in their places share a function, which finds those in a table.
+
+    IREE is slow over each function, however short, and a network's layers repeat a few commands.
+    """
+    callees: dict[_Callee, int] = {}
 
     @cache  # The trips of a loop that is written out repeat a few commands.
-    def recorder(command: Command, ends_stage: bool) -> tuple[str, list[Dim]]:
+    def row_of(command: Command, ends_stage: bool) -> tuple[int, ...]:
+        """The number of its function, and then all that this looks up."""
         used = {dim.name for dim in dims_in(_lengths_of(command))}
-        dims = [dim for dim in slots.entry.all_dims if dim.name in used]
-        callee, function = f"{name}{len(written)}", Function(dims)
+        dims = tuple(dim for dim in slots.entry.all_dims if dim.name in used)
+        function = _Recorder(dims)
         _add_command(function, slots, command, exports)
         function.add(*[_BARRIER] * ends_stage, "util.return")
-        arguments = ", ".join(["%commands: !hal.command_buffer", *function.size_arguments])
-        written.append(function.text(f"util.func private {callee}({arguments}) {NEVER_INLINED}"))
-        return callee, dims
+        given = ["%commands: !hal.command_buffer", "%table: !util.buffer", "%row: index"]
+        text = function.text(f"({', '.join(given + function.size_arguments)}) {NEVER_INLINED}")
+        return callees.setdefault(_Callee(text, dims), len(callees)), *function.row
 
     runs = (step for step in each_step(slots.plan.steps) if isinstance(step, Run))
-    callees = [
-        recorder(command, position == len(stage.commands))
+    rows = [
+        row_of(command, position == len(stage.commands))
         for run in runs
         for stage in run.stages
         for position, command in enumerate(stage.commands, 1)
     ]
-    return "\n".join([*written, _record(slots, callees), _replay(slots)])
+    named = {f"@{slots.entry.function}.command{number}": x for x, number in callees.items()}
+    written = (f"util.func private {name}{callee.text}" for name, callee in named.items())
+    return "\n".join([*written, _record(slots, named, _table(rows)), _replay(slots)])
+
+
+def _table(rows: Sequence[tuple[int, ...]]) -> list[int]:
+    """Where each command's row starts, and then the distinct rows."""
+    distinct = list(dict.fromkeys(rows))
+    starts = dict(zip(distinct, accumulate(map(len, distinct), initial=len(rows)), strict=False))
+    return [*map(starts.__getitem__, rows), *chain.from_iterable(distinct)] or [0]
+
+
+def _entry(function: Function, place: str) -> str:
+    """The table's entry at a place, as an index."""
+    size = function.index(_ENTRY_BYTES)
+    start = function.value(f"arith.muli {place}, {size} : index")
+    whole = function.value("util.buffer.size %table : !util.buffer")
+    entry = function.value(
+        f"util.buffer.load %table[{start} for {size}] : !util.buffer{{{whole}}} -> i64"
+    )
+    return function.value(f"arith.index_cast {entry} : i64 to index")
 
 
 def _lengths_of(command: Command) -> list[int]:
     match command:
-        case Launch(_, _, grid, buffers, sizes, constants):
-            return [*grid, *(place.offset for place in buffers), *sizes, *constants]
-        case Fill(place, size):
-            return [place.offset, size]
-        case Copy(source, place, size):
-            return [source.offset, place.offset, size]
+        case Launch(grid=grid, sizes=sizes, constants=constants):
+            return [*grid, *sizes, *constants]
+        case Fill(size=size) | Copy(size=size):
+            return [size]
 
 
 def _add_command(
-    function: Function, slots: Slots, command: Command, exports: Mapping[str, Export]
+    function: _Recorder, slots: Slots, command: Command, exports: Mapping[str, Export]
 ) -> None:
     def buffer(place: Place) -> str:
         """A constant is bound now, and any other slot when the commands are submitted."""
         if slots.is_constant(place.slot):
             return f"({slots.load_constant(function, place.slot)} : !hal.buffer)"
-        return f"({function.index(place.slot)} : index)"
+        return f"({function.looked_up(place.slot)} : index)"
 
     def extent(place: Place, *size: int) -> str:
-        return f"{buffer(place)}[{function.indices([place.offset, *size])}]"
+        numbers = [function.looked_up(place.offset), *map(function.index, size)]
+        return f"{buffer(place)}[{', '.join(numbers)}]"
 
     def word(number: int) -> str:
         if not is_open(number):
@@ -123,7 +170,7 @@ def _counts(function: Function, grid: Sequence[int]) -> str:
     return ", ".join(counts)
 
 
-def _record(slots: Slots, commands: Sequence[tuple[str, Sequence[Dim]]]) -> str:
+def _record(slots: Slots, callees: Mapping[str, _Callee], table: Sequence[int]) -> str:
     function = Function(slots.entry.all_dims)
     zero, one = function.index(0), function.index(1)
     function.add(
@@ -131,14 +178,16 @@ def _record(slots: Slots, commands: Sequence[tuple[str, Sequence[Dim]]]) -> str:
         '%commands = hal.command_buffer.create device(%device : !hal.device) mode("None") '
         'categories("Transfer|Dispatch") affinity(%anywhere) '
         f"bindings({function.index(len(slots.sizes))}) : !hal.command_buffer",
+        f"%table = util.buffer.constant : !util.buffer = dense<{table}> : tensor<{len(table)}xi64>",
         f"scf.for %time = {zero} to %times step {one} {{",
         f"scf.for %command = %first to %stop step {one} {{",
-        "scf.index_switch %command",
     )
-    for number, (callee, dims) in enumerate(commands):
-        sizes = list(map(function.index, dims))
-        kinds = ", ".join(["!hal.command_buffer", *["index"] * len(sizes)])
-        call = f"util.call {callee}({', '.join(['%commands', *sizes])}) : ({kinds}) -> ()"
+    row = _entry(function, "%command")
+    function.add(f"scf.index_switch {_entry(function, row)}")
+    for number, (name, callee) in enumerate(callees.items()):
+        indices = [row, *map(function.index, callee.dims)]
+        kinds = ", ".join(["!hal.command_buffer", "!util.buffer", *["index"] * len(indices)])
+        call = f"util.call {name}(%commands, %table, {', '.join(indices)}) : ({kinds}) -> ()"
         function.add(f"case {number} {{", call, "scf.yield", "}")
     function.add(
         "default {}",
