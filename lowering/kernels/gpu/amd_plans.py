@@ -71,12 +71,12 @@ def has_bar(plan: Plan) -> bool:
 
 
 class Shortfalls:
-    """How far each of some plans for one device falls short of IREE's."""
+    """How far each tiling of some stacked plans for one device falls short of IREE's."""
 
     def __init__(self, plans: Sequence[Plan]) -> None:
         self._bars = _bars_of(device := plans[0].device)
-        self._others = np.array([_others(x) * 2 / x.fragment.a.size for x in plans])
-        self._waves = np.array([x.threads / (device.subgroup_size * _SIMDS) for x in plans])
+        self._others = np.concatenate([_others(x) * 2 / x.fragment.a.size for x in plans])
+        self._waves = np.concatenate([x.threads / (device.subgroup_size * _SIMDS) for x in plans])
 
     def penalties(self, problem: Problem, resident: Array) -> Array:
         """1 for a plan that is lean enough, and of whose workgroups enough are `resident`."""

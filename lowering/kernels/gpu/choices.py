@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.lowering.kernels.buffers import WORD
-from dotfuse.lowering.kernels.gpu.hopper_tilings import hopper_tilings
-from dotfuse.lowering.kernels.gpu.plans import UNITS, Plan, fragment_of
+from dotfuse.lowering.kernels.gpu import hopper_tilings
+from dotfuse.lowering.kernels.gpu.plans import UNITS, Plan, fragment_of, plan_with
 from dotfuse.lowering.kernels.gpu.problems import Problem
+from dotfuse.lowering.kernels.gpu.ranking import stacked_plan
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.base import Fragment
 from dotfuse.lowering.kernels.gpu.units.direct import Direct
-from dotfuse.lowering.kernels.gpu.units.nvidia import (
-    MmaSync,
-    PersistentWgmma,
-)
+from dotfuse.lowering.kernels.gpu.units.nvidia import MmaSync, PersistentWgmma, Wgmma
 
 LARGEST_TILE = 256
 _MAX_SUMS = 128
@@ -27,37 +28,38 @@ _MAX_PREFETCH = 16
 """Words that a thread holds in registers on their way to workgroup memory."""
 
 
-def sensible_plans(problem: Problem, device: Device) -> list[Plan]:
-    """On matrix cores, if the device has them for these types. Some of them are not valid."""
-    plans: list[Plan] = []
+def sensible_tilings(problem: Problem, device: Device) -> list[list[Tiling]]:
+    """A list for each unit that has any, on matrix cores if it can be. Some are not valid."""
+    found: list[list[Tiling]] = []
     for name, unit in UNITS.items():
+        fragment = fragment_of(unit, problem, device)
+        if fragment is None or problem.k < unit.least_depth:
+            continue
         if issubclass(unit, Direct):  # `direct_costs.py` has its tilings.
             continue
-        fragment = fragment_of(unit, problem, device)
-        if fragment is not None and not (fragment.threads == 1 and any(map(Plan.is_valid, plans))):
-            usual = _tilings(name, problem, device, fragment)
-            tilings = (tiling for x in usual for tiling in unit.variants(x, device))
-            plans += filter(_is_sensible, (Plan(problem, device, t, fragment) for t in tilings))
-    return plans
+        valid = (plan_with(problem, device, x) for x in itertools.chain(*found))
+        if fragment.threads == 1 and any(valid):
+            continue
+        tilings = list(_tilings(name, problem, device, fragment))
+        if problem.windowed:
+            tilings = list(filter(unit.suits_windows, tilings))
+        if tilings and (kept := _are_sensible(stacked_plan(problem, device, tilings))).any():
+            found.append(list(itertools.compress(tilings, kept)))
+    return found
 
 
-def _is_sensible(plan: Plan) -> bool:
-    if plan.problem.k < plan.unit.least_depth:
-        return False
-    if plan.problem.windowed and not plan.unit.suits_windows(plan.tiling):
-        return False
-    if plan.device.can(Ability.EMULATED):
-        sums = 16 if plan.fragment.threads == 1 else 32
-        return plan.words_per_thread <= 4 and plan.sums_per_thread <= sums
-    problem = plan.problem
-    is_raw = problem.is_copied and problem.a_runs and problem.a is plan.fragment.a
-    if plan.is_persistent and not is_raw:
-        return False  # Its producer has too few threads and registers to compute elements.
-    widens_integers = plan.fragment.a is DType.I32
-    if plan.device.can(Ability.SPIRV) and widens_integers and plan.sums_per_thread > 32:
-        return False  # Adreno makes an integer product of three instructions, and would spill.
-    prefetch = 2 * _MAX_PREFETCH if copies_asynchronously(plan.device) else _MAX_PREFETCH
-    return plan.words_per_thread <= prefetch
+def _are_sensible(plan: Plan) -> Array:
+    """Each tiling of a stacked plan."""
+    problem, device, fragment = plan.problem, plan.device, plan.fragment
+    words, sums = np.asarray(plan.words_per_thread), np.asarray(plan.sums_per_thread)
+    if device.can(Ability.EMULATED):
+        return (words <= 4) & (sums <= (16 if fragment.threads == 1 else 32))
+    kept = words <= (2 * _MAX_PREFETCH if copies_asynchronously(device) else _MAX_PREFETCH)
+    if plan.is_persistent:  # Its producer has too few threads and registers to compute elements.
+        kept &= bool(problem.is_copied and problem.a_runs and problem.a is fragment.a)
+    if device.can(Ability.SPIRV) and fragment.a is DType.I32:
+        kept &= sums <= 32  # Adreno makes an integer product of three instructions, and spills.
+    return kept
 
 
 def _sizes(choices: tuple[int, ...], unit: int, extent: int) -> list[int]:
@@ -67,29 +69,63 @@ def _sizes(choices: tuple[int, ...], unit: int, extent: int) -> list[int]:
 
 
 def _tilings(name: str, problem: Problem, device: Device, fragment: Fragment) -> Iterator[Tiling]:
-    per_word = WORD // fragment.a.size
     if name == PersistentWgmma.name:
-        slides = problem.line.steps(name, per_word) if problem.line else []
-        counts = [1, *(count for _, count in slides)]
-        yield from hopper_tilings(problem.m, problem.n, problem.k, fragment.a.size, counts)
+        for tile in _hopper_tiles(problem, fragment):
+            yield from hopper_tilings.persistent_tilings(tile)
         return
+    yield from _usual_tilings(name, problem, device, fragment)
+    if name == Wgmma.name:
+        for tile in _hopper_tiles(problem, fragment):
+            yield from hopper_tilings.unusual_tilings(tile, problem.k)
+
+
+def _hopper_tiles(problem: Problem, fragment: Fragment) -> Iterator[Tiling]:
+    size = fragment.a.size
+    slides = problem.line.steps(PersistentWgmma.name, WORD // size) if problem.line else []
+    for m, n, taps in itertools.product(
+        _sizes(hopper_tilings.HEIGHTS, fragment.m, problem.m),
+        _sizes(hopper_tilings.WIDTHS, fragment.n, problem.n),
+        [1, *(taps for _, taps in slides)],
+    ):
+        yield hopper_tilings.shallowest(m, n, size, taps)
+
+
+def _usual_tilings(
+    name: str, problem: Problem, device: Device, fragment: Fragment
+) -> Iterator[Tiling]:
+    per_word = WORD // fragment.a.size
     depths = tuple(words * per_word for words in (4, 8, 16, 32, 64))
     if UNITS[name].swizzles:
         depths = depths[1:]
     is_outdone = UNITS[name] is MmaSync and device.can(Ability.WARPGROUP_MATRICES)
     steps = [(k, 1) for k in _sizes(depths, fragment.k, problem.k)]
     steps += problem.line.steps(name, per_word) if problem.line else []
-    for m, n, (k, taps) in itertools.product(
+    rings = (2, 3, 4, 6, 8) if copies_asynchronously(device) else (1, 2)
+    useful = [frozenset(problem.useful_stages(n, k * taps) for n in rings) for k, taps in steps]
+    for m, n, ((k, taps), stages) in itertools.product(
         _sizes((16, 32, 64, 128, LARGEST_TILE), fragment.m, problem.m),
         _sizes((16, 32, 64, 96, 128, 192, LARGEST_TILE), fragment.n, problem.n),
-        steps,
+        zip(steps, useful, strict=True),
     ):
-        if is_outdone and m > 32 and taps == 1:
-            continue
-        rings = (2, 3, 4, 6, 8) if copies_asynchronously(device) else (1, 2)
-        for grid in _grids(m, n, k, fragment, device):
-            for stages in sorted({problem.useful_stages(stages, k * taps) for stages in rings}):
-                yield Tiling(name, m, n, k, *grid, stages, taps)
+        if not (is_outdone and m > 32 and taps == 1):
+            yield from _of_tile(name, device, fragment, m, n, k, taps, stages)
+
+
+@cache
+def _of_tile(
+    name: str,
+    device: Device,
+    fragment: Fragment,
+    m: int,
+    n: int,
+    k: int,
+    taps: int,
+    stages: frozenset[int],
+) -> list[Tiling]:
+    """A network's products have most of these in common."""
+    ways = itertools.product(_grids(m, n, k, fragment, device), sorted(stages))
+    usual = (Tiling(name, m, n, k, *grid, count, taps) for grid, count in ways)
+    return [variant for tiling in usual for variant in UNITS[name].variants(tiling, device)]
 
 
 def _grids(

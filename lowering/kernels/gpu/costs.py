@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,15 +14,14 @@ from dotfuse.dialects.device import Ability, Device
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.gpu import amd_plans
-from dotfuse.lowering.kernels.gpu.choices import LARGEST_TILE, sensible_plans
+from dotfuse.lowering.kernels.gpu.choices import LARGEST_TILE, sensible_tilings
 from dotfuse.lowering.kernels.gpu.direct_costs import DirectCandidates
-from dotfuse.lowering.kernels.gpu.plans import REGISTERS, Plan
+from dotfuse.lowering.kernels.gpu.plans import REGISTERS, Plan, plan_with
 from dotfuse.lowering.kernels.gpu.problems import Problem
+from dotfuse.lowering.kernels.gpu.ranking import ranking, slowest, stacked_plan, streamed_bytes
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.direct import Direct
-
-_Time = TypeVar("_Time", float, Array)
 
 
 @dataclass(frozen=True)
@@ -112,30 +111,32 @@ def default_tiling(problem: Problem, device: Device) -> Tiling | None:
 
 def candidates_for(problem: Problem, device: Device) -> Candidates | DirectCandidates:
     """The plans to rank. Problems share them if they differ only beyond the largest tile."""
-    if problem.has_plain_words and Direct.fragment_for(device, problem.a, problem.b):
-        return DirectCandidates(device)
     m, n = min(problem.m, LARGEST_TILE), min(problem.n, LARGEST_TILE)
     return _candidates(replace(problem, batch=1, m=m, n=n), device)
 
 
 @lru_cache(maxsize=64)
-def _candidates(problem: Problem, device: Device) -> Candidates:
-    return Candidates(sensible_plans(problem, device))
+def _candidates(problem: Problem, device: Device) -> Candidates | DirectCandidates:
+    if problem.has_plain_words and Direct.fragment_for(device, problem.a, problem.b):
+        return DirectCandidates(problem, device)
+    return Candidates(problem, device)
 
 
 class Candidates:
-    """Some plans for one problem, to be ranked at any lengths of it.
+    """The sensible plans for one problem, to be ranked at any lengths of it.
 
     Laying out a plan's memory is slow. So each counts as if all of its workgroups were resident at
     once, which bounds its time from below, until that brings it near the front.
     """
 
-    def __init__(self, plans: Sequence[Plan]) -> None:
-        self._plans = plans
-        rows = [(*_extent(x), *_slots(x), *_workgroup(x)) for x in plans]
-        self._columns = np.array(rows, float).T
-        self._resident = np.full(len(plans), _UNKNOWN)
-        self._is_dropped = np.zeros(len(plans), bool)
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self._problem, self._device = problem, device
+        units = sensible_tilings(problem, device)
+        self._tilings = [tiling for tilings in units for tiling in tilings]
+        plans = [stacked_plan(problem, device, tilings) for tilings in units]
+        self._columns = np.hstack(list(map(_columns, plans, units))) if units else np.empty(0)
+        self._resident = np.full(len(self._tilings), _UNKNOWN)
+        self._is_valid = np.ones(len(self._tilings), bool)
         has_bar = plans and amd_plans.has_bar(plans[0])
         self._shortfalls = amd_plans.Shortfalls(plans) if has_bar else None
 
@@ -143,19 +144,17 @@ class Candidates:
         self, problem: Problem, within: float, *, by_time_alone: bool = False
     ) -> dict[Tiling, float]:
         """The valid tilings, best first, each with its cost over the first one's, up to a limit."""
-        while not self._is_dropped.all():
-            kept = np.flatnonzero(~self._is_dropped)
-            cycles = self._cycles(problem)[kept]
+        while self._is_valid.any():
+            cycles = np.where(self._is_valid, self._cycles(problem), math.inf)
             if self._shortfalls is not None and not by_time_alone:
-                cycles = cycles * self._shortfalls.penalties(problem, self._resident)[kept]
-            order = np.argsort(cycles, kind="stable")
-            numbers, times = kept[order], cycles[order] / cycles.min()
-            count = np.count_nonzero(times <= within)
-            if (self._resident[numbers[:count]] != _UNKNOWN).all():
-                return {self._plans[numbers[i]].tiling: float(times[i]) for i in range(count)}
-            for number in numbers[self._resident[numbers] == _UNKNOWN][:_LAID_OUT_TOGETHER]:
-                self._is_dropped[number] = not self._plans[number].is_valid()
-                self._resident[number] = _resident_workgroups(self._plans[number])
+                cycles *= self._shortfalls.penalties(problem, self._resident)
+            unknown = np.flatnonzero(self._resident == _UNKNOWN)
+            if not (cycles[unknown] / cycles.min() <= within).any():
+                return ranking(self._tilings, cycles, within)
+            for number in unknown[np.argsort(cycles[unknown], kind="stable")[:_LAID_OUT_TOGETHER]]:
+                plan = plan_with(self._problem, self._device, self._tilings[number])
+                self._is_valid[number] = plan is not None
+                self._resident[number] = _resident_workgroups(plan) if plan else 1
         return {}
 
     def _cycles(self, problem: Problem) -> Array:
@@ -168,30 +167,36 @@ class Candidates:
         steps = np.ceil(problem.k / k)
         path, busy = steps * step + ends, steps * busy_step + busy_end
         waves, rest = np.divmod(np.ceil(tiles / units), self._resident)
-        full, last = _slowest(path, self._resident * busy), _slowest(path, rest * busy)
+        full, last = slowest(path, self._resident * busy), slowest(path, rest * busy)
         working = once + waves * full + (rest > 0) * last
-        return np.asarray(_slowest(working, memory * _kibibytes_moved(problem)))
+        return slowest(working, memory * _kibibytes_moved(problem))
 
 
 class _Workgroup(NamedTuple):
-    """The cycles that one workgroup takes."""
+    """The cycles that one workgroup takes, for each tiling."""
 
-    step: float
-    ends: float
+    step: Array
+    ends: Array
     """Its start and its epilogue."""
-    busy_step: float
+    busy_step: Array
     """The part of a step that keeps a unit from other workgroups."""
-    busy_end: float
+    busy_end: Array | float
     once: float
     """The start of a persistent workgroup, whose other times are those of one tile."""
     memory: float
 
 
 def _kibibytes_moved(problem: Problem) -> float:
-    """By the epilogue, and of A unless it is windows. What the cache can hold counts half."""
-    row = problem.n * problem.epilogue_bytes + (not problem.windowed) * problem.k * problem.a.size
-    moved = problem.batch * problem.m * row
+    """What the cache can hold counts half."""
+    moved = streamed_bytes(problem)
     return (moved - min(moved, _CACHE) / 2) / 1024
+
+
+def _columns(plan: Plan, tilings: Sequence[Tiling]) -> Array:
+    """All that does not depend on the lengths, for the stacked plan of some tilings."""
+    lag = np.array([x.lag if x else 0 for x in map(plan.unit.background, tilings)])
+    columns = *_extent(plan), plan.tiling.splits, _units(plan), *_workgroup(plan, lag)
+    return np.array(np.broadcast_arrays(*columns), float)
 
 
 def _extent(plan: Plan) -> tuple[float, int, int]:
@@ -204,13 +209,11 @@ def _extent(plan: Plan) -> tuple[float, int, int]:
     )
 
 
-def _slots(plan: Plan) -> tuple[int, int]:
-    """The workgroups that a tile takes, and the multiprocessors that such clusters can fill."""
+def _units(plan: Plan) -> Array:
+    """The multiprocessors that clusters can fill."""
     splits, units = plan.tiling.splits, plan.device.compute_units
-    if splits <= 2:
-        return splits, units
-    clusters = min(int(units * _CLUSTERED) // splits, units // _GROUP * (_GROUP // splits))
-    return splits, max(clusters, 1) * splits
+    clusters = np.minimum(int(units * _CLUSTERED) // splits, units // _GROUP * (_GROUP // splits))
+    return np.where(splits <= 2, units, np.maximum(clusters, 1) * splits)
 
 
 def _resident_workgroups(plan: Plan) -> int:
@@ -227,7 +230,7 @@ def _resident_workgroups(plan: Plan) -> int:
     return max(1, min(by_memory, REGISTERS // (min(registers, 255) * plan.threads)))
 
 
-def _workgroup(plan: Plan) -> _Workgroup:
+def _workgroup(plan: Plan, lag: Array) -> _Workgroup:
     problem, tiling, size = plan.problem, plan.tiling, plan.fragment.a.size
     rates = _RATES[tiling.unit]
     product = tiling.m * tiling.n * tiling.k / 1024 * min(size, 2) / 2 * rates.product
@@ -237,28 +240,20 @@ def _workgroup(plan: Plan) -> _Workgroup:
     reload = (tiling.m * tiling.groups_n + tiling.n * bands) * kibibytes * rates.reload
     windows = problem.windowed * plan.loaded_rows[0] / sum(plan.loaded_rows)
     asking = plan.words_per_thread * (rates.word + windows * rates.window)
-    background = plan.unit.background(tiling)
-    lag = background.lag if background else 0
-    ahead = max(1, tiling.stages - 1 - lag)
+    ahead = np.maximum(1, tiling.stages - 1 - lag)
     waiting = (rates.latency + load) / ahead + asking
-    working = tiling.taps * _slowest(product, reload)
-    overlaps = lag or plan.is_persistent
-    alone = rates.step + (_slowest(working, asking) if overlaps else working + asking)
+    working = tiling.taps * slowest(product, reload)
+    overlaps = (lag > 0) | plan.is_persistent
+    alone = rates.step + np.where(overlaps, slowest(working, asking), working + asking)
     results = tiling.m * tiling.n / 1024
-    moving = rates.result * tiling.groups_k + rates.byte * problem.epilogue_bytes
-    moving = moving * (rates.in_registers if plan.lanes else 1)
+    share = np.where(plan.lanes, rates.in_registers, 1)
+    moving = (rates.result * tiling.groups_k + rates.byte * problem.epilogue_bytes) * share
     epilogue = results * (moving + rates.operation * problem.epilogue_ops) / tiling.splits
     threads = tiling.groups * plan.fragment.threads
     vector = rates.vector + rates.vector_operation * problem.epilogue_ops
     ends = epilogue + results * 256 / threads * vector / tiling.splits
-    if tiling.splits > 1:
-        ends = ends + rates.exchange + results * rates.exchanged
-    step, busy_step = _slowest(alone, waiting), _slowest(working, load)
+    ends = np.where(tiling.splits > 1, ends + rates.exchange + results * rates.exchanged, ends)
+    step, busy_step = slowest(alone, waiting), slowest(working, load)
     if plan.is_persistent:
         return _Workgroup(step, ends, step * (tiling.teams - 1), 0, rates.start, rates.memory)
     return _Workgroup(step, rates.start + ends, busy_step, rates.seat + epilogue, 0, rates.memory)
-
-
-def _slowest(a: _Time, b: _Time) -> _Time:
-    """A little more than the larger, since two things never overlap perfectly."""
-    return cast(_Time, (a**3 + b**3) ** (1 / 3))

@@ -1,7 +1,6 @@
 """The tilings of the direct kernel, and the cost model that ranks them.
 
-There are thousands, so that for almost any product some tile fills the device evenly. They are
-therefore ranked as arrays.
+There are thousands, so that for almost any product some tile fills the device evenly.
 """
 
 from __future__ import annotations
@@ -16,8 +15,10 @@ from numpy.typing import NDArray
 
 from dotfuse.dialects.device import Device
 from dotfuse.lowering.kernels.buffers import WORD
-from dotfuse.lowering.kernels.gpu.plans import REGISTERS
+from dotfuse.lowering.kernels.gpu.epilogue import scratch_layout
+from dotfuse.lowering.kernels.gpu.plans import REGISTERS, Plan
 from dotfuse.lowering.kernels.gpu.problems import Problem
+from dotfuse.lowering.kernels.gpu.ranking import ranking, slowest, stacked, streamed_bytes
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.direct import FRAGMENT, Direct
 
@@ -117,6 +118,15 @@ class _Shapes:
         return self.height * self.down, self.width * self.across, self.depth * self.slices
 
     @cached_property
+    def tilings(self) -> list[Tiling]:
+        numbers = np.array([*self.tile, self.down, self.across, self.slices], int)
+        return [Tiling(Direct.name, *row) for row in numbers.T.tolist()]
+
+    @cached_property
+    def stacked(self) -> Tiling:
+        return stacked(self.tilings)
+
+    @cached_property
     def groups(self) -> _Each:
         return self.down * self.across * self.slices
 
@@ -156,28 +166,21 @@ def _shapes() -> _Shapes:
     return _Shapes(*table[:, is_kept & ((each.slices == 1) | (m * n <= _LARGEST_SLICED_TILE))])
 
 
-@cache
-def _tiling(number: int) -> Tiling:
-    x = _shapes()
-    return Tiling(Direct.name, *(int(n[number]) for n in (*x.tile, x.down, x.across, x.slices)))
-
-
-@dataclass(frozen=True)
 class DirectCandidates:
-    """Like `costs.Candidates`. They serve any problem whose operands are plain words."""
+    """Like `costs.Candidates`, for a problem whose operands are plain words."""
 
-    device: Device
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self._device = device
+        self._ending = _ending(_shapes(), problem, device, _RATES)
 
     def ranked(
         self, problem: Problem, within: float, *, by_time_alone: bool = False
     ) -> dict[Tiling, float]:
-        times = _cycles(_shapes(), problem, self.device, _RATES)
-        times /= times.min()
-        close = np.flatnonzero(np.isfinite(times) & (times <= within))
-        return {_tiling(i): float(times[i]) for i in sorted(close.tolist(), key=times.__getitem__)}
+        cycles = _cycles(_shapes(), self._ending, problem, self._device, _RATES)
+        return ranking(_shapes().tilings, cycles, within)
 
 
-def _cycles(x: _Shapes, problem: Problem, device: Device, rates: _Rates) -> _Each:
+def _cycles(x: _Shapes, ending: _Ending, problem: Problem, device: Device, rates: _Rates) -> _Each:
     """Infinite for a tiling that does not fit. The busiest multiprocessor runs waves of tiles."""
     m, n, k = x.tile
     tiles = problem.batch * np.ceil(problem.m / m) * np.ceil(problem.n / n)
@@ -186,15 +189,14 @@ def _cycles(x: _Shapes, problem: Problem, device: Device, rates: _Rates) -> _Eac
     kibibytes = rows * k / 512 * (1 + rates.half_line * (x.depth == FRAGMENT.k))
     is_unrolled = steps <= _UNROLLED_STEPS
     alone = _lone_step(x, problem, rates, is_unrolled * (1 - 1 / steps))
-    ending = _ending(x, problem, device, rates)
 
     def wave(count: _Each) -> _Each:
-        busy = _slowest(
+        busy = slowest(
             count * x.groups * x.words * rates.word,
             np.ceil(count * x.groups / _SCHEDULERS) * x.products * rates.product,
             count * kibibytes * rates.fetch,
         )
-        waiting = steps * _slowest(alone, busy) + ending.alone
+        waiting = steps * slowest(alone, busy) + ending.alone
         working = steps * busy + count * ending.busy
         return np.asarray(count * x.groups * rates.seat + np.maximum(waiting, working))
 
@@ -203,7 +205,7 @@ def _cycles(x: _Shapes, problem: Problem, device: Device, rates: _Rates) -> _Eac
     waves, rest = np.divmod(np.ceil(tiles / device.compute_units), resident)
     time = waves * wave(resident) + (rest > 0) * wave(rest)
     fetching = tiles * steps * kibibytes * rates.shared_cache + ending.alone
-    time = _slowest(np.maximum(time, fetching), _kibibytes_moved(problem) * rates.memory)
+    time = slowest(np.maximum(time, fetching), _kibibytes_moved(problem) * rates.memory)
     needed = wanted - 4 * x.words * (1 - FRAGMENT.k / x.depth)
     time *= 1 + rates.crowding * np.maximum(needed - x.most_registers, 0)
     code = 3 * x.words + 2 * x.products + ending.instructions
@@ -232,8 +234,8 @@ class _Ending(NamedTuple):
 
 
 def _ending(x: _Shapes, problem: Problem, device: Device, rates: _Rates) -> _Ending:
-    (m, n, _), lanes = x.tile, _lanes(x, problem)
-    passes, scratch = (y * (lanes == 0) for y in _passes(x, device.workgroup_memory // WORD))
+    (m, n, _), lanes = x.tile, Plan(problem, device, x.stacked, FRAGMENT).lanes
+    passes, scratch = _passes(device.workgroup_memory // WORD) * (lanes == 0)
     moving = rates.byte * problem.epilogue_bytes * (1 + rates.narrow * (lanes < 8))
     spilling = rates.spill * x.slices * (lanes == 0)
     busy = m * n / 1024 * (moving + spilling + rates.operation * problem.epilogue_ops)
@@ -243,22 +245,11 @@ def _ending(x: _Shapes, problem: Problem, device: Device, rates: _Rates) -> _End
     return _Ending(waiting + busy * np.maximum(1, _SCHEDULERS / x.groups), busy, scratch, code)
 
 
-def _lanes(x: _Shapes, problem: Problem) -> _Each:
-    """`Plan.lanes` of each."""
-    run = x.width
-    if problem.partners:
-        run = np.where(x.across == 1, np.gcd(problem.partners, x.width.astype(int) // 2), 1)
-    lanes = np.where(run % 32 == 0, 8, np.where(run % 16 == 0, 4, 0))
-    return np.asarray(np.minimum(lanes, problem.lanes) * (x.slices == 1))
-
-
-def _passes(x: _Shapes, room: int) -> tuple[_Each, _Each]:
-    """How often `drain` would fill its scratch, and the words that this has."""
-    bands = x.height / FRAGMENT.m
-    band = FRAGMENT.m * x.down * x.slices * (x.tile[1] / 4 + 2)
-    halves_fit = (bands == 4) & (2 * band <= room)
-    passes = np.where(bands * band <= room, 1, np.where(halves_fit, 2, bands))
-    return passes, bands / passes * band
+@cache
+def _passes(room: int) -> _Each:
+    """Two rows: how often `drain` would fill its scratch, and the words that this has."""
+    layouts = ((x, scratch_layout(x, FRAGMENT, room)) for x in _shapes().tilings)
+    return np.array([(x.m * x.groups_k / layout.rows, layout.words) for x, layout in layouts]).T
 
 
 def _resident(x: _Shapes, registers: _Each, scratch: _Each) -> _Each:
@@ -270,11 +261,5 @@ def _resident(x: _Shapes, registers: _Each, scratch: _Each) -> _Each:
 
 
 def _kibibytes_moved(problem: Problem) -> float:
-    """Windows overlap, so they count for nothing."""
-    row = problem.n * problem.epilogue_bytes + (not problem.windowed) * problem.k * 2
-    return problem.batch * (problem.m * row + problem.n * problem.k * 2) / 1024
-
-
-def _slowest(*times: _Each | float) -> _Each:
-    """A little more than the largest, since things never overlap perfectly."""
-    return np.asarray(np.cbrt(sum(time * time * time for time in times)))
+    weights = problem.batch * problem.n * problem.k * problem.b.size
+    return (streamed_bytes(problem) + weights) / 1024

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from dotfuse.dialects.dims import ceil_div
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.nvidia import PersistentWgmma, Wgmma
 
-_WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, 256)
+HEIGHTS, WIDTHS = (64, 128, 192), (32, 48, 64, 80, 96, 128, 160, 192, 256)
 _SPLITS = (2, 3, 4, 6, 8)
 _LEAST_SPLIT, _LEAST_PART = 16, 6
 """The fewest steps that are worth splitting, and that a workgroup is worth."""
@@ -22,30 +21,37 @@ _LINE = 128
 _MOST_STAGES = 8
 
 
-def hopper_tilings(
-    rows: int, columns: int, depth: int, size: int, taps: Sequence[int]
-) -> Iterator[Tiling]:
-    """For operands of `size` bytes. `taps` are the numbers of them that a step may take."""
-    heights = [m for m in (64, 128, 192) if m < rows + 64]
-    widths = [n for n, less in zip(_WIDTHS, (0, *_WIDTHS), strict=False) if less < columns]
-    for m, n, count in itertools.product(heights, widths, taps):
-        tiling = Tiling(Wgmma.name, m, n, _LINE // size, m // 64, 1, taps=count)
-        steps = ceil_div(depth, tiling.k * count)
-        stage = (m + 8 * (count > 1) + n * count) * _LINE
-        if (m == 192 and n < 256) or n in (48, 80, 160):
-            yield from _rings(tiling, steps, stage)
-        for splits in _SPLITS if m * n <= _SPLIT_SUMS else ():
-            if steps * count >= max(_LEAST_PART * splits, _LEAST_SPLIT):
-                split, taken = replace(tiling, splits=splits), ceil_div(steps, splits)
-                yield _rings(split, taken, stage, beside=m * n * 4)[-1]
-                if count == 1 and m + n <= 128:
-                    deeper = replace(split, k=2 * split.k)
-                    yield _rings(deeper, ceil_div(taken, 2), 2 * stage, beside=m * n * 4)[-1]
-        if m > 64 and n >= 64 and (stages := min(_WHOLE // stage, 6)) >= 3:
-            persistent = replace(tiling, unit=PersistentWgmma.name, stages=stages)
-            yield persistent
-            if m == 128:
-                yield replace(persistent, groups_m=1, teams=2)
+def shallowest(m: int, n: int, size: int, taps: int) -> Tiling:
+    """For operands of `size` bytes, with a warpgroup for every 64 rows."""
+    return Tiling(Wgmma.name, m, n, _LINE // size, m // 64, 1, taps=taps)
+
+
+def unusual_tilings(tile: Tiling, depth: int) -> Iterator[Tiling]:
+    """Of one of the `shallowest`: itself if other devices lack its size, and those for clusters."""
+    m, n, stage = tile.m, tile.n, _stage_bytes(tile)
+    steps = ceil_div(depth, tile.k * tile.taps)
+    if (m == 192 and n < 256) or n in (48, 80, 160):
+        yield from _rings(tile, steps, stage)
+    for splits in _SPLITS if m * n <= _SPLIT_SUMS else ():
+        if steps * tile.taps >= max(_LEAST_PART * splits, _LEAST_SPLIT):
+            split, taken = replace(tile, splits=splits), ceil_div(steps, splits)
+            yield _rings(split, taken, stage, beside=m * n * 4)[-1]
+            if tile.taps == 1 and m + n <= 128:
+                deeper = replace(split, k=2 * split.k)
+                yield _rings(deeper, ceil_div(taken, 2), 2 * stage, beside=m * n * 4)[-1]
+
+
+def persistent_tilings(tile: Tiling) -> Iterator[Tiling]:
+    """Of one of the `shallowest`."""
+    if tile.m > 64 and tile.n >= 64 and (stages := min(_WHOLE // _stage_bytes(tile), 6)) >= 3:
+        persistent = replace(tile, unit=PersistentWgmma.name, stages=stages)
+        yield persistent
+        if tile.m == 128:
+            yield replace(persistent, groups_m=1, teams=2)
+
+
+def _stage_bytes(tile: Tiling) -> int:
+    return (tile.m + 8 * (tile.taps > 1) + tile.n * tile.taps) * _LINE
 
 
 def _rings(tiling: Tiling, steps: int, stage: int, beside: int = 0) -> list[Tiling]:

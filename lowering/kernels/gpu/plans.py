@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -82,15 +81,22 @@ class Plan:
     @cached_property
     def lanes(self) -> int:
         """The length of the vectors that are finished in registers, or 0 if none can be."""
-        tiling, partners = self.tiling, self.problem.partners
-        can_reorder = self.b.along_depth or (self.unit.reorders_rows and tiling.splits > 1)
-        if not (issubclass(self.unit, KnownLanes) and tiling.groups_k == 1 and can_reorder):
+        if not issubclass(self.unit, KnownLanes):
             return 0
-        if partners and tiling.groups_n * tiling.splits > 1:
-            return 0
-        run = math.gcd(partners, tiling.n // 2) if partners else tiling.group_n
-        most = min(self.problem.lanes, clusters.LANES if tiling.splits > 1 else 8)
-        return next((n for n in (8, 4) if n <= most and run % (4 * n) == 0), 0)
+        # This does not branch on the tiling, so that it also serves `ranking.stacked_plan`.
+        tiling, partners, is_split = self.tiling, self.problem.partners, self.tiling.splits > 1
+        is_along = (tiling.taps > 1) | self._is_along_depth(self.problem.b_runs, is_b=True)
+        can_reorder = is_along | (is_split & self.unit.reorders_rows)
+        holds_partners = (tiling.groups_n * tiling.splits == 1) | (not partners)
+        run = tiling.n // 2 if partners else tiling.group_n
+
+        def suits(lanes: int) -> bool:
+            is_whole = (run % (4 * lanes) == 0) & (partners % (4 * lanes) == 0)
+            can_be_sent = (tiling.splits == 1) | (lanes <= clusters.LANES)
+            return is_whole & can_be_sent & (lanes <= self.problem.lanes)
+
+        is_possible = (tiling.groups_k == 1) & can_reorder & holds_partners
+        return is_possible * (4 * suits(4) + 4 * suits(8))
 
     @property
     def registers_at_start(self) -> int:
@@ -190,9 +196,12 @@ class Plan:
         return ring + self.unit.spare_words(self.tiling, self.a, self.b)
 
     def _layout(self, rows: int, dtype: DType, runs: str, *, is_b: bool) -> Layout:
+        return self.unit.layout(rows, self.tiling.k, dtype, self._is_along_depth(runs, is_b=is_b))
+
+    def _is_along_depth(self, runs: str, *, is_b: bool) -> bool:
         readable = self.unit.orientations(self.fragment, is_b)
         copyable = (along for along in readable if ("k" if along else "r") in runs)
-        return self.unit.layout(rows, self.tiling.k, dtype, next(copyable, readable[0]))
+        return next(copyable, readable[0])
 
 
 def plan_with(problem: Problem, device: Device, tiling: Tiling) -> Plan | None:

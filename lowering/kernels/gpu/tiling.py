@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 Tuning: TypeAlias = Mapping[str, Mapping[str, Any]]
@@ -32,6 +33,15 @@ class Tiling:
     """How many workgroups share a tile's depth. They form a cluster, and add up their sums."""
     teams: int = 1
     """How many grids of groups a persistent workgroup has. Each takes tiles of its own."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Size classes look up thousands at each sample. No text is in it, so it may be pickled."""
+        grid = self.groups_m, self.groups_n, self.groups_k
+        return hash((self.m, self.n, self.k, grid, self.stages, self.taps, self.splits))
 
     @property
     def groups(self) -> int:
