@@ -47,8 +47,10 @@ def _on_lengths(method: Callable[[int, int], _T]) -> Callable[[Any, int], _T]:
 
     @wraps(method)
     def checked(self: Open, other: Any) -> Any:
-        if isinstance(other, Open | Integral):
-            return known(self, other if isinstance(other, Open) else index(other))
+        if type(other) is int or isinstance(other, Open):
+            return known(self, other)
+        if isinstance(other, Integral):
+            return known(self, index(other))
         return self.pin() if hasattr(other, "__float__") else NotImplemented
 
     return checked
@@ -400,6 +402,7 @@ def compound(operation: str, left: int, right: int) -> Compound:
     return interned(made.key, made) if made.depth <= _MAX_DEPTH else made.pin()
 
 
+@_cached
 def long_division(dividend: int, divisor: int) -> tuple[int, int]:
     """(a, b) such that the dividend is `a * divisor + b`, with every term that divides in `a`."""
     whole, rest = polynomials.divided(terms_of(dividend), terms_of(divisor))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
@@ -94,7 +93,7 @@ class Kernel:
             for width in (32, 64)
         }
         self._prologue_end: ir.Value | None = None
-        self._known: ChainMap[Hashable, Any] = ChainMap()
+        self._known: dict[Hashable, Any] = {}
 
     def launch(
         self, workgroups: int, threads: int = 1, *, wait: bool = True
@@ -395,10 +394,11 @@ class Kernel:
 
     @contextmanager
     def _inside(self, block: ir.Block) -> Iterator[None]:
-        self._known = self._known.new_child()
+        around = len(self._known)
         with ir.InsertionPoint(block):
             yield
-        self._known = self._known.parents
+        while len(self._known) > around:
+            self._known.popitem()
 
     def _counter(self, value: ir.Value, extent: int) -> Index:
         return Index.of(Variable(extent, arith.index_cast(self.integer, value)))

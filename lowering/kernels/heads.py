@@ -46,11 +46,11 @@ class Heads:
         lens = enumerate(self.root.shape.lens[:-2])
         return [length if axis in self._grouped_axes else 1 for axis, length in lens]
 
-    @property
+    @cached_property
     def batch(self) -> int:
         return math.prod(self._batch_lens)
 
-    @property
+    @cached_property
     def group(self) -> int:
         return math.prod(self._group_lens)
 
@@ -58,7 +58,7 @@ class Heads:
     def queries(self) -> int:
         return self.root.shape.lens[-2]
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return self.queries * self.group
 
@@ -71,8 +71,10 @@ class Heads:
         """The length of one row of the values, and so of one row of the result."""
         return self.root.shape.lens[-1]
 
-    def varies_by_query(self, value: Instruction) -> bool:
-        return not _repeats(value, value.shape.rank - 2)
+    @cached_property
+    def terms_vary(self) -> list[bool]:
+        """For each mask or bias, whether it differs from one query to the next."""
+        return [not _repeats(x, x.shape.rank - 2) for x in self.root.inputs[3:]]
 
     def place(self, batch: Index, row: Index, column: Index) -> Coordinates:
         """Coordinates in the queries, the result, or any other value with a row for each query."""

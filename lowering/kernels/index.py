@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, TypeAlias
 
 from dotfuse.dialects.dims import (
@@ -58,7 +57,7 @@ class Lane:
         return self.lanes - 1
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Derived:
     """`left // right`, `left % right`, `left ^ right`, or `left` clamped to `range(right)`.
 
@@ -70,26 +69,25 @@ class Derived:
     right: Index
     low: int
     high: int
+    lanes: int = field(init=False, compare=False, repr=False)
+    age: int = field(init=False, compare=False, repr=False)
+    _hash: int = field(init=False, compare=False, repr=False)
+    _rounded_down: Index | None = field(default=None, init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        left, right = self.left, self.right
+        self.lanes, self.age = max(left.lanes, right.lanes), max(left.age, right.age)
+        self._hash = hash((left, right))
 
     def __hash__(self) -> int:
         return self._hash
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.left, self.right))
-
-    @cached_property
-    def lanes(self) -> int:
-        return max(self.left.lanes, self.right.lanes)
-
-    @cached_property
-    def age(self) -> int:
-        return max(self.left.age, self.right.age)
-
-    @cached_property
+    @property
     def rounded_down(self) -> Index:
         """Of a remainder: what it leaves of `left`."""
-        return self.left // self.right.offset * self.right.offset
+        if self._rounded_down is None:
+            self._rounded_down = self.left // self.right.offset * self.right.offset
+        return self._rounded_down
 
 
 Atom: TypeAlias = Variable | Lane | Derived
@@ -98,18 +96,24 @@ Atom: TypeAlias = Variable | Lane | Derived
 class Index:
     """A constant plus a sum of atoms with integer coefficients. Division rounds down."""
 
-    __slots__ = ("_hash", "_range", "age", "lanes", "offset", "terms")
+    __slots__ = ("_divisions", "_hash", "_range", "age", "lanes", "offset", "terms")
 
     def __init__(self, offset: int = 0, terms: Mapping[Atom, int] | None = None) -> None:
         self.offset = offset
         self._range: tuple[int, int] | None = None
-        self.terms: dict[Atom, int] = {atom: n for atom, n in (terms or {}).items() if n != 0}
+        self.terms: dict[Atom, int] = {}
         self.lanes: int = 1
         self.age: int = 0
         """Grows with the newest variable involved; older parts can be hoisted out of loops."""
-        for atom in self.terms:
-            self.lanes, self.age = max(self.lanes, atom.lanes), max(self.age, atom.age)
+        for atom, factor in terms.items() if terms else ():
+            if factor != 0:
+                self.terms[atom] = factor
+                if atom.lanes > self.lanes:
+                    self.lanes = atom.lanes
+                if atom.age > self.age:
+                    self.age = atom.age
         self._hash: int | None = None
+        self._divisions: dict[int, tuple[Index, Index]] = {}
 
     @property
     def low(self) -> int:
@@ -178,6 +182,12 @@ class Index:
         return Index.of(Derived("^", self, other, 0, high))
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+        """Kernels divide a few indices again and again, such as the number of the thread."""
+        if divisor not in self._divisions:
+            self._divisions[divisor] = self._divide(divisor)
+        return self._divisions[divisor]
+
+    def _divide(self, divisor: int) -> tuple[Index, Index]:
         if not self.terms and not is_open(self.offset, divisor):
             return Index(self.offset // divisor), Index(self.offset % divisor)
         whole, rest = self._split(divisor)
@@ -206,9 +216,13 @@ class Index:
 
     def _split(self, unit: int) -> tuple[Index, Index]:
         """(a, b) such that this is `a * unit + b`, with all that `unit` divides in `a`."""
-        parts = {atom: split_multiple(n, unit) for atom, n in self.terms.items()}
-        whole = {atom: times for atom, (times, left) in parts.items() if left == 0}
-        rest = {atom: n for atom, n in self.terms.items() if atom not in whole}
+        whole, rest = {}, {}
+        for atom, factor in self.terms.items():
+            times, left = split_multiple(factor, unit)
+            if left == 0:
+                whole[atom] = times
+            else:
+                rest[atom] = factor
         times, left = split_multiple(self.offset, unit)
         return Index(times, whole), Index(left, rest)
 

@@ -7,11 +7,17 @@ that no correction is left out in silence.
 from __future__ import annotations
 
 import re
+import sys
 from dataclasses import dataclass
+from types import ModuleType
 
 from iree.compiler import ir
 
 from dotfuse.pipelines.iree.process import IreeError
+
+# The bindings lack this module, and would search the disk for it at each op or type that they show.
+_DIALECT = "iree.compiler.dialects.spirv"
+sys.modules.setdefault(_DIALECT, ModuleType(_DIALECT))
 
 
 @dataclass

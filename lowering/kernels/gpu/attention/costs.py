@@ -74,8 +74,8 @@ def resident(plan: Plan, device: Device, heads: Heads) -> int:
     # With more than one stage, the next scores or the old ones stay beside the weights.
     scores, sums = scoring.group_n // 2, plan.mixing.n // 2
     held = scores + sums + scores // 2 * (scoring.stages > 1)
-    terms = () if heads.op.spans else heads.root.inputs[3:]
-    fetched = sum(down * scores if heads.varies_by_query(x) else scores // 2 for x in terms)
+    terms_vary = () if heads.op.spans else heads.terms_vary
+    fetched = sum(down * scores if varies else scores // 2 for varies in terms_vary)
     if scoring.stages == 1 and device.can(Ability.ASYNC_COPIES):  # The sums come after the terms.
         fetched = max(fetched - down * sums, 0)
     fetched += 0 if device.can(Ability.ASYNC_COPIES) else int(4 * _words_per_step(plan))
