@@ -41,7 +41,13 @@ class Queue(ABC):
                 "open it afterwards, or start processes with `spawn`"
             )
         self._attach()
-        self._lock.acquire()
+        try:
+            self._lock.acquire()
+        except BaseException:  # Ctrl-C may come while it waits, or once it has the lock.
+            with suppress(RuntimeError):
+                self._lock.release()
+            self._detach()
+            raise
         self._depth += 1
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 import time
 import weakref
 from contextlib import suppress
@@ -251,6 +252,24 @@ def test_vulkan_is_right_after_ctrl_c_at_any_call_that_queues_work(product):
             sys.setprofile(None)
         n = 2 + chosen % 3
         np.testing.assert_array_equal(executable.run({"x": n * x}), [n**3 * y])
+
+
+def test_ctrl_c_just_as_a_queue_is_locked_leaves_it_free_for_other_threads():
+    def interrupt(frame, event, function):
+        if event == "c_return" and function.__name__ == "acquire":
+            raise KeyboardInterrupt
+
+    def use():
+        with queue:
+            queue.finish()
+
+    queue = open_queue(require("cpu"))
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(interrupt)  # Python unsets it when it raises.
+        use()
+    (other := threading.Thread(target=use, daemon=True)).start()
+    other.join(10)
+    assert not other.is_alive()
 
 
 def test_vulkan_copies_nothing_once_a_calls_buffers_are_common(product, monkeypatch):
