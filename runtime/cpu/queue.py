@@ -13,6 +13,7 @@ from iree.runtime._binding import create_hal_driver, parse_flags
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.cpu.library import Library
 from dotfuse.runtime.cpu.team import Team
+from dotfuse.runtime.cpu.threads import with_enough_stack
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.hal.queue import HOST_MEMORY, HalQueue
 from dotfuse.runtime.memory import Block, Lease, Region, bytes_at
@@ -23,8 +24,9 @@ _HUGE_PAGE = 2 << 20
 class HostQueue(HalQueue):
     def __init__(self, found: Found, threads: int) -> None:
         parse_flags(f"--task_topology_group_count={threads}")
-        driver = create_hal_driver("local-task" if threads > 1 else "local-sync")
-        super().__init__(found, driver.create_default_device())
+        name = "local-task" if threads > 1 else "local-sync"
+        device = with_enough_stack(lambda: create_hal_driver(name).create_default_device())
+        super().__init__(found, device)
         self._threads = threads
         self._team: Team | None = None
 

@@ -17,10 +17,9 @@ from functools import partial
 
 import numpy as np
 
-from dotfuse.dialects.errors import DeviceError
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.runtime.cpu.library import LIBC, Library
-from dotfuse.runtime.cpu.threads import Thread, has_stack_for_kernels
+from dotfuse.runtime.cpu.threads import Thread, with_enough_stack
 
 TEAM_KERNEL = "team_v1"
 """Any change of layout needs a new name. A file without this kernel runs on IREE's threads."""
@@ -110,17 +109,7 @@ class Team:
     def run(self, first: int, stop: int) -> None:
         """Runs the launches between two addresses, and returns when they are done."""
         self._program[0], self._program[1] = first, stop
-        if has_stack_for_kernels():
-            self._lead()
-            return
-        try:
-            stand_in = Thread(self._lead)
-        except OSError as error:
-            raise DeviceError(
-                "this thread has too little stack for the kernels, and no other could start "
-                f"({error.strerror}); give it more with `threading.stack_size`"
-            ) from error
-        stand_in.join()
+        with_enough_stack(self._lead)
 
     def _serve(self, number: int) -> None:
         self._member(number)()
