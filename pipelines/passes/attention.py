@@ -11,6 +11,7 @@ from dotfuse.dialects.builder import Builder
 from dotfuse.dialects.ir.dtypes import Array
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Remark
+from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.elementwise import Convert
 from dotfuse.dialects.ops.networks import Attention
 from dotfuse.dialects.ops.reductions import Reduce
@@ -19,6 +20,7 @@ from dotfuse.pipelines.passes.expand_composites import ATTENTION_TYPES
 from dotfuse.pipelines.passes.matching import (
     constant_of,
     either_order,
+    is_constant,
     number_of,
     origins,
     replay,
@@ -83,6 +85,32 @@ def _head_factors(value: Instruction) -> tuple[Instruction, Array] | None:
             if _is_moderate(most) and least * _HEAD_SPREAD >= most:
                 return x, array
     return None
+
+
+def _is_normalized(keys: Instruction) -> bool:
+    """Whether they are x / sqrt(sum(x * x)), in any spelling, and so no element exceeds 1."""
+    quotient = _behind(keys)
+    step = {"div": "sqrt", "mul": "rsqrt"}.get(quotient.name)
+    for x, other in either_order(quotient) if step else ():
+        root = _behind(other)
+        if root.name == step and (total := _behind(root.inputs[0])).name == "reduce_sum":
+            square = _behind(total.inputs[0])
+            return square.name == "mul" and set(map(_behind, square.inputs)) == {_behind(x)}
+    return False
+
+
+def _behind(value: Instruction) -> Instruction:
+    """What it is but for views, changes of type, and the usual guards against a norm of 0."""
+    for _ in range(_MAX_STEPS):
+        is_guard = value.name in ("add", "max", "clip", "where")
+        operands = value.inputs[value.name == "where" :]
+        varying = [x for x in operands if not is_constant(x)]
+        if len(varying) != 1 or not (
+            is_guard or value.name == "convert" or value.op.has(Trait.VIEW)
+        ):
+            break
+        (value,) = varying
+    return value
 
 
 def _row_reduction(value: Instruction, name: str) -> Instruction | None:
@@ -268,6 +296,10 @@ def recognize_attention(root: Instruction, build: Builder) -> Replacement:
         if (reason := scores.take(step)) is not None:
             _refuse(root, reason)
             return None
+    if scores.shares is not None and not _is_normalized(product.inputs[1]):
+        # In f16 a share may make a query subnormal, and large keys would magnify what it loses.
+        _refuse(root, "its heads have scales of their own, and its keys are not normalized")
+        return None
     q, keys, v = (build.reshape(x, lens[:-2] + x.shape.lens[-2:]) for x in (*product.inputs, v))
     if scores.shares is not None:
         q = build.convert(build.elementwise("mul", build.widen(q), scores.shares), q.shape.dtype)

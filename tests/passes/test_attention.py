@@ -41,13 +41,6 @@ SCORES = {
     "divided": lambda n, s: n.do("div", s, 3),
     "scaled and biased": lambda n, s: n.do("add", n.bias, n.do("mul", 0.3, s)),
     "biased and scaled": lambda n, s: n.do("mul", n.do("add", s, n.bias), 0.3),
-    "scaled by head": lambda n, s: n.do(
-        "add", n.do("mul", s, n.literal(np.float32([0.2, 3, 1]).reshape(3, 1, 1))), n.bias
-    ),
-    "scaled by head, in windows": lambda n, s: n.reshape(
-        n.do("add", n.reshape(SCORES["scaled by head"](n, s), [1, 2, 3, 4, 5]), n.bias),
-        [2, 3, 4, 5],
-    ),
     "subtracted": lambda n, s: n.do("sub", s, n.bias),
     "kept": lambda n, s: n.do("where", n.keep, s, LOWEST),
     "filled": lambda n, s: n.do("where", n("not", n.keep), -1e4, s),
@@ -66,6 +59,45 @@ def test_scales_and_masks(name):
     net = Spelling()
     found = roots(fused(net.finish(net.attend(SCORES[name])), inputs=KEEP))
     assert found[-1] == "attention" and set(found[:-1]) <= {"pointwise"}
+
+
+def by_head(net, scores, factors=(0.2, 3, 1)):
+    return net.do(
+        "mul", scores, net.literal(np.array(factors, scores.shape.dtype.numpy)[:, None, None])
+    )
+
+
+def in_windows(net, scores):
+    windows = net.reshape(net.do("add", by_head(net, scores), net.bias), [1, 2, 3, 4, 5])
+    return net.reshape(net.do("add", windows, net.bias), [2, 3, 4, 5])
+
+
+NORMS = {
+    "clipped": lambda n, x, total: n.do("div", x, n.do("max", n("sqrt", total), 1e-12)),
+    "by its reciprocal": lambda n, x, total: n.do("mul", n("rsqrt", n.do("add", total, 1e-6)), x),
+    "guarded": lambda n, x, total: n.do(
+        "where", n.do("equal", total, 0), 0, n.do("div", x, n("sqrt", total))
+    ),
+}
+
+
+@pytest.mark.parametrize("scores", [by_head, in_windows])
+@pytest.mark.parametrize("norm", NORMS)
+def test_cosine_attention_has_a_scale_for_each_head(norm, scores):
+    net = Spelling()
+    net.k = NORMS[norm](net, net.k, net("reduce_sum", net("mul", net.k, net.k), axes=[3]))
+    assert roots(fused(net.finish(net.attend(scores))))[-1] == "attention"
+
+
+def test_scales_of_heads_do_not_cost_tiny_queries_their_bits():
+    net, random = Spelling("f16"), np.random.default_rng(0)
+    inputs = {
+        "x0": np.float16(random.normal(size=(2, 3, 4, 8)) * 1e-4),
+        "x1": np.float16(random.normal(size=(2, 3, 5, 8)) * 1e4),
+    }
+    program = net.finish(net.attend(lambda n, s: by_head(n, s, (16, 0.125, 0.125))))
+    remarks = fused(program, inputs=inputs, tolerance=2e-3).get_main_module().remarks
+    assert "its keys are not normalized" in remarks[0].message
 
 
 @pytest.mark.parametrize("case", MASKS)
