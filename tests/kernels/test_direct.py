@@ -1,6 +1,6 @@
 """The products that NVIDIA's cards load straight into registers through Vulkan."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +14,7 @@ from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.pipelines.tuning.problems import tunable_ops
 from tests.dims.support import assert_right_at
 from tests.kernels.nvidia_lanes import emulate
+from tests.kernels.support import tuning_for
 from tests.support import require
 
 TILINGS = {
@@ -68,12 +69,6 @@ def probed_card():
     )
     card = replace(card, features=card.features | {"nvidia_matrices"}, matrix_shapes=shapes)
     return df.get_target("vulkan", device=card).device
-
-
-def tuning_for(program, tiling, device):
-    (problem,) = tunable_ops(program, device)
-    assert plan_with(problem, device, tiling)
-    return {problem.key: asdict(tiling)}
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

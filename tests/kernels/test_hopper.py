@@ -1,7 +1,5 @@
 """Hopper's ways to share a product: clusters that split its depth, and persistent workgroups."""
 
-from dataclasses import asdict
-
 import pytest
 
 import dotfuse as df
@@ -10,6 +8,7 @@ from dotfuse.lowering.kernels.gpu.plans import plan_with
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.pipelines.tuning.problems import tunable_ops
 from tests.dims.support import assert_right_at
+from tests.kernels.support import tuning_for
 from tests.support import require
 
 TILINGS = {
@@ -47,12 +46,6 @@ PROGRAMS = {
         w = @literal{seed=1} -> f16[200,3,3,40]
         y = convolution[padding={1,1,1,1},channels_last=true](x, w)""",
 }
-
-
-def tuning_for(program, tiling, device):
-    (problem,) = tunable_ops(program, device)
-    assert plan_with(problem, device, tiling)
-    return {problem.key: asdict(tiling)}
 
 
 @pytest.mark.parametrize("tiling", TILINGS)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from iree.compiler import ir
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.dims import common_factor, divides, highest, is_open
+from dotfuse.dialects.dims import common_factor, divides, highest, is_open, lowest
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import ptx, vectors
 from dotfuse.lowering.kernels.buffers import WORD, Buffer, word_type
@@ -217,6 +217,7 @@ def stream_tiles(
     The tiles take `stages` turns in memory from `first_word`. There is at least one step.
     `last_apart` gives the last step its own code, so that the others need not guard against an end.
     If the kernel computes how many steps are `taken`, then `steps` is the most that there can be.
+    After one more barrier, the tiles' memory is free.
     """
     kernel = loaders[0].shared.kernel
     stage_words = sum(loader.layout.words for loader in loaders)
@@ -304,8 +305,15 @@ def stream_tiles(
     kernel.loop(ahead, starting_early)
     kernel.await_inputs()
     kernel.loop(ahead, starting)
-    if not last_apart:
-        return loop(copying, carried)
-    carried = loop(copying, carried, short=1)
-    await_tiles()
-    return consume_last(carried)
+    carried = loop(copying, carried, short=int(last_apart))
+    if last_apart:
+        await_tiles()
+        carried = consume_last(carried)
+    await_spare_copies(ahead, lowest(steps) if taken is None else 1)
+    return carried
+
+
+def await_spare_copies(ahead: int, fewest_steps: int) -> None:
+    """A ring starts `ahead` steps' copies at once, and no step awaits those past its last."""
+    if ahead > max(fewest_steps, 1):
+        ptx.await_copies(0)

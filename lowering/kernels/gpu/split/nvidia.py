@@ -19,14 +19,14 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.dims import ceil_div, highest
+from dotfuse.dialects.dims import ceil_div, highest, lowest
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import ptx, vectors
 from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.emitter import Values, assembly
 from dotfuse.lowering.kernels.gpu.split.base import Split
 from dotfuse.lowering.kernels.gpu.split.terms import ONE_TF32, THREE_BF16
-from dotfuse.lowering.kernels.gpu.staging import Loader
+from dotfuse.lowering.kernels.gpu.staging import Loader, await_spare_copies
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.base import Fragment
 from dotfuse.lowering.kernels.gpu.units.nvidia import DESCRIPTOR_HIGH, MmaSync, Wgmma
@@ -135,6 +135,7 @@ class _SplitInRegisters(Split):
         ptx.await_copies(ahead - 1)
         kernel.barrier()
         sums = kernel.loop(steps, one_step, self.zeros())
+        await_spare_copies(ahead, lowest(steps))
         return self._finished(sums, self._place, loaders, steps) if self.terms.is_exact else sums
 
     @abstractmethod
