@@ -170,6 +170,20 @@ def test_scores_may_jump_or_fall_in_any_block(target, dtype):
     assert_scheduled(cases, target)
 
 
+@pytest.mark.slow
+def test_an_open_number_of_queries_gives_the_same_bits_on_every_run(target):
+    """A few large keys make only some rows raise their peaks."""
+    program = df.parse_text("""
+        dim n[min=300,max=1000,typical=700]
+        q = @param:q -> f16[48,n,16]
+        k = @param:k -> f16[48,n,16]
+        y = attention[scale=0.25](q, k, k)""")
+    random, executable = np.random.default_rng(0), df.compile(program, target)
+    q, k = random.normal(size=(2, 48, 650, 16))
+    inputs = {"q": np.float16(q), "k": np.float16(k * np.where(k[..., :1] > 2.3, 6, 0.7))}
+    assert len({executable.run(inputs)[0].tobytes() for _ in range(3)}) == 1
+
+
 def test_a_few_queries_with_heads_or_values_of_one_element(target):
     cases = Cases()
     for depth, width in [(32, 1), (1, 8)]:

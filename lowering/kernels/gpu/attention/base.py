@@ -18,14 +18,14 @@ from dotfuse.dialects.dims import ceil_div, divides, is_open
 from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import ptx, quick, vectors
-from dotfuse.lowering.kernels.elements import Elements, Store
+from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.gpu.attention.plans import Plan
-from dotfuse.lowering.kernels.gpu.epilogue import Destination
-from dotfuse.lowering.kernels.gpu.staging import Loader, Step, stream_tiles, tile_start
+from dotfuse.lowering.kernels.gpu.epilogue import Destination, Pending
+from dotfuse.lowering.kernels.gpu.staging import Loader, Step, stream_tiles
 from dotfuse.lowering.kernels.gpu.turning import turning_if_better
 from dotfuse.lowering.kernels.heads import Heads
-from dotfuse.lowering.kernels.index import Guard, Index, guards, lane_index, unflatten
+from dotfuse.lowering.kernels.index import Index, guards, lane_index, unflatten
 from dotfuse.lowering.kernels.partials import Partials
 from dotfuse.lowering.kernels.rows import shuffle_fold
 from dotfuse.lowering.kernels.scores import SPAN_JOINS, Scoring, Span, softmax_shift
@@ -75,12 +75,15 @@ class OnlineSoftmax:
         return 1 if self.kernel.is_sure(length <= size) else ceil_div(length, size)
 
     def _tile(self, tile: Index) -> tuple[Index, Index]:
-        """Its batch and first row. Under a causal mask the last rows take longest, so go first."""
+        """Its batch and first row. Under a causal mask the last rows take longest, so go first.
+
+        Tiles must not overlap: a row's peak, and so its rounding, depends on the rows beside it.
+        """
         heads, rows = self.heads, self.plan.rows
         blocks = self._count(heads.rows, rows)
         if not heads.op.spans:
             batch, number = unflatten(tile, (heads.batch, blocks))
-            return batch, tile_start(self.kernel, number, rows, heads.rows)
+            return batch, number * rows
         band = max(n for n in range(1, _BAND + 1) if divides(n, heads.batch))
         outer, number, inner = unflatten(tile, (heads.batch // band, blocks, band))
         backwards = self.kernel.numeric(blocks - 1) - self.kernel.numeric(number)
@@ -322,14 +325,12 @@ class _ToPartials(Destination):
 
     partials: Partials
 
-    def stores(
-        self, row: Index, column: Index, value: ir.Value
-    ) -> tuple[tuple[Guard, ...], list[Store]]:
+    def stores(self, row: Index, column: Index, value: ir.Value) -> Pending:
         row, column = self.first_row + row, self.first_column + column
         conditions = guards(row, self.rows) + guards(column, self.columns)
         return conditions, [(0, self.partials.offset(self.place(row, column)), value)]
 
-    def write(self, pending: list[tuple[tuple[Guard, ...], list[Store]]]) -> None:
+    def write(self, pending: list[Pending]) -> None:
         for conditions, [(_, offset, value)] in pending:
             with self.elements.kernel.when(conditions):
                 self.partials.buffer(self.elements).store(offset, value)
