@@ -234,6 +234,5 @@ def pack_pair(low: ir.Value, high: ir.Value, dtype: DType) -> ir.Value:
 def float_function(instruction: str, operands: Sequence[ir.Value]) -> ir.Value:
     """An instruction such as `ex2.approx`, on f32 scalars."""
     text = f"{instruction}.f32 {registers(0, 1 + len(operands))[1:-1]};"
-    return assembly(text, ["=f", *["f"] * len(operands)], operands, [operands[0].type], pure=True)[
-        0
-    ]
+    constraints = ["=f", *["f"] * len(operands)]
+    return assembly(text, constraints, operands, [operands[0].type], pure=True)[0]

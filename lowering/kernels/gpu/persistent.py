@@ -23,6 +23,8 @@ from dotfuse.lowering.kernels.problem import Product
 from dotfuse.lowering.kernels.shared import Shared, Tile
 
 _WARP = 32
+_FIRST_TEAM_BARRIER = 1
+"""Each team waits at a barrier of its own for the other's loop to end. 0 is the workgroup's."""
 
 
 def emit_persistent(elements: Elements, product: Product, plan: Plan) -> None:
@@ -130,6 +132,10 @@ def _compute(tiles: Tiles, ring: _Ring, unit: Wgmma, turn: Index, tile: Index) -
     shared, kernel, tiling = ring.shared, unit.kernel, unit.tiling
     first, both_teams = turn * tiles.steps, 2 * tiling.groups * WARPGROUP
 
+    def hand_over(instruction: str, to_turn: Index) -> None:
+        barrier = kernel.number(to_turn % 2 + _FIRST_TEAM_BARRIER)
+        assembly(f"bar.{instruction} $0, {both_teams};", ["r"], [barrier])
+
     def release(use: Index) -> None:
         with kernel.when(guards(unit.member % _WARP, 1)):
             ptx.arrive(shared, ring.free(use))
@@ -141,16 +147,16 @@ def _compute(tiles: Tiles, ring: _Ring, unit: Wgmma, turn: Index, tile: Index) -
         sums = tiles.multiply(unit, ring.tiles(use), sums)
         assembly("wgmma.wait_group.sync.aligned 1;")
         with kernel.when(kernel.numeric(step) > 0):
-            release(use + (tiling.stages - 1))
+            release(use + (tiling.stages - 1))  # The stage of the use before.
         return sums
 
     if tiling.teams > 1:
         with kernel.when(kernel.numeric(turn) > 0):
-            assembly(f"bar.sync $0, {both_teams};", ["r"], [kernel.number(turn % 2 + 1)])
+            hand_over("sync", turn)
     sums = kernel.loop(tiles.steps, multiply, unit.zeros())
     if tiling.teams > 1:
         with kernel.when(guards(tile + kernel.device.compute_units, tiles.count)):
-            assembly(f"bar.arrive $0, {both_teams};", ["r"], [kernel.number((turn + 1) % 2 + 1)])
+            hand_over("arrive", turn + 1)
     sums = unit.settle(sums)
     release(first + (tiles.steps - 1))
     store_registers(unit, sums, ring.plan.lanes, tiles.destination(tiles.corner(tile)))

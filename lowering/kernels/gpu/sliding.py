@@ -21,9 +21,13 @@ from dotfuse.lowering.kernels.serial import window_position
 from dotfuse.lowering.kernels.shared import PANEL, Layout, Tile
 
 _MOST_TAPS = 12
-_WORDS_DEEP = {"wgmma": (8, 16), "mma_sync": (2, 4, 6, 8, 16), "cooperative": (2, 4, 6, 8, 16)}
+_WORDS_DEEP = {
+    "wgmma": (8, 16),
+    "persistent_wgmma": (8,),
+    "mma_sync": (2, 4, 6, 8, 16),
+    "cooperative": (2, 4, 6, 8, 16),
+}
 """The units that slide, and the depths that they try."""
-_WORDS_DEEP["persistent_wgmma"] = (8,)
 
 
 @dataclass(frozen=True)

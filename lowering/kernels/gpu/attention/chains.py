@@ -97,7 +97,7 @@ class WarpChain(MmaSync, Chain):
 
 
 class WarpgroupChain(Wgmma, Chain):
-    """A warpgroup has one row of fragments. Its products run on until `finished`."""
+    """A warpgroup has one row of fragments. Its products run on until it is told to `settle`."""
 
     @classmethod
     def layout(cls, rows: int, depth: int, dtype: DType, along_depth: bool = True) -> Layout:
@@ -132,10 +132,6 @@ class WarpgroupChain(Wgmma, Chain):
             block = ptx.registers(first + 1 + number * 4, 4)
             lines += [f"{self._start()}, {block}, b, p, 1, 1, 1;"]
         return self._update(self._as_group(lines), sums, [self._descriptor(b, Index()), *operand])
-
-    def finished(self, results: Values) -> Values:
-        """The wait takes them as operands, so that no use of them moves above it."""
-        return self._update("wgmma.wait_group.sync.aligned 0;", results)
 
     def _start(self) -> str:
         shape, sums = f"m64n{self.tiling.group_n}k16", ptx.registers(0, self.across * HELD)

@@ -114,7 +114,7 @@ class InRegisters(OnlineSoftmax, Generic[ChainT]):
         return self.terms([column + lane_index(2) for column in self.columns], step)
 
     def load_queries(self) -> None:
-        if self.blocks == 1:
+        if self.blocks == 1:  # With no loop, the block finds its terms already on their way.
             self.early_terms(Index())
         if not self.plan.holds_queries:
             super().load_queries()

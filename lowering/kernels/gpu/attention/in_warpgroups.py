@@ -42,7 +42,7 @@ class InWarpgroups(InRegisters[WarpgroupChain]):
             self.rows = [row + number * plan.scoring.m for row in rows]
             terms = self.early_terms(Index())
             self._await_tiles(1)
-            products = scorer.finished(scorer.products(self.queries, keys))
+            products = scorer.settle(scorer.products(self.queries, keys))
             kernel.barrier()
             with kernel.when(guards(number + 1, plan.rounds)):
                 self.query_loader().begin((number + 1).confined(plan.rounds), self.queries.start)
@@ -50,7 +50,7 @@ class InWarpgroups(InRegisters[WarpgroupChain]):
             weights, running, sums = self.weigh(Index(), products, terms, self.initial_state())
             self._await_tiles(1)
             ptx.commit_copies()  # An empty group, where the first round had that of the values.
-            self.conclude(running, scorer.finished(self.mixer.multiply_held(weights, values, sums)))
+            self.conclude(running, scorer.settle(self.mixer.multiply_held(weights, values, sums)))
             return []
 
         kernel.loop(plan.rounds, one_round)
@@ -100,7 +100,7 @@ class InWarpgroups(InRegisters[WarpgroupChain]):
             products = scorer.products(self.queries, tile(keys, step + 1))
             load_for(step + ahead)
             terms = self.early_terms(step + 1)
-            done = scorer.finished(products + sums)
+            done = scorer.settle(products + sums)
             return done[:count] + terms + running + done[count:]
 
         kernel.await_inputs()
@@ -111,7 +111,7 @@ class InWarpgroups(InRegisters[WarpgroupChain]):
             load_for(Index(step))
         terms = self.early_terms(Index())
         self._await_tiles(ahead)
-        products = scorer.finished(scorer.products(self.queries, tile(keys, Index())))
+        products = scorer.settle(scorer.products(self.queries, tile(keys, Index())))
         count, given, last = len(products), len(products + terms), Index(blocks - 1)
         if taken is None or blocks == 1:
             carried = kernel.loop(blocks - 1, advance, products + terms + state)
@@ -120,4 +120,4 @@ class InWarpgroups(InRegisters[WarpgroupChain]):
             carried = kernel.until(taken - 1, blocks - 1, advance, products + terms + state)
             last = kernel.index_of(taken - 1, blocks)
         running, sums = mix(last, carried, is_last=True)
-        return running + scorer.finished(sums)
+        return running + scorer.settle(sums)

@@ -16,9 +16,7 @@ from dotfuse.lowering.kernels.gpu.attention.chains import (
     WarpgroupChain,
 )
 from dotfuse.lowering.kernels.gpu.attention.team_chains import TeamChain
-from dotfuse.lowering.kernels.gpu.staging import (
-    copies_asynchronously,
-)
+from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.base import Fragment, Unit
 from dotfuse.lowering.kernels.gpu.units.fma import Fma

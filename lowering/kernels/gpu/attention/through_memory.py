@@ -13,9 +13,7 @@ from dotfuse.lowering import scalar
 from dotfuse.lowering.kernels import vectors
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.gpu.attention.base import OnlineSoftmax
-from dotfuse.lowering.kernels.gpu.staging import (
-    word_of,
-)
+from dotfuse.lowering.kernels.gpu.staging import word_of
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.index import Index
 from dotfuse.lowering.kernels.shared import Tile
