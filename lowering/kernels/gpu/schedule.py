@@ -114,9 +114,7 @@ def _price(product: Product, problem: Problem) -> float:
     """
     if problem.a is DType.F32:
         return 1.5
-    if isinstance(product.root.op, Convolution):
-        return 1
-    return 0.4 if problem.is_copied else PRICE
+    return 0.4 if problem.is_copied and not isinstance(product.root.op, Convolution) else PRICE
 
 
 def _apart_from_norm(job: Job, product: Product) -> tuple[Job | None, Product]:
