@@ -31,6 +31,8 @@ _ROWS_SIDE_BY_SIDE = 32
 """How many rows a workgroup takes if they are neighbours in memory, as an image's channels are."""
 _LONG_STRIDED_WORK = 1 << 14
 """A workgroup that strides through more elements than this is slower than further launches."""
+_LONG_WHOLE_ROW = 1 << 15
+"""The same on a GPU, for a row that lies in one piece."""
 _LONG_INTERLEAVED_ROW = 2048
 """Up to this length, a GPU's workgroup keeps rows that lie side by side in its registers."""
 
@@ -163,7 +165,8 @@ def _leaves_device_idle(
     ):
         return False  # Its kernel divides the tensor itself.
     if not outer:
-        return 2 * rows < device.compute_units and length > _LONG_ROW // 2
+        most = _LONG_ROW // 2 if device.can(Ability.HOST_CODE) else _LONG_WHOLE_ROW
+        return 2 * rows < device.compute_units and length > most
     if late:  # One stage would use a small part of each line of memory that it reads.
         is_ragged = typical(math.prod(lens[axis] for axis in late)) % _LANES != 0
         return length > _LONG_STRIDED_WORK // (_LANES if is_ragged else 1) or device.can(
