@@ -56,16 +56,22 @@ def windows(
     """Several elements of a pooling or a convolution, which share a loop and any equal loads."""
     if isinstance(root.op, Pooling):
         return _pooled(elements, root, root.op, places, unroll)
-    assert isinstance(root.op, Convolution)
-    return _convolved(elements, root, root.op, places, unroll)
+    window = root.inputs[1].shape.lens[1:]
+    return _convolved(elements, root, places, [Index()] * len(window), window, unroll)
 
 
 def window_part(
-    elements: Elements, root: Instruction, places: Sequence[Coordinates], line: Coordinates
+    elements: Elements,
+    root: Instruction,
+    places: Sequence[Coordinates],
+    first: Coordinates,
+    taps: int,
+    unroll: int,
 ) -> Values:
-    """What one line of taps adds to several elements of a convolution."""
-    assert isinstance(root.op, Convolution)
-    return _convolved(elements, root, root.op, places, root.inputs[1].shape.lens[-2], line)
+    """What some taps add to several elements of a convolution. They run along the last axis from
+    the `first`, and those past the window's end add nothing."""
+    extents = [*[1] * (len(first) - 1), taps, root.inputs[1].shape.lens[-1]]
+    return _convolved(elements, root, places, (*first, Index()), extents, unroll)
 
 
 def window_position(
@@ -216,22 +222,29 @@ def _dotted(elements: Elements, root: Instruction, at: Coordinates) -> ir.Value:
 def _convolved(
     elements: Elements,
     root: Instruction,
-    op: Convolution,
     places: Sequence[Coordinates],
+    first: Sequence[Index],
+    extents: Sequence[int],
     unroll: int,
-    line: Coordinates = (),
 ) -> Values:
-    x, weights = root.inputs
+    """Over a box of the weights' taps and channels."""
+    op, (x, weights) = root.op, root.inputs
+    assert isinstance(op, Convolution)
     axes = op.window(x.shape, weights.shape)
-    filters, *window = weights.shape.lens
+    filters, *_, width, channels = weights.shape.lens
 
     def factors(at: Coordinates, inner: Coordinates) -> tuple[ir.Value, ir.Value]:
-        inner = (*line, *inner)
-        channel = at[-1] // (filters // op.group) * window[-1] + inner[-1]
-        read = (at[0], *window_position(axes, at[1:-1], inner[:-1]), channel)
-        return elements.value_or(x, read, 0), weight(elements, weights, at[-1], inner)
+        *line, tap, within = map(Index.__add__, first, inner)
+        channel = at[-1] // (filters // op.group) * channels + within
+        read = (at[0], *window_position(axes, at[1:-1], (*line, tap)), channel)
+        factor = weight(elements, weights, at[-1], (*line, tap.confined(width), within))
+        exists = guards(tap, width)
+        return (
+            elements.value_or(x, read, 0, *exists),
+            elements.masked(factor, exists, 0, weights.shape.dtype),
+        )
 
-    return _contracted(elements, root, window[len(line) :], places, factors, unroll)
+    return _contracted(elements, root, extents, places, factors, unroll)
 
 
 def weight(elements: Elements, weights: Instruction, channel: Index, at: Coordinates) -> ir.Value:

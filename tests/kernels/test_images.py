@@ -66,6 +66,12 @@ def test_runs_of_windows(target):
         ((1, 6, 9, 4), (4, 7, 7, 1), {"padding": [3, 3]}),
     ]:
         add_convolution(cases, "f16", image, filters, {**attributes, "group": image[-1]})
+    for image, filters, attributes in [
+        ((2, 37, 8), (8, 31, 1), {"padding": [15], "group": 8}),
+        ((1, 2, 70, 4), (4, 1, 17, 2), {"stride": [1, 2], "dilation": [1, 3], "group": 2}),
+        ((1, 7, 6, 8), (8, 3, 3, 4), {"padding": [1, 1], "group": 2}),
+    ]:
+        add_convolution(cases, "f16", image, filters, attributes)
     x, window = cases.random("f16", 1, 9, 11, 4), {"lengths": [3, 3], "padding": [1, 1]}
     for mode, stride in (("max", [2, 2]), ("average", [1, 1])):
         pooled = cases.build("pooling", x, mode=mode, stride=stride, channels_last=True, **window)
@@ -233,6 +239,13 @@ def test_a_window_of_many_lines_fits_workgroup_memory(target):
     add_convolution(cases, "f16", (1, 9, 14, 8), (8, 15, 15, 1), {"padding": [7, 7], "group": 8})
     assert_scheduled(cases, target)
     compile(cases.program, arch="plain")
+
+
+@pytest.mark.parametrize(("image", "kernels"), [((1, 7, 7, 512), 1), ((1, 14, 14, 320), 3)])
+def test_a_norm_of_a_whole_image_is_spread_over_a_card_unless_it_is_small(image, kernels):
+    cases = Cases()
+    cases.add("norm", cases.build("layernorm", cases.random("f32", *image), axes=[1, 2, 3]))
+    assert len(roots(lower(cases.program, arch="sm_90").program)) == kernels
 
 
 @pytest.mark.slow

@@ -1,8 +1,8 @@
 """Poolings and depthwise convolutions on a GPU: a thread takes a run of pixels along a line.
 
 The pixels of a run share their weights, and the inputs where their windows overlap. A large window
-on a small image would keep a few threads waiting for many loads in turn, so there each line of taps
-has a thread.
+on a small image would keep a few threads waiting for many loads in turn, so there the window is cut
+into lines of taps, each of which has a thread.
 """
 
 from __future__ import annotations
@@ -35,6 +35,10 @@ _BUSY = 512
 """The threads that a compute unit must keep, before any takes more pixels."""
 _SHARED_LINES = range(3, 17)
 """The numbers of lines for which a window may be shared out."""
+_LONGEST_LINE = 8
+"""A window of only one line is cut into lines of up to this many taps, if it is long enough."""
+_SMALL_WINDOW = 9
+"""The terms of a sum that is shared out only if the device would be nearly idle."""
 _LONGEST_SHARED_RUN = 7
 _SHARED_RUNS = 32
 """How many runs a workgroup then takes."""
@@ -84,8 +88,7 @@ def emit_windows(elements: Elements, root: Instruction) -> None:
     kernel, device = elements.kernel, elements.kernel.device
     lanes = common_factor(root.shape.lens[-1], native_lanes(device))
     load = typical(root.shape.elements) / (lanes * _BUSY * device.compute_units)
-    lines = _lines_to_share(root, device)
-    if lines and load < (_LONGEST_RUN if lines > _SHARED_LINES.start else 1 / 2):
+    if lines := _lines_to_share(root, device, load):
         _emit_by_lines(elements, _Runs(root, _even_run(root, lines, device), lanes), lines)
         return
     overlaps = isinstance(root.op, Convolution) and _last_axis(root).stride == 1
@@ -97,11 +100,15 @@ def emit_windows(elements: Elements, root: Instruction) -> None:
     _finish(elements, root, places, serial.windows(elements, root, places, _MOST_UNROLLED_TAPS))
 
 
-def _lines_to_share(root: Instruction, device: Device) -> int:
-    """How many lines of taps it has, if each can have a thread, or else 0."""
+def _lines_to_share(root: Instruction, device: Device, load: float) -> int:
+    """Into how many lines its window is cut, or 0 if one thread is better off with all of it."""
     if not isinstance(root.op, Convolution) or root.inputs[1].shape.is_open:
         return 0
-    lines, dtype = math.prod(root.inputs[1].shape.lens[1:-2]), root.shape.dtype
+    (_, *window), dtype = root.inputs[1].shape.lens, root.shape.dtype
+    if load >= (_LONGEST_RUN if math.prod(window) > _SMALL_WINDOW else 1 / 2):
+        return 0
+    lines = math.prod(window[:-2])
+    lines = lines if lines > 1 else ceil_div(window[-2], _LONGEST_LINE)
     fits = lines in _SHARED_LINES and lines * _SHARED_RUNS <= device.max_workgroup_threads
     return lines if fits and dtype.is_float and dtype.size <= 4 else 0
 
@@ -120,8 +127,11 @@ def _emit_by_lines(elements: Elements, runs: _Runs, lines: int) -> None:
     line, slot = divmod(thread, _SHARED_RUNS)
     run = workgroup * _SHARED_RUNS + slot
     places = [runs.place(run, number) for number in range(runs.length)]
+    _, *outer, width, _ = root.inputs[1].shape.lens
+    pieces = lines // math.prod(outer)
+    (*first, piece), taps = unflatten(line, (*outer, pieces)), ceil_div(width, pieces)
     parts = serial.window_part(
-        elements, root, places, unflatten(line, root.inputs[1].shape.lens[1:-2])
+        elements, root, places, (*first, piece * taps), taps, _MOST_UNROLLED_TAPS
     )
     exchange = allocate_shared(kernel, parts[0].type, kernel.threads * runs.length)
     for number, part in enumerate(parts):
