@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
 
@@ -34,7 +34,7 @@ def to_json(value: Any) -> Any:
         case Dim():
             return value.name
         case Open():
-            return to_json(operation_of(value))
+            return _spelled(value)
         case tuple():
             return [to_json(item) for item in value]
         case frozenset():
@@ -55,6 +55,12 @@ def to_json(value: Any) -> Any:
 def from_json(kind: type[T], value: Any, dims: Iterable[Dim] = ()) -> T:
     """Raises ValueError or TypeError on a value of another form. Unknown fields are ignored."""
     return cast(T, _Reader(dims).read(kind, value))
+
+
+@lru_cache(1 << 12)
+def _spelled(length: Open) -> Any:
+    """A plan repeats its lengths, and some are sums of a hundred dimensions."""
+    return to_json(operation_of(length))
 
 
 def _range_of(dim: Dim) -> dict[str, object]:

@@ -340,6 +340,8 @@ def _recombined(index: Index) -> Index:
     """(x // d) * d + x % d -> x"""
     for atom, factor in index.terms.items():
         if isinstance(atom, Derived) and atom.operation == "%" and len(index.terms) > 1:
+            if not atom.rounded_down.terms.keys() <= index.terms.keys():
+                continue
             partner = atom.rounded_down * factor
             if partner.terms and partner.terms.items() <= index.terms.items():
                 kept = {

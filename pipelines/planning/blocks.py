@@ -9,7 +9,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from dotfuse.dialects.dims import is_open, maximum, surely, typical
+from dotfuse.dialects.dims import Sizes, dims_in, is_open, maximum, surely, typical
 from dotfuse.pipelines.planning.draft import Buffer, Loop, Span, Steps, Together, in_order, spans_of
 
 OFFSET_ALIGNMENT = 256
@@ -52,12 +52,14 @@ def assign_blocks(steps: Steps[Together], results: Sequence[Span], largest: int)
 def _open_blocks(lives: Mapping[Buffer, tuple[int, int]]) -> list[tuple[int, list[Buffer]]]:
     """Buffers of open sizes take turns in a block, so that no offset depends on a size."""
     blocks: list[_Turns] = []
+    least = {dim.name: dim.min for dim in dims_in(buffer.size for buffer in lives)}
     for buffer in sorted(lives, key=lambda x: (-typical(x.size), lives[x])):
         free = [block for block in blocks if block.is_free(*lives[buffer])]
-        roomy = (block for block in free if block.holds(buffer.size))
+        worst = Sizes(least | {dim.name: dim.max for dim in dims_in([buffer.size])})
+        roomy = (block for block in free if block.holds(buffer.size, worst))
         if (block := next(roomy, free[0] if free else None)) is None:
             blocks.append(block := _Turns())
-        block.add(buffer, *lives[buffer])
+        block.add(buffer, *lives[buffer], worst)
     return [(_largest(block.sizes), block.members) for block in blocks]
 
 
@@ -74,17 +76,18 @@ class _Turns:
         self.members: list[Buffer] = []
         self._busy: list[tuple[int, int]] = []
 
-    def holds(self, size: int) -> bool:
-        return any(surely(size <= own) for own in self.sizes)
+    def holds(self, size: int, worst: Sizes) -> bool:
+        """A proof is slow, so it first tries the sizes that are likeliest to show that it fails."""
+        return any(worst[size] <= worst[own] and surely(size <= own) for own in self.sizes)
 
     def is_free(self, born: int, dies: int) -> bool:
         earlier = bisect_left(self._busy, (dies + 1,))
         return not earlier or self._busy[earlier - 1][1] < born
 
-    def add(self, buffer: Buffer, born: int, dies: int) -> None:
+    def add(self, buffer: Buffer, born: int, dies: int, worst: Sizes) -> None:
         insort(self._busy, (born, dies))
         self.members.append(buffer)
-        if not self.holds(buffer.size):
+        if not self.holds(buffer.size, worst):
             self.sizes.append(buffer.size)
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import accumulate, chain
-from typing import NamedTuple
 
-from dotfuse.dialects.dims import Dim, dims_in, is_open
+from dotfuse.dialects.dims import Dim, is_open
 from dotfuse.pipelines.iree.edits import Export
 from dotfuse.pipelines.iree.host.slots import Slots
 from dotfuse.pipelines.iree.host.text import NEVER_INLINED, QUEUE, Function
@@ -29,47 +28,48 @@ _BARRIER = (
     'target("CommandIssue|Dispatch|Transfer") flags("None")'
 )
 _ENTRY_BYTES = 8
-
-
-class _Callee(NamedTuple):
-    """A function that records one command."""
-
-    text: str
-    """All that follows its name."""
-    dims: tuple[Dim, ...]
+_SIZES = "!util.list<i64>"
+_GIVEN = {
+    "%commands": "!hal.command_buffer",
+    "%sizes": _SIZES,
+    "%table": "!util.buffer",
+    "%row": "index",
+}
+"""What every `_Recorder` takes."""
 
 
 class _Recorder(Function):
-    """It is given the `%table`, and the `%row` there of the command that it is to record."""
+    """It records one command, whose places and dimensions it finds in a row of the table."""
 
     def __init__(self, dims: Sequence[Dim]) -> None:
-        super().__init__(dims)
+        super().__init__(load=lambda _, dim: self._size(dims.index(dim)))
         self.row: list[int] = []
 
     def looked_up(self, number: int) -> str:
         self.row.append(number)
-        place = self.value(f"arith.addi %row, {self.index(len(self.row))} : index")
-        return _entry(self, place)
+        place = self.start(f"arith.addi %row, {self.index(len(self.row))} : index")
+        return _entry(self, self.start, place)
+
+    def _size(self, position: int) -> str:
+        size = self.start(f"util.list.get %sizes[{self.looked_up(position)}] : {_SIZES}")
+        return self.start(f"arith.index_cast {size} : i64 to index")
 
 
 def recorders(slots: Slots, exports: Mapping[str, Export]) -> str:
-    """Commands that differ only in their places share a function, which finds those in a table.
+    """Commands share a function if they differ only in their places and their dimensions' names.
 
     IREE is slow over each function, however short, and a network's layers repeat a few commands.
     """
-    callees: dict[_Callee, int] = {}
+    numbers: dict[str, int] = {}
+    header = f"({', '.join(map(': '.join, _GIVEN.items()))}) {NEVER_INLINED}"
 
     @cache  # The trips of a loop that is written out repeat a few commands.
     def row_of(command: Command, ends_stage: bool) -> tuple[int, ...]:
         """The number of its function, and then all that this looks up."""
-        used = {dim.name for dim in dims_in(_lengths_of(command))}
-        dims = tuple(dim for dim in slots.entry.all_dims if dim.name in used)
-        function = _Recorder(dims)
+        function = _Recorder(slots.entry.all_dims)
         _add_command(function, slots, command, exports)
         function.add(*[_BARRIER] * ends_stage, "util.return")
-        given = ["%commands: !hal.command_buffer", "%table: !util.buffer", "%row: index"]
-        text = function.text(f"({', '.join(given + function.size_arguments)}) {NEVER_INLINED}")
-        return callees.setdefault(_Callee(text, dims), len(callees)), *function.row
+        return numbers.setdefault(function.text(header), len(numbers)), *function.row
 
     runs = (step for step in each_step(slots.plan.steps) if isinstance(step, Run))
     rows = [
@@ -78,35 +78,24 @@ def recorders(slots: Slots, exports: Mapping[str, Export]) -> str:
         for stage in run.stages
         for position, command in enumerate(stage.commands, 1)
     ]
-    named = {f"@{slots.entry.function}.command{number}": x for x, number in callees.items()}
-    written = (f"util.func private {name}{callee.text}" for name, callee in named.items())
-    return "\n".join([*written, _record(slots, named, _table(rows)), _replay(slots)])
+    names = [f"@{slots.entry.function}.command{number}" for number in numbers.values()]
+    written = map("util.func private {}{}".format, names, numbers)
+    return "\n".join([*written, _record(slots, names, _table(rows)), _replay(slots)])
 
 
 def _table(rows: Sequence[tuple[int, ...]]) -> list[int]:
-    """Where each command's row starts, and then the distinct rows."""
+    """Where each command's row starts, and then the distinct rows. A buffer cannot be empty."""
     distinct = list(dict.fromkeys(rows))
     starts = dict(zip(distinct, accumulate(map(len, distinct), initial=len(rows)), strict=False))
     return [*map(starts.__getitem__, rows), *chain.from_iterable(distinct)] or [0]
 
 
-def _entry(function: Function, place: str) -> str:
-    """The table's entry at a place, as an index."""
-    size = function.index(_ENTRY_BYTES)
-    start = function.value(f"arith.muli {place}, {size} : index")
-    whole = function.value("util.buffer.size %table : !util.buffer")
-    entry = function.value(
-        f"util.buffer.load %table[{start} for {size}] : !util.buffer{{{whole}}} -> i64"
-    )
-    return function.value(f"arith.index_cast {entry} : i64 to index")
-
-
-def _lengths_of(command: Command) -> list[int]:
-    match command:
-        case Launch(grid=grid, sizes=sizes, constants=constants):
-            return [*grid, *sizes, *constants]
-        case Fill(size=size) | Copy(size=size):
-            return [size]
+def _entry(function: Function, add: Callable[[str], str], place: str) -> str:
+    """The table's entry at a place, as an index. `add` puts each op into the function."""
+    size, whole = function.index(_ENTRY_BYTES), add("util.buffer.size %table : !util.buffer")
+    start = add(f"arith.muli {place}, {size} : index")
+    entry = add(f"util.buffer.load %table[{start} for {size}] : !util.buffer{{{whole}}} -> i64")
+    return add(f"arith.index_cast {entry} : i64 to index")
 
 
 def _add_command(
@@ -170,9 +159,16 @@ def _counts(function: Function, grid: Sequence[int]) -> str:
     return ", ".join(counts)
 
 
-def _record(slots: Slots, callees: Mapping[str, _Callee], table: Sequence[int]) -> str:
+def _record(slots: Slots, callees: Sequence[str], table: Sequence[int]) -> str:
     function = Function(slots.entry.all_dims)
-    zero, one = function.index(0), function.index(1)
+    zero, one, count = (function.index(n) for n in (0, 1, len(function.sizes)))
+    function.add(
+        f"%sizes = util.list.create {count} : {_SIZES}",
+        f"util.list.resize %sizes, {count} : {_SIZES}",
+    )
+    for position, size in enumerate(function.sizes):
+        wide = function.value(f"arith.index_cast {size} : index to i64")
+        function.add(f"util.list.set %sizes[{function.index(position)}], {wide} : {_SIZES}")
     function.add(
         *(f"%{x} = arith.index_cast %{x}_i32 : i32 to index" for x in ("first", "stop", "times")),
         '%commands = hal.command_buffer.create device(%device : !hal.device) mode("None") '
@@ -182,12 +178,11 @@ def _record(slots: Slots, callees: Mapping[str, _Callee], table: Sequence[int]) 
         f"scf.for %time = {zero} to %times step {one} {{",
         f"scf.for %command = %first to %stop step {one} {{",
     )
-    row = _entry(function, "%command")
-    function.add(f"scf.index_switch {_entry(function, row)}")
-    for number, (name, callee) in enumerate(callees.items()):
-        indices = [row, *map(function.index, callee.dims)]
-        kinds = ", ".join(["!hal.command_buffer", "!util.buffer", *["index"] * len(indices)])
-        call = f"util.call {name}(%commands, %table, {', '.join(indices)}) : ({kinds}) -> ()"
+    row = _entry(function, function.value, "%command")
+    function.add(f"scf.index_switch {_entry(function, function.value, row)}")
+    kinds = ", ".join(_GIVEN.values())
+    for number, callee in enumerate(callees):
+        call = f"util.call {callee}(%commands, %sizes, %table, {row}) : ({kinds}) -> ()"
         function.add(f"case {number} {{", call, "scf.yield", "}")
     function.add(
         "default {}",
