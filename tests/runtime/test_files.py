@@ -111,6 +111,15 @@ def test_stock_iree_runs_main(target, tmp_path):
     assert_layers_right(run_in_stock_iree(compiled_layers(target), inputs, tmp_path), inputs)
 
 
+def test_stock_iree_gives_many_outputs(tmp_path):
+    """Each has a block of its own."""
+    lines = ["x0 = @param:x -> f32[8]", *(f"x{i + 1} = add(x{i}, x{i})" for i in range(40))]
+    lines.append(f"@return({', '.join(f'x{i + 1}' for i in range(40))})")
+    x = np.arange(8, dtype=np.float32)
+    got = run_in_stock_iree(df.compile(df.parse_text("\n".join(lines)), "cpu"), {"x": x}, tmp_path)
+    np.testing.assert_array_equal(got, [x * 2.0 ** (i + 1) for i in range(40)])
+
+
 def test_equal_layers_share_the_function_that_records_them(target, tmp_path):
     """There are so many that IREE stores the table of their places as a member of the file."""
     lines = ["dim m[min=1,max=4]", "x0 = @param:x -> f32[m,8]"]

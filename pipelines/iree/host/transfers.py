@@ -25,7 +25,8 @@ def allocated(function: Function, sizes: Sequence[str]) -> list[str]:
         )
         for size, fence in zip(sizes, fences, strict=True)
     ]
-    function.wait(", ".join(fences) or "%now")
+    for fence in fences:  # IREE's runtime refuses to wait for more than 32 at once.
+        function.wait(fence)
     return blocks
 
 
