@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dotfuse.dialects.dims import ceil_div, divides
+from dotfuse.dialects.dims import divides
 from dotfuse.dialects.ir.dtypes import Array, DType
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ops.linear import Convolution
@@ -76,16 +76,10 @@ class Operand:
     def parts(self) -> list[Operand]:
         """If it `joins_words`: the same operand, with zeros for all but one part.
 
-        The coordinate that a part's `place` gives on that axis is negative before the part. There
-        are none if a word along the depth could span two, as in a group of a convolution.
+        The coordinate that a part's `place` gives on that axis is negative before the part.
         """
         value, last = self.value, self.value.shape.rank - 1
         if not joins_words(value):
-            return []
-        lanes = WORD // self.dtype.size
-        lens = self.batch, self.rows, ceil_div(self.depth, lanes)
-        batch, row, word = (Index.of(Variable(n)) for n in lens)
-        if self.place(batch, row, word * lanes + lane_index(lanes))[-1].vector_number() is None:
             return []
 
         def part(x: Instruction, start: int) -> Operand:

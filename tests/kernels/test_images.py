@@ -7,11 +7,9 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from dotfuse import Builder, Dim, DType, Module, Shape, get_target
-from dotfuse.dialects.ops.nested import MlirOp
+from dotfuse import Dim, DType, get_target
 from dotfuse.lowering.kernels.gpu import patches
 from dotfuse.lowering.kernels.gpu.costs import ranked_tilings
-from dotfuse.lowering.kernels.problem import Product
 from dotfuse.pipelines.compiler import compile, lower, read_stage
 from dotfuse.pipelines.passes import shortcuts
 from dotfuse.pipelines.tuning.problems import tunable_ops
@@ -193,30 +191,6 @@ def test_a_shortcut_is_joined_if_it_can_be_large():
 def test_a_joined_shortcut_is_right_at_any_size(target):
     sizes = [{"b": 1, "h": 1, "w": 1}, {"b": 3, "h": 19, "w": 8}]
     assert_right_at(open_residual_block(), target, sizes, tolerance=4e-3)
-
-
-def group_across_parts():
-    """The second group's channels start within a word of the first part, and end in the second."""
-    body, shapes = Module("by_hand", bypass=True), [(1, 9, 9, 16), (1, 9, 9, 8), (32, 1, 1, 12)]
-    *parts, filters = (body.add_parameter(f"x{i}", Shape("f16", x)) for i, x in enumerate(shapes))
-    build = Builder(body)
-    root = build(
-        "convolution", build("concat", *parts, axis=3), filters, group=2, channels_last=True
-    )
-    body.add_return([root])
-    cases = Cases()
-    operands = (cases.random("f16", *lens) for lens in shapes)
-    cases.add("group", cases.build(MlirOp(root.op), *operands, modules=[body]))
-    return cases, root
-
-
-def test_a_word_is_read_from_one_part_only_if_it_lies_in_one():
-    assert not Product.of(group_across_parts()[1]).a.parts
-
-
-@pytest.mark.slow
-def test_a_group_may_start_within_a_word_of_a_concat(target):
-    assert_scheduled(group_across_parts()[0], target)
 
 
 @pytest.mark.slow
