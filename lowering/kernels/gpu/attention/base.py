@@ -22,7 +22,7 @@ from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.emitter import Values
 from dotfuse.lowering.kernels.gpu.attention.plans import Plan
 from dotfuse.lowering.kernels.gpu.epilogue import Destination, Pending
-from dotfuse.lowering.kernels.gpu.staging import Loader, Step, stream_tiles
+from dotfuse.lowering.kernels.gpu.staging import Loader, Step, stream_tiles, tile_start
 from dotfuse.lowering.kernels.gpu.turning import turning_if_better
 from dotfuse.lowering.kernels.heads import Heads
 from dotfuse.lowering.kernels.index import Index, guards, lane_index, unflatten
@@ -74,16 +74,20 @@ class OnlineSoftmax:
         """The blocks along a length. A size class that needs only one has no loop to enter."""
         return 1 if self.kernel.is_sure(length <= size) else ceil_div(length, size)
 
-    def _tile(self, tile: Index) -> tuple[Index, Index]:
-        """Its batch and first row. Under a causal mask the last rows take longest, so go first.
+    @property
+    def may_overlap(self) -> bool:
+        """Whether the last tile may move back inside the rows, so that some are stored twice."""
+        return True
 
-        Tiles must not overlap: a row's peak, and so its rounding, depends on the rows beside it.
-        """
+    def _tile(self, tile: Index) -> tuple[Index, Index]:
+        """Its batch and first row. Under a causal mask the last rows take longest, so go first."""
         heads, rows = self.heads, self.plan.rows
         blocks = self._count(heads.rows, rows)
         if not heads.op.spans:
             batch, number = unflatten(tile, (heads.batch, blocks))
-            return batch, number * rows
+            if not self.may_overlap:
+                return batch, number * rows
+            return batch, tile_start(self.kernel, number, rows, heads.rows)
         band = max(n for n in range(1, _BAND + 1) if divides(n, heads.batch))
         outer, number, inner = unflatten(tile, (heads.batch // band, blocks, band))
         backwards = self.kernel.numeric(blocks - 1) - self.kernel.numeric(number)
