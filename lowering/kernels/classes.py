@@ -182,8 +182,10 @@ def _cheapest_runs(losses: Array, price: float) -> Sequence[tuple[range, int]]:
     """Runs of rows, each with one column, whose losses and prices have the least sum."""
     best: list[tuple[float, list[tuple[range, int]]]] = [(0, [])]
     for stop in range(1, len(losses) + 1):
-        totals = np.cumsum(losses[:stop][::-1], axis=0)[::-1]
-        _, start = min((best[i][0] + totals[i].min(), i) for i in range(stop))
+        totals = losses[:stop].copy()
+        for row in reversed(range(stop - 1)):  # `cumsum` is slow across rows.
+            totals[row] += totals[row + 1]
+        start = int((np.array([total for total, _ in best]) + totals.min(axis=1)).argmin())
         (before, runs), column = best[start], int(totals[start].argmin())
         best.append((before + totals[start, column] + price, [*runs, (range(start, stop), column)]))
     return best[-1][1]

@@ -18,7 +18,13 @@ from dotfuse.lowering.kernels.gpu.choices import LARGEST_TILE, sensible_tilings
 from dotfuse.lowering.kernels.gpu.direct_costs import DirectCandidates
 from dotfuse.lowering.kernels.gpu.plans import REGISTERS, Plan, plan_with
 from dotfuse.lowering.kernels.gpu.problems import Problem
-from dotfuse.lowering.kernels.gpu.ranking import ranking, slowest, stacked_plan, streamed_bytes
+from dotfuse.lowering.kernels.gpu.ranking import (
+    in_waves,
+    ranking,
+    slowest,
+    stacked_plan,
+    streamed_bytes,
+)
 from dotfuse.lowering.kernels.gpu.staging import copies_asynchronously
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.direct import Direct
@@ -166,7 +172,7 @@ class Candidates:
         tiles = problem.batch * np.ceil(problem.m / m) * np.ceil(problem.n / n) * splits
         steps = np.ceil(problem.k / k)
         path, busy = steps * step + ends, steps * busy_step + busy_end
-        waves, rest = np.divmod(np.ceil(tiles / units), self._resident)
+        waves, rest = in_waves(tiles / units, self._resident)
         full, last = slowest(path, self._resident * busy), slowest(path, rest * busy)
         working = once + waves * full + (rest > 0) * last
         return slowest(working, memory * _kibibytes_moved(problem))

@@ -18,7 +18,7 @@ from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.gpu.epilogue import scratch_layout
 from dotfuse.lowering.kernels.gpu.plans import REGISTERS, Plan
 from dotfuse.lowering.kernels.gpu.problems import Problem
-from dotfuse.lowering.kernels.gpu.ranking import ranking, slowest, stacked, streamed_bytes
+from dotfuse.lowering.kernels.gpu.ranking import in_waves, ranking, slowest, stacked, streamed_bytes
 from dotfuse.lowering.kernels.gpu.tiling import Tiling
 from dotfuse.lowering.kernels.gpu.units.direct import FRAGMENT, Direct
 
@@ -202,7 +202,7 @@ def _cycles(x: _Shapes, ending: _Ending, problem: Problem, device: Device, rates
 
     wanted = x.registers + problem.windowed * x.height * _FOR_WINDOWS
     resident = _resident(x, wanted + is_unrolled * (steps - 1) * 4 * x.words, ending.scratch)
-    waves, rest = np.divmod(np.ceil(tiles / device.compute_units), resident)
+    waves, rest = in_waves(tiles / device.compute_units, resident)
     time = waves * wave(resident) + (rest > 0) * wave(rest)
     fetching = tiles * steps * kibibytes * rates.shared_cache + ending.alone
     time = slowest(np.maximum(time, fetching), _kibibytes_moved(problem) * rates.memory)
@@ -255,9 +255,9 @@ def _passes(room: int) -> _Each:
 def _resident(x: _Shapes, registers: _Each, scratch: _Each) -> _Each:
     """How many workgroups a multiprocessor holds, if their threads want so many registers."""
     registers = np.minimum(registers, x.most_registers)
-    each = REGISTERS // (_SCHEDULERS * FRAGMENT.threads * np.ceil(registers / 8) * 8)
-    by_registers, by_memory = each * _SCHEDULERS // x.groups, _MEMORY_WORDS // (scratch + 64)
-    return np.asarray(np.maximum(np.minimum(by_registers, by_memory), 1))
+    each = np.floor(REGISTERS / (_SCHEDULERS * FRAGMENT.threads * np.ceil(registers / 8) * 8))
+    by_registers, by_memory = each * _SCHEDULERS / x.groups, _MEMORY_WORDS / (scratch + 64)
+    return np.asarray(np.maximum(np.floor(np.minimum(by_registers, by_memory)), 1))
 
 
 def _kibibytes_moved(problem: Problem) -> float:

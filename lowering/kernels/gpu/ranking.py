@@ -46,6 +46,13 @@ def streamed_bytes(problem: Problem) -> int:
     return problem.batch * problem.m * row
 
 
+def in_waves(workgroups: Array, resident: Array) -> tuple[Array, Array]:
+    """The busiest multiprocessor's full waves and what is left, if the mean one has so many."""
+    most = np.ceil(workgroups)
+    waves = np.floor(most / resident)  # On floats, `divmod` takes many times as long.
+    return waves, most - waves * resident
+
+
 def slowest(*times: Array | float) -> Array:
     """A little more than the largest, since things never overlap perfectly."""
     return np.asarray(np.cbrt(sum(time * time * time for time in times)))
