@@ -11,6 +11,8 @@ from dotfuse.runtime.plan import WORD
 BUFFER = "!hal.buffer"
 ALLOCATOR = "%allocator = hal.device.allocator<%device : !hal.device> : !hal.allocator"
 _MOVED, _FITTED = "@buffer.moved", "@buffer.fitted"
+_MOST_FENCES = 32
+"""That IREE's runtime can wait for at once."""
 
 
 def allocated(function: Function, sizes: Sequence[str]) -> list[str]:
@@ -25,8 +27,8 @@ def allocated(function: Function, sizes: Sequence[str]) -> list[str]:
         )
         for size, fence in zip(sizes, fences, strict=True)
     ]
-    for fence in fences:  # IREE's runtime refuses to wait for more than 32 at once.
-        function.wait(fence)
+    for first in range(0, len(fences), _MOST_FENCES):
+        function.wait(", ".join(fences[first : first + _MOST_FENCES]))
     return blocks
 
 
