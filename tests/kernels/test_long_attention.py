@@ -12,7 +12,7 @@ from dotfuse.pipelines.backends.gpu import matrices
 from dotfuse.runtime.timing import dispatches
 from tests.kernels.masks import LOWEST, MASKS, Masked
 from tests.kernels.support import assert_scheduled
-from tests.support import Cases, assert_close, require, slow
+from tests.support import Cases, assert_close, slow
 
 
 def grouped(build, q, k, v, *masks, **attributes):
@@ -170,15 +170,15 @@ def test_scores_may_jump_or_fall_in_any_block(target, dtype):
     assert_scheduled(cases, target)
 
 
-def test_an_open_number_of_queries_gives_the_same_bits_on_every_run():
+@pytest.mark.slow
+def test_an_open_number_of_queries_gives_the_same_bits_on_every_run(target):
     """A few large keys make only some rows raise their peaks."""
-    require("cuda")
     program = df.parse_text("""
         dim n[min=300,max=1000,typical=700]
         q = @param:q -> f16[48,n,16]
         k = @param:k -> f16[48,n,16]
         y = attention[scale=0.25](q, k, k)""")
-    random, executable = np.random.default_rng(0), df.compile(program, "cuda")
+    random, executable = np.random.default_rng(0), df.compile(program, target)
     q, k = random.normal(size=(2, 48, 650, 16))
     inputs = {"q": np.float16(q), "k": np.float16(k * np.where(k[..., :1] > 2.3, 6, 0.7))}
     assert len({executable.run(inputs)[0].tobytes() for _ in range(3)}) == 1

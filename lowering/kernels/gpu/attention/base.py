@@ -56,7 +56,7 @@ class OnlineSoftmax:
         )
         workgroup, self.thread = self.kernel.launch(math.prod(grid), plan.threads, wait=False)
         self.split, tile, strip = unflatten(workgroup, grid)
-        self.batch, self.first_row = self._tile(tile)
+        self.batch, self.first_row, self._first_stored = self._tile(tile)
         self.first_column = strip * plan.mixing.n
         self.shared = Shared(self.kernel, plan.words)
         self.queries = Tile(plan.queries, Index())
@@ -74,24 +74,21 @@ class OnlineSoftmax:
         """The blocks along a length. A size class that needs only one has no loop to enter."""
         return 1 if self.kernel.is_sure(length <= size) else ceil_div(length, size)
 
-    @property
-    def may_overlap(self) -> bool:
-        """Whether the last tile may move back inside the rows, so that some are stored twice."""
-        return True
+    def _tile(self, tile: Index) -> tuple[Index, Index, Index]:
+        """Its batch, its first row, and the first of those that no other tile stores.
 
-    def _tile(self, tile: Index) -> tuple[Index, Index]:
-        """Its batch and first row. Under a causal mask the last rows take longest, so go first."""
+        Under a causal mask the last rows take longest, so go first.
+        """
         heads, rows = self.heads, self.plan.rows
         blocks = self._count(heads.rows, rows)
         if not heads.op.spans:
             batch, number = unflatten(tile, (heads.batch, blocks))
-            if not self.may_overlap:
-                return batch, number * rows
-            return batch, tile_start(self.kernel, number, rows, heads.rows)
+            return batch, tile_start(self.kernel, number, rows, heads.rows), number * rows
         band = max(n for n in range(1, _BAND + 1) if divides(n, heads.batch))
         outer, number, inner = unflatten(tile, (heads.batch // band, blocks, band))
         backwards = self.kernel.numeric(blocks - 1) - self.kernel.numeric(number)
-        return outer * band + inner, self.kernel.index_of(backwards, blocks) * rows
+        first = self.kernel.index_of(backwards, blocks) * rows
+        return outer * band + inner, first, first
 
     def walk_keys(self, consume: Step, state: Values) -> Values:
         kernel, heads, plan = self.kernel, self.heads, self.plan
@@ -308,7 +305,10 @@ class OnlineSoftmax:
         return scalar.constant(1, DType.F32)
 
     def write_quads(self, row: Index, columns: Sequence[Index], quads: Iterable[ir.Value]) -> None:
-        """A thread's results in one row, each four columns from one of those."""
+        """A thread's results in one row, each four columns from one of those.
+
+        Where two tiles overlap only one stores a row, since its rounding depends on its neighbours.
+        """
         pending = []
         for column, quad in zip(columns, quads, strict=True):
             if divides(4, self.destination.columns):
@@ -316,7 +316,8 @@ class OnlineSoftmax:
             else:
                 parts = [(column + lane, vectors.lane_of(quad, lane)) for lane in range(4)]
             pending += [self.destination.stores(row, *part) for part in parts]
-        self.destination.write(pending)
+        with self.kernel.when(guards(self.first_row + row - self._first_stored, self.plan.rows)):
+            self.destination.write(pending)
 
     @staticmethod
     def initial_row() -> Values:

@@ -68,14 +68,6 @@ class InRegisters(OnlineSoftmax, Generic[ChainT]):
         self.columns = [scorer.first_column + x for x in self._pair_columns(scorer.tiling.group_n)]
         self._held_queries: Values = []
 
-    @property
-    def may_overlap(self) -> bool:
-        """A row's peak depends on the rows beside it, so two tiles may round it differently.
-
-        Through Vulkan they overlap all the same, since guards would cost a tenth of the time.
-        """
-        return self.plan.unit is CooperativeChain
-
     def _thread_by_warp(self) -> Index:
         kernel, (warp, lane) = self.kernel, divmod(self.thread, 32)
         if self.plan.unit is not WarpgroupChain or self.plan.scoring.groups == 1:
