@@ -13,6 +13,9 @@ from benchmarks.wide import Published
 from benchmarks.workers import Unavailable
 
 _NEARLY_ZERO = 1e-3
+_IMAGE_SIZE = 4
+"""At this size a swish is nearly a ReLU. Near 1 it grows faster than its input, and many layers of
+that magnify rounding errors a hundredfold."""
 
 
 class _OneResult(nn.Module):
@@ -35,7 +38,7 @@ def build(published: Published) -> nn.Module:
         for name, tensor in module.named_parameters(recurse=False):
             _seed(module, name, tensor)
     whole = _OneResult(network, published).eval()
-    if published.library == "timm":
+    if published.library == "timm" and any(isinstance(x, nn.BatchNorm2d) for x in whole.modules()):
         _rescale_convolutions(whole, published)
     return whole
 
@@ -88,10 +91,11 @@ def _seed(module: nn.Module, name: str, tensor: Tensor) -> None:
 
 
 def _rescale_convolutions(network: nn.Module, published: Published) -> None:
-    """To results of unit size, or the input would fade, since no batch norm is trained."""
+    """To results of a fixed size, or the input would fade, since no batch norm is trained."""
 
     def rescale(module: nn.Module, _: object, result: Tensor) -> Tensor:
-        size = result.square().mean().sqrt()
+        is_gate = result.shape[-1] == 1
+        size = result.square().mean().sqrt() / (1 if is_gate else _IMAGE_SIZE)
         for tensor in module.parameters():
             tensor.div_(size)
         return result / size
