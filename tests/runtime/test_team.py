@@ -62,6 +62,7 @@ def test_idle_threads_sleep_and_are_not_waited_for(layers):
 
 _ODD_THREADS = """
 import os, sys, threading, numpy as np, dotfuse as df
+import dotfuse.runtime.cpu.runner, dotfuse.runtime.executable  # Importing takes stack too.
 
 def call():
     inputs = {"a": np.ones((192, 512), "f"), "b": np.ones((512, 512), "f")}
