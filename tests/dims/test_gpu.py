@@ -6,7 +6,7 @@ import pytest
 
 import dotfuse as df
 from dotfuse.dialects.builder import Builder
-from dotfuse.lowering.kernels.gpu import products
+from dotfuse.lowering.kernels.gpu import tiles
 from dotfuse.pipelines.backends import ARCHITECTURES
 from dotfuse.pipelines.compiler import lower
 from dotfuse.pipelines.tuning.problems import tunable_ops
@@ -100,8 +100,8 @@ def test_views_of_open_operands(gpu, dtype):
 
 @pytest.mark.slow
 def test_bands_of_rows_cross_large_weights(gpu, monkeypatch):
-    monkeypatch.setattr(products, "_CACHED_BYTES", 0)
-    monkeypatch.setattr(products, "_BAND", 3)
+    monkeypatch.setattr(tiles, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(tiles, "_BAND", 3)
     model, (m,) = Model(), dims("m", max=1100)
     product = model.build("dot", model.input("f32", 2, m, 16), model.input("f32", 2, 16, 300))
     check(model.returning(product), gpu, [{"m": n} for n in (1, 40, 100, 600, 1100)])
