@@ -45,6 +45,10 @@ class Buffer:
         self.writable = writable
         self.subspans: dict[ir.Type, ir.OpView] = {}
 
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.dtype.bits // 8
+
     def read(self, offset: Index) -> ir.Value:
         """A load, widened to the register type."""
         return scalar.widen(self.load(offset), self.dtype)

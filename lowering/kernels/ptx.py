@@ -69,8 +69,7 @@ def copy_async(
     skip = 0 if is_open(source.offset) else source.offset
     address = arith.addi(base, arith.muli(kernel.subscript(source - skip), scale))
     operands = [shared_address(shared, byte - byte.offset), arith.index_cast(i64, address)]
-    is_hot = surely(buffer.elements * buffer.dtype.bits // 8 <= _HOT_BYTES)
-    cache = "ca" if size < WORD or is_hot else "cg"
+    cache = "ca" if size < WORD or surely(buffer.bytes <= _HOT_BYTES) else "cg"
     text = f"cp.async.{cache}.shared.global [$0+{byte.offset}], [$1+{skip * size}], {size}"
     if not conditions:
         assembly(f"{text};", ["r", "l"], operands)
@@ -94,7 +93,7 @@ def prefetch_constant(buffer: Buffer, most: int) -> None:
     It happens before all else in the kernel, so no wait for the kernel before holds it up.
     """
     subspan, kernel = next(iter(buffer.subspans.values())), buffer.kernel
-    size = buffer.elements * buffer.dtype.bits // 8 // WORD * WORD
+    size = buffer.bytes // WORD * WORD
     if not 0 < size <= most:
         return
     workgroups = max(1, min(typical(kernel.grid[0]), kernel.device.compute_units))

@@ -16,26 +16,30 @@ from tests.runtime.programs import assert_layers_right, compiled_layers, layer_i
 from tests.support import require
 
 
-def test_the_plan_fits_the_kernels_in_the_file():
-    archive = df.compile(layers(), "cuda", arch="sm_90")._archive
-    launches = [c for c in archive.plan("main").commands if isinstance(c, Launch)]
-    assert len(launches) == 3
-    for launch in launches:
+@pytest.fixture(scope="module")
+def kernels():
+    """For each launch of `layers`: itself, its export, and the PTX of its parameters and body."""
+    archive, found = df.compile(layers(), "cuda", arch="sm_90")._archive, []
+    for launch in (c for c in archive.plan("main").commands if isinstance(c, Launch)):
         export = read_exports(archive.read_member(launch.file))[launch.kernel]
         entry = export.ptx.decode().partition(f".entry {launch.kernel}(")[2].partition(".entry")[0]
-        parameters, _, body = entry.partition(")")
+        found.append((launch, export, *entry.split(")", 1)))
+    return found
+
+
+def test_the_plan_fits_the_kernels_in_the_file(kernels):
+    assert len(kernels) == 3
+    for launch, export, parameters, body in kernels:
         assert parameters.count(".param") == len(launch.buffers) + len(launch.constants)
         assert ".maxntid {}, {}, {}".format(*export.block) in body
         assert export.waits_for_itself == ("griddepcontrol.wait" in body)
 
 
-def test_only_a_kernel_that_prepares_nothing_lets_the_next_start_before_its_own_wait():
-    archive = df.compile(layers(), "cuda", arch="sm_90")._archive
-    first = {}
-    for launch in (c for c in archive.plan("main").commands if isinstance(c, Launch)):
-        ptx = read_exports(archive.read_member(launch.file))[launch.kernel].ptx.decode()
-        body = ptx.partition(f".entry {launch.kernel}(")[2]
-        first[launch.kernel.split("_")[1]] = re.search(r"griddepcontrol\.(\w+)", body)[1]
+def test_only_a_kernel_that_prepares_nothing_lets_the_next_start_before_its_own_wait(kernels):
+    first = {
+        launch.kernel.split("_")[1]: re.search(r"griddepcontrol\.(\w+)", body)[1]
+        for launch, _, _, body in kernels
+    }
     assert first == {"dot": "wait", "pointwise": "launch_dependents"}
 
 
