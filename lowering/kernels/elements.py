@@ -226,6 +226,10 @@ class Elements:
                 less := self.nibbles_less_zero(instruction, at)
             ) is not None:
                 return self.apply("mul", DType.F32, less, self.value(inputs[1], at))
+            case Elementwise() if instruction in self._tolerant and (
+                gelu := quick.Gelu.of(instruction)
+            ):
+                return gelu.at(self.kernel.device, Number(self.value(gelu.x, at))).value
             case Elementwise():
                 operands = [self.value(value, at) for value in inputs]
                 if instruction in self._tolerant and op.name in quick.FUNCTIONS:

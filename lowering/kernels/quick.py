@@ -6,14 +6,15 @@ They serve where the value goes on, through continuous operators only, to be rou
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from iree.compiler import ir
 from iree.compiler.dialects import math as math_ops
 from iree.compiler.dialects import rocdl
 
 from dotfuse.dialects.device import Ability, Device
-from dotfuse.dialects.ir.builtins import Return
+from dotfuse.dialects.ir.builtins import Literal, Return
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.traits import Trait
@@ -23,6 +24,9 @@ from dotfuse.lowering.number import Number
 
 # log2(erfc(t)) / t on [0, 4]. erf is within 1e-6, and far closer in the tail that GELU cancels.
 _LOG_ERFC = [-1.6279225, -0.91807401, -0.15020433, 0.031716672, -0.0041713435, 0.00024696761]
+_ERFC_VANISHES = 8
+"""Up to here, that polynomial keeps falling. It ends at an erfc of 2^-90."""
+_MOST_SCALE = 1024
 
 
 def tolerant_values(module: Module) -> set[Instruction]:
@@ -79,11 +83,67 @@ def _tanh(device: Device, x: Number) -> Number:
 
 def _erf(device: Device, x: Number) -> Number:
     size = abs(x).at_most(4)
-    total = size.like(_LOG_ERFC[-1])
-    for coefficient in reversed(_LOG_ERFC[:-1]):
-        total = Number(math_ops.fma(total.value, size.value, size.like(coefficient).value))
-    result = (1 - exp2(device, size * total)).with_sign_of(x)
+    result = (1 - exp2(device, size * _polynomial(size, _LOG_ERFC))).with_sign_of(x)
     return result.where(size < 1 / 128, x * (2 / math.sqrt(math.pi)))
+
+
+class Gelu(NamedTuple):
+    """y (1 + erf(slope y)), where y is `scale` times `x`. It is cheaper whole than in its parts."""
+
+    x: Instruction
+    scale: float
+    slope: float
+
+    @staticmethod
+    def of(product: Instruction) -> Gelu | None:
+        """Exporters multiply the factors in any order."""
+        outer, product = _apart_from_scale(product)
+        for line, curve in _both_ways(product, "mul"):
+            (a, x), (b, curve) = _apart_from_scale(line), _apart_from_scale(curve)
+            for one, erf in _both_ways(curve, "add"):
+                if _number(one) == 1 and erf.name == "erf":
+                    inner, source = _apart_from_scale(erf.inputs[0])
+                    scale = outer * a * b
+                    is_moderate = all(1 / _MOST_SCALE < n < _MOST_SCALE for n in (scale, inner))
+                    if source is x and is_moderate and inner / scale < _MOST_SCALE:
+                        return Gelu(x, scale, inner / scale)
+        return None
+
+    def at(self, device: Device, x: Number) -> Number:
+        """It is y + |y| - |y| erfc(slope |y|), which also gives the NaN of minus infinity."""
+        y = x if self.scale == 1 else x * self.scale
+        size = abs(y).at_most(_ERFC_VANISHES / self.slope)
+        terms = [term * self.slope**power for power, term in enumerate(_LOG_ERFC, start=1)]
+        erfc = exp2(device, size * _polynomial(size, terms))
+        return Number(math_ops.fma((-size).value, erfc.value, (y + abs(y)).value))
+
+
+def _both_ways(found: Instruction, name: str) -> list[Sequence[Instruction]]:
+    return [found.inputs, found.inputs[::-1]] if found.name == name else []
+
+
+def _apart_from_scale(value: Instruction) -> tuple[float, Instruction]:
+    """A number, and the value that it multiplies to give this one."""
+    for constant, rest in _both_ways(value, "mul"):
+        if (number := _number(constant)) is not None:
+            return number, rest
+    return 1, value
+
+
+def _number(value: Instruction) -> float | None:
+    while value.op.has(Trait.VIEW):
+        value = value.inputs[0]
+    if isinstance(value.op, Literal) and value.shape.elements == 1:
+        return float(value.op.value.item())
+    return None
+
+
+def _polynomial(x: Number, coefficients: Sequence[float]) -> Number:
+    """By fused multiply-adds. The constant term comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = Number(math_ops.fma(total.value, x.value, x.like(coefficient).value))
+    return total
 
 
 def _by_lane(instruction: str, *operands: Number) -> Number:

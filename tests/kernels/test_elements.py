@@ -1,8 +1,11 @@
 """Kernels without a matrix product: reductions, pooling and data movement."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
+from dotfuse.dialects.ir.dtypes import DType
+from dotfuse.lowering.kernels import quick
 from dotfuse.pipelines.compiler import compile
 from tests.kernels.support import assert_scheduled
 from tests.support import Cases
@@ -75,6 +78,42 @@ def test_the_tail_of_gelu_keeps_its_digits(target):
         cases.program.eval(cases.inputs),
     )
     np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=2**-10, atol=2**-21)
+
+
+def gelu_forms(build, x):
+    """As exporters write it, and then some near misses. Each says whether it is taken whole."""
+    apply = build.elementwise
+
+    def curve(argument=x, slope=0.70703125, offset=1):
+        return apply("add", apply("erf", apply("mul", argument, slope)), offset)
+
+    yield True, apply("mul", apply("mul", x, curve()), 0.5)
+    yield True, apply("mul", apply("mul", x, 0.5), curve())
+    yield True, apply("mul", apply("mul", curve(), 0.5), x)
+    yield True, apply("mul", x, curve(slope=0.25))
+    yield False, apply("mul", x, curve(slope=-0.5))
+    yield False, apply("mul", apply("mul", x, -0.5), curve())
+    yield False, apply("mul", x, curve(offset=2))
+    yield False, apply("mul", x, curve(apply("abs", x)))
+    yield False, apply("mul", x, curve(slope=1e20))
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_gelu_in_any_order_is_right_to_the_last_place(target, dtype):
+    cases, narrow = Cases(), DType.of(dtype)
+    build = cases.build
+    every = np.arange(1 << 16, dtype=np.uint16).view(narrow.numpy)
+    size = np.abs(every.astype(np.float32))
+    every = np.where(np.isfinite(size) & ((size > 1e18) | (size < 1e-30)), every[0], every)
+    x = build.convert(cases.given(every), DType.F32)
+    for number, (is_whole, form) in enumerate(gelu_forms(build, x)):
+        assert (quick.Gelu.of(form) is not None) == is_whole
+        cases.add(f"form {number}", build.convert(form, narrow))
+    results = compile(cases.program, target).run(cases.inputs)
+    last_place = float(ml_dtypes.finfo(narrow.numpy).eps)
+    for got, want in zip(results, cases.program.eval(cases.inputs), strict=True):
+        got, want = got.astype(float), want.astype(float)
+        np.testing.assert_allclose(got, want, rtol=last_place, atol=2**-20)
 
 
 def test_pooling_and_movement(target):
