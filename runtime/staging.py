@@ -12,16 +12,17 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from dotfuse.dialects.ir.dtypes import Array
-from dotfuse.runtime.chores import Chore, crew
+from dotfuse.runtime.chores import crew
 from dotfuse.runtime.found import Found
 from dotfuse.runtime.memory import ALIGNMENT, Block, Lease, Pool, Region
 from dotfuse.runtime.queues import Queue
+from dotfuse.runtime.receiving import Share, receive
 
 WAVE_BYTES = 32 << 20
 """The most that a staging buffer holds."""
@@ -29,11 +30,10 @@ SHARE_BYTES = 512 << 10
 """The least that is worth waking a thread for."""
 _SHARES_PER_THREAD = 3
 """Of an upload. With more than one, a thread that is slow or late holds up little."""
-_SHRINKING = 0.9
-"""From one share of a download to the next, so that threads that start in turn end together."""
 
 Marker: TypeAlias = Callable[[], None]
-"""Returns when the work that was queued before it was made is done."""
+"""Returns when the work that was queued before it was made is done. Once that work has been
+flushed, any thread may call it."""
 
 
 class Piece(NamedTuple):
@@ -73,6 +73,8 @@ class StagedQueue(Queue):
         self._has_pinned = False
         self._direct: list[Marker] = []
         """Of the copies that read or write a caller's pinned arrays."""
+        self._download_wait = 1.0
+        """The seconds until the last large download began to arrive: a guess for the next."""
 
     def upload(self, arrays: Sequence[Array], targets: Sequence[Region]) -> None:
         if small := self._stage_whole(arrays):
@@ -98,20 +100,16 @@ class StagedQueue(Queue):
             for array, part in zip(arrays, parts, strict=True):
                 array[:] = part.host_bytes()
             return
-        for buffer, pieces, staged in self._waves(arrays, sources):
-            bounds = _bounds(staged, crew().size, _SHRINKING)
-            shares = [_between(pieces, start, stop) for start, stop in pairwise(bounds)]
-            *early, (last, has_arrived) = [(x, self._request(buffer, x)) for x in shares]
-            chores: list[Chore] = []
-            try:
-                for share, wait in early:
-                    wait()
-                    chores.append(crew().offer(partial(_drain, share)))
-                has_arrived()
-                _drain(last)
-            finally:  # Even after Ctrl-C, nothing may write to the arrays later.
-                for chore in chores:
-                    chore.finish()
+        for number, (buffer, pieces, staged) in enumerate(self._waves(arrays, sources)):
+            shares = []
+            for start, stop in pairwise(_bounds(staged, crew().size)):
+                own = _between(pieces, start, stop)
+                copies = [(x.pinned.host_bytes(), x.array) for x in own if x.array is not None]
+                shares.append(Share(self._request(buffer, own), copies))
+            if number == 0:
+                self._download_wait = receive(shares, self._download_wait)
+            else:
+                receive(shares, expected=0)
             buffer.marker = None
 
     def fetch(self, source: Region) -> Callable[[], Array]:
@@ -257,11 +255,10 @@ def _in_waves(
         yield wave
 
 
-def _bounds(staged: int, most: int, ratio: float = 1) -> list[int]:
-    """Of the shares of a buffer's first bytes. Each share is `ratio` times the one before it."""
+def _bounds(staged: int, most: int) -> list[int]:
+    """Of equal shares of a buffer's first bytes."""
     count = max(min(most, staged // SHARE_BYTES), 1)
-    sums = list(accumulate((ratio**i for i in range(count)), initial=0))
-    return [_padded(round(staged * each / sums[-1])) for each in sums]
+    return [_padded(staged * number // count) for number in range(count + 1)]
 
 
 def _between(pieces: Pieces, start: int, stop: int) -> Pieces:
@@ -279,9 +276,3 @@ def _fill(pieces: Pieces, start: int, stop: int) -> None:
     for array, _, pinned in _between(pieces, start, stop):
         if array is not None:
             pinned.host_bytes()[:] = array
-
-
-def _drain(share: Pieces) -> None:
-    for array, _, pinned in share:
-        if array is not None:
-            array[:] = pinned.host_bytes()

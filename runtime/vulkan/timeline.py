@@ -17,10 +17,10 @@ class Timeline:
         self._device = device
         kind = api.SemaphoreKind(kind=_TIMELINE)
         self._semaphore = device.create("Semaphore", api.SemaphoreInfo(next=kind))
-        semaphores, self._value = api.array(c_void_p, [self._semaphore]), (c_uint64 * 1)()
+        self._semaphores = semaphores = api.array(c_void_p, [self._semaphore])
+        self._value = (c_uint64 * 1)()
         values = api.SignalledValues(values_count=1, values=self._value)
         self._submission = api.SubmitInfo(next=values, signals_count=1, signals=semaphores)
-        self._waiting = api.WaitInfo(semaphores_count=1, semaphores=semaphores, values=self._value)
         self._submitted = self._reached = 0
 
     def submit(self, commands: list[c_void_p], number: int) -> None:
@@ -37,15 +37,19 @@ class Timeline:
             raise api.failure("vkQueueSubmit", result)
 
     def has_reached(self, number: int, timeout: int) -> bool:
-        """Waits for it no longer than `timeout` nanoseconds. One that was never made is skipped."""
+        """Waits for it no longer than `timeout` nanoseconds. One that was never made is skipped.
+
+        Several threads may ask at once, while none submits.
+        """
         number, device = min(number, self._submitted), self._device.handle
         if number <= self._reached:
             return True
+        value = (c_uint64 * 1)(number)
         if timeout:
-            self._value[0] = number
-            if not api.check("vkWaitSemaphores", device, byref(self._waiting), c_uint64(timeout)):
-                self._reached = number
+            waiting = api.WaitInfo(semaphores_count=1, semaphores=self._semaphores, values=value)
+            if api.check("vkWaitSemaphores", device, byref(waiting), c_uint64(timeout)):
+                return False
         else:
-            api.check("vkGetSemaphoreCounterValue", device, self._semaphore, self._value)
-            self._reached = max(self._reached, self._value[0])
-        return number <= self._reached
+            api.check("vkGetSemaphoreCounterValue", device, self._semaphore, value)
+        self._reached = max(self._reached, value[0])
+        return number <= value[0]

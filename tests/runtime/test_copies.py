@@ -14,11 +14,12 @@ import pytest
 
 import dotfuse as df
 from dotfuse import InputError, Shape
-from dotfuse.runtime import devices, fixed_replay, staging, vulkan
+from dotfuse.runtime import devices, fixed_replay, vulkan
 from dotfuse.runtime.arrays import download, upload
 from dotfuse.runtime.chores import crew
 from dotfuse.runtime.found import Kind
 from dotfuse.runtime.opening import open_queue
+from dotfuse.runtime.receiving import Share, receive
 from dotfuse.runtime.staging import SHARE_BYTES, WAVE_BYTES, StagedQueue
 from dotfuse.runtime.streams import StreamQueue
 from dotfuse.runtime.vulkan.slabs import Slabs
@@ -80,32 +81,46 @@ def test_an_upload_leaves_memory_alone_that_queued_work_still_reads(target, monk
         assert np.array_equal(array, random_bytes(size, seed))
 
 
-def test_an_interrupted_download_writes_nothing_later(monkeypatch):
-    def interrupt():
-        raise KeyboardInterrupt
+def shares_of(source, target, arrivals):
+    parts = zip(np.split(source, len(arrivals)), np.split(target, len(arrivals)), strict=True)
+    return [Share(arrival, [pair]) for arrival, pair in zip(arrivals, parts, strict=True)]
 
-    def request(buffer, share):
-        markers.append(StagedQueue._request(queue, buffer, share))
-        return interrupt if len(markers) == 4 else markers[-1]
 
-    def drain(share):
-        time.sleep(0.02)
-        drained.append(share)
+def interrupt():
+    raise KeyboardInterrupt
 
-    queue, markers, drained = open_queue(require("vulkan")), [], []
-    monkeypatch.setattr(crew(), "size", 4)
-    monkeypatch.setattr(queue, "_request", request)
-    monkeypatch.setattr(staging, "_drain", drain)
-    array = np.ones(4 * SHARE_BYTES, np.uint8)
-    with pytest.raises(KeyboardInterrupt), queue:
-        download(queue, upload(queue, [array]), [array])
-    assert len(drained) == 3
+
+@pytest.mark.parametrize("expected", [0, 0.02, 600])
+def test_a_share_is_copied_once_it_has_arrived_whenever_that_was_expected(expected):
+    def arrival(number):
+        time.sleep(max(0, start + 0.01 * (number + 1) - time.perf_counter()))
+        source.reshape(4, -1)[number] = number + 1
+
+    source, target, start = np.zeros(4096, np.uint8), np.zeros(4096, np.uint8), time.perf_counter()
+    receive(shares_of(source, target, [partial(arrival, n) for n in range(4)]), expected)
+    assert np.array_equal(target, np.repeat([1, 2, 3, 4], 1024))
+
+
+def test_an_interrupted_download_writes_nothing_later():
+    source, target = np.ones(4096, np.uint8), np.zeros(4096, np.uint8)
+    arrivals = [int, partial(time.sleep, 0.05), partial(time.sleep, 0.05), interrupt]
+    with pytest.raises(KeyboardInterrupt):
+        receive(shares_of(source, target, arrivals), expected=0)
+    target[:] = 0
+    time.sleep(0.12)
+    assert not target.any()
+
+
+def test_ctrl_c_while_the_device_works_waits_for_no_share_and_changes_no_target():
+    source, target, waits = np.zeros(1 << 20, np.uint8), random_bytes(1 << 20, 0), []
+    arrivals = [interrupt, *(partial(waits.append, n) for n in range(3))]
+    with pytest.raises(KeyboardInterrupt):
+        receive(shares_of(source, target, arrivals), expected=600)
+    assert waits == []
+    assert np.array_equal(target, random_bytes(1 << 20, 0))
 
 
 def test_an_interrupted_download_writes_nothing_later_to_a_pinned_array(monkeypatch):
-    def interrupt():
-        raise KeyboardInterrupt
-
     queue = open_queue(require("vulkan"))
     monkeypatch.setattr(queue, "_request", lambda *x: StagedQueue._request(queue, *x) and interrupt)
     with queue:
