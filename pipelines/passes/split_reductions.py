@@ -32,7 +32,7 @@ _ROWS_SIDE_BY_SIDE = 32
 _LONG_STRIDED_WORK = 1 << 14
 """A workgroup that strides through more elements than this is slower than further launches."""
 _LONG_WHOLE_ROW = 1 << 15
-"""The same on a GPU, for a row that lies in one piece."""
+"""The same on a GPU, for a row that lies in one piece. It is half that where launches overlap."""
 _LONG_INTERLEAVED_ROW = 2048
 """Up to this length, a GPU's workgroup keeps rows that lie side by side in its registers."""
 
@@ -166,6 +166,7 @@ def _leaves_device_idle(
         return False  # Its kernel divides the tensor itself.
     if not outer:
         most = _LONG_ROW // 2 if device.can(Ability.HOST_CODE) else _LONG_WHOLE_ROW
+        most //= 2 if device.can(Ability.EARLY_START) else 1
         return 2 * rows < device.compute_units and length > most
     if late:  # One stage would use a small part of each line of memory that it reads.
         is_ragged = typical(math.prod(lens[axis] for axis in late)) % _LANES != 0

@@ -107,3 +107,9 @@ def test_a_norm_of_a_sound_of_open_length_is_right(target):
     for size in sizes:
         inputs = df.generate_inputs(df.parse_text(norm((1, 4, size["n"]), 2)))
         assert_close(split.eval(inputs)[0], program.eval(inputs)[0])
+
+
+@pytest.mark.parametrize(("arch", "is_cut"), [("sm_90", True), ("sm_80", False)])
+def test_shorter_rows_are_cut_where_launches_overlap(arch, is_cut):
+    text = "x = @param:x -> f32[1,32000]\ny = softmax[axis=1](x)"
+    assert (len(roots(fused(text, df.get_target(arch=arch).device))) > 1) == is_cut
