@@ -1,6 +1,6 @@
 """An `mlir_op` that no one kernel suits, cut into stages that pass their results through scratch.
 
-This serves attention in f64 or with very wide heads, and groups that were written by hand.
+This serves attention with very wide heads, and groups that a user's pass has formed.
 """
 
 from __future__ import annotations

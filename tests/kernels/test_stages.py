@@ -2,7 +2,7 @@
 
 import pytest
 
-from dotfuse import Builder, Module, Shape
+from dotfuse import Builder, Shape, make_op
 from dotfuse.dialects.ops.nested import MlirOp
 from dotfuse.pipelines.compiler import lower
 from tests.kernels.support import assert_scheduled
@@ -28,16 +28,30 @@ def test_products_of_wide_heads_may_be_beyond_f16(target):
     assert_scheduled(cases, target)
 
 
+class GroupEverything:
+    name = "group_everything"
+
+    def apply(self, module):
+        if module.name != "main":
+            return
+        body, old = module.copy("group"), [x for x in module if x.inputs][:-1]
+        body.bypass, build = True, Builder(module, module.last)
+        group = build(MlirOp(make_op("topk", k=2)), *module.bound_parameters, modules=[body])
+        module.add_return(build.unpack(group), module.result_names)
+        for instruction in reversed(old):
+            module.remove_instruction(instruction)
+
+
 def test_a_group_with_several_roots(target):
-    body = Module("by_hand", bypass=True)
-    build, x = Builder(body), body.add_parameter("x", Shape("f32", (3, 8)))
+    cases = Cases()
+    build, x = cases.build, cases.random("f32", 3, 8)
     best = build("topk", build("prefix_scan_sum", build("abs", x), axis=1), k=2, axis=1)
     values, places = build.unpack(best)
     total = build("reduce_sum", values, axes=[0])
-    body.add_return([total, places, build("neg", total), total])
-    cases = Cases()
-    cases.add("group", cases.build(MlirOp(best.op), cases.random("f32", 3, 8), modules=[body]))
-    assert_scheduled(cases, target)
+    for value in (total, places, build("neg", total), total):
+        cases.add("group", value)
+    assert "_stage" in lower(cases.program, target, passes=[GroupEverything()]).mlir
+    assert_scheduled(cases, target, passes=[GroupEverything()])
 
 
 def test_a_refusal_gives_its_reason():
