@@ -35,3 +35,9 @@ def target(request):
     """The name of each target. One with no device skips, or fails if DOTFUSE_REQUIRE lists it."""
     require(request.param)
     return request.param
+
+
+@pytest.fixture(params=["vulkan", "cuda", "rocm"])
+def gpu(request):
+    require(request.param)
+    return request.param

@@ -20,6 +20,7 @@ from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.ir.traits import Trait
 from dotfuse.dialects.ops.movement import Scatter
 from dotfuse.lowering.kernels import ptx, vectors
+from dotfuse.lowering.kernels.views import source_of
 from dotfuse.lowering.number import Number
 
 # log2(erfc(t)) / t on [0, 4]. erf is within 1e-6, and far closer in the tail that GELU cancels.
@@ -131,8 +132,7 @@ def _apart_from_scale(value: Instruction) -> tuple[float, Instruction]:
 
 
 def _number(value: Instruction) -> float | None:
-    while value.op.has(Trait.VIEW):
-        value = value.inputs[0]
+    value = source_of(value)
     if isinstance(value.op, Literal) and value.shape.elements == 1:
         return float(value.op.value.item())
     return None

@@ -6,6 +6,7 @@ from dotfuse.dialects.device import Device
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.module import Module
 from dotfuse.dialects.program import Program
+from dotfuse.lowering.kernels.gpu.aligning import aligned
 from dotfuse.lowering.kernels.gpu.patches import takes_patches
 from dotfuse.lowering.kernels.gpu.problems import Problem
 from dotfuse.lowering.kernels.gpu.thin import is_thin
@@ -25,7 +26,8 @@ def tunable_ops(program: Program, device: Device) -> dict[Problem, Instruction]:
         if product is None or takes_patches(product, constants, device):
             continue
         if not is_thin(product, constants):
-            found.setdefault(Problem.of(product, constants), op)
+            tiled, _ = aligned(product, constants)
+            found.setdefault(Problem.of(tiled, constants), op)
     return found
 
 

@@ -79,7 +79,7 @@ def run_trial(
     executable.wait()  # Loads the kernels, which takes the driver long and the device no time.
     on_device = {name: executable.to_device(data) for name, data in inputs.items()}
     names = {op.name: op.dispatches for op in executable.signature.specializations[0].mlir_ops}
-    kernels = [names[name][0] for name in tuning]
+    kernels = [names[name][-1] for name in tuning]
     with turn:
         wrong = np.reshape([flags.any() for flags in executable.run(on_device)], (len(tilings), -1))
         timed = kernel_times(

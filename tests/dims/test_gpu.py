@@ -14,15 +14,9 @@ from dotfuse.pipelines.tuning.trials import Subject
 from tests.dims.support import assert_right_at
 from tests.kernels.test_products import contraction, weights, with_epilogue
 from tests.kernels.test_tuning import KEY, VERSION_1
-from tests.support import require, slow
+from tests.support import slow
 
 RAGGED = [0, 1, 2, 5, 15, 16, 17, 33, 64, 65, 130]
-
-
-@pytest.fixture(params=["vulkan", "cuda", "rocm"])
-def gpu(request):
-    require(request.param)
-    return request.param
 
 
 class Model:

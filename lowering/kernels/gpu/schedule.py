@@ -19,6 +19,7 @@ from dotfuse.lowering.kernels.buffers import WORD
 from dotfuse.lowering.kernels.classes import PRICE, by_alignment, emit_classes
 from dotfuse.lowering.kernels.elements import Elements
 from dotfuse.lowering.kernels.gpu import thin
+from dotfuse.lowering.kernels.gpu.aligning import aligned, make_copies
 from dotfuse.lowering.kernels.gpu.costs import candidates_for, default_tiling
 from dotfuse.lowering.kernels.gpu.plans import plan_with
 from dotfuse.lowering.kernels.gpu.problems import Problem
@@ -54,6 +55,7 @@ def _schedule_classes(job: Job, product: Product, tuning: Tuning) -> bool:
     device, rows = job.device, product.a.rows
     may_be_thin = thin.may_be_thin(product, job.constants)
     prologue, tiled = _apart_from_norm(job, product)
+    tiled, copies = aligned(tiled, job.constants)
     problem = Problem.of(tiled, job.constants)
 
     def is_thin() -> bool:
@@ -70,8 +72,8 @@ def _schedule_classes(job: Job, product: Product, tuning: Tuning) -> bool:
     def costs() -> Mapping[Tiling | thin.Thin, float]:
         if is_thin():
             return dict(thin.costs(max(typical(rows), 1)).items())
-        sample = problem.sized(product, typical)
-        times = candidates_for(problem.sized(product, highest), device).ranked(sample, _WORST)
+        sample = problem.sized(tiled, typical)
+        times = candidates_for(problem.sized(tiled, highest), device).ranked(sample, _WORST)
         if tuned := _tuned(sample, device, tuning.get(sample.key)):
             times[tuned] = _MEASURED
         return dict(times.items()) if times else {favourite: 1}
@@ -80,12 +82,13 @@ def _schedule_classes(job: Job, product: Product, tuning: Tuning) -> bool:
         if isinstance(variant, thin.Thin):
             thin.emit_thin(elements, product, variant.rows)
         else:
-            chosen = plan_with(problem.sized(product, typical), device, variant)
+            chosen = plan_with(problem.sized(tiled, typical), device, variant)
             assert chosen is not None
             emit_product(elements, tiled, chosen)
 
     if prologue is not None:
         job = replace(job, sources={**job.sources, tiled.a.value: prologue.results[0]})
+    job = make_copies(job, copies)
     work = math.prod(filter(is_open, product.lengths))
     first = len(job.launches)
     classes = emit_classes(
