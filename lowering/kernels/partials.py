@@ -139,5 +139,6 @@ class Partials:
         wanted = ceil_div(highest(self.splits), _SPLITS_PER_THREAD)
         sharing = min(kernel.device.subgroup_size, 1 << (wanted - 1).bit_length())
         threads = min(workgroup_threads(kernel.device), _MERGING_THREADS)
-        workgroup, thread = kernel.launch(ceil_div(count * sharing, threads), threads)
+        workgroup, thread = kernel.launch(ceil_div(count * sharing, threads), threads, wait=False)
+        kernel.await_inputs()  # A thin dot that started beside the splits would hold them up.
         merge(*divmod(workgroup * threads + thread, sharing), sharing)

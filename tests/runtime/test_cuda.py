@@ -9,6 +9,7 @@ import pytest
 
 import dotfuse as df
 from dotfuse import InputError, Shape
+from dotfuse.pipelines.compiler import read_stage
 from dotfuse.runtime.cuda import dlpack
 from dotfuse.runtime.cuda.kernels import read_exports
 from dotfuse.runtime.plan import Launch
@@ -41,6 +42,17 @@ def test_only_a_kernel_that_prepares_nothing_lets_the_next_start_before_its_own_
         for launch, _, _, body in kernels
     }
     assert first == {"dot": "wait", "pointwise": "launch_dependents"}
+
+
+def test_no_kernel_starts_beside_the_splits_of_attention():
+    program = df.parse_text("""
+        q = @param:q -> f16[8,4,64]
+        k = @param:k -> f16[8,2048,64]
+        y = attention(q, k, k)
+    """)
+    ptx = read_stage(program, "asm", arch="sm_90")
+    merge = re.search(r"(?s)\.entry \w+_merge\(.*?griddepcontrol\.(\w+)", ptx)
+    assert merge[1] == "wait"
 
 
 @pytest.mark.parametrize("shape", [Shape("bf16", (2, 3)), Shape("bool"), Shape("i64", (4, 1))])
