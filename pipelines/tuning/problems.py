@@ -26,7 +26,7 @@ def tunable_ops(program: Program, device: Device) -> dict[Problem, Instruction]:
         if product is None or takes_patches(product, constants, device):
             continue
         if not is_thin(product, constants):
-            tiled, _ = aligned(product, constants)
+            tiled, _ = aligned(product, constants, device)
             found.setdefault(Problem.of(tiled, constants), op)
     return found
 

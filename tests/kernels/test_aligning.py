@@ -51,6 +51,13 @@ def test_ragged_operands_of_open_rows_and_columns(gpu, at_any_size):
     assert_right_at(program, gpu, samples)
 
 
+@pytest.mark.parametrize(("most", "copies"), [(4096, 1), (1 << 20, 0)])
+def test_no_copy_can_pass_the_reach_of_amds_loads(most, copies):
+    model, rows = Model(), df.Dim(1, most, typical=512, name="m")
+    dot = model.build("dot", model.input("f16", rows, 997), model.input("f16", 997, 512))
+    assert copies_in(model.returning(dot), "rocm", arch="gfx942") == copies
+
+
 @pytest.mark.parametrize(
     ("lens", "copies"), [((1024, 1024, 997), 1), ((1024, 997, 997), 2), ((64, 64, 997), 0)]
 )

@@ -10,7 +10,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
-from dotfuse.dialects.dims import ceil_div, is_open, typical
+from dotfuse.dialects.device import Ability, Device
+from dotfuse.dialects.dims import ceil_div, highest, is_open, typical
 from dotfuse.dialects.ir.builtins import Parameter
 from dotfuse.dialects.ir.instruction import Instruction
 from dotfuse.dialects.ir.shape import Shape
@@ -41,7 +42,9 @@ class Copy(NamedTuple):
     """Its lines run along the depth, and end in zeros."""
 
 
-def aligned(product: Product, constants: Collection[Instruction]) -> tuple[Product, list[Copy]]:
+def aligned(
+    product: Product, constants: Collection[Instruction], device: Device
+) -> tuple[Product, list[Copy]]:
     """The product as its tiles are to read it, and the copies that must be made for that."""
     a, b = product.a, product.b
     if isinstance(product.root.op, Convolution) or is_open(a.depth) or a.depth < LEAST_DEPTH:
@@ -51,7 +54,9 @@ def aligned(product: Product, constants: Collection[Instruction]) -> tuple[Produ
     copies = {
         side: Copy(operand, _copy_of(operand))
         for side, operand, other in (("a", a, b), ("b", b, a))
-        if typical(other.rows) >= LEAST_READERS and _is_ragged(operand, constants)
+        if typical(other.rows) >= LEAST_READERS
+        and _is_ragged(operand, constants)
+        and _has_room(operand, device)
     }
     a, b = (copies[side].copy if side in copies else x for side, x in (("a", a), ("b", b)))
     return (replace(product, a=a, b=b) if copies else product), list(copies.values())
@@ -70,9 +75,14 @@ def _is_ragged(operand: Operand, constants: Collection[Instruction]) -> bool:
     chain = Chain.ending_at(operand.value)
     if chain is None or chain.broadcasts or operand.is_constant(constants):
         return False
-    if operand.dtype.bits not in (8, 16) or typical(operand.value.shape.elements) > _MOST_ELEMENTS:
-        return False
-    return not any(operand.is_copyable(along_depth) for along_depth in (True, False))
+    is_copyable = any(operand.is_copyable(along_depth) for along_depth in (True, False))
+    return operand.dtype.bits in (8, 16) and not is_copyable
+
+
+def _has_room(operand: Operand, device: Device) -> bool:
+    """A copy may pass the limit on a tensor's size a little, which AMD's checked loads forbid."""
+    size = highest if device.can(Ability.AMDGPU) else typical
+    return size(operand.value.shape.elements) <= _MOST_ELEMENTS
 
 
 def _copy_of(operand: Operand) -> Operand:

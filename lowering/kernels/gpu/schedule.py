@@ -55,7 +55,7 @@ def _schedule_classes(job: Job, product: Product, tuning: Tuning) -> bool:
     device, rows = job.device, product.a.rows
     may_be_thin = thin.may_be_thin(product, job.constants)
     prologue, tiled = _apart_from_norm(job, product)
-    tiled, copies = aligned(tiled, job.constants)
+    tiled, copies = aligned(tiled, job.constants, device)
     problem = Problem.of(tiled, job.constants)
 
     def is_thin() -> bool:
