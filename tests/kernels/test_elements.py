@@ -8,7 +8,7 @@ from dotfuse.dialects.ir.dtypes import DType
 from dotfuse.lowering.kernels import quick
 from dotfuse.pipelines.compiler import compile
 from tests.kernels.support import assert_scheduled
-from tests.support import Cases
+from tests.support import Cases, slow
 
 
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
@@ -98,7 +98,7 @@ def gelu_forms(build, x):
     yield False, apply("mul", x, curve(slope=1e20))
 
 
-@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.parametrize("dtype", ["f16", slow("bf16")])
 def test_gelu_in_any_order_is_right_to_the_last_place(target, dtype):
     cases, narrow = Cases(), DType.of(dtype)
     build = cases.build

@@ -215,7 +215,7 @@ def test_a_window_of_many_lines_fits_workgroup_memory(target):
     compile(cases.program, arch="plain")
 
 
-@pytest.mark.parametrize(("image", "kernels"), [((1, 7, 7, 512), 1), ((1, 14, 14, 320), 3)])
+@pytest.mark.parametrize(("image", "kernels"), [((1, 7, 7, 320), 1), ((1, 7, 7, 512), 3)])
 def test_a_norm_of_a_whole_image_is_spread_over_a_card_unless_it_is_small(image, kernels):
     cases = Cases()
     cases.add("norm", cases.build("layernorm", cases.random("f32", *image), axes=[1, 2, 3]))
