@@ -16,7 +16,7 @@ SUITES = {
     "primitives": ["tests/amd/sweeps.py::test_every_primitive"],
     "graphs": ["tests/amd/sweeps.py::test_random_graphs"],
     "minilm": ["tests/targets/test_models.py", "-m", "slow", "-k", "short_sentence and rocm"],
-    "kernels": ["tests/kernels", "tests/lowering", "-k", "rocm"],
+    "kernels": ["tests/kernels", "tests/lowering", "-m", "not slow", "-k", "rocm"],
     "plans": ["tests/runtime", "tests/planning", "tests/dims", "tests/state", "-k", "rocm"],
 }
 

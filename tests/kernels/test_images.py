@@ -125,6 +125,7 @@ def first_layers(cases, dtype, sides=(37, 41)):
 
 @pytest.mark.parametrize("dtype", ["f16", slow("bf16")])
 @slow_on("cpu")
+@pytest.mark.ci
 def test_a_first_layer_keeps_a_nan_within_its_windows(target, dtype, monkeypatch):
     monkeypatch.setattr(patches, "_tiles_each", lambda *_: 4)
     cases = Cases()

@@ -71,6 +71,7 @@ def faults():
 
 @pytest.mark.parametrize("portable", [slow(False), True], ids=["scheduled", "portable"])
 @slow_on("cpu")
+@pytest.mark.ci
 def test_each_is_worked_around(target, portable):
     faults().check(target, portable=portable)
 

@@ -67,6 +67,7 @@ COMPUTED = [dtype for dtype in ALL_TYPES if dtype is not DType.F8E8M0]
 
 
 @pytest.mark.parametrize("dtype", [x if x in QUICK else slow(x) for x in COMPUTED], ids=str)
+@pytest.mark.ci
 def test_every_row_of_the_table(target, dtype):
     cases = Cases()
     inputs = operands(cases, dtype)

@@ -37,11 +37,13 @@ def _assert_as_pinned(cases, target):
     assert surprises == {}
 
 
+@pytest.mark.ci
 def test_every_case_is_right_on_the_reference_or_refused():
     assert len(node_cases()) > 1800
     _assert_as_pinned(node_cases(), "ref")
 
 
+@pytest.mark.ci
 def test_a_seeded_sample_is_right_when_compiled(target):
     _assert_as_pinned(random.Random(0).sample(node_cases(), 24), target)
 
@@ -65,6 +67,7 @@ def _trap(folder):
 
 
 @slow_on("vulkan", fixture="any_target", among=["ref", *TARGETS])
+@pytest.mark.ci
 def test_known_traps(any_target):
     assert_all_pass([_trap(folder) for folder in TRAPS], any_target)
 

@@ -53,6 +53,7 @@ def required_cases():
 
 
 @pytest.mark.parametrize("portable", [False, True], ids=["scheduled", "portable"])
+@pytest.mark.ci
 def test_agrees_with_the_reference(target, portable):
     cases = required_cases()
     executable = cases.check(target, portable=portable)
