@@ -144,11 +144,19 @@ class Number:
     def at_most(self, bound: Operand) -> Number:
         return self.where(self > bound, bound)
 
-    def polynomial(self, coefficients: Sequence[float]) -> Number:
+    def fma(self, factor: Operand, addend: Operand) -> Number:
+        """This number times `factor`, plus `addend`, rounded once."""
+        return Number(math.fma(self.value, self.like(factor).value, self.like(addend).value))
+
+    def polynomial(
+        self,
+        coefficients: Sequence[float],
+        multiply_add: Callable[[Number, Number, float], Number] = lambda a, b, c: a * b + c,
+    ) -> Number:
         """By Horner's rule. The constant term comes first."""
         total = self.like(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
-            total = total * self + coefficient
+            total = multiply_add(total, self, coefficient)
         return total
 
     def with_sign_of(self, other: Number) -> Number:

@@ -84,7 +84,7 @@ def _tanh(device: Device, x: Number) -> Number:
 
 def _erf(device: Device, x: Number) -> Number:
     size = abs(x).at_most(4)
-    result = (1 - exp2(device, size * _polynomial(size, _LOG_ERFC))).with_sign_of(x)
+    result = (1 - exp2(device, size * size.polynomial(_LOG_ERFC, Number.fma))).with_sign_of(x)
     return result.where(size < 1 / 128, x * (2 / math.sqrt(math.pi)))
 
 
@@ -115,8 +115,8 @@ class Gelu(NamedTuple):
         y = x if self.scale == 1 else x * self.scale
         size = abs(y).at_most(_ERFC_VANISHES / self.slope)
         terms = [term * self.slope**power for power, term in enumerate(_LOG_ERFC, start=1)]
-        erfc = exp2(device, size * _polynomial(size, terms))
-        return Number(math_ops.fma((-size).value, erfc.value, (y + abs(y)).value))
+        erfc = exp2(device, size * size.polynomial(terms, Number.fma))
+        return (-size).fma(erfc, y + abs(y))
 
 
 def _both_ways(found: Instruction, name: str) -> list[Sequence[Instruction]]:
@@ -136,14 +136,6 @@ def _number(value: Instruction) -> float | None:
     if isinstance(value.op, Literal) and value.shape.elements == 1:
         return float(value.op.value.item())
     return None
-
-
-def _polynomial(x: Number, coefficients: Sequence[float]) -> Number:
-    """By fused multiply-adds. The constant term comes first."""
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = Number(math_ops.fma(total.value, x.value, x.like(coefficient).value))
-    return total
 
 
 def _by_lane(instruction: str, *operands: Number) -> Number:

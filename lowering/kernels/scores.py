@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
-from iree.compiler.dialects import math as math_ops
 
 from dotfuse.dialects.dims import divides
 from dotfuse.dialects.ir.dtypes import DType
@@ -66,7 +65,7 @@ class Scoring:
     def multiply_add(self, a: Number, b: Number, c: Number) -> Number:
         if self.elements.kernel.on_cpu:
             return cpu_functions.multiply_add(a, b, c)
-        return Number(math_ops.fma(a.value, b.value, c.value))
+        return a.fma(b, c)
 
     def decay(self, x: Number) -> Number:
         """exp(x), for x that is not positive."""

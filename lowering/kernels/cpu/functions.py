@@ -103,7 +103,4 @@ def multiply_add(a: Number, b: Operand, c: Operand) -> Number:
 
 
 def _polynomial(x: Number, coefficients: Sequence[float]) -> Number:
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = multiply_add(total, x, coefficient)
-    return total
+    return x.polynomial(coefficients, multiply_add)

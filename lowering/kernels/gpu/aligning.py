@@ -51,15 +51,17 @@ def aligned(
         return product, []
     if typical(math.prod(product.lengths)) < LEAST_WORK or typical(a.rows) <= THIN_ROWS:
         return product, []
-    copies = {
-        side: Copy(operand, _copy_of(operand))
-        for side, operand, other in (("a", a, b), ("b", b, a))
-        if typical(other.rows) >= LEAST_READERS
-        and _is_ragged(operand, constants)
-        and _has_room(operand, device)
-    }
-    a, b = (copies[side].copy if side in copies else x for side, x in (("a", a), ("b", b)))
-    return (replace(product, a=a, b=b) if copies else product), list(copies.values())
+    copies: list[Copy] = []
+
+    def as_read(operand: Operand, other: Operand) -> Operand:
+        is_reread = typical(other.rows) >= LEAST_READERS
+        if not (is_reread and _is_ragged(operand, constants) and _has_room(operand, device)):
+            return operand
+        copies.append(Copy(operand, _copy_of(operand)))
+        return copies[-1].copy
+
+    tiled = replace(product, a=as_read(a, b), b=as_read(b, a))
+    return (tiled if copies else product), copies
 
 
 def make_copies(job: Job, copies: list[Copy]) -> Job:
@@ -95,9 +97,7 @@ def _copy_of(operand: Operand) -> Operand:
 def _emit_copy(job: Job, source: Operand, stored: Tensor) -> None:
     """If the source lies the other way, neighbouring threads fill a sector of each of some rows."""
     batches, rows, depth = stored.shape.lens
-    chain, together = Chain.ending_at(source.value), _SECTOR // source.dtype.size // _LANES
-    assert chain is not None
-    across = depth // _LANES if _runs_along_depth(source, chain) else together
+    across = (depth if _runs_along_depth(source) else _SECTOR // source.dtype.size) // _LANES
     items = batches, depth // (_LANES * across), rows, across
     with job.kernel("aligning") as elements, each_item(elements.kernel, math.prod(items)) as item:
         batch, stretch, row, vector = unflatten(item, items)
@@ -110,7 +110,8 @@ def _emit_copy(job: Job, source: Operand, stored: Tensor) -> None:
         )
 
 
-def _runs_along_depth(operand: Operand, chain: Chain) -> bool:
-    k = Index.of(Variable(operand.depth))
+def _runs_along_depth(operand: Operand) -> bool:
+    chain, k = Chain.ending_at(operand.value), Index.of(Variable(operand.depth))
+    assert chain is not None
     offset, _ = chain.locate(operand.place(Index(), Index(), k))
     return list(map(offset.terms.get, k.terms)) == [1]
